@@ -1,0 +1,54 @@
+"""The one kind of error that reaches a user: a title, a cause and a next step."""
+
+import os
+import re
+from typing import Self
+
+_SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|API_KEY")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+
+
+def redact(text: str) -> str:
+    """Mask Hub tokens and secret environment values, which libraries may quote in their messages."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, "[hidden]")
+    return _HUB_TOKEN.sub("[hidden]", text)
+
+
+def summarise(error: BaseException) -> str:
+    """A library's message on one line, short enough to read."""
+    return " ".join(redact(str(error)).split())[:400] or type(error).__name__
+
+
+class FinetuneError(Exception):
+    """Work that had started and then failed."""
+
+    exit_status = 1
+
+    def __init__(self, title: str, cause: str, next_step: str) -> None:
+        self.title, self.cause, self.next_step = redact(title), redact(cause), redact(next_step)
+        super().__init__(f"{self.title}: {self.cause} {self.next_step}")
+
+    def as_dict(self) -> dict[str, str]:
+        return {"title": self.title, "cause": self.cause, "next_step": self.next_step}
+
+    @classmethod
+    def unexpected(cls, error: BaseException, next_step: str) -> Self:
+        return cls("Unexpected error", f"{type(error).__name__}: {summarise(error)}", next_step)
+
+
+class InputError(FinetuneError):
+    """Bad input, found before anything was started or changed."""
+
+    exit_status = 2
+
+
+class ColumnChoiceError(InputError):
+    """The data can be read in more than one way. The wizard asks; the commands name the flags."""
+
+    def __init__(
+        self, title: str, cause: str, next_step: str, columns: list[str], prompts: list[str], responses: list[str]
+    ) -> None:
+        super().__init__(title, cause, next_step)
+        self.columns, self.prompts, self.responses = columns, prompts, responses

@@ -1,0 +1,163 @@
+"""What a run reports, one JSON object a line. A number that is not finite is written as null."""
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from finetune_engine.errors import FinetuneError
+from finetune_engine.units import format_bytes, format_parameters, plural
+
+
+class _Event(BaseModel):
+    # Unknown fields are ignored, so that a later release may add some.
+    model_config = ConfigDict(frozen=True)
+
+    type: str
+    time: float = Field(default_factory=time.time)
+
+
+class Phase(_Event):
+    """What the engine is busy with, and how far along it is where that is known."""
+
+    type: Literal["phase"] = "phase"
+    name: str
+    fraction: float | None = None
+
+
+class Start(_Event):
+    """Set-up is over and the steps after `step` are about to run."""
+
+    type: Literal["start"] = "start"
+    step: int
+    total_steps: int
+    train_examples: int
+    eval_examples: int
+    trainable_parameters: int
+
+
+class Step(_Event):
+    type: Literal["step"] = "step"
+    step: int
+    loss: float | None
+    learning_rate: float
+    grad_norm: float | None
+    tokens: int
+    seconds: float
+
+
+class DeviceMemory(BaseModel):
+    name: str
+    used_bytes: int
+    capacity_bytes: int
+
+
+class Memory(_Event):
+    type: Literal["memory"] = "memory"
+    devices: list[DeviceMemory]
+
+
+class Eval(_Event):
+    type: Literal["eval"] = "eval"
+    step: int
+    loss: float | None
+
+
+class Checkpoint(_Event):
+    type: Literal["checkpoint"] = "checkpoint"
+    step: int
+    path: str
+
+
+class Notice(_Event):
+    type: Literal["notice"] = "notice"
+    message: str
+
+
+class Error(_Event):
+    type: Literal["error"] = "error"
+    title: str
+    cause: str
+    next_step: str
+
+    @classmethod
+    def of(cls, error: FinetuneError) -> Self:
+        return cls(title=error.title, cause=error.cause, next_step=error.next_step)
+
+    def as_exception(self) -> FinetuneError:
+        return FinetuneError(self.title, self.cause, self.next_step)
+
+
+class End(_Event):
+    type: Literal["end"] = "end"
+    status: Literal["finished", "stopped", "failed"]
+    peak_bytes: int | None = None
+
+
+Event = Phase | Start | Step | Memory | Eval | Checkpoint | Notice | Error | End
+_ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
+
+
+def format_number(value: float | None) -> str:
+    return f"{value:.4f}" if value is not None and math.isfinite(value) else "not finite"
+
+
+def describe(event: Event) -> str | None:
+    """An event as a line for people, if it is worth one."""
+    match event:
+        case Phase():
+            return event.name + ("" if event.fraction is None else f" {event.fraction:.0%}")
+        case Start():
+            return (
+                f"Training {format_parameters(event.trainable_parameters)} parameters on "
+                f"{plural(event.train_examples, 'example')} ({event.eval_examples:,} held out), "
+                f"steps {event.step + 1:,} to {event.total_steps:,}"
+            )
+        case Step():
+            numbers = f"loss {format_number(event.loss)}  grad norm {format_number(event.grad_norm)}"
+            return f"Step {event.step}  {numbers}  lr {event.learning_rate:.2e}"
+        case Eval():
+            return f"Held-out loss at step {event.step}: {format_number(event.loss)}"
+        case Checkpoint():
+            return f"Saved {event.path}"
+        case Notice():
+            return f"Notice: {event.message}"
+        case End():
+            peak = f", with a peak of {format_bytes(event.peak_bytes)}" if event.peak_bytes else ""
+            return f"The run {event.status}{peak}"
+    return None
+
+
+def append_event(path: Path, event: Event) -> None:
+    with path.open("a+b", buffering=0) as file:
+        # A killed writer may have left half a line, which must not swallow this one.
+        size = file.seek(0, os.SEEK_END)
+        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" * torn + event.model_dump_json().encode() + b"\n")
+
+
+class EventReader:
+    """Follows an event file. Unknown types and damaged lines are skipped; an unfinished line waits for its end."""
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self._path, self._offset = path, offset
+
+    def read(self) -> list[Event]:
+        """The events written since the last call."""
+        if not self._path.exists():
+            return []
+        events = []
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset += len(line)
+                try:
+                    events.append(_ADAPTER.validate_json(line))
+                except ValidationError:
+                    continue
+        return events
