@@ -1,0 +1,1 @@
+"""From data to tokens: read (`sources`), recognise (`shapes`), `render`, `cache`, cut (`examples`), `split`."""

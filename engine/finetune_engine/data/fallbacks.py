@@ -1,0 +1,56 @@
+"""What a chat template cannot say by itself, rewritten as what it can: system messages, tools, or all of it."""
+
+import json
+from typing import Any
+
+from finetune_engine.data.records import Message
+
+
+def base_template(with_bos: bool) -> str:
+    """A template for a model without one. It adds no tokens, so a reply ends with one that the model already knows."""
+    return (
+        "{{ bos_token }}" * with_bos
+        + "{% for message in messages %}"
+        + "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
+        + "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n\\n' }}"
+        + "{% endfor %}"
+        + "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+    )
+
+
+def fold_system(messages: list[Message]) -> list[Message]:
+    """Put the opening system message at the head of the first user turn."""
+    if not messages or messages[0]["role"] != "system":
+        return messages
+    system, *rest = messages
+    if rest and rest[0]["role"] == "user":
+        return [rest[0] | {"content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+    return [system | {"role": "user"}, *rest]
+
+
+def tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    """Schemas go into the system message, calls into the reply, and results into a user turn."""
+    written: list[Message] = []
+    after_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        if is_result:
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        elif "tool_calls" in message:
+            calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
+            kept = {key: value for key, value in message.items() if key != "tool_calls"}
+            message = kept | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+        if after_result and message["role"] == "user":  # Many templates insist that roles alternate.
+            message = {"role": "user", "content": f"{written.pop()['content']}\n{message['content']}"}
+        written.append(message)
+        after_result = is_result
+    if not tools:
+        return written
+    schemas = "\n".join(["You can call these tools:", *(_json(tool["function"]) for tool in tools)])
+    if written[0]["role"] == "system":
+        return [{"role": "system", "content": f"{written[0]['content']}\n\n{schemas}"}, *written[1:]]
+    return [{"role": "system", "content": schemas}, *written]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,192 @@
+"""The one rendering: previews, training and chat all get their tokens here."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import transformers
+import xxhash
+from numpy.typing import NDArray
+
+from finetune_engine.data.fallbacks import base_template
+from finetune_engine.data.messages import with_system_prompt
+from finetune_engine.data.records import BadRow, Conversation, Document, Message, Notes, RowError
+from finetune_engine.data.template import Template
+from finetune_engine.data.turns import Turn, split_turns
+from finetune_engine.errors import InputError, summarise
+from finetune_engine.spec import Spec
+
+Ids = NDArray[np.uint32]
+Mask = NDArray[np.bool_]
+
+_CHARS_PER_CALL = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """A sequence, or a piece of a document, before it is cut to length."""
+
+    ids: Ids
+    trained: Mask
+    first_reply: int = 0
+    """How many of the conversation's trained replies went into earlier sequences."""
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, stop_ids: list[int], spec: Spec) -> None:
+        self.tokenizer, self.stop_ids, self._spec = tokenizer, stop_ids, spec
+        bos = tokenizer.bos_token_id
+        self._bos = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
+        self.has_own_template = bool(tokenizer.chat_template)
+        if not self.has_own_template:
+            tokenizer.chat_template = base_template(with_bos=bool(self._bos))
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    @classmethod
+    def load(cls, folder: Path, spec: Spec) -> Self:
+        next_step = (
+            "Give a model that was saved with its tokenizer; a config alone is only enough to plan without data."
+        )
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+        except Exception as error:  # Each kind of tokenizer fails in its own way.
+            raise InputError(f"Cannot load the tokenizer of {spec.model}", summarise(error), next_step) from None
+        # Without files, transformers builds an empty tokenizer and says nothing.
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 3:
+            raise InputError(f"{spec.model} has no tokenizer", "No vocabulary was found among its files.", next_step)
+        return cls(tokenizer, _declared_stop_ids(folder, tokenizer), spec)
+
+    @cached_property
+    def template(self) -> Template:
+        stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_ids)
+        return Template(self.tokenizer, {token for token in stop_tokens if token}, self._spec.template_date)
+
+    def fingerprint(self) -> str:
+        """Changes whenever the same rows would give other tokens."""
+        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+        date = self._spec.template_date if "strftime_now" in str(tokenizer.chat_template) else None
+        parts = (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, self.stop_ids, self._bos, date)
+        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """The tokens that ask for the next reply, with the run's system prompt."""
+        try:
+            asked = Conversation(0, with_system_prompt(messages, self._spec.system_prompt))
+            adapted = self.template.adapt(asked, Notes())
+            return self._encode_one(self.template.render(adapted.messages, adapted.tools, generation_prompt=True))
+        except RowError as error:
+            raise InputError("Cannot ask the model", f"The conversation {error}.", "Start a new one.") from None
+
+    def text_ids(self, text: str) -> list[int]:
+        """The tokens that open a document."""
+        ids = self._encode_one(text)
+        return ids if ids[:1] == self._bos else self._bos + ids
+
+    def decode(self, ids: list[int], skip_special: bool = False) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
+
+    def render(self, items: list[Conversation | Document], notes: Notes) -> list[list[Tokens] | BadRow]:
+        """Each item's sequences, or the reason why it has none. Many are tokenised at once, on all cores."""
+        planned = [self._plan(item, notes) for item in items]
+        encoded = self._encode([text for plan in planned if not isinstance(plan, BadRow) for text in plan[1]])
+        rendered: list[list[Tokens] | BadRow] = []
+        for item, plan in zip(items, planned, strict=True):
+            if isinstance(plan, BadRow):
+                rendered.append(plan)
+                continue
+            ids = [next(encoded) for _ in plan[1]]
+            try:
+                rendered.append(
+                    [self._document(item, ids[0])] if isinstance(item, Document) else self._join(plan[0], ids)
+                )
+            except RowError as error:
+                rendered.append(BadRow(item.number, str(error)))
+        return rendered
+
+    def _plan(self, item: Conversation | Document, notes: Notes) -> tuple[list[Turn], list[str]] | BadRow:
+        """An item's turns, and the texts to tokenise for it."""
+        try:
+            if isinstance(item, Document):
+                turns, texts, written = [], [item.text], [item.text]
+            else:
+                turns = split_turns(item, self.template, notes)
+                texts = [text for turn in turns for text in (turn.context, turn.context + turn.reply)]
+                written = [message["content"] for message in item.messages]
+            for text in texts:
+                text.encode()
+        except RowError as error:
+            return BadRow(item.number, str(error))
+        except UnicodeEncodeError:
+            return BadRow(item.number, "holds bytes that are not text")
+        if found := next(filter(None, map(self._special.search, written)), None):
+            notes.count(f"The text holds {found[0]}, which the tokenizer reads as a special token", item.number)
+        return turns, texts
+
+    def _document(self, document: Document, ids: list[int]) -> Tokens:
+        if not document.opens and self.decode(ids[:8])[:1] != document.text[:1]:
+            ids = self._continuation(document.text) or ids
+        if document.opens and ids[:1] != self._bos:
+            ids = self._bos + ids
+        end = self.tokenizer.eos_token_id
+        if document.closes and end is not None and ids[-1:] != [end]:
+            ids = [*ids, end]
+        if document.opens and document.closes and len(ids) < 2:
+            raise RowError("is a single token, so there is nothing to predict")
+        return Tokens(np.array(ids, np.uint32), np.ones(len(ids), np.bool_))
+
+    def _join(self, turns: list[Turn], encoded: list[list[int]]) -> list[Tokens]:
+        sequences: list[tuple[list[int], list[bool], int]] = []
+        for number, (turn, context, whole) in enumerate(zip(turns, encoded[::2], encoded[1::2], strict=True)):
+            # The prompt keeps the tokens that chat gives it, even where one would span its border with the reply.
+            reply = whole[len(context) :] if whole[: len(context)] == context else self._continuation(turn.reply)
+            if not reply or (whole[: len(context)] != context and self.decode(context + reply) != self.decode(whole)):
+                raise RowError("has a reply that the tokenizer cannot separate from its prompt")
+            if reply[-1] != self.tokenizer.convert_tokens_to_ids(turn.end_token):
+                raise RowError(f"ends in {turn.end_token}, which the tokenizer does not read as one token")
+            if turn.continues:
+                context = context[1:]
+            else:
+                sequences.append(([], [], number))
+            ids, trained, _ = sequences[-1]
+            ids += context + reply
+            trained += [False] * len(context) + [True] * len(reply)
+        return [
+            Tokens(np.array(ids, np.uint32), np.array(trained, np.bool_), first) for ids, trained, first in sequences
+        ]
+
+    def _continuation(self, text: str) -> list[int] | None:
+        """The tokens of `text` in mid-sequence, without the space that some tokenizers put before a first word."""
+        for anchor in ("\n", "0", "\U0001f9ed"):
+            alone, joined = self._encode_one(anchor), self._encode_one(anchor + text)
+            if joined[: len(alone)] == alone:
+                return joined[len(alone) :]
+        return None
+
+    def _encode_one(self, text: str) -> list[int]:
+        return next(self._encode([text]))
+
+    def _encode(self, texts: list[str]) -> Iterator[list[int]]:
+        start = size = 0
+        for end, text in enumerate(texts, 1):
+            size += len(text)
+            if size >= _CHARS_PER_CALL or end == len(texts):
+                options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+                yield from self.tokenizer(texts[start:end], **options)["input_ids"]
+                start, size = end, 0
+
+
+def _declared_stop_ids(folder: Path, tokenizer: Any) -> list[int]:
+    """The tokens that the model's authors say end a generation."""
+    declared = [tokenizer.eos_token_id]
+    for name in ("generation_config.json", "config.json"):
+        if (folder / name).is_file():
+            value = json.loads((folder / name).read_text(encoding="utf-8")).get("eos_token_id")
+            declared += value if isinstance(value, list) else [value]
+    return list(dict.fromkeys(token for token in declared if token is not None and 0 <= token < len(tokenizer)))

@@ -1,0 +1,121 @@
+"""The account of what would be trained on."""
+
+import itertools
+import json
+from collections.abc import Iterator
+
+import numpy as np
+
+from finetune_engine.data.cache import reply_ends
+from finetune_engine.data.examples import Examples
+from finetune_engine.data.prepare import Prepared, row_keys
+from finetune_engine.data.records import Conversation, Message, about_rows
+from finetune_engine.data.render import Renderer
+from finetune_engine.data.scan import Scan
+from finetune_engine.reports import UNTRAINED, DataReport, LengthBin, ShownExample, Span
+from finetune_engine.spec import Spec
+
+_BINS = 10
+
+
+def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> DataReport:
+    examples, summary = prepared.examples, prepared.examples.store.summary
+    dropped = prepared.dropped()
+    warnings = list(summary.warnings)
+    duplicates = _duplicate_rows(examples)
+    shortened = _shortened_rows(examples) if summary.format != "text" else np.empty(0, np.int64)
+    for warning, rows in (
+        ("Exact repeats of an earlier row are kept, and count that much more", duplicates),
+        (f"Conversations over max_length {prepared.max_length:,} keep only their leading exchanges", shortened),
+    ):
+        if len(rows):
+            warnings.append(about_rows(warning, len(rows), [int(row) for row in rows[:5]]))
+    return DataReport(
+        format=summary.format,
+        complete=summary.complete,
+        columns=summary.columns,
+        roles=summary.roles,
+        rows_read=summary.rows_read,
+        rows_used=summary.rows_read - len(dropped),
+        dropped=dropped,
+        duplicates=len(duplicates),
+        warnings=warnings,
+        example_count=len(examples),
+        tokens=int(examples.index["length"].sum(dtype=np.int64)),
+        trained_tokens=int(examples.index["trained"].sum(dtype=np.int64)),
+        longest=int(examples.index["length"].max(initial=0)),
+        max_length=prepared.max_length,
+        histogram=_histogram(examples, prepared.max_length),
+        examples=list(_shown(prepared, spec, renderer, show)),
+    )
+
+
+def _duplicate_rows(examples: Examples) -> np.typing.NDArray[np.int64]:
+    sequences = examples.store.sequences
+    opens_row = sequences["first_reply"] == 0
+    repeats = np.ones(np.count_nonzero(opens_row), np.bool_)
+    repeats[np.unique(sequences["row_hash"][opens_row], return_index=True)[1]] = False
+    return np.asarray(sequences["row"][opens_row][repeats])
+
+
+def _shortened_rows(examples: Examples) -> np.typing.NDArray[np.int64]:
+    sequences, keys = examples.store.sequences, row_keys(examples.store)
+    kept = np.zeros(len(sequences), np.int64)
+    kept[examples.index["sequence"]] = examples.index["length"]
+    cut_short = (kept < sequences["length"]) & np.isin(keys, keys[kept > 0])
+    return np.asarray(sequences["row"][cut_short][np.unique(keys[cut_short], return_index=True)[1]])
+
+
+def _histogram(examples: Examples, max_length: int) -> list[LengthBin]:
+    """Equal bins up to the cut-off, and one more for everything past it. Plain text counts its windows."""
+    is_text = examples.store.summary.format == "text"
+    lengths = examples.index["length"] if is_text else examples.store.sequences["length"]
+    edges = sorted({-(-max_length * n // _BINS) for n in range(1, _BINS + 1)})
+    if (longest := int(lengths.max(initial=0))) > max_length:
+        edges.append(longest)
+    counts = np.bincount(np.searchsorted(edges, lengths), minlength=len(edges))
+    return [LengthBin(up_to=edge, count=count) for edge, count in zip(edges, counts.tolist(), strict=True)]
+
+
+def _shown(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> Iterator[ShownExample]:
+    """The tokens come from the store, as training's do. Only the messages are read again."""
+    examples, summary = prepared.examples, prepared.examples.store.summary
+    rows = iter(Scan(prepared.source, spec, preview=not summary.complete))
+    place, conversation = None, None
+    for number in range(min(show, len(examples))):
+        sequence = examples.store.sequences[examples.index["sequence"][number]]
+        ids, labels = examples.tokens(number)
+        messages = text = None
+        if summary.format == "text":
+            text = renderer.decode(ids.tolist(), skip_special=True)
+        else:
+            while place != (sequence["table"], sequence["row"]):
+                table, conversation = next(rows)
+                place = (table, conversation.number)
+            assert isinstance(conversation, Conversation)
+            last_reply = sequence["first_reply"] + len(reply_ends(labels != UNTRAINED)) - 1
+            messages = _as_json(conversation.messages[: conversation.trained_replies()[last_reply] + 1])
+        yield ShownExample(
+            row=int(sequence["row"]),
+            messages=messages,
+            text=text,
+            input_ids=ids.tolist(),
+            labels=labels.tolist(),
+            spans=list(_spans(ids.tolist(), labels.tolist(), renderer)),
+        )
+
+
+def _as_json(messages: list[Message]) -> list[Message]:
+    plain: list[Message] = json.loads(json.dumps(messages, default=str, ensure_ascii=False).encode(errors="replace"))
+    return plain
+
+
+def _spans(ids: list[int], labels: list[int], renderer: Renderer) -> Iterator[Span]:
+    start = 0
+    for trained, run in itertools.groupby(label != UNTRAINED for label in labels):
+        end = start + len(list(run))
+        # Decoded with the token before it, since some tokenizers drop a first word's space.
+        before, joined = (renderer.decode(ids[max(0, start - 1) : stop]) for stop in (start, end))
+        text = joined.removeprefix(before) if joined.startswith(before) else renderer.decode(ids[start:end])
+        yield Span(text=text, trained=trained)
+        start = end

@@ -1,0 +1,75 @@
+"""One pass over a source: each row as a conversation, a document, or the reason why it is neither."""
+
+import itertools
+from collections.abc import Iterator
+
+from finetune_engine.data.records import BadRow, Conversation, Document, Row, RowError, Table
+from finetune_engine.data.shapes import Shape, recognise
+from finetune_engine.data.sources import Source
+from finetune_engine.data.sources.reading import Reading
+from finetune_engine.errors import InputError
+from finetune_engine.spec import Spec
+
+Item = Conversation | Document | BadRow
+
+_SAMPLE_ROWS = 200
+
+
+class Scan:
+    """Iterates over `(table number, item)`. What was recognised is known once the first item has been read."""
+
+    def __init__(self, source: Source, spec: Spec, preview: bool = False) -> None:
+        self._source, self._spec = source, spec
+        self._reading = Reading(spec.data_config, spec.columns.header, preview)
+        self.notes = self._reading.notes
+        self.table_names: list[str] = []
+        self.shape: Shape | None = None
+        self.columns: list[str] = []
+
+    def progress(self) -> float | None:
+        within, count = self._reading.progress(), self._source.table_count
+        return None if within is None and count == 1 else (len(self.table_names) - 1 + (within or 0)) / count
+
+    def __iter__(self) -> Iterator[tuple[int, Item]]:
+        for number, table in enumerate(self._source.tables(self._reading)):
+            self.table_names.append(table.name)
+            for item in self._items(table):
+                yield number, item
+
+    def _items(self, table: Table) -> Iterator[Item]:
+        sample = list(itertools.islice(table.rows, 1))
+        if not sample:
+            self.notes.add(f"{table.name} holds no rows.")
+            return
+        shape = Shape("text", {})
+        if not isinstance(sample[0], Document):
+            sample += itertools.islice(table.rows, _SAMPLE_ROWS)
+            shape = self._recognise(table, sample)
+        self._adopt(shape, table)
+        for row in itertools.chain(sample, table.rows):
+            try:
+                yield shape.convert(row, self._spec.system_prompt, self.notes) if isinstance(row, Row) else row
+            except RowError as error:
+                yield BadRow(row.number, str(error))
+
+    def _recognise(self, table: Table, sample: list[Row | BadRow | Document]) -> Shape:
+        rows = [row for row in sample if isinstance(row, Row)]
+        if not rows:
+            assert isinstance(sample[0], BadRow)
+            cause = f"Row {sample[0].number} {sample[0].reason}, and the rows after it are no better."
+            raise InputError(f"No readable rows in {table.name}", cause, "Check that its name matches its format.")
+        shape, columns = recognise(rows, self._spec.columns, table.headerless, self.notes)
+        self.columns = self.columns or columns
+        return shape
+
+    def _adopt(self, shape: Shape, table: Table) -> None:
+        if self.shape is None:
+            self.shape = shape
+            if shape.format == "text" and self._spec.system_prompt:
+                self.notes.add("Plain text has no place for a system prompt, so it is not used.")
+        elif (shape.format == "text") != (self.shape.format == "text"):
+            raise InputError(
+                "The folder mixes plain text and conversations",
+                f"{table.name} is {shape.format}, and the files before it are {self.shape.format}.",
+                "Train on one kind at a time.",
+            )

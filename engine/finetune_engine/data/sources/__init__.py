@@ -1,0 +1,156 @@
+"""Where examples come from: a file, a folder of files, a saved dataset or the Hub."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import xxhash
+
+from finetune_engine.data.records import Table
+from finetune_engine.data.sources import arrow
+from finetune_engine.data.sources.delimited import read_delimited
+from finetune_engine.data.sources.json_files import read_json
+from finetune_engine.data.sources.plain import read_plain
+from finetune_engine.data.sources.reading import Reading, unreadable
+from finetune_engine.data.sources.workbook import read_workbook
+from finetune_engine.errors import InputError
+
+Reader = Callable[[Path, Reading], Table]
+
+_READERS: dict[str, Reader] = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), read_delimited),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), read_plain),
+    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+    ".parquet": arrow.read_parquet,
+}
+_SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|dataset[-_](infos?|metadata)", re.IGNORECASE)
+
+
+class Source(Protocol):
+    @property
+    def table_count(self) -> int: ...
+
+    def tables(self, reading: Reading) -> Iterator[Table]: ...
+
+    def fingerprint(self) -> str:
+        """Changes whenever the content does."""
+
+
+def open_source(data: str, config: str | None, split: str | None, preferred: Sequence[str], preview: bool) -> Source:
+    """`preferred` lists the splits to take when none was asked for. A preview streams from the Hub."""
+    path = Path(data).expanduser()
+    if path.is_file():
+        return _Files(path.parent, [path])
+    if path.is_dir() and arrow.is_saved_dataset(path):
+        return _Dataset(path.name, arrow.open_saved_dataset(path, split, preferred))
+    if path.is_dir():
+        return _folder(path, split, preferred)
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and _suffix(path) not in _READERS:
+        return _Dataset(data, arrow.open_hub_dataset(data, config, split, preferred, stream=preview))
+    siblings = [sibling.name for sibling in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(path.name, siblings, 1, 0.8))
+    raise InputError(
+        "Data not found",
+        f"There is no file or folder {path}.{hint}",
+        "Check the path, or give a Hub dataset as owner/name.",
+    )
+
+
+@dataclass(frozen=True)
+class _Files:
+    root: Path
+    files: list[Path]
+    left_out: Sequence[Path] = ()
+
+    @property
+    def table_count(self) -> int:
+        return len(self.files)
+
+    def tables(self, reading: Reading) -> Iterator[Table]:
+        if self.left_out:
+            names = ", ".join(path.name for path in self.left_out[:5]) + ", …" * (len(self.left_out) > 5)
+            reading.notes.add(f"Left out of the folder, as another split or not data: {names}.")
+        for path in self.files:
+            reader = _READERS.get(_suffix(path)) or _reader_by_content(path, reading)
+            yield replace(reader(path, reading), name=str(path.relative_to(self.root)))
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128(repr([path.name for path in self.left_out]).encode())
+        for path in self.files:
+            digest.update(f"{path.relative_to(self.root)}:{path.stat().st_size}:".encode(errors="surrogateescape"))
+            _feed(digest, path)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class _Dataset:
+    name: str
+    dataset: Any
+    table_count: int = 1
+
+    def tables(self, reading: Reading) -> Iterator[Table]:
+        yield arrow.dataset_table(self.name, self.dataset, reading)
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        for file in self.dataset.cache_files:
+            _feed(digest, Path(file["filename"]))
+        return digest.hexdigest()
+
+
+def _feed(digest: xxhash.xxh3_128, path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            while block := file.read(2**22):
+                digest.update(block)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _reader_by_content(path: Path, reading: Reading) -> Reader:
+    with reading.open_binary(path) as file:
+        head = file.read(256)
+    if head.startswith(b"PAR1"):
+        return arrow.read_parquet
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
+        return read_json
+    raise InputError(
+        f"Cannot tell what kind of file {path.name} is",
+        "Its name does not end in .csv, .tsv, .json, .jsonl, .parquet, .xlsx, .txt or .md (each may add .gz).",
+        "Rename it, or save it in one of those formats.",
+    )
+
+
+def _folder(root: Path, split: str | None, preferred: Sequence[str]) -> _Files:
+    visible = [
+        path
+        for path in sorted(root.rglob("*"))
+        if path.is_file() and not any(part.startswith((".", "~$")) for part in path.relative_to(root).parts)
+    ]
+    files = [path for path in visible if _suffix(path) in _READERS and not _ABOUT_THE_DATA.match(path.name)]
+    # Notes beside tables are not examples, and names such as "test" mark splits only among tables or all the texts.
+    tables = [path for path in files if _READERS[_suffix(path)] is not read_plain]
+    files = tables or files
+    if not files:
+        raise InputError("No data in the folder", f"{root} holds no file that can be read.", "Choose a data file.")
+    splits = {path: _split_of(path.relative_to(root)) for path in files}
+    named = sorted({name for name in splits.values() if name})
+    if split or "train" in named or (named and all(splits.values())):
+        chosen = arrow.choose_split(root.name, named, _SPLIT_WORDS.get(split or "", split), preferred)
+        if tables or all(splits.values()):
+            files = [path for path in files if splits[path] == chosen]
+    return _Files(root, files, sorted(set(visible) - set(files)))
+
+
+def _split_of(path: Path) -> str | None:
+    words = re.split(r"[\W_\d]+", str(path).lower())
+    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)

@@ -1,0 +1,96 @@
+"""Parquet files, `save_to_disk` folders and Hub datasets. `datasets` is slow to import, so only they import it."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from finetune_engine.data.records import Row, Table
+from finetune_engine.data.sources.reading import Reading, unreadable
+from finetune_engine.errors import InputError, summarise
+
+
+def read_parquet(path: Path, reading: Reading) -> Table:
+    def rows() -> Iterator[Row]:
+        with reading.open_binary(path) as binary:
+            try:
+                file = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20, pre_buffer=False)
+                described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+                records = (record for batch in file.iter_batches(batch_size=256) for record in batch.to_pylist())
+                yield from _numbered(records, described.get("info", {}).get("features", {}), None, reading)
+            except pyarrow.ArrowException as error:
+                raise unreadable(path, error) from None
+
+    return Table(path.name, rows())
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or all(
+        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
+
+
+def open_saved_dataset(folder: Path, split: str | None, preferred: Sequence[str]) -> Any:
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except Exception as error:  # Damage surfaces as JSON, Arrow and file errors alike.
+        raise unreadable(folder, error) from None
+    return saved[choose_split(folder.name, list(saved), split, preferred)] if isinstance(saved, dict) else saved
+
+
+def open_hub_dataset(name: str, config: str | None, split: str | None, preferred: Sequence[str], stream: bool) -> Any:
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(name, config)
+        chosen = choose_split(name, [str(key) for key in builder.config.data_files], split, preferred)
+        return datasets.load_dataset(name, config, split=chosen, streaming=stream)
+    except InputError:
+        raise
+    except datasets.exceptions.DatasetNotFoundError:
+        raise InputError(
+            "Data not found",
+            f"'{name}' is neither a file nor a Hub dataset that you can read.",
+            "Check the path or the spelling. For a private or gated dataset, run `hf auth login` or set HF_TOKEN.",
+        ) from None
+    except Exception as error:  # A missing config, a broken file and a lost connection all end here.
+        raise InputError(
+            f"Cannot load the data '{name}'",
+            f"There is no such file, and as a Hub dataset: {summarise(error)}",
+            "Check the path and the connection. If the dataset has several configs, add --set data_config=NAME.",
+        ) from None
+
+
+def dataset_table(name: str, dataset: Any, reading: Reading) -> Table:
+    features = dataset.features.to_dict() if dataset.features else {}
+    return Table(name, _numbered(dataset, features, getattr(dataset, "num_rows", None), reading))
+
+
+def choose_split(source: str, available: list[str], asked: str | None, preferred: Sequence[str]) -> str:
+    for split in [asked] if asked else [*preferred, *available[: len(available) == 1]]:
+        if split in available:
+            return split
+    raise InputError(
+        "No such split" if asked else "Which split?",
+        f"{source} has the splits {', '.join(available)}.",
+        "Set data_split (for held-out data, eval_split) to one of them.",
+    )
+
+
+def _numbered(
+    records: Iterable[dict[str, Any]], features: dict[str, Any], total: int | None, reading: Reading
+) -> Iterator[Row]:
+    """Rows with class numbers replaced by their names, which are what a model should learn to say."""
+    classes = {
+        column: dict(enumerate(feature["names"]))
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+    for number, record in enumerate(records, 1):
+        reading.fraction = number / total if total else None
+        yield Row(number, record | {column: names.get(record[column]) for column, names in classes.items()})

@@ -1,0 +1,86 @@
+"""CSV and TSV."""
+
+import csv
+import itertools
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from finetune_engine.data.limits import MAX_ROW_CHARS
+from finetune_engine.data.names import is_known
+from finetune_engine.data.records import Table
+from finetune_engine.data.sources.grid import Line, table_from_grid
+from finetune_engine.data.sources.reading import Reading, bounded_lines
+
+_DELIMITERS = "\t,;|"
+_SAMPLE_LINES = 300
+_NO_DELIMITER = "\x1f"
+
+
+def read_delimited(path: Path, reading: Reading) -> Table:
+    return table_from_grid(path.name, _grid(path, reading), reading)
+
+
+def _grid(path: Path, reading: Reading) -> Iterator[Line]:
+    csv.field_size_limit(MAX_ROW_CHARS)
+    with reading.open_text(path) as file:
+        lines = bounded_lines(file, path.name)
+        sample = list(itertools.islice(lines, _SAMPLE_LINES))
+        if sample and (declared := re.fullmatch(r"sep=(.)\s*", sample[0])):  # Excel's own hint.
+            delimiter, sample[0] = declared[1], "\n"
+        else:
+            delimiter = _choose_delimiter(sample)
+        yield from _parse(itertools.chain(sample, lines), delimiter, _is_spaced(sample, delimiter))
+
+
+def _choose_delimiter(sample: list[str]) -> str:
+    """The delimiter that yields familiar column names, or else the steadiest number of columns.
+
+    csv.Sniffer counts characters line by line, which prose and line breaks inside cells defeat.
+    """
+
+    def score(delimiter: str) -> tuple[int, float]:
+        rows = [cells for _, cells in _parse(iter(sample), delimiter, spaced=True) if any(cells)]
+        if not rows:
+            return 0, 0
+        known = max(sum(map(is_known, cells)) for cells in rows[:10])
+        if delimiter == _NO_DELIMITER:
+            return known, 0.7
+        width, count = Counter(map(len, reversed(rows))).most_common(1)[0]
+        # The wrong delimiter leaves the quotes around cells unparsed.
+        stray_quotes = sum(any(cell.count('"') % 2 for cell in cells) for cells in rows)
+        return known, (count - stray_quotes / 2) / len(rows) if width > 1 else 0
+
+    return max(_DELIMITERS + _NO_DELIMITER, key=score)
+
+
+def _is_spaced(sample: list[str], delimiter: str) -> bool:
+    """Whether a space follows every delimiter, as in a file typed by hand."""
+    cells = [cell for _, row in _parse(iter(sample), delimiter, spaced=False) for cell in row[1:] if cell]
+    return bool(cells) and all(cell.startswith(" ") for cell in cells)
+
+
+def _parse(lines: Iterator[str], delimiter: str, spaced: bool) -> Iterator[Line]:
+    """Records with the line that each starts on. A quote that opens no valid cell is text, and swallows nothing."""
+    pending: deque[str] = deque()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        while (line := pending.popleft() if pending else next(lines, None)) is not None:
+            taken.append(line)
+            yield line
+
+    number = 1
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+                yield number, cells
+                number += len(taken)
+                taken.clear()
+            return
+        except csv.Error:
+            yield number, taken[0].rstrip("\n").split(delimiter)
+            number += 1
+            pending.extendleft(reversed(taken[1:]))
+            taken.clear()

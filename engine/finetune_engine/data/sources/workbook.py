@@ -1,0 +1,64 @@
+"""Excel workbooks (xlsx)."""
+
+import datetime
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from finetune_engine.data.records import Table
+from finetune_engine.data.sources.grid import Line, table_from_grid
+from finetune_engine.data.sources.reading import Reading, unreadable
+from finetune_engine.errors import InputError
+
+
+def read_workbook(path: Path, reading: Reading) -> Table:
+    return table_from_grid(path.name, _grid(path, reading), reading)
+
+
+def _grid(path: Path, reading: Reading) -> Iterator[Line]:
+    import openpyxl  # Slow to import, and rarely needed.
+
+    with reading.open_binary(path) as file:
+        try:
+            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+                sheet = _choose_sheet(book.worksheets, path, reading)
+                sheet.reset_dimensions()  # Some writers record a wrong size, which would cut rows off.
+                for number, cells in enumerate(sheet.iter_rows(), 1):
+                    yield number, [_as_shown(cell) for cell in cells]
+        except InputError:
+            raise
+        except Exception as error:  # Damage surfaces as zip, XML, key and type errors alike.
+            raise unreadable(path, error) from None
+
+
+def _choose_sheet(sheets: list[Any], path: Path, reading: Reading) -> Any:
+    names = ", ".join(sheet.title for sheet in sheets)
+    if reading.config is not None:
+        for sheet in sheets:
+            if sheet.title == reading.config:
+                return sheet
+        raise InputError("No such sheet", f"{path.name} has the sheets {names}.", "Set data_config to one of them.")
+    filled = [sheet for sheet in sheets if any(map(any, sheet.iter_rows(max_row=50, values_only=True)))] or sheets
+    if len(filled) > 1:
+        reading.notes.add(f"Only the sheet '{filled[0].title}' was read, of {names}. --set data_config=NAME picks one.")
+    return filled[0]
+
+
+def _as_shown(cell: Any) -> str:
+    """A cell as text. Of number formats, those that change the meaning are kept: 007, 1.50 and 15%."""
+    value = cell.value
+    if value is None or cell.data_type == "e":
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if isinstance(value, int | float):
+        if shape := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format):
+            whole, decimals, percent = shape[1], shape[2] or "", shape[3]
+            width = len(whole) + len(decimals) + bool(decimals)
+            return f"{value * (100 if percent else 1):0{width}.{len(decimals)}f}{percent}"
+        return f"{value:.15g}" if isinstance(value, float) else str(value)
+    return str(value).replace("_x000D_", "").replace("\r\n", "\n")

@@ -1,0 +1,171 @@
+"""A chat template as a black box. What it accepts, and how it frames a reply, are found by rendering probes."""
+
+import datetime
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from finetune_engine.data.fallbacks import fold_system, tools_as_text
+from finetune_engine.data.records import Conversation, Message, Notes, RowError
+from finetune_engine.errors import InputError, summarise
+
+Tools = list[dict[str, Any]] | None
+
+_USER = {"role": "user", "content": "Xquestion"}
+_REPLY = {"role": "assistant", "content": "Zanswer"}
+_LATER = {"role": "user", "content": "Xlater"}
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """The form in which a template wants its messages."""
+
+    content_in_parts: bool = False
+    arguments_as_text: bool = False
+    short_call_ids: bool = False
+
+    def write(self, message: Message) -> Message:
+        message = {key: value for key, value in message.items() if key != "weight"}
+        if self.content_in_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if "reasoning_content" in message:
+            message["thinking"] = message["reasoning_content"]
+        if "tool_call_id" in message:
+            message["tool_call_id"] = self._call_id(message["tool_call_id"])
+        if "tool_calls" in message:
+            message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        return message
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        if self.arguments_as_text:
+            function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
+        return call | {"id": self._call_id(call["id"]), "function": function}
+
+    def _call_id(self, given: str) -> str:
+        return re.sub(r"[^A-Za-z0-9]", "", given)[-9:].rjust(9, "0") if self.short_call_ids else given
+
+
+class Template:
+    """A reply is `lead + content + ending`. `opening` is the end of a generation prompt that history leaves out."""
+
+    def __init__(self, tokenizer: Any, stop_tokens: Collection[str], date: datetime.date) -> None:
+        self._tokenizer = tokenizer
+        self._now = datetime.datetime.combine(date, datetime.time()).strftime
+        markers = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        self._markers: tuple[str, ...] = tuple(markers)
+        self._dialect = _Dialect()
+        if not self._shows([_USER, _REPLY], None, "Xquestion", "Zanswer") or "'type'" in self.render(
+            [_USER], None, True
+        ):
+            self._dialect = _Dialect(content_in_parts=True)
+            if not self._shows([_USER, _REPLY], None, "Xquestion", "Zanswer"):
+                raise _refusal("It does not write a user's message and a reply to it.")
+        self.takes_system = self._shows([{"role": "system", "content": "Xsystem"}, _USER], None, "Xsystem")
+        self.takes_tools = self._find_tool_dialect()
+
+        prompt, full = self.render([_USER], None, True), self.render([_USER, _REPLY], None, False)
+        reply_at = full.rindex("Zanswer")
+        # Stop short of a half-shared tag, as in "<think>" against "</think>".
+        common = prompt[: next((at for at, char in enumerate(prompt) if full[at : at + 1] != char), None)]
+        shared = prompt if common == prompt else re.sub(r"<[^<>\s]*$", "", common)
+        if "Xquestion" not in shared or len(shared) > reply_at:
+            raise _refusal("It writes a prompt in one way before the reply, and in another way after it.")
+        self.opening, self.lead = prompt[len(shared) :], full[len(shared) : reply_at]
+        self._tail = full[reply_at + len("Zanswer") :]
+        self.ending = self._find_ending(prompt, self._tail, stop_tokens)
+
+    def render(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                [self._dialect.write(message) for message in messages],
+                tools=tools,
+                add_generation_prompt=generation_prompt,
+                tokenize=False,
+                strftime_now=self._now,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RowError(f"is refused by the model's chat template: {summarise(error)[:160]}") from None
+        return text
+
+    def adapt(self, conversation: Conversation, notes: Notes) -> Conversation:
+        """Rewrite what this template would refuse or leave out. The replies keep their order."""
+        messages, tools = conversation.messages, conversation.tools
+        if not self.takes_tools and (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
+            notes.add("The model's chat template has no tools, so schemas, calls and results are written as text.")
+            messages, tools = tools_as_text(messages, tools), None
+        if not self.takes_system and messages[0]["role"] == "system":
+            notes.add("The model's chat template has no system role, so the system message leads the first user turn.")
+            messages = fold_system(messages)
+        return Conversation(conversation.number, messages, tools)
+
+    def close(self, written: str, is_call: bool) -> str:
+        """Make a rendered reply stop at its end token."""
+        if is_call and self._tail.startswith(self.ending):
+            call = written.removesuffix(self._tail.removeprefix(self.ending)).rstrip()
+            if self.final_marker(call):  # A call may have an end token of its own.
+                return call
+        return written.removesuffix(self._tail) + self.ending
+
+    def final_marker(self, text: str) -> str | None:
+        """The added token that `text` ends with."""
+        if not text.endswith(self._markers):
+            return None
+        return next(marker for marker in self._markers if text.endswith(marker))
+
+    def _shows(self, messages: list[Message], tools: Tools, *wanted: str) -> bool:
+        try:
+            text = self.render(messages, tools, messages[-1]["role"] != "assistant")
+        except RowError:
+            return False
+        return all(part in text for part in wanted)
+
+    def _find_tool_dialect(self) -> bool:
+        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+        tools = [{"type": "function", "function": {"name": "f", "description": "Xschema", "parameters": parameters}}]
+        call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"x": "Xargument"}}}
+        messages: list[Message] = [
+            _USER,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "name": "f", "tool_call_id": "call_1", "content": "Xresult"},
+        ]
+        plain = self._dialect
+        for as_text, short_ids in ((False, False), (False, True), (True, False), (True, True)):
+            self._dialect = replace(plain, arguments_as_text=as_text, short_call_ids=short_ids)
+            # Single quotes would be Python's rendering of a dict, where the template expected JSON text.
+            if self._shows(messages, tools, "Xschema", "Xargument", "Xresult") and not self._shows(
+                messages, tools, "{'x'"
+            ):
+                return True
+        self._dialect = plain
+        return False
+
+    def _find_ending(self, prompt: str, tail: str, stop_tokens: Collection[str]) -> str:
+        """What the model must write to end a reply, given the `tail` that the template puts after a last one."""
+        cuts = [at for at in range(1, len(tail) + 1) if self.final_marker(tail[:at])]
+        try:
+            later = self.render([_USER, _REPLY, _LATER], None, True).partition("Zanswer")[2]
+        except RowError:
+            later = tail
+        # What closes a reply in the middle of a conversation too is its end, and not that of the whole text.
+        closing = [at for at in cuts if later.startswith(tail[:at])] or cuts[:1]
+        if closing:
+            stops = [at for at in closing if self.final_marker(tail[:at]) in stop_tokens]
+            # Some templates add a generation prompt whether or not it was asked for.
+            before_prompt = [at for at in closing if prompt.rstrip().endswith(tail[at:].rstrip())]
+            return tail[: (stops or before_prompt or closing[-1:])[0]]
+        # The template has no end token, and the next speaker's marker may serve as one.
+        opener = next((stop for stop in sorted(stop_tokens) if later.startswith(tail + stop)), None)
+        if not (end := opener or self._tokenizer.eos_token):
+            raise _refusal("It marks no end of a reply, and the tokenizer has no end token.")
+        return f"{tail if opener else tail.rstrip()}{end}"
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        "The model's chat template cannot be used",
+        cause,
+        "Choose another model, or train a local copy without its template: it then gets a plain one.",
+    )

@@ -1,0 +1,83 @@
+"""Facts about a model from its config alone: no weights are fetched."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from finetune_engine.errors import InputError, summarise
+from finetune_engine.models.files import ModelFiles, fetch_config, lacks_weights
+from finetune_engine.reports import LinearGroup, ModelFacts
+from finetune_engine.spec import Spec
+
+
+def load_config(spec: Spec, files: ModelFiles) -> Any:
+    # Remote code is resolved against its repository, which transformers then pins to the same commit.
+    source = spec.model if spec.trust_remote_code and files.revision else files.path
+    try:
+        return transformers.AutoConfig.from_pretrained(
+            source, revision=files.revision, trust_remote_code=spec.trust_remote_code
+        )
+    except Exception as error:  # Each architecture validates its config in its own way.
+        next_step = "Check config.json; a very new architecture may need a newer transformers."
+        if "trust_remote_code" in str(error):
+            next_step = "It needs its authors' own code. If you trust them, add --set trust_remote_code=true."
+        raise InputError(f"Cannot read the config of {spec.model}", summarise(error), next_step) from None
+
+
+def context_length(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def describe_model(spec: Spec) -> ModelFacts:
+    files = fetch_config(spec)
+    config = load_config(spec, files)
+    model = _empty_model(spec, config)
+    text_config = config.get_text_config()
+    vocab_size, hidden_size = model.get_input_embeddings().weight.shape
+    return ModelFacts(
+        name=spec.model if files.revision else str(files.path),
+        revision=files.revision,
+        architecture=type(model).__name__,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        layers=text_config.num_hidden_layers,
+        hidden_size=hidden_size,
+        vocab_size=vocab_size,
+        context_length=context_length(config),
+        linears=_linears(model),
+        lacks_weights=lacks_weights(files),
+    )
+
+
+def _empty_model(spec: Spec, config: Any) -> Any:
+    choose_another = "Choose a text-generation model, such as Llama, Mistral, Qwen or GPT-2."
+    # transformers will put a causal head on BERT, whose attention then sees the very tokens it is to predict.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if is_encoder or getattr(config, "is_encoder_decoder", False):
+        raise InputError("Not a causal language model", f"{spec.model} is a {config.model_type} model.", choose_another)
+    if getattr(config, "quantization_config", None):
+        raise InputError(
+            "The model is already quantised",
+            f"{spec.model} is stored as {json.dumps(config.quantization_config.get('quant_method', 'quantised'))}.",
+            "Choose the unquantised original; method=qlora quantises it while loading.",
+        )
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=spec.trust_remote_code)
+    except ValueError as error:
+        raise InputError("Not a causal language model", summarise(error), choose_another) from None
+
+
+def _linears(model: Any) -> list[LinearGroup]:
+    """The layers that LoRA can adapt and bitsandbytes can quantise: all but the output head."""
+    shapes: Counter[tuple[str, int, int]] = Counter()
+    head = model.get_output_embeddings()
+    for path, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head:
+            outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+            shapes[".".join(part for part in path.split(".")[-2:] if not part.isdigit()), inputs, outputs] += 1
+    return [LinearGroup(name=name, inputs=i, outputs=o, count=count) for (name, i, o), count in shapes.items()]

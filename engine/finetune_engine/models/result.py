@@ -1,0 +1,20 @@
+"""The note that a run leaves in `model/` beside the weights."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+_FILE = "finetune.json"
+
+
+class ResultNote(BaseModel):
+    step: int
+    data_format: str
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / _FILE).read_bytes())
+
+    def write(self, folder: Path) -> None:
+        (folder / _FILE).write_text(self.model_dump_json(indent=2) + "\n")
