@@ -1,0 +1,1 @@
+"""What front ends do with runs: plan, create, start, follow and list them. Heavy work goes to subprocesses."""

@@ -1,0 +1,89 @@
+"""From a user's settings to a run folder that is ready to start."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from finetune_engine.errors import InputError, summarise
+from finetune_engine.events import Notice
+from finetune_engine.folder import RunFolder, spec_to_yaml
+from finetune_engine.hardware import Box
+from finetune_engine.plan.launch import accelerate_yaml
+from finetune_engine.plan.recommend import Option, Plan, make_plan
+from finetune_engine.protocol import Progress
+from finetune_engine.reports import no_data, no_weights
+from finetune_engine.runs import history
+from finetune_engine.runs.client import Worker
+from finetune_engine.spec import Spec
+
+
+def make_request(settings: Mapping[str, Any]) -> Spec:
+    """Check the user's settings, and make their paths absolute so that the run works from any folder."""
+    paths = {key: Path(settings[key]).expanduser() for key in ("model", "data", "eval_data") if settings.get(key)}
+    return Spec.request({**settings, **{key: str(path.resolve()) for key, path in paths.items() if _exists(path)}})
+
+
+def plan_run(request: Spec, box: Box, worker: Worker, progress: Progress) -> Plan:
+    model = worker.model_facts(request, progress)
+    data = worker.inspect(request.replace({"revision": model.revision}), 0, progress) if request.data else None
+    if data:
+        data.require_examples()
+    return make_plan(request, box, model, data)
+
+
+def default_folder(spec: Spec) -> RunFolder:
+    words = [Path(spec.model).name, Path(spec.data or "").name.partition(".")[0]]
+    name = re.sub(r"[^\w.]+", "-", "-".join(words).lower()).strip("-.")
+    return RunFolder.at(Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"))
+
+
+def check_unused(folder: RunFolder) -> None:
+    """A run goes into a new or empty folder only, so that nothing is ever overwritten."""
+    path = folder.path
+    try:
+        holds_run, in_use = folder.spec_file.exists(), path.exists() and (not path.is_dir() or any(path.iterdir()))
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    if holds_run:
+        raise InputError(
+            "The output folder already holds a run",
+            f"There is a run.yaml in {path}.",
+            f"Continue it with `finetune-tui resume {path}`, or choose another folder.",
+        )
+    if in_use:
+        raise InputError("The output folder is in use", f"{path} is not an empty folder.", "Choose a new folder.")
+
+
+def create_run(folder: RunFolder, plan: Plan, option: Option, box: Box) -> None:
+    check_unused(folder)
+    try:
+        folder.control_dir.mkdir(parents=True)
+        with folder.spec_file.open("x", encoding="utf-8") as file:
+            file.write(spec_to_yaml(option.spec, option.choices))
+        folder.accelerate_file.write_text(accelerate_yaml(option.spec, box))
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    for warning in [*(plan.data.notices() if plan.data else []), *option.warnings]:
+        folder.emit(Notice(message=warning))
+    history.remember(folder)
+
+
+def check_trainable(plan: Plan) -> None:
+    """A plan needs neither data nor weights; a run needs both."""
+    if plan.data is None:
+        raise no_data()
+    if plan.model.lacks_weights:
+        raise no_weights(plan.model.name)
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:
+        return False
+
+
+def _unwritable(folder: RunFolder, error: OSError) -> InputError:
+    return InputError(f"Cannot write to {folder.path}", summarise(error), "Choose another folder.")

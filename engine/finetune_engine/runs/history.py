@@ -1,0 +1,29 @@
+"""The list of this user's runs, wherever their folders are."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from finetune_engine.folder import RunFolder
+from finetune_engine.locations import state_dir
+
+
+def remember(folder: RunFolder) -> None:
+    with contextlib.suppress(OSError):  # The list is a convenience, and a read-only home must not stop a run.
+        state_dir().mkdir(parents=True, exist_ok=True)
+        with (state_dir() / "runs.jsonl").open("a") as file:
+            file.write(json.dumps(str(folder.path)) + "\n")
+
+
+def past_runs() -> list[RunFolder]:
+    """The remembered runs that still exist, and those under ./runs, the newest first."""
+    paths = [file.parent.resolve() for file in Path("runs").glob("*/run.yaml")]
+    with contextlib.suppress(OSError), (state_dir() / "runs.jsonl").open() as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                paths.append(Path(json.loads(line)))
+    changed = {}
+    for folder in map(RunFolder, paths):
+        with contextlib.suppress(OSError):
+            changed[folder] = folder.spec_file.stat().st_mtime
+    return sorted(changed, key=lambda folder: -changed[folder])

@@ -1,0 +1,112 @@
+"""The model that a method trains, and the form in which it is saved."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from finetune_engine.data.render import Renderer
+from finetune_engine.errors import FinetuneError
+from finetune_engine.models.facts import load_config
+from finetune_engine.models.files import fetch_weights
+from finetune_engine.models.weights import COMPUTE_DTYPES, load_weights, switch_off_dropout
+from finetune_engine.protocol import Progress
+from finetune_engine.spec import Spec
+from finetune_engine.train.loss import SummedLoss
+
+
+@dataclass(frozen=True)
+class Trainee:
+    loss: SummedLoss
+    renderer: Renderer
+    stop_ids: list[int]
+    restore_dropout: Callable[[Any], None]
+
+    @classmethod
+    def load(cls, spec: Spec, renderer: Renderer, end_ids: list[int], device: torch.device, progress: Progress) -> Self:
+        """`end_ids` are the tokens that the data's replies end with."""
+        files = fetch_weights(spec, progress)
+        config = load_config(spec, files)
+        restore_dropout = switch_off_dropout(config)
+        dtype = torch.float32 if spec.method == "full" else COMPUTE_DTYPES[spec.precision]
+        model = load_weights(spec, str(files.path), config, dtype, device, progress)
+        _checkpoint_layers(model, spec)
+        new_ends = [token for token in end_ids if token not in renderer.stop_ids]
+        if spec.method != "full":
+            model = _with_adapter(model, spec, new_ends)
+        loss = SummedLoss(model, COMPUTE_DTYPES[spec.precision]).train()
+        return cls(loss, renderer, renderer.stop_ids + new_ends, restore_dropout)
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: parameter for name, parameter in self.loss.model.named_parameters() if parameter.requires_grad}
+
+    def save(self, folder: Path) -> None:
+        """Weights for transformers or an adapter for peft, set to stop where the trained replies do."""
+        model = self.loss.model
+        generation = copy.deepcopy(model.generation_config)
+        generation.eos_token_id = self.stop_ids
+        if hasattr(model, "peft_config"):
+            model.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an unfilled form.
+        else:
+            # transformers refuses to save sampling settings that it loads with a mere warning.
+            model.generation_config = type(generation)()
+            model.save_pretrained(folder)
+            model.generation_config = generation
+            config = copy.deepcopy(model.config)
+            self.restore_dropout(config)
+            config.save_pretrained(folder)
+        generation._from_model_config = False
+        generation.to_json_file(folder / "generation_config.json")
+        self.renderer.tokenizer.save_pretrained(folder)
+
+
+def _with_adapter(model: Any, spec: Spec, new_ends: list[int]) -> Any:
+    import peft  # Full fine-tuning starts sooner without it.
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=spec.lora.rank,
+        lora_alpha=spec.lora.alpha,
+        lora_dropout=spec.lora.dropout,
+        target_modules="all-linear" if spec.lora.targets == ("all-linear",) else list(spec.lora.targets),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_output_rows(model, new_ends),
+    )
+    torch.manual_seed(spec.seed)
+    adapted = peft.get_peft_model(model, config, revision=spec.revision)
+    adapted.peft_config["default"].base_model_name_or_path = spec.model
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return adapted
+
+
+def _output_rows(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
+    """Rows of the output head for the adapter to train as well.
+
+    A base model may carry a chat template whose end token it never saw. That token's row is then much like every
+    other unused one, and no change to the layers before it could make the model pick it.
+    """
+    if not tokens:
+        return None
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    owner = embedding if head.weight is embedding.weight else head
+    return {name: tokens for name, module in model.named_modules() if module is owner}
+
+
+def _checkpoint_layers(model: Any, spec: Spec) -> None:
+    if not spec.activation_checkpointing:
+        return
+    if not model.supports_gradient_checkpointing:
+        cause = f"{type(model).__name__} does not support it."
+        raise FinetuneError("No activation checkpointing", cause, "Set activation_checkpointing=false.")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers[spec.checkpointed_layers(len(layers)) :]:
+        layer.gradient_checkpointing = False

@@ -1,0 +1,19 @@
+"""The engine's voice: events for front ends, and the same facts as lines in the log."""
+
+from finetune_engine import events
+from finetune_engine.folder import RunFolder
+from finetune_engine.protocol import throttled
+
+
+class Reporter:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.progress = throttled(lambda name, fraction: self.emit(events.Phase(name=name, fraction=fraction)), 0.5)
+
+    def emit(self, event: events.Event) -> None:
+        self._folder.emit(event)
+        if line := events.describe(event):
+            print(line, flush=True)
+
+    def notice(self, message: str) -> None:
+        self.emit(events.Notice(message=message))

@@ -1,0 +1,75 @@
+"""One optimizer step, and one evaluation."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from finetune_engine.data.examples import Examples
+from finetune_engine.events import Step
+from finetune_engine.spec import Spec
+from finetune_engine.train.batching import MicroBatch, Numbers, share_out, step_examples
+from finetune_engine.train.optimizer import Updater
+from finetune_engine.train.scaler import LossScaler
+from finetune_engine.train.schedule import learning_rate
+from finetune_engine.train.strategies import Strategy
+
+
+@dataclass
+class Stepper:
+    spec: Spec
+    strategy: Strategy
+    module: torch.nn.Module
+    updater: Updater
+    scaler: LossScaler
+
+    def train(self, examples: Examples, step: int) -> Step:
+        """The loss is the sum over the step's trained tokens, divided by their count, however they are batched."""
+        began = time.perf_counter()
+        numbers = step_examples(len(examples), self.spec.batch_size, self.spec.seed, step)
+        rate = learning_rate(self.spec, step, self.spec.total_steps(len(examples)))
+        while True:
+            if self.spec.lora.dropout:  # Seeded by the step, so that a resumed run draws the same masks.
+                torch.manual_seed(hash((self.spec.seed, step, self.strategy.rank)) % 2**32)
+            summed = self.accumulate(examples, numbers)
+            grad_norm = self.updater.step(rate, self.scaler.scale)
+            loss = summed.item()
+            if math.isfinite(grad_norm):
+                self.scaler.record_success()
+                break
+            if not (math.isfinite(loss) and self.scaler.back_off()):
+                break
+        tokens = int(examples.index["length"][numbers].sum())
+        seconds = time.perf_counter() - began
+        return Step(step=step, loss=loss, learning_rate=rate, grad_norm=grad_norm, tokens=tokens, seconds=seconds)
+
+    def accumulate(self, examples: Examples, numbers: Numbers) -> torch.Tensor:
+        """Leave the scaled gradients of these examples' loss on the parameters, and return that loss."""
+        trained_tokens = int(examples.index["trained"][numbers].sum())
+        total = torch.zeros((), device=self.strategy.device)
+        for batch, is_last in self._micro_batches(examples, numbers):
+            summed = self.module(batch)
+            self.strategy.backward(summed * (self.scaler.scale / trained_tokens), is_last)
+            total += summed.detach()
+        return self.strategy.sum(total) / trained_tokens
+
+    @torch.no_grad()
+    def evaluate(self, examples: Examples) -> float:
+        self.module.eval()
+        total = torch.zeros((), device=self.strategy.device)
+        # No more at once than a step holds, so that a run which can train can also evaluate.
+        by_length = np.argsort(examples.index["length"], kind="stable")
+        for start in range(0, len(examples), self.spec.batch_size):
+            for batch, _ in self._micro_batches(examples, by_length[start : start + self.spec.batch_size]):
+                total += self.module(batch)
+        self.module.train()
+        return self.strategy.sum(total).item() / int(examples.index["trained"].sum())
+
+    def _micro_batches(self, examples: Examples, numbers: Numbers) -> Iterator[tuple[MicroBatch, bool]]:
+        lengths = examples.index["length"][numbers].tolist()
+        share = share_out(lengths, self.strategy.world_size, self.spec.micro_batch_tokens)[self.strategy.rank]
+        for count, positions in enumerate(share, 1):
+            yield MicroBatch.of(examples, numbers[positions], self.strategy.device), count == len(share)
