@@ -1,0 +1,1 @@
+"""The front ends of finetune-tui: the wizard and the commands."""

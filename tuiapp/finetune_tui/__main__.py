@@ -1,0 +1,19 @@
+"""The entry point of `finetune-tui` and of `python -m finetune_tui`."""
+
+import sys
+
+
+def main() -> None:
+    # The wizard skips the commands' imports, so that its first frame comes sooner.
+    if len(sys.argv) == 1 and sys.stdin.isatty() and sys.stdout.isatty():
+        from finetune_tui.app import FinetuneApp
+
+        sys.exit(FinetuneApp().run_to_status())
+
+    from finetune_tui.cli import run
+
+    sys.exit(run(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

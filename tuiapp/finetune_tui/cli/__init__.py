@@ -1,0 +1,47 @@
+"""The commands. Exit status: 0 done, 2 bad input (nothing started), 1 failed, 130 interrupted."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from finetune_engine.errors import FinetuneError, InputError
+from finetune_tui.cli import chat, planning, running
+from finetune_tui.cli.output import INTERRUPTED, print_error, require_terminal
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (
+    *(planning.hardware, planning.inspect, planning.plan),
+    *(running.train, running.watch, running.stop, running.resume, running.runs),
+    chat.chat,
+):
+    app.command()(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context, show_version: Annotated[bool, typer.Option("--version")] = False) -> None:
+    """From a file of examples to a chat with your own model. With no command, opens the wizard."""
+    if show_version:
+        print(version("finetune-tui"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:  # With a terminal, `main` has opened the wizard instead.
+        require_terminal("The wizard", "Use `finetune-tui train`; `finetune-tui --help` lists the commands.")
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit status."""
+    try:
+        return int(app(arguments, prog_name="finetune-tui", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except typer.TyperException as usage:
+        error: FinetuneError = InputError("Wrong usage", usage.format_message(), "Add --help to see the options.")
+    except FinetuneError as known:
+        error = known
+    print_error(error, as_json="--json" in arguments)
+    return error.exit_status

@@ -1,0 +1,89 @@
+"""Following a run from a command: the monitor on a terminal, and plain lines elsewhere."""
+
+import shlex
+import signal
+import sys
+import time
+
+import typer
+
+from finetune_engine import events
+from finetune_engine.runs.state import RunState
+from finetune_tui.cli.output import INTERRUPTED, has_terminal, print_json, say
+from finetune_tui.text import harmless
+from finetune_tui.views.runs import pace
+
+_POLL_SECONDS = 0.2
+_MAX_STEP_LINES = 200
+_MAX_SILENCE_SECONDS = 30
+
+
+def follow(state: RunState, owns_run: bool, as_json: bool) -> None:
+    """Interrupting the command that `owns_run` stops the run, with a checkpoint. Any other just leaves."""
+    interrupted = False
+
+    def request_stop(number: int, _: object) -> None:
+        nonlocal interrupted
+        if interrupted:
+            raise KeyboardInterrupt
+        interrupted = True
+        state.folder.request_stop()
+
+    previous = {number: signal.signal(number, request_stop) for number in (signal.SIGINT, signal.SIGTERM) if owns_run}
+    try:
+        if has_terminal() and not as_json:
+            interrupted = _show_monitor(state, owns_run) == INTERRUPTED or interrupted
+        else:
+            _print_lines(state, as_json)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    conclude(state, as_json)
+    if interrupted and state.status != "finished":
+        raise typer.Exit(INTERRUPTED)
+
+
+def conclude(state: RunState, as_json: bool) -> None:
+    """Say where the run stands, and which command comes next."""
+    state.refresh()
+    if failure := state.failure():
+        raise failure
+    if as_json:
+        print_json(state.as_json())
+    advice = {
+        "ready": "It has not started. Start it with: finetune-tui train",
+        "running": "It is training in the background. Follow it with: finetune-tui watch",
+        "stopped": f"It stopped after step {state.step:,}. Continue it with: finetune-tui resume",
+        "finished": "Talk to the model with: finetune-tui chat",
+    }
+    say(f"{advice[state.status]} {shlex.quote(str(state.folder.path))}")
+
+
+def _show_monitor(state: RunState, owns_run: bool) -> int:
+    from finetune_tui.app import FinetuneApp
+    from finetune_tui.screens.training import TrainingScreen
+
+    return FinetuneApp(lambda: TrainingScreen(state.folder, exit_at_end=owns_run)).run_to_status()
+
+
+def _print_lines(state: RunState, as_json: bool) -> None:
+    last_phase, last_time = "", 0.0
+    while True:
+        for event in state.refresh():
+            line, is_overdue = events.describe(event), event.time - last_time > _MAX_SILENCE_SECONDS
+            if isinstance(event, events.Phase):
+                if event.name == last_phase and event.time - last_time < 5:
+                    continue
+                last_phase = event.name
+            elif isinstance(event, events.Step) and state.start:
+                total = state.start.total_steps
+                if event.step % -(-total // _MAX_STEP_LINES) and event.step not in (1, total) and not is_overdue:
+                    continue
+                numbers = [f"Step {event.step}/{total}", f"loss {events.format_number(event.loss)}"]
+                line = "  ".join(numbers + (pace(state) if event is state.last_step else []))
+            if line:
+                print(harmless(line), file=sys.stderr if as_json else sys.stdout, flush=True)
+                last_time = event.time
+        if state.status != "running":
+            return
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,37 @@
+"""The flags that several commands share, and the spec keys that they stand for."""
+
+from typing import Annotated
+
+import typer
+
+from finetune_engine.errors import InputError
+from finetune_engine.runs.create import make_request
+from finetune_engine.spec import Spec, parse_assignments
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+Model = Annotated[str | None, typer.Option("--model", help="A Hub id, or a folder.")]
+Data = Annotated[str | None, typer.Option("--data", help="A file, a folder, or a Hub dataset.")]
+PromptColumn = Annotated[str | None, typer.Option("--prompt-column", help="The column that holds the prompts.")]
+ResponseColumn = Annotated[str | None, typer.Option("--response-column", help="The column that holds the replies.")]
+TextColumn = Annotated[str | None, typer.Option("--text-column", help="The column to train on as plain text.")]
+Assignments = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A spec key. Repeatable.")]
+Out = Annotated[str | None, typer.Option("--out", metavar="RUN", help="The run folder to create.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+
+
+def request_from(
+    model: str | None,
+    data: str | None,
+    columns: tuple[str | None, str | None, str | None],
+    assignments: list[str] | None,
+) -> Spec:
+    """`columns` are the prompt, response and text columns."""
+    keys = ("model", "data", "columns.prompt", "columns.response", "columns.text")
+    flags = {key: value for key, value in zip(keys, (model, data, *columns), strict=True) if value is not None}
+    settings = flags | parse_assignments(assignments or [])
+    if "model" not in settings:
+        raise InputError(
+            "No model was given", "A run starts from a base model.", "Add --model, with a Hub id or folder."
+        )
+    return make_request(settings)

@@ -1,0 +1,61 @@
+"""Results go to stdout. Progress and errors go to stderr."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+from rich.console import Console, RenderableType
+
+from finetune_engine.errors import FinetuneError, InputError
+from finetune_engine.protocol import Progress, throttled
+from finetune_tui.text import harmless, literal
+from finetune_tui.views.errors import error_view
+
+INTERRUPTED = 130
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def require_terminal(what: str, next_step: str) -> None:
+    if not has_terminal():
+        raise InputError("No terminal", f"{what} needs a full-screen terminal, and none is attached.", next_step)
+
+
+def show(*views: RenderableType, wrap: bool = True) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    for view in views:
+        console.print(view, soft_wrap=not wrap)
+
+
+def say(line: str) -> None:
+    print(harmless(line), file=sys.stderr, flush=True)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(to_jsonable_python(document, inf_nan_mode="null"), allow_nan=False), flush=True)
+
+
+def print_error(error: FinetuneError, as_json: bool) -> None:
+    if as_json:
+        print_json({"error": error.as_dict()})
+    # Unwrapped, so that a command in the next step can be copied.
+    Console(stderr=True).print(error_view(error), soft_wrap=True)
+
+
+@contextmanager
+def progress_display() -> Iterator[Progress]:
+    """A spinner on a terminal; elsewhere, a line now and then."""
+
+    def line(name: str, fraction: float | None) -> str:
+        return name if fraction is None else f"{name} {fraction:.0%}"
+
+    if not sys.stderr.isatty():
+        yield throttled(lambda name, fraction: say(line(name, fraction)), seconds=5)
+        return
+    with Console(stderr=True).status("Starting") as status:
+        yield lambda name, fraction: status.update(literal(line(name, fraction)))

@@ -1,0 +1,96 @@
+"""The commands that look before a run starts."""
+
+import shlex
+from typing import Annotated
+
+import typer
+from rich.rule import Rule
+
+from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import Box, detect
+from finetune_engine.plan.recommend import Plan
+from finetune_engine.runs.client import Worker
+from finetune_engine.runs.create import check_unused, create_run, plan_run
+from finetune_engine.spec import Spec
+from finetune_tui.cli import options
+from finetune_tui.cli.output import has_terminal, print_json, progress_display, say, show
+from finetune_tui.views.data import example_view, histogram_view, notices_view, summary_view
+from finetune_tui.views.hardware import hardware_view
+from finetune_tui.views.plan import options_view, settings_view
+
+
+def hardware(as_json: options.AsJson = False) -> None:
+    """Show the GPUs, RAM, cores and disk that a run can use."""
+    box = detect()
+    if as_json:
+        print_json(box)
+    else:
+        show(hardware_view(box))
+
+
+def inspect(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder, or a Hub dataset.")],
+    model: options.Model = None,
+    prompt_column: options.PromptColumn = None,
+    response_column: options.ResponseColumn = None,
+    text_column: options.TextColumn = None,
+    assignments: options.Assignments = None,
+    count: Annotated[int, typer.Option("--show", min=0, help="How many examples to show.")] = 3,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show exactly what would be trained on."""
+    request = options.request_from(model, data, (prompt_column, response_column, text_column), assignments)
+    with Worker() as worker, progress_display() as progress:
+        report = worker.inspect(request, count, progress)
+    if as_json:
+        print_json(report.as_json())
+        return
+    show(summary_view(report), Rule("Lengths in tokens"), histogram_view(report))
+    for example in report.examples:
+        show(Rule(f"Row {example.row}"))
+        show(example_view(example, brackets=not has_terminal()), wrap=False)
+    if notices := report.notices():
+        show("", notices_view(notices), wrap=False)
+
+
+def plan(
+    model: options.Model = None,
+    data: options.Data = None,
+    prompt_column: options.PromptColumn = None,
+    response_column: options.ResponseColumn = None,
+    text_column: options.TextColumn = None,
+    assignments: options.Assignments = None,
+    out: options.Out = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Recommend a set-up. With --out, write its run folder without starting it."""
+    request = options.request_from(model, data, (prompt_column, response_column, text_column), assignments)
+    folder, box = None if out is None else RunFolder.at(out), detect()
+    made = plan_into(folder, request, box)
+    if folder:
+        create_run(folder, made, made.require_recommended(), box)
+    if as_json:
+        print_json(made.as_json() | {"run": folder.path if folder else None})
+    else:
+        _show_plan(made)
+    if folder:
+        say(f"Start it with: finetune-tui train {shlex.quote(str(folder.path))}")
+
+
+def plan_into(folder: RunFolder | None, request: Spec, box: Box) -> Plan:
+    if folder:  # Before the slow part.
+        check_unused(folder)
+    with Worker() as worker, progress_display() as progress:
+        return plan_run(request, box, worker, progress)
+
+
+def _show_plan(made: Plan) -> None:
+    show(options_view(made))
+    notices = made.data.notices() if made.data else []
+    if made.recommended:
+        show(settings_view(made, made.recommended))
+        notices += made.recommended.warnings
+    else:
+        notices.append(f"Nothing is recommended. {made.misfit().next_step}")
+    if notices:
+        show(notices_view(notices), wrap=False)

@@ -1,0 +1,138 @@
+"""Data: a file, and exactly what the model would learn from it."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from textual import getters
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import HorizontalGroup
+from textual.widgets import Input, Label, Static
+
+from finetune_engine.errors import ColumnChoiceError, FinetuneError
+from finetune_engine.reports import DataReport, nothing_to_train_on
+from finetune_tui.draft import Draft
+from finetune_tui.screens.columns import NO_COLUMNS, ColumnKeys, ask_for_columns
+from finetune_tui.screens.plan import PlanScreen
+from finetune_tui.screens.step import Step
+from finetune_tui.widgets.data_report import DataReportPanel
+
+_EXAMPLES_TO_BROWSE = 50
+_HELP = """\
+Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, a folder of files, or a Hub dataset.
+
+Pairs such as question and answer, chat messages and plain text are all recognised. \
+You will see what is trained before anything starts."""
+
+
+class DataScreen(Step):
+    STEP = "Data"
+    AUTO_FOCUS = "#path"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "next", "Continue", priority=True),
+        Binding("ctrl+o", "browse", "Open a file"),
+        Binding("f2", "columns", "Columns"),
+    ]
+
+    path = getters.query_one("#path", Input)
+    system_prompt = getters.query_one("#system-prompt", Input)
+    panel = getters.query_one(DataReportPanel)
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__()
+        self._draft = draft
+        self._continue_when_read = False
+
+    def compose_body(self) -> ComposeResult:
+        settings = self._draft.settings
+        with HorizontalGroup(classes="field"):
+            yield Label("Data")
+            yield Input(settings.get("data", ""), "A path, or a Hub dataset", id="path", compact=True)
+        with HorizontalGroup(classes="field"):
+            yield Label("System")
+            hint = "Optional: a system prompt for training and chat"
+            yield Input(settings.get("system_prompt", ""), hint, id="system-prompt", compact=True)
+        yield Static(_HELP, id="help", classes="hint")
+        yield DataReportPanel()
+
+    def on_mount(self) -> None:
+        self._show(None)
+        self._read()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        answers = {"data": self.path.value.strip(), "system_prompt": self.system_prompt.value}
+        changed = {key: value for key, value in answers.items() if value != self._draft.settings.get(key, "")}
+        if changed:
+            self._draft.update(changed | (NO_COLUMNS if "data" in changed else {}))
+            self.abandon_request()
+            self._show(None)
+
+    def action_next(self) -> None:
+        report = self.panel.report
+        if self.is_waiting:
+            self._continue_when_read = report is not None
+        elif report is None or not report.complete:
+            self._read()
+        elif not report.example_count:
+            self.show_error(nothing_to_train_on(report.dropped))
+        else:
+            self._draft.sample_prompts = report.sample_prompts()
+            self.app.push_screen(PlanScreen(self._draft))
+
+    def action_browse(self) -> None:
+        from textual_fspicker import FileOpen
+
+        def use(path: Path | None) -> None:
+            if path:
+                self.path.value = str(path)
+                self._use({"data": str(path)} | NO_COLUMNS)
+
+        beside = Path(self.path.value).expanduser().parent
+        self.app.push_screen(FileOpen(beside if beside.is_dir() else ".", "Choose a data file"), use)
+
+    def action_columns(self) -> None:
+        if report := self.panel.report:
+            prompt, response = ([report.roles[r]] if r in report.roles else [] for r in ("prompt", "response"))
+            ask_for_columns(self.app, report.columns, (prompt, response), self._use)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "columns" or bool(self.panel.report and self.panel.report.columns)
+
+    def _use(self, answers: ColumnKeys) -> None:
+        self._draft.update(answers)
+        self._show(None)
+        self._read()
+
+    def _read(self, preview: bool = True) -> None:
+        """First the rows that can be shown at once, and then all of them."""
+        if "data" in self._draft.settings:
+            self.ask(
+                "Reading the data",
+                lambda engine, progress: engine.inspect(self._draft.request(), _EXAMPLES_TO_BROWSE, progress, preview),
+                self._accept,
+                self._refuse,
+            )
+
+    def _accept(self, report: DataReport) -> None:
+        if self.panel.report is None:
+            self.call_after_refresh(self.panel.focus_page)
+        self._show(report)
+        if not report.complete:
+            self._read(preview=False)
+        elif self._continue_when_read:
+            self._continue_when_read = False
+            self.action_next()
+
+    def _refuse(self, error: FinetuneError) -> None:
+        self._show(None)
+        self.path.focus()
+        if isinstance(error, ColumnChoiceError):
+            ask_for_columns(self.app, error.columns, (error.prompts, error.responses), self._use)
+        else:
+            self.show_error(error)
+
+    def _show(self, report: DataReport | None) -> None:
+        self._continue_when_read &= report is not None
+        self.panel.show(report)
+        self.query_one("#help").display = report is None
+        self.refresh_bindings()

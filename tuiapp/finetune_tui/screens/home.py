@@ -1,0 +1,86 @@
+"""Home: a new run, the demo, and past runs.
+
+This is the first frame, so the engine's modules and the other screens are imported only once it is drawn.
+"""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from rich.text import Text
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.screen import Screen
+from textual.widgets import Footer, Label, OptionList
+from textual.widgets.option_list import Option
+
+from finetune_tui.text import literal
+
+if TYPE_CHECKING:
+    from finetune_engine.runs.state import RunState
+    from finetune_tui.draft import Draft
+
+_ACTIONS = {
+    "new": ("New run", "Train a model on your own examples"),
+    "demo": ("Demo", "Teach a small model about an imaginary island"),
+}
+_MAX_LISTED = 30
+
+
+class HomeScreen(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "app.quit", "Quit")]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._drafts: dict[str, Draft] = {}
+        self._runs: list[RunState] = []
+
+    def compose(self) -> ComposeResult:
+        with Vertical(id="body"):
+            yield Label("finetune-tui", id="name")
+            yield Label("From a file of examples to a chat with your own model.", classes="hint")
+            yield OptionList(*self._actions())
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_screen_resume(self) -> None:
+        self.call_after_refresh(self._read_runs)
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        from finetune_engine.presets import demo_settings
+        from finetune_tui.draft import Draft
+        from finetune_tui.screens.hardware import HardwareScreen
+        from finetune_tui.screens.training import TrainingScreen
+
+        key = event.option_id or ""
+        if key in _ACTIONS:
+            if key not in self._drafts:
+                self._drafts[key] = Draft(demo_settings() if key == "demo" else {})
+            self.app.push_screen(HardwareScreen(self._drafts[key]))
+        else:
+            self.app.push_screen(TrainingScreen(self._runs[int(key)].folder))
+
+    @work(thread=True, exclusive=True)
+    def _read_runs(self) -> None:
+        from finetune_engine.runs.history import past_runs
+        from finetune_engine.runs.state import RunState
+
+        self.app.call_later(self._list_runs, [RunState.read(folder) for folder in past_runs()[:_MAX_LISTED]])
+
+    def _list_runs(self, runs: "list[RunState]") -> None:
+        from finetune_tui.views.runs import status_view, steps_done
+
+        if not (runs or self._runs):
+            return
+        self._runs, options = runs, self._actions()
+        options.append(Option(Text("\nPast runs", "bold"), disabled=True))
+        for number, state in enumerate(runs):
+            status = status_view(state)
+            status.align("left", 10)
+            label = Text.assemble(status, literal(state.folder.path.name), (f"  {steps_done(state)}", "dim"))
+            options.append(Option(label, str(number)))
+        choices = self.query_one(OptionList)
+        highlighted = choices.highlighted or 0
+        choices.set_options(options).highlighted = min(highlighted, len(options) - 1)
+
+    def _actions(self) -> list[Option]:
+        return [Option(Text.assemble((f"{name:10}", "bold"), about), key) for key, (name, about) in _ACTIONS.items()]

@@ -1,0 +1,84 @@
+"""Review: the files and the command, before anything is written."""
+
+import shlex
+from typing import ClassVar
+
+from rich.syntax import Syntax
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalScroll
+from textual.widgets import Input, Label, Static
+
+from finetune_engine.errors import FinetuneError
+from finetune_engine.folder import RunFolder, spec_to_yaml
+from finetune_engine.plan.launch import accelerate_yaml, launch_command
+from finetune_engine.plan.recommend import Option, Plan
+from finetune_engine.runs import control
+from finetune_engine.runs.create import create_run, default_folder
+from finetune_tui.draft import Draft
+from finetune_tui.screens.step import Step
+from finetune_tui.screens.training import TrainingScreen
+from finetune_tui.text import harmless, literal
+
+
+class ReviewScreen(Step):
+    STEP = "Review"
+    AUTO_FOCUS = "#run-yaml"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "start", "Start training", priority=True),
+        Binding("tab", "app.focus_next", "Next pane"),
+    ]
+
+    def __init__(self, draft: Draft, plan: Plan, option: Option) -> None:
+        super().__init__()
+        self._draft, self._plan, self._option = draft, plan, option
+        self._default = default_folder(option.spec)
+
+    @property
+    def _folder(self) -> RunFolder:
+        return RunFolder.at(self._draft.out) if self._draft.out else self._default
+
+    def compose_body(self) -> ComposeResult:
+        spec = self._option.spec
+        with HorizontalGroup(classes="field"):
+            yield Label("Folder")
+            yield Input(self._draft.out or "", f"runs/{self._default.path.name}", compact=True)
+        with Horizontal():
+            yield _pane("run.yaml", "run-yaml", _yaml(spec_to_yaml(spec, self._option.choices)))
+            with Vertical():
+                yield _pane("accelerate.yaml", "accelerate-yaml", _yaml(accelerate_yaml(spec, self._draft.box)))
+                yield _pane("Launch command", "command", self._command())
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._draft.out = event.value.strip() or None
+        self.query_one("#command Static", Static).update(self._command())
+
+    def action_start(self) -> None:
+        folder = self._folder
+        try:
+            create_run(folder, self._plan, self._option, self._draft.box)
+            control.start(folder, self._draft.box)
+        except FinetuneError as error:
+            self.show_error(error)
+            return
+        self._draft.out = None
+        # Back from a started run leads home; the answers stay, ready for another run.
+        app = self.app
+        with app.batch_update():
+            while len(app.screen_stack) > 2:
+                app.pop_screen()
+            app.push_screen(TrainingScreen(folder, sample_prompts=self._draft.sample_prompts))
+
+    def _command(self) -> Text:
+        return literal(shlex.join(launch_command(self._folder)))
+
+
+def _yaml(text: str) -> Text:
+    return Syntax("", "yaml", theme="ansi_dark", background_color="default").highlight(harmless(text))
+
+
+def _pane(title: str, name: str, content: Text) -> VerticalScroll:
+    pane = VerticalScroll(Static(content), id=name, classes="pane")
+    pane.border_title = title
+    return pane

@@ -1,0 +1,1 @@
+"""Rich renderables that the wizard and the commands both show."""

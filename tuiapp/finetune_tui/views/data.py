@@ -1,0 +1,55 @@
+"""The data report."""
+
+from rich.table import Table
+from rich.text import Text
+
+from finetune_engine.reports import DataReport, ShownExample
+from finetune_engine.units import plural
+from finetune_tui.text import harmless, literal
+from finetune_tui.views.bars import Bar
+
+TRAINED_STYLE = "bold underline green"
+"""Underlined as well, so that it shows without colour."""
+_MAX_SHOWN_CHARS = 20_000
+
+
+def summary_view(report: DataReport) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    roles = ", ".join(f"{role} ← {column}" for role, column in report.roles.items())
+    table.add_row("Format", literal(report.format + (f": {roles}" if roles else "")))
+    rows = f"{report.rows_read:,} read, {report.rows_used:,} used, {len(report.dropped):,} dropped"
+    table.add_row("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}" + " so far" * (not report.complete))
+    share = report.trained_tokens / max(1, report.tokens)
+    amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}, {share:.0%} trained"
+    table.add_row("Tokens", f"{amounts}, longest {report.longest:,}")
+    return table
+
+
+def histogram_view(report: DataReport) -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column()
+    table.add_column(justify="right")
+    tallest, start = max(group.count for group in report.histogram), 1
+    for group in report.histogram:
+        colour = "red" if group.up_to > report.max_length else "cyan"
+        note = "← max_length" if group.up_to == report.max_length else ""
+        table.add_row(f"{start:,}–{group.up_to:,}", Bar(group.count, tallest, colour, 32), f"{group.count:,}", note)
+        start = group.up_to + 1
+    return table
+
+
+def example_view(example: ShownExample, brackets: bool = False) -> Text:
+    """An example as the model sees it. `brackets` marks the trained text where there are no styles."""
+    text = Text()
+    for span in example.spans:
+        shown = harmless(span.text)
+        if len(shown) > _MAX_SHOWN_CHARS:
+            shown = f"{shown[: _MAX_SHOWN_CHARS // 2]} […] {shown[-_MAX_SHOWN_CHARS // 2 :]}"
+        text.append(f"⟦{shown}⟧" if brackets and span.trained else shown, TRAINED_STYLE if span.trained else "dim")
+    return text
+
+
+def notices_view(notices: list[str]) -> Text:
+    return Text("\n").join(literal(f"! {notice}", "yellow") for notice in notices)

@@ -1,0 +1,28 @@
+"""The state of a run."""
+
+from rich.text import Text
+
+from finetune_engine.runs.state import RunState, Status
+from finetune_engine.units import format_duration
+
+_COLOURS: dict[Status, str] = {
+    "ready": "cyan",
+    "running": "cyan",
+    "finished": "green",
+    "stopped": "yellow",
+    "failed": "red",
+    "dead": "red",
+}
+
+
+def status_view(state: RunState) -> Text:
+    return Text(state.status, f"bold {_COLOURS[state.status]}")
+
+
+def steps_done(state: RunState) -> str:
+    return f"{state.step:,}/{state.start.total_steps:,}" if state.start else ""
+
+
+def pace(state: RunState) -> list[str]:
+    speed, left = state.tokens_per_second, state.seconds_left
+    return ([f"{speed:,.0f} tokens/s"] if speed else []) + ([f"{format_duration(left)} left"] if left else [])

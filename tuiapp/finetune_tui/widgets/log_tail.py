@@ -1,0 +1,33 @@
+"""The end of the engine's log."""
+
+import re
+from pathlib import Path
+
+from textual.widgets import Log
+
+from finetune_engine.errors import redact
+from finetune_tui.text import harmless
+
+_MAX_BYTES_AT_ONCE = 2**16
+_STYLE_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+class LogTail(Log):
+    def __init__(self, path: Path) -> None:
+        super().__init__(max_lines=1000)
+        self._path, self._read_to = path, 0
+        self.border_title = "Log"
+
+    def catch_up(self) -> None:
+        """Show the lines written since the last call; or only the last of them, after a flood."""
+        try:
+            with self._path.open("rb") as file:
+                start = file.seek(max(self._read_to, file.seek(0, 2) - _MAX_BYTES_AT_ONCE))
+                whole = file.read(_MAX_BYTES_AT_ONCE).rpartition(b"\n")[0]
+        except OSError:
+            return
+        if whole:
+            self._read_to = start + len(whole) + 1
+            lines = _STYLE_CODE.sub("", redact(whole.decode(errors="replace"))).split("\n")
+            # A progress bar redraws its line after each carriage return.
+            self.write_lines(harmless(line.rstrip("\r").rpartition("\r")[2]) for line in lines)
