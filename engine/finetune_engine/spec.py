@@ -107,7 +107,7 @@ class Spec(_Section):
         """Check dotted keys and their values, and report every mistake at once."""
         if unknown := [_name_unknown(key) for key in settings if key not in KEYS]:
             raise InputError("Unknown setting", " ".join(unknown), "Correct the key; docs/reference.md lists them all.")
-        nested: dict[str, Any] = {"set_by_user": set_by_user}
+        nested: dict[str, Any] = {"set_by_user": tuple(dict.fromkeys(set_by_user))}
         for key, value in settings.items():
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from rich.text import Text
 from rich.traceback import Traceback
 from textual.app import App
+from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from finetune_engine.errors import redact
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 class FinetuneApp(App[int]):
     TITLE = "finetune-tui"
     CSS_PATH = "app.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "quit", "Quit", priority=True)]
 
     def __init__(self, first_screen: Callable[[], Screen[None]] | None = None) -> None:
         """With no `first_screen`, this is the wizard."""

@@ -45,7 +45,7 @@ def amend(folder: RunFolder, settings: Mapping[str, str]) -> None:
     """Change how a run goes on, but never what it learns."""
     _require_startable(folder)
     spec = folder.read_spec()
-    changed = Spec.from_keys(spec.by_key() | dict(settings), dict.fromkeys([*spec.set_by_user, *settings]))
+    changed = Spec.from_keys(spec.by_key() | dict(settings), [*spec.set_by_user, *settings])
     before, after = spec.by_key(), changed.by_key()
     if fixed := [key for key in settings if key not in RESUME_KEYS and before[key] != after[key]]:
         raise InputError(

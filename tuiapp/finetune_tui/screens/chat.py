@@ -18,12 +18,15 @@ from finetune_tui.screens.step import Step
 from finetune_tui.text import literal
 
 
+class _Message(Input):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "submit", "Send")]
+
+
 class ChatScreen(Step):
     STEP = "Chat"
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "send", "Send", priority=True),
-        Binding("up", "suggest", "A prompt from the data"),
+        Binding("up", "suggest", "A prompt from the data", priority=True),
         Binding("ctrl+s", "stop", "Stop"),
         Binding("ctrl+l", "clear", "Clear"),
         Binding("pageup", "scroll(-1)", show=False),
@@ -43,7 +46,7 @@ class ChatScreen(Step):
 
     def compose_body(self) -> ComposeResult:
         yield VerticalScroll(id="transcript", can_focus=False)
-        yield Input(placeholder="Ask the base model" if self._base else "Ask your model")
+        yield _Message(placeholder="Ask the base model" if self._base else "Ask your model")
 
     def on_mount(self) -> None:
         self.transcript.anchor()
@@ -72,6 +75,9 @@ class ChatScreen(Step):
             self._set_replying(False)
         self.messages = []
         self.transcript.remove_children()
+
+    def on_input_submitted(self) -> None:
+        self.action_send()
 
     def action_send(self) -> None:
         if not self.field.value.strip() or self._is_replying:

@@ -16,6 +16,7 @@ from finetune_tui.screens.columns import NO_COLUMNS, ColumnKeys, ask_for_columns
 from finetune_tui.screens.plan import PlanScreen
 from finetune_tui.screens.step import Step
 from finetune_tui.widgets.data_report import DataReportPanel
+from finetune_tui.widgets.field import Field
 
 _EXAMPLES_TO_BROWSE = 50
 _HELP = """\
@@ -29,7 +30,7 @@ class DataScreen(Step):
     STEP = "Data"
     AUTO_FOCUS = "#path"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "next", "Continue", priority=True),
+        Binding("enter", "next", "Continue"),
         Binding("ctrl+o", "browse", "Open a file"),
         Binding("f2", "columns", "Columns"),
     ]
@@ -47,11 +48,11 @@ class DataScreen(Step):
         settings = self._draft.settings
         with HorizontalGroup(classes="field"):
             yield Label("Data")
-            yield Input(settings.get("data", ""), "A path, or a Hub dataset", id="path", compact=True)
+            yield Field(settings.get("data", ""), "A path, or a Hub dataset", id="path", compact=True)
         with HorizontalGroup(classes="field"):
             yield Label("System")
             hint = "Optional: a system prompt for training and chat"
-            yield Input(settings.get("system_prompt", ""), hint, id="system-prompt", compact=True)
+            yield Field(settings.get("system_prompt", ""), hint, id="system-prompt", compact=True)
         yield Static(_HELP, id="help", classes="hint")
         yield DataReportPanel()
 
@@ -66,6 +67,9 @@ class DataScreen(Step):
             self._draft.update(changed | (NO_COLUMNS if "data" in changed else {}))
             self.abandon_request()
             self._show(None)
+
+    def on_input_submitted(self) -> None:
+        self.action_next()
 
     def action_next(self) -> None:
         report = self.panel.report

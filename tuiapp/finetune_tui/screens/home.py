@@ -3,12 +3,11 @@
 This is the first frame, so the engine's modules and the other screens are imported only once it is drawn.
 """
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 from textual import work
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.screen import Screen
 from textual.widgets import Footer, Label, OptionList
@@ -28,8 +27,6 @@ _MAX_LISTED = 30
 
 
 class HomeScreen(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "app.quit", "Quit")]
-
     def __init__(self) -> None:
         super().__init__()
         self._drafts: dict[str, Draft] = {}

@@ -13,15 +13,15 @@ from finetune_engine.reports import ModelFacts, no_weights
 from finetune_tui.draft import Draft
 from finetune_tui.screens.data import DataScreen
 from finetune_tui.screens.step import Step
+from finetune_tui.widgets.field import Field
 
 
 class ModelScreen(Step):
     STEP = "Model"
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "next", "Continue", priority=True),
-        Binding("up", "move(-1)", show=False),
-        Binding("down", "move(1)", "Pick from the list", key_display="↑↓"),
+        Binding("up", "move(-1)", show=False, priority=True),
+        Binding("down", "move(1)", "Pick from the list", key_display="↑↓", priority=True),
     ]
 
     field = getters.query_one(Input)
@@ -33,7 +33,7 @@ class ModelScreen(Step):
 
     def compose_body(self) -> ComposeResult:
         yield Label("Which model do you start from?", classes="heading")
-        yield Input(self._draft.settings.get("model") or default_model(bool(self._draft.box.gpus)))
+        yield Field(self._draft.settings.get("model") or default_model(bool(self._draft.box.gpus)))
         yield Label("Type any Hub id or a folder, or pick one of these.", classes="hint")
         width = max(len(model.name) for model in self._catalogue)
         choices = OptionList(
@@ -55,7 +55,7 @@ class ModelScreen(Step):
         at = self.choices.highlighted
         self._pick(0 if at is None else (at + by) % len(self._catalogue))
 
-    def action_next(self) -> None:
+    def on_input_submitted(self) -> None:
         self._draft.update({"model": self.field.value.strip()})
         if "model" in self._draft.settings and not self.is_waiting:
             self.ask(

@@ -3,11 +3,10 @@
 import shlex
 from typing import ClassVar
 
-from rich.syntax import Syntax
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalScroll
+from textual.containers import Horizontal, HorizontalGroup, VerticalScroll
 from textual.widgets import Input, Label, Static
 
 from finetune_engine.errors import FinetuneError
@@ -19,14 +18,15 @@ from finetune_engine.runs.create import create_run, default_folder
 from finetune_tui.draft import Draft
 from finetune_tui.screens.step import Step
 from finetune_tui.screens.training import TrainingScreen
-from finetune_tui.text import harmless, literal
+from finetune_tui.text import literal
+from finetune_tui.widgets.field import Field
 
 
 class ReviewScreen(Step):
     STEP = "Review"
     AUTO_FOCUS = "#run-yaml"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "start", "Start training", priority=True),
+        Binding("enter", "start", "Start training"),
         Binding("tab", "app.focus_next", "Next pane"),
     ]
 
@@ -43,16 +43,18 @@ class ReviewScreen(Step):
         spec = self._option.spec
         with HorizontalGroup(classes="field"):
             yield Label("Folder")
-            yield Input(self._draft.out or "", f"runs/{self._default.path.name}", compact=True)
+            yield Field(self._draft.out or "", f"runs/{self._default.path.name}", compact=True)
+        yield _pane("run.yaml", "run-yaml", _yaml(spec_to_yaml(spec, self._option.choices)))
         with Horizontal():
-            yield _pane("run.yaml", "run-yaml", _yaml(spec_to_yaml(spec, self._option.choices)))
-            with Vertical():
-                yield _pane("accelerate.yaml", "accelerate-yaml", _yaml(accelerate_yaml(spec, self._draft.box)))
-                yield _pane("Launch command", "command", self._command())
+            yield _pane("accelerate.yaml", "accelerate-yaml", _yaml(accelerate_yaml(spec, self._draft.box)))
+            yield _pane("Launch command", "command", self._command())
 
     def on_input_changed(self, event: Input.Changed) -> None:
         self._draft.out = event.value.strip() or None
         self.query_one("#command Static", Static).update(self._command())
+
+    def on_input_submitted(self) -> None:
+        self.action_start()
 
     def action_start(self) -> None:
         folder = self._folder
@@ -75,7 +77,10 @@ class ReviewScreen(Step):
 
 
 def _yaml(text: str) -> Text:
-    return Syntax("", "yaml", theme="ansi_dark", background_color="default").highlight(harmless(text))
+    highlighted = literal(text.rstrip())
+    highlighted.highlight_regex(r"(?m)^ *[\w.]+:", "cyan")
+    highlighted.highlight_regex(r"(?m)^#.*", "dim italic")
+    return highlighted
 
 
 def _pane(title: str, name: str, content: Text) -> VerticalScroll:

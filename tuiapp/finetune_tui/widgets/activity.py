@@ -10,11 +10,11 @@ from finetune_tui.text import literal
 class Activity(HorizontalGroup):
     def compose(self) -> ComposeResult:
         yield Label()
-        yield ProgressBar(show_eta=False)
+        yield ProgressBar(show_eta=False, show_percentage=False)
 
     def show(self, name: str, fraction: float | None) -> None:
         self.visible = True
-        self.query_one(Label).update(literal(name))
+        self.query_one(Label).update(literal(name if fraction is None else f"{name} {fraction:.0%}"))
         self.query_one(ProgressBar).update(total=None if fraction is None else 1, progress=fraction or 0)
 
     def clear(self) -> None:

@@ -1,5 +1,6 @@
 """Training and held-out loss."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,7 +19,7 @@ class LossChart(PlotWidget, can_focus=False):
         self.border_title = "Loss"
 
     def on_mount(self) -> None:
-        self.margin_top, self.margin_bottom, self.margin_left = 1, 2, 7
+        self.margin_top, self.margin_bottom, self.margin_left = 0, 1, 7
 
     def show(self, state: RunState) -> None:
         steps, losses = _points(state.steps)
@@ -31,8 +32,11 @@ class LossChart(PlotWidget, can_focus=False):
             title.append(f"· [red]{skipped} not finite[/]")
         self.border_title = " ".join(title)
         self.clear()
-        self.set_xlimits(0, state.start.total_steps if state.start else 1)
-        self.set_ylimits(0, 1.05 * max(losses.max(initial=1e-3), held_out.max(initial=0)))
+        self.set_xlimits(0, state.start.total_steps if state.start else 10)
+        # The plot's own ticks crowd a low chart.
+        ticks = _ticks(max(losses.max(initial=0), held_out.max(initial=0)) or 1)
+        self.set_ylimits(0, ticks[-1])
+        self.set_yticks(ticks)
         if len(steps):
             self.plot(steps, losses, line_style="cyan", hires_mode=HiResMode.BRAILLE)
         if len(held_out):
@@ -45,3 +49,10 @@ def _points(events: Mapping[int, Step] | Mapping[int, Eval]) -> tuple[NDArray[np
     if len(points) > _MAX_POINTS:
         points = np.array([group.mean(axis=0) for group in np.array_split(points, _MAX_POINTS)])
     return points[:, 0], points[:, 1]
+
+
+def _ticks(highest: float) -> list[float]:
+    """At most five round steps from zero to `highest` or just past it."""
+    magnitude = 10.0 ** math.floor(math.log10(highest / 5))
+    size = next(magnitude * factor for factor in (1, 2, 5, 10) if highest <= 5 * magnitude * factor)
+    return [size * number for number in range(math.ceil(highest / size) + 1)]

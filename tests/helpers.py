@@ -1,0 +1,112 @@
+"""Ways to drive the engine in this process, and the product as a command."""
+
+import json
+import subprocess
+import sys
+import time
+
+import transformers
+
+from finetune_engine.data.prepare import prepare
+from finetune_engine.data.render import Renderer
+from finetune_engine.data.report import describe
+from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import Box, Gpu, Host
+from finetune_engine.models.facts import describe_model
+from finetune_engine.plan.recommend import make_plan
+from finetune_engine.protocol import ignore_progress
+from finetune_engine.runs.create import create_run, make_request
+from finetune_engine.runs.state import RunState
+from finetune_engine.train.run import train
+from finetune_engine.units import GIB
+
+COMMAND = [sys.executable, "-P", "-m", "finetune_tui"]
+HOST = Host(cores=2, ram_total_bytes=32 * GIB, ram_free_bytes=30 * GIB, disk_free_bytes=500 * GIB)
+CPU_BOX = Box(gpus=[], host=HOST)
+
+
+def gpu_box(gib=22, capability=(8, 9), count=1):
+    sizes = {"total_bytes": int(gib * GIB), "free_bytes": int(gib * GIB)}
+    return Box(
+        gpus=[Gpu(name="Card", uuid=f"GPU-{n}", capability=capability, **sizes) for n in range(count)], host=HOST
+    )
+
+
+def request_for(model, data=None, **settings):
+    """A double underscore in a key stands for a dot."""
+    keys = {key.replace("__", "."): value for key, value in settings.items()}
+    return make_request({"model": str(model), **({"data": str(data)} if data else {}), **keys})
+
+
+def inspect(model, data, show=1000, preview=False, **settings):
+    spec = request_for(model, data, **settings)
+    renderer = Renderer.load(model, spec)
+    return describe(prepare(spec, renderer, 4096, ignore_progress, preview=preview), spec, renderer, show)
+
+
+def trained_texts(example):
+    return [span.text for span in example.spans if span.trained]
+
+
+def plan_for(model, data=None, box=CPU_BOX, **settings):
+    request = request_for(model, data, **settings)
+    facts = describe_model(request)
+    if data is None:
+        return make_plan(request, box, facts, None)
+    renderer = Renderer.load(model, request)
+    report = describe(prepare(request, renderer, facts.context_length, ignore_progress), request, renderer, 0)
+    return make_plan(request, box, facts, report)
+
+
+def plan_folder(path, model, data, **settings):
+    folder, plan = RunFolder.at(path), plan_for(model, data, **settings)
+    create_run(folder, plan, plan.require_recommended(), CPU_BOX)
+    return folder
+
+
+def train_here(path, model, data, **settings):
+    """Plan and train without a launch, and return the run's state."""
+    folder = plan_folder(path, model, data, **settings)
+    train(folder)
+    return RunState.read(folder)
+
+
+def losses(state):
+    assert state.failure() is None
+    return [step.loss for step in state.steps.values()]
+
+
+def load_result(folder):
+    """A run's model, by transformers and peft alone."""
+    if (folder.model_dir / "adapter_config.json").exists():
+        import peft
+
+        return peft.AutoPeftModelForCausalLM.from_pretrained(folder.model_dir).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder.model_dir).eval()
+
+
+def plain_reply(folder, prompt):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder.model_dir)
+    asked = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    generation = transformers.GenerationConfig.from_pretrained(folder.model_dir, max_new_tokens=30, do_sample=False)
+    written = load_result(folder).generate(**inputs, generation_config=generation)
+    return tokenizer.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def cli(*arguments, status=0, command=COMMAND, **options):
+    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It never came true."
+        time.sleep(0.05)

@@ -1,0 +1,33 @@
+"""Driving the wizard by keyboard, and reading its screen."""
+
+import asyncio
+import time
+
+from finetune_tui.screens.dialogs import ErrorDialog
+
+
+async def until(pilot, condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert not isinstance(pilot.app.screen, ErrorDialog), pilot.app.screen.error
+        assert time.monotonic() < deadline, screen_text(pilot)
+        await asyncio.sleep(0.1)
+    await pilot.pause()
+
+
+async def reach(pilot, screen):
+    """Wait for a screen, and for whatever it has asked of the engine."""
+    app = pilot.app
+    await until(pilot, lambda: isinstance(app.screen, screen) and app.screen.is_mounted)
+    await until(pilot, lambda: not getattr(app.screen, "is_waiting", False))
+    return app.screen
+
+
+async def enter(pilot, text):
+    """Replace what the focused field holds, and press Enter."""
+    pilot.app.focused.value = str(text)
+    await pilot.press("enter")
+
+
+def screen_text(pilot):
+    return "\n".join(strip.text for strip in pilot.app.screen._compositor.render_strips())

@@ -1,0 +1,69 @@
+import pytest
+import transformers
+from accelerate.commands.config.config_args import load_config_from_file
+
+import tiny
+from finetune_engine.errors import InputError
+from finetune_engine.plan.launch import accelerate_yaml
+from helpers import CPU_BOX, gpu_box, plan_for
+
+
+@pytest.fixture(scope="module")
+def seven_b(tmp_path_factory):
+    """Mistral-7B's config, which is transformers' default for that architecture."""
+    folder = tmp_path_factory.mktemp("seven-b")
+    transformers.MistralConfig().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("gib", "method"), [(180, "full"), (40, "lora"), (14.5, "qlora"), (4, None)])
+def test_the_best_method_that_fits_is_recommended(seven_b, gib, method):
+    plan = plan_for(seven_b, box=gpu_box(gib))
+    assert plan.model.parameters == 7_241_732_096
+    assert (plan.recommended and plan.recommended.spec.method) == method
+    assert all("Needs" in option.verdict for option in plan.options if not option.fits)
+
+
+def test_few_examples_get_an_adapter_even_where_full_fits(model, pairs):
+    recommended = plan_for(model, pairs, gpu_box()).recommended
+    assert recommended.spec.method == "lora"
+    assert "20 examples" in recommended.verdict
+
+
+def test_what_the_user_sets_is_kept_and_the_rest_has_a_reason(model, pairs):
+    option = plan_for(model, pairs, learning_rate=0.123, micro_batch_tokens=7, method="qlora").recommended
+    assert (option.spec.learning_rate, option.spec.micro_batch_tokens, option.spec.method) == (0.123, 7, "qlora")
+    assert "learning_rate" not in option.choices
+    assert {"batch_size", "epochs", "precision"} <= option.choices.keys()
+
+
+def test_a_method_that_does_not_fit_is_refused_with_one_that_does(seven_b):
+    with pytest.raises(InputError, match="method=lora"):
+        plan_for(seven_b, box=gpu_box(40), method="full").require_recommended()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"max_length": 300}, "handles 256 tokens"), ({"lora__targets": "query"}, "q_proj")]
+)
+def test_settings_that_the_model_cannot_take_are_refused(model, settings, message):
+    with pytest.raises(InputError, match=message):
+        plan_for(model, **settings)
+
+
+def test_an_encoder_is_refused(tmp_path):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="Not a causal language model"):
+        plan_for(tmp_path)
+
+
+def test_data_with_no_tokenizer_to_read_it_is_refused(seven_b, tmp_path):
+    with pytest.raises(InputError, match="tokenizer"):
+        plan_for(seven_b, tiny.write_csv(tmp_path / "data.csv", tiny.PAIRS))
+
+
+@pytest.mark.parametrize(("box", "precision"), [(CPU_BOX, "no"), (gpu_box(), "bf16"), (gpu_box(15, (7, 5)), "fp16")])
+def test_accelerate_reads_the_written_config(tmp_path, model, box, precision):
+    path = tmp_path / "accelerate.yaml"
+    path.write_text(accelerate_yaml(plan_for(model, box=box).recommended.spec, box))
+    config = load_config_from_file(str(path))
+    assert (config.distributed_type, config.mixed_precision, config.use_cpu) == ("NO", precision, not box.gpus)
