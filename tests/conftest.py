@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 import tiny
 from helpers import train_here
@@ -13,12 +14,15 @@ def _own_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FINETUNE_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        torch.set_num_threads(1)  # Tiny models gain nothing from more, and crawl when threads compete for a core.
         yield
 
 
 @pytest.fixture(autouse=True)
-def _own_working_folder(tmp_path, monkeypatch):
+def _own_working_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -17,8 +17,13 @@ from helpers import load_result, losses, plain_reply, plan_folder, train_here
 
 STEPS = 6
 SETTINGS = {
-    "max_steps": STEPS, "batch_size": 8, "learning_rate": 1e-3, "warmup_steps": 2,
-    "weight_decay": 0.1, "max_grad_norm": 0.5, "eval_fraction": 0,
+    "max_steps": STEPS,
+    "batch_size": 8,
+    "learning_rate": 1e-3,
+    "warmup_steps": 2,
+    "weight_decay": 0.1,
+    "max_grad_norm": 0.5,
+    "eval_fraction": 0,
 }
 
 

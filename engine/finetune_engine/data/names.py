@@ -57,4 +57,5 @@ def mentions(name: str, names: frozenset[str]) -> bool:
 def is_known(cell: str) -> bool:
     """Whether a cell is a familiar column name. Single letters are as likely to be the answers to a quiz."""
     name = cell.strip()
-    return 1 < len(name) <= 20 and not name.endswith((".", "?", "!")) and is_among(name, _KNOWN)
+    is_word = len(name) <= 20 and len(normalise(name)) > 1 and not name.endswith((".", "?", "!"))
+    return is_word and is_among(name, _KNOWN)

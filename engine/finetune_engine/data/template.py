@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from finetune_engine.data.fallbacks import fold_system, tools_as_text
@@ -52,8 +53,7 @@ class Template:
     """A reply is `lead + content + ending`. `opening` is the end of a generation prompt that history leaves out."""
 
     def __init__(self, tokenizer: Any, stop_tokens: Collection[str], date: datetime.date) -> None:
-        self._tokenizer = tokenizer
-        self._now = datetime.datetime.combine(date, datetime.time()).strftime
+        self._tokenizer, self._date = tokenizer, date
         markers = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._markers: tuple[str, ...] = tuple(markers)
         self._dialect = _Dialect()
@@ -82,9 +82,9 @@ class Template:
             text: str = self._tokenizer.apply_chat_template(
                 [self._dialect.write(message) for message in messages],
                 tools=tools,
+                chat_template=_with_frozen_date(self._tokenizer.get_chat_template(tools=tools), self._date),
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
-                strftime_now=self._now,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RowError(f"is refused by the model's chat template: {summarise(error)[:160]}") from None
@@ -161,6 +161,16 @@ class Template:
         if not (end := opener or self._tokenizer.eos_token):
             raise _refusal("It marks no end of a reply, and the tokenizer has no end token.")
         return f"{tail if opener else tail.rstrip()}{end}"
+
+
+@lru_cache(maxsize=4)
+def _with_frozen_date(template: str, date: datetime.date) -> str:
+    """transformers passes no function into a template, so a macro takes the place of its clock."""
+    if "strftime_now" not in template:
+        return template
+    codes = dict.fromkeys(re.findall(r"%-?[A-Za-z]", template))
+    filters = "".join(f" | replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
 def _refusal(cause: str) -> InputError:

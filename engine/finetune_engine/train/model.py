@@ -106,7 +106,9 @@ def _checkpoint_layers(model: Any, spec: Spec) -> None:
     if not model.supports_gradient_checkpointing:
         cause = f"{type(model).__name__} does not support it."
         raise FinetuneError("No activation checkpointing", cause, "Set activation_checkpointing=false.")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # transformers is renaming it.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers[spec.checkpointed_layers(len(layers)) :]:
         layer.gradient_checkpointing = False

@@ -1,6 +1,7 @@
 """Where examples come from: a file, a folder of files, a saved dataset or the Hub."""
 
 import difflib
+import os.path
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +52,10 @@ def open_source(data: str, config: str | None, split: str | None, preferred: Seq
     if path.is_dir():
         return _folder(path, split, preferred)
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and _suffix(path) not in _READERS:
-        return _Dataset(data, arrow.open_hub_dataset(data, config, split, preferred, stream=preview))
+        found = arrow.open_hub_dataset(data, config, split, preferred, stream=preview)
+        if isinstance(found, list):
+            return _Files(Path(os.path.commonpath([file.parent for file in found])), found)
+        return _Dataset(data, found)
     siblings = [sibling.name for sibling in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(path.name, siblings, 1, 0.8))
     raise InputError(

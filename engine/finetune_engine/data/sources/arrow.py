@@ -44,11 +44,14 @@ def open_saved_dataset(folder: Path, split: str | None, preferred: Sequence[str]
 
 
 def open_hub_dataset(name: str, config: str | None, split: str | None, preferred: Sequence[str], stream: bool) -> Any:
+    """A dataset; or a list of its files, where `datasets` would guess their types and turn "007" into 7.0."""
     import datasets
 
     try:
         builder = datasets.load_dataset_builder(name, config)
         chosen = choose_split(name, [str(key) for key in builder.config.data_files], split, preferred)
+        if _is_plain_table(builder, files := list(builder.config.data_files[chosen])):
+            return [Path(path) for path in datasets.DownloadManager().download(files)]
         return datasets.load_dataset(name, config, split=chosen, streaming=stream)
     except InputError:
         raise
@@ -64,6 +67,14 @@ def open_hub_dataset(name: str, config: str | None, split: str | None, preferred
             f"There is no such file, and as a Hub dataset: {summarise(error)}",
             "Check the path and the connection. If the dataset has several configs, add --set data_config=NAME.",
         ) from None
+
+
+def _is_plain_table(builder: Any, files: list[str]) -> bool:
+    """Whether these are CSV or JSON files that the dataset's card adds no meaning to."""
+    has_options = any(getattr(builder.config, option, None) for option in ("field", "column_names", "names"))
+    has_classes = "ClassLabel" in repr(builder.info.features)
+    are_text = all(file.removesuffix(".gz").endswith((".csv", ".tsv", ".json", ".jsonl")) for file in files)
+    return are_text and not (has_options or has_classes)
 
 
 def dataset_table(name: str, dataset: Any, reading: Reading) -> Table:

@@ -1,0 +1,184 @@
+"""Files as people save them."""
+
+import csv
+import gzip
+import io
+import json
+import random
+
+import datasets
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import tiny
+from finetune_engine.data.limits import MAX_ROW_CHARS
+from finetune_engine.errors import InputError
+from helpers import inspect
+
+AWKWARD = ["null", "NA", "007", "1.10", "True", "café", "€5 – naïve", 'say "hi"', "a,b", "x;y", "p|q", "t\tu", "[1]"]
+WORDS = ["what", "is", "the", "price", "of", "tea", "today?", "It", "costs", "little,", "really."]
+
+
+def random_table(draw):
+    def cell():
+        if draw.random() < 0.3:
+            return draw.choice(AWKWARD)
+        words = draw.choices(WORDS * 3 + AWKWARD, k=draw.randint(2, 12))
+        return "".join(word + draw.choice(["\n", *"     "]) for word in words).strip()
+
+    return [(f"Question {number}, {cell()}?", cell()) for number in range(draw.randint(5, 30))]
+
+
+def delimited(rows, header=("question", "answer"), above=(), gaps=False, **dialect):
+    text = io.StringIO()
+    body = [line for row in rows for line in ([row, (), ("", "")] if gaps else [row])]
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([*above, *([header] if header else []), *body])
+    return text.getvalue()
+
+
+def records(rows):
+    return [{"question": question, "answer": answer} for question, answer in rows]
+
+
+def lines(rows):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records(rows))
+
+
+def workbook(rows):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for row in [("Our questions",), (), ("Question", "Answer"), *rows]:
+        book.active.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records(rows)), file)
+    return file.getvalue()
+
+
+FORMS = {
+    "comma.csv": lambda rows: delimited(rows).encode(),
+    "tab.tsv": lambda rows: delimited(rows, delimiter="\t").encode(),
+    "pipe.csv": lambda rows: delimited(rows, delimiter="|").encode(),
+    "quoted.csv": lambda rows: delimited(rows, quoting=csv.QUOTE_ALL).encode(),
+    "excel.csv": lambda rows: delimited(rows, ("Question", "Answer"), delimiter=";", lineterminator="\r\n").encode(
+        "utf-8-sig"
+    ),
+    "crlf-in-cells.csv": lambda rows: delimited(rows).replace("\n", "\r\n").encode(),
+    "utf-16.csv": lambda rows: delimited(rows, delimiter="\t").encode("utf-16"),
+    "utf-16-no-mark.csv": lambda rows: delimited(rows).encode("utf-16-le"),
+    "windows.csv": lambda rows: delimited(rows, delimiter=";").encode("cp1252"),
+    "gaps.csv": lambda rows: delimited(rows, gaps=True).encode(),
+    "title.csv": lambda rows: delimited(rows, above=[("Export of our FAQ",), ()]).encode(),
+    "no-header.csv": lambda rows: delimited(rows, header=None).encode(),
+    "shouting.csv": lambda rows: delimited(rows, (" QUESTION ", "Answer ")).encode(),
+    "packed.csv.gz": lambda rows: gzip.compress(delimited(rows).encode()),
+    "list.json": lambda rows: json.dumps(records(rows), indent=2).encode(),
+    "one-line.json": lambda rows: json.dumps(records(rows)).encode(),
+    "wrapped.json": lambda rows: json.dumps({"version": 1, "data": records(rows)}, indent=1).encode(),
+    "lines.jsonl": lambda rows: lines(rows).encode(),
+    "lines-by-another-name.json": lambda rows: lines(rows).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "lines-utf-16.jsonl": lambda rows: lines(rows).encode("utf-16"),
+    "packed.jsonl.gz": lambda rows: gzip.compress(lines(rows).encode()),
+    "table.parquet": parquet,
+    "book.xlsx": workbook,
+}
+
+
+def pairs_in(report):
+    return [tuple(message["content"] for message in example.messages) for example in report.examples]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_table_gives_the_same_examples_in_every_form(tmp_path, model, seed):
+    rows = random_table(random.Random(seed))
+    for name, save in FORMS.items():
+        (tmp_path / name).write_bytes(save(rows))
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/a.csv").write_text(delimited(rows[:3]), encoding="utf-8")
+    (tmp_path / "folder/b.jsonl").write_text(lines(rows[3:]), encoding="utf-8")
+    datasets.Dataset.from_list(records(rows)).save_to_disk(tmp_path / "saved")
+
+    reports = {name: inspect(model, tmp_path / name) for name in (*FORMS, "folder", "saved")}
+    tokens = [(example.input_ids, example.labels) for example in reports["comma.csv"].examples]
+    for name, report in reports.items():
+        assert (pairs_in(report), report.rows_read, report.dropped) == (rows, len(rows), []), name
+        assert [(example.input_ids, example.labels) for example in report.examples] == tokens, name
+
+
+def test_bad_lines_are_reported_by_number_and_the_rest_is_used(tmp_path, model):
+    text = '{"prompt": "a", "completion": 1.10}\n{"prompt": "b", \n\n{"prompt": "c", "completion": " "}\n7\n'
+    (tmp_path / "data.jsonl").write_text(text + '{"prompt": "d", "completion": false}')
+    report = inspect(model, tmp_path / "data.jsonl")
+    assert pairs_in(report) == [("a", "1.10"), ("d", "false")]
+    assert [(row.row, row.reason[:17]) for row in report.dropped] == [
+        (2, "is not valid JSON"),
+        (4, "has an empty 'com"),
+        (5, "is not a JSON obj"),
+    ]
+    assert (report.rows_read, report.rows_used) == (5, 2)
+
+
+def test_csv_rows_go_by_the_line_they_start_on_and_a_stray_quote_swallows_nothing(tmp_path, model):
+    (tmp_path / "data.csv").write_text('question,answer\n"two\nlines",a\nb,\n"open,c\nd,e,f\ng,h\n')
+    report = inspect(model, tmp_path / "data.csv")
+    assert pairs_in(report) == [("two\nlines", "a"), ('"open', "c"), ("g", "h")]
+    assert [row.row for row in report.dropped] == [4, 6]
+
+
+def test_a_sheets_numbers_are_read_as_they_are_shown(tmp_path, model):
+    book = openpyxl.Workbook()
+    book.active.append(("question", "answer"))
+    for row, (value, shown_as) in enumerate([(7, "000"), (0.15, "0%"), (3, "General"), (0.1 + 0.2, "General")], 2):
+        book.active.append((f"Row {row}?", value))
+        book.active.cell(row, 2).number_format = shown_as
+    book.save(tmp_path / "book.xlsx")
+    assert [answer for _, answer in pairs_in(inspect(model, tmp_path / "book.xlsx"))] == ["007", "15%", "3", "0.3"]
+
+
+def test_a_folder_with_splits_gives_its_training_files_and_names_the_others(tmp_path, model):
+    tiny.write_csv(tmp_path / "train.csv", tiny.PAIRS[:3])
+    tiny.write_csv(tmp_path / "test.csv", tiny.PAIRS[3:5])
+    (tmp_path / "README.md").write_text("About the data.")
+    report = inspect(model, tmp_path)
+    assert pairs_in(report) == tiny.PAIRS[:3]
+    assert "README.md, test.csv" in report.warnings[0]
+    assert pairs_in(inspect(model, tmp_path, data_split="test")) == tiny.PAIRS[3:5]
+
+
+def test_class_numbers_are_trained_as_their_names(tmp_path, model):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
+    table = datasets.Dataset.from_dict({"text": ["Lovely", "Awful"], "label": [1, 0]}, features)
+    datasets.DatasetDict(train=table, test=table.select([0])).save_to_disk(tmp_path / "saved")
+    table.to_parquet(tmp_path / "table.parquet")
+    for name in ("saved", "table.parquet"):
+        assert pairs_in(inspect(model, tmp_path / name)) == [("Lovely", "good"), ("Awful", "bad")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("empty.csv", lambda: b"", "empty"),
+        ("blank.txt", lambda: b" \n\n", "empty"),
+        ("header-only.csv", lambda: b"question,answer\n", "empty"),
+        ("empty.json", lambda: b"[]", "empty"),
+        ("binary.csv", lambda: random.Random(0).randbytes(5000), "not a text file"),
+        ("zeros.jsonl", lambda: bytes(5000), "not a text file"),
+        ("picture.png", lambda: b"\x89PNG\r\n", "what kind of file"),
+        ("cut.json", lambda: b'[{"prompt": "a", "completion": "b"},\n{"prompt": "c', "line 2"),
+        ("cut.jsonl.gz", lambda: gzip.compress(lines(tiny.PAIRS).encode())[:60], "Cannot read"),
+        ("fake.xlsx", lambda: b"question,answer", "Cannot read"),
+        ("fake.parquet", lambda: b"question,answer", "Cannot read"),
+        ("deep.jsonl", lambda: b'{"text": ' + b"[" * 100 + b"]" * 100 + b"}\n", "nested too deeply"),
+        ("deeper.json", lambda: b"[" * 100_000, "nested too deeply"),
+        ("huge.jsonl", lambda: b'{"text": "' + b"a" * MAX_ROW_CHARS + b'"}\n', "too large"),
+    ],
+)
+def test_an_unusable_file_is_refused_with_its_cause(tmp_path, model, name, content, said):
+    (tmp_path / name).write_bytes(content())
+    with pytest.raises(InputError, match=said):
+        inspect(model, tmp_path / name)

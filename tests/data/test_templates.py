@@ -1,0 +1,144 @@
+"""Every stock chat template that trl carries, on a tokenizer that has its markers."""
+
+import datetime
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+import tiny
+from finetune_engine.data.records import BadRow, Conversation, Notes
+from finetune_engine.data.render import Renderer
+from finetune_engine.errors import InputError
+from finetune_engine.spec import Spec
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+STOCK = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")) if "_training" not in path.stem}
+MARKER = re.compile(
+    r"<[|｜][^<>\s]+?[|｜]>|<\|[a-z_]+>|<[a-z_]+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:assistant|think)>"
+)
+REPLIES = ["First answer.", "Second answer."]
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "First question?"},
+    {"role": "assistant", "content": REPLIES[0]},
+    {"role": "user", "content": "Second question?"},
+    {"role": "assistant", "content": REPLIES[1]},
+]
+# What each model writes for a reply, as its own documentation gives it.
+WRITTEN = {
+    **dict.fromkeys(["llama3", "llama3_1", "llama3_2"], "{}<|eot_id|>"),
+    **dict.fromkeys(["mistral", "mistral_v2"], " {}</s>"),
+    **dict.fromkeys(["qwen2", "qwen2_5", "qwen3_instruct_2507", "smollm2", "phi4"], "{}<|im_end|>"),
+    **dict.fromkeys(["gemma", "gemma3"], "{}<end_of_turn>"),
+    **dict.fromkeys(["phi3", "phi3_5", "phi4_mini"], "{}<|end|>"),
+    **dict.fromkeys(["deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3"], "{}<｜end▁of▁sentence｜>"),
+    "qwen3": "<think>\n\n</think>\n\n{}<|im_end|>",
+    "gptoss": "<|channel|>final<|message|>{}<|return|>",
+}
+
+
+def renderer_for(template, **settings):
+    tokenizer = tiny.build_tokenizer(template, tuple(dict.fromkeys(MARKER.findall(template))), "</s>", adds_bos=True)
+    return Renderer(tokenizer, [tokenizer.eos_token_id], Spec(model="any", **settings))
+
+
+def replies_of(renderer, messages, tools=None, notes=None):
+    """For each trained stretch, the ids before it and its own ids."""
+    (sequences,) = renderer.render([Conversation(1, messages, tools)], notes or Notes())
+    assert not isinstance(sequences, BadRow), sequences
+    found = []
+    for sequence in sequences:
+        ids, mask = sequence.ids.tolist(), "".join("01"[flag] for flag in sequence.trained.tolist())
+        found += [(ids[: run.start()], ids[run.start() : run.end()]) for run in re.finditer("1+", mask)]
+    return found
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_only_replies_and_their_ends_are_trained_after_the_prompt_that_chat_uses(name):
+    renderer = renderer_for(STOCK[name])
+    found = replies_of(renderer, MESSAGES)
+    assert len(found) == 2
+    for (before, trained), reply, at in zip(found, REPLIES, (2, 4), strict=True):
+        assert before == renderer.prompt_ids(MESSAGES[:at])
+        assert before.count(renderer.tokenizer.bos_token_id) <= 1
+        assert all(message["content"] in renderer.decode(before) for message in MESSAGES[:at])
+        assert trained[-1] in renderer.tokenizer.get_added_vocab().values()
+        # Besides markers, a model writes at most the name of its channel.
+        words = MARKER.sub("", renderer.decode(trained)).removesuffix("</s>").strip()
+        assert words in (reply, f"final{reply}", f"to=user{reply}")
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_the_well_known_templates_train_exactly_what_the_model_writes(name):
+    renderer = renderer_for(STOCK[name])
+    without_system = MESSAGES[1:]
+    for messages in (MESSAGES, without_system):
+        trained = [renderer.decode(ids) for _, ids in replies_of(renderer, messages)]
+        assert trained == [WRITTEN[name].format(reply) for reply in REPLIES]
+    stock = renderer.tokenizer.apply_chat_template(without_system[:3], add_generation_prompt=True, return_dict=False)
+    assert replies_of(renderer, without_system)[1][0] == stock
+
+
+@pytest.mark.parametrize("name", ["gemma", "mistral_v3"])
+def test_a_system_message_that_the_template_refuses_leads_the_first_user_turn(name):
+    renderer, notes = renderer_for(STOCK[name], system_prompt="Be brief."), Notes()
+    before, _ = replies_of(renderer, MESSAGES, notes=notes)[0]
+    assert "Be brief.\n\nFirst question?" in renderer.decode(before)
+    assert renderer.prompt_ids(MESSAGES[1:2]) == before
+    assert "no system role" in notes.warnings()[0]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "deepseek_r1_distill_v2", "qwen3_thinking_2507"])
+def test_reasoning_is_trained_even_where_the_template_strips_it(name):
+    renderer = renderer_for(STOCK[name])
+    thought = [
+        m | {"content": f"<think>\nHmm.\n</think>\n\n{m['content']}"} if m in MESSAGES[2::2] else m for m in MESSAGES
+    ]
+    for (before, trained), reply in zip(replies_of(renderer, thought), REPLIES, strict=True):
+        assert f"Hmm.\n</think>\n\n{reply}" in renderer.decode(trained)
+        last_turn = renderer.decode(before + trained).rpartition("question?")[2]
+        assert last_turn.count("<think>") == last_turn.count("</think>") == 1
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "gptoss", "mistral", "smollm2", "gemma3"])
+def test_tool_calls_are_trained_and_their_schemas_and_results_are_context(name):
+    parameters = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}}
+    tools = [
+        {"type": "function", "function": {"name": "weather", "description": "Forecasts", "parameters": parameters}}
+    ]
+    call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    messages = [
+        {"role": "user", "content": "Is it cold?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "weather", "tool_call_id": "call_1", "content": "minus four"},
+        {"role": "assistant", "content": "Yes."},
+    ]
+    renderer = renderer_for(STOCK[name])
+    (asked, called), (told, answered) = (map(renderer.decode, pair) for pair in replies_of(renderer, messages, tools))
+    assert "Forecasts" in asked
+    assert all(word in called for word in ("weather", '"city"', "Oslo"))
+    assert "minus four" in told
+    assert "Yes." in answered
+    assert "minus four" not in called + answered
+
+
+@pytest.mark.parametrize(("name", "written"), [("llama3_2", "03 Feb 2001"), ("gptoss", "2001-02-03")])
+def test_a_templates_date_is_the_runs(name, written):
+    renderer = renderer_for(STOCK[name], template_date=datetime.date(2001, 2, 3))
+    assert written in renderer.decode(renderer.prompt_ids(MESSAGES[:2]))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ raise_exception('no') }}",
+        "{% for m in messages %}{{ m['role'] }}{% endfor %}",
+        "{{ messages | length }}{% for m in messages %}{{ m['content'] }}</s>{% endfor %}",
+        "{% broken",
+    ],
+)
+def test_a_template_that_cannot_be_handled_is_refused(template):
+    with pytest.raises(InputError, match="chat template cannot be used"):
+        replies_of(renderer_for(template), MESSAGES)

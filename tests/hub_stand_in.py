@@ -1,0 +1,77 @@
+"""As much of the Hub's server as `datasets` and `huggingface_hub` need, on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "1" * 40
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        found = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", path)
+        if not (found and (root := self.server.root / found[1]).is_dir()):
+            return self._answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        verb, inner = found[2], root / (found[3] or "")
+        if not inner.exists():
+            return self._answer(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        if verb == "resolve":
+            return self._file(inner.read_bytes())
+        paths = inner.rglob("*") if verb != "tree" or "recursive=true" in self.path.lower() else inner.iterdir()
+        entries = [
+            {
+                "type": "file" if entry.is_file() else "directory",
+                "path": str(entry.relative_to(root)),
+                "size": entry.stat().st_size,
+                "oid": hashlib.sha1(bytes(entry)).hexdigest(),
+            }
+            for entry in sorted(paths)
+        ]
+        if verb == "paths-info":
+            asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            entries = [entry for entry in entries if re.search(f"paths={re.escape(entry['path'])}(&|$)", asked)]
+        elif verb != "tree":
+            siblings = [{"rfilename": entry["path"]} for entry in entries if entry["type"] == "file"]
+            entries = {"id": found[1], "sha": COMMIT, "siblings": siblings}
+        return self._answer(json.dumps(entries).encode())
+
+    do_HEAD = do_POST = do_GET
+
+    def _file(self, content):
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return self._answer(content[int(asked[1]) : int(asked[2] or len(content)) + 1], 206, headers)
+        return self._answer(content, 200, headers)
+
+    def _answer(self, body, status=200, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(root, home):
+    """Serve `root/owner/name`. Yields the environment of a process that is to use it, with its caches in `home`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.root = root
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {
+            **{name: value for name, value in os.environ.items() if not name.startswith("HF_")},
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(home),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        server.shutdown()
