@@ -31,6 +31,7 @@ async def main() -> None:
         await pilot.pause()
         # Without the web font, the picture loads nothing from elsewhere.
         picture = re.sub(r"@font-face \{.*?\}", "", app.export_screenshot(), flags=re.DOTALL)
+        IMAGES.mkdir(exist_ok=True)
         (IMAGES / "training.svg").write_text(picture, encoding="utf-8")
         state.folder.request_stop()
         await until(lambda: not state.folder.is_live())

@@ -130,6 +130,11 @@ def test_csv_rows_go_by_the_line_they_start_on_and_a_stray_quote_swallows_nothin
     assert [row.row for row in report.dropped] == [4, 6]
 
 
+def test_a_space_after_each_delimiter_is_not_part_of_the_cell(tmp_path, model):
+    (tmp_path / "data.csv").write_text('question, answer\na, "b, c"\nd, "two,\nlines, here"\ne, 007\n')
+    assert pairs_in(inspect(model, tmp_path / "data.csv")) == [("a", "b, c"), ("d", "two,\nlines, here"), ("e", "007")]
+
+
 def test_a_sheets_numbers_are_read_as_they_are_shown(tmp_path, model):
     book = openpyxl.Workbook()
     book.active.append(("question", "answer"))

@@ -69,11 +69,16 @@ def test_plain_text_is_recognised_or_named(read):
     ],
 )
 def test_two_plausible_readings_name_the_columns_and_the_flags(read, record, responses):
-    with pytest.raises(ColumnChoiceError, match="--prompt-column .* --response-column") as caught:
+    with pytest.raises(ColumnChoiceError, match=r"--prompt-column .* --response-column") as caught:
         read(record)
     assert caught.value.responses == responses
     prompt, response, *_ = record
     assert read(record, columns__prompt=prompt, columns__response=response).examples[0].messages == [Q, A]
+
+
+def test_answers_without_questions_are_not_taken_for_plain_text(read):
+    with pytest.raises(ColumnChoiceError, match="only the column 'answer'"):
+        read({"answer": "A"})
 
 
 def test_a_named_column_that_is_absent_is_refused_with_those_there_are(read):

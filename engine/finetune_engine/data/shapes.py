@@ -207,6 +207,10 @@ def _pair_format(roles: dict[str, str]) -> str:
 def _ask(columns: list[str], prompts: list[str], responses: list[str]) -> ColumnChoiceError:
     prompts = prompts or [column for column in columns if column not in responses] or columns
     responses = responses or [column for column in columns if [column] != prompts] or columns
+    if len(columns) == 1:
+        cause = f"There is only the column {_listed(columns)}, and pairs need two."
+        next_step = f"Add the other column, or train on plain text with --text-column {shlex.quote(columns[0])}."
+        return ColumnChoiceError("A column is missing", cause, next_step, columns, [], [])
     response = next((column for column in responses if column != prompts[0]), responses[0])
     return ColumnChoiceError(
         "Which columns should be trained on?",

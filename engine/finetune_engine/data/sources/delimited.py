@@ -57,8 +57,9 @@ def _choose_delimiter(sample: list[str]) -> str:
 
 def _is_spaced(sample: list[str], delimiter: str) -> bool:
     """Whether a space follows every delimiter, as in a file typed by hand."""
-    cells = [cell for _, row in _parse(iter(sample), delimiter, spaced=False) for cell in row[1:] if cell]
-    return bool(cells) and all(cell.startswith(" ") for cell in cells)
+    # The second cell only, and not on every line: read so, a spaced file's quoted cells fall apart.
+    spaced = [row[1].startswith(" ") for _, row in _parse(iter(sample), delimiter, spaced=False) if row[1:2] > [""]]
+    return bool(spaced) and spaced[0] and sum(spaced) > len(spaced) / 2
 
 
 def _parse(lines: Iterator[str], delimiter: str, spaced: bool) -> Iterator[Line]:
