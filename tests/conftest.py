@@ -10,10 +10,11 @@ from helpers import train_here
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):
-    """Tests touch neither the user's cache and list of runs, nor their GPU."""
+    """Tests touch neither the user's cache and list of runs, nor, unless asked to, their GPU."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FINETUNE_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        if os.environ.get("FINETUNE_TEST_DEVICE") != "cuda":
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
         torch.set_num_threads(1)  # Tiny models gain nothing from more, and crawl when threads compete for a core.
         yield
 

@@ -7,6 +7,7 @@ import time
 
 import transformers
 
+from finetune_engine import events
 from finetune_engine.data.prepare import prepare
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.report import describe
@@ -41,7 +42,7 @@ def request_for(model, data=None, **settings):
 def inspect(model, data, show=1000, preview=False, **settings):
     spec = request_for(model, data, **settings)
     renderer = Renderer.load(model, spec)
-    return describe(prepare(spec, renderer, 4096, ignore_progress, preview=preview), spec, renderer, show)
+    return describe(prepare(spec, renderer, 8192, ignore_progress, preview=preview), spec, renderer, show)
 
 
 def trained_texts(example):
@@ -58,9 +59,9 @@ def plan_for(model, data=None, box=CPU_BOX, **settings):
     return make_plan(request, box, facts, report)
 
 
-def plan_folder(path, model, data, **settings):
-    folder, plan = RunFolder.at(path), plan_for(model, data, **settings)
-    create_run(folder, plan, plan.require_recommended(), CPU_BOX)
+def plan_folder(path, model, data, box=CPU_BOX, **settings):
+    folder, plan = RunFolder.at(path), plan_for(model, data, box, **settings)
+    create_run(folder, plan, plan.require_recommended(), box)
     return folder
 
 
@@ -69,6 +70,21 @@ def train_here(path, model, data, **settings):
     folder = plan_folder(path, model, data, **settings)
     train(folder)
     return RunState.read(folder)
+
+
+def stop_after(folder, step, monkeypatch):
+    """Train with a real stop request, which arrives as `step` is reported."""
+    real = events.append_event
+
+    def append(path, event):
+        real(path, event)
+        if isinstance(event, events.Step) and event.step == step:
+            folder.request_stop()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("finetune_engine.folder.append_event", append)
+        assert train(folder).status == "stopped"
+    folder.clear_requests()
 
 
 def losses(state):

@@ -30,7 +30,7 @@ def throttled(progress: Progress, seconds: float) -> Progress:
 
 
 class Request(BaseModel):
-    operation: Literal["model_facts", "inspect", "load_chat", "reply", "cancel"]
+    operation: Literal["model_facts", "inspect", "compare_precisions", "load_chat", "reply", "cancel"]
     arguments: dict[str, Any] = {}
 
 

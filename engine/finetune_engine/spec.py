@@ -11,10 +11,13 @@ from finetune_engine.errors import InputError
 
 Method = Literal["full", "lora", "qlora"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-Optimizer = Literal["torch"]
+Optimizer = Literal["fused", "torch", "8bit", "paged_8bit"]
+Storage = Literal["fp32", "bf16"]
 Strategy = Literal["single"]
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
+MAX_BF16_SUMS = 32
+"""Gradients summed in bf16 err by about 0.5% over 16 micro-batches, and by 1.6% over 256."""
 
 
 def _digits_as_int(value: object) -> object:
@@ -87,7 +90,9 @@ class Spec(_Section):
     strategy: Strategy = "single"
     devices: PositiveInt = 1
     precision: Precision = "fp32"
-    optimizer: Optimizer = "torch"
+    optimizer: Optimizer = "fused"
+    optimizer_state: Storage = "fp32"
+    gradient_sum: Storage = "fp32"
     micro_batch_tokens: PositiveInt = 2048
     activation_checkpointing: Annotated[bool | NonNegativeInt, BeforeValidator(_digits_as_int)] = False
 
@@ -122,6 +127,11 @@ class Spec(_Section):
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         return self.from_keys(self.by_key() | dict(changes), self.set_by_user)
+
+    @property
+    def has_bf16_weights(self) -> bool:
+        """Whether the trained weights are bf16. Only stochastic rounding makes that safe; all others are fp32."""
+        return (self.method, self.precision, self.optimizer) == ("full", "bf16", "fused")
 
     def check_max_length(self, model_limit: int | None) -> None:
         if model_limit and self.max_length and self.max_length > model_limit:
@@ -185,12 +195,12 @@ KEYS = tuple(Spec(model="any").by_key())
 LEARNING_KEYS = (
     *("revision", "method", "lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "quant.bits", "quant.double"),
     *("learning_rate", "schedule", "warmup_steps", "epochs", "max_steps", "batch_size", "seed"),
-    *("weight_decay", "max_grad_norm", "precision", "optimizer"),
+    *("weight_decay", "max_grad_norm", "precision", "optimizer", "optimizer_state"),
 )
 """With the data, these fix what a run learns, so they cannot change once it has a checkpoint."""
 
 RESUME_KEYS = (
-    *("strategy", "devices", "micro_batch_tokens", "activation_checkpointing"),
+    *("strategy", "devices", "micro_batch_tokens", "activation_checkpointing", "gradient_sum"),
     *("eval_every_steps", "save_every_steps", "save_every_minutes"),
 )
 """These change time and memory only, so a run may go on with other values."""

@@ -6,9 +6,10 @@ import pytest
 import tiny
 from finetune_engine.folder import RunFolder
 from finetune_tui.app import FinetuneApp
+from finetune_tui.draft import Draft
 from finetune_tui.screens.chat import ChatScreen
 from finetune_tui.screens.data import DataScreen
-from finetune_tui.screens.dialogs import ChoiceDialog, ErrorDialog
+from finetune_tui.screens.dialogs import ChoiceDialog, ErrorDialog, TextDialog
 from finetune_tui.screens.hardware import HardwareScreen
 from finetune_tui.screens.home import HomeScreen
 from finetune_tui.screens.model import ModelScreen
@@ -103,6 +104,14 @@ async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, mo
         assert "← max_length" in screen_text(pilot)
         await pilot.press("space")
         assert "row 3 has an empty 'two'" in screen_text(pilot)
+
+
+async def test_the_plan_screen_compares_precisions(model, pairs):
+    async with FinetuneApp(lambda: PlanScreen(Draft({"model": str(model), "data": str(pairs)}))).run_test() as pilot:
+        await reach(pilot, PlanScreen)
+        await pilot.press("p")
+        await reach(pilot, TextDialog)
+        assert all(word in screen_text(pilot) for word in ("Gradient error", "bf16", "precision="))
 
 
 async def test_chat_recovers_from_a_refused_message_and_from_the_death_of_its_process(finished_run):

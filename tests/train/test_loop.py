@@ -9,11 +9,10 @@ import torch
 import transformers
 
 import tiny
-from finetune_engine import events
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.batching import step_examples
 from finetune_engine.train.run import train
-from helpers import load_result, losses, plain_reply, plan_folder, train_here
+from helpers import load_result, losses, plain_reply, plan_folder, stop_after, train_here
 
 STEPS = 6
 SETTINGS = {
@@ -111,21 +110,6 @@ def test_held_out_loss_is_that_of_plain_transformers(tmp_path, model, pairs):
     after = load_result(state.folder)(**batch).loss.item()
     assert {step: result.loss for step, result in state.evals.items()} == pytest.approx({0: before, 3: after}, abs=1e-4)
     assert "eval_data loses 1 example whose prompt is also trained on." in state.notices
-
-
-def stop_after(folder, step, monkeypatch):
-    """Train with a real stop request, which arrives as `step` is reported."""
-    real = events.append_event
-
-    def append(path, event):
-        real(path, event)
-        if isinstance(event, events.Step) and event.step == step:
-            folder.request_stop()
-
-    with monkeypatch.context() as patch:
-        patch.setattr("finetune_engine.folder.append_event", append)
-        assert train(folder).status == "stopped"
-    folder.clear_requests()
 
 
 @pytest.mark.parametrize("settings", [{"method": "full"}, {"method": "lora", "lora__dropout": 0.1}])

@@ -38,6 +38,10 @@ class Box(_Part):
         return max(self.gpus, key=lambda gpu: gpu.free_bytes, default=None)
 
     @property
+    def has_bf16(self) -> bool:
+        return self.best_gpu is not None and self.best_gpu.has_bf16
+
+    @property
     def capacity_bytes(self) -> int:
         """The memory that a run on one device can count on."""
         return self.best_gpu.free_bytes if self.best_gpu else self.host.ram_free_bytes

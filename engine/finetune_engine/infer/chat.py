@@ -14,7 +14,7 @@ from finetune_engine.folder import RunFolder
 from finetune_engine.models.facts import context_length, load_config
 from finetune_engine.models.files import ModelFiles, fetch_weights
 from finetune_engine.models.result import ResultNote
-from finetune_engine.models.weights import COMPUTE_DTYPES, load_weights
+from finetune_engine.models.weights import DTYPES, freest_device, load_weights
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
 from finetune_engine.units import plural
@@ -80,11 +80,8 @@ class Chat:
 
 
 def _load_model(spec: Spec, folder: RunFolder, base: bool, progress: Progress) -> Any:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = torch.float32
-    if device.type == "cuda":
-        device = torch.device("cuda", max(range(torch.cuda.device_count()), key=torch.cuda.mem_get_info))
-        dtype = COMPUTE_DTYPES[spec.precision]
+    device = freest_device()
+    dtype = torch.float32 if device.type == "cpu" else DTYPES[spec.precision]
     is_whole = spec.method == "full" and not base
     files = ModelFiles(folder.model_dir, None) if is_whole else fetch_weights(spec, progress)
     model = load_weights(spec, str(files.path), load_config(spec, files), dtype, device, progress)

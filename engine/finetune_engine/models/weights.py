@@ -13,12 +13,18 @@ from finetune_engine.errors import FinetuneError
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Precision, Spec
 
-COMPUTE_DTYPES: dict[Precision, torch.dtype] = {
+DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
     "tf32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
+
+
+def freest_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", max(range(torch.cuda.device_count()), key=torch.cuda.mem_get_info))
 
 
 def load_weights(

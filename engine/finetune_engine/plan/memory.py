@@ -41,15 +41,24 @@ def estimate_memory(spec: Spec, model: ModelFacts, longest: int) -> MemoryEstima
     tokens = max(longest, min(spec.micro_batch_tokens, spec.batch_size * longest))
     width = 2 if spec.precision in ("bf16", "fp16") else 4
     trainable = trainable_parameters(spec, model)
+    # Autocast keeps a 16-bit copy of each fp32 weight for the backward pass.
+    weight = 2 if spec.has_bf16_weights else 4 + 2 * (width == 2)
     return MemoryEstimate(
-        weights=_frozen_bytes(spec, model, width) + 4 * trainable + (width == 2) * 2 * trainable,
-        gradients=4 * trainable,
-        optimizer=8 * trainable,
+        weights=_frozen_bytes(spec, model, width) + weight * trainable,
+        gradients=(2 if spec.has_bf16_weights and spec.gradient_sum == "bf16" else 4) * trainable,
+        optimizer=_optimizer_bytes(spec, model, trainable),
         activations=tokens * _activation_bytes_per_token(spec, model, width),
         # The log-probabilities, their gradient and the logits' gradient, each in fp32.
         loss=tokens * model.vocab_size * 12,
         runtime=_RUNTIME_BYTES,
     )
+
+
+def _optimizer_bytes(spec: Spec, model: ModelFacts, trainable: int) -> int:
+    if spec.optimizer in ("fused", "torch"):
+        return (4 if spec.optimizer_state == "bf16" else 8) * trainable
+    embedding = model.vocab_size * model.hidden_size if spec.method == "full" else 0
+    return 2 * (trainable - embedding) + 8 * embedding
 
 
 def _frozen_bytes(spec: Spec, model: ModelFacts, width: int) -> int:

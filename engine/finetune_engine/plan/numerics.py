@@ -1,17 +1,78 @@
-"""The precision that suits a device."""
+"""The precision and the optimizer layout that suit a device."""
 
+import math
+
+from finetune_engine.errors import InputError
 from finetune_engine.hardware import Box
 from finetune_engine.plan.learning import Choices
-from finetune_engine.reports import ModelFacts
+from finetune_engine.reports import DataReport, ModelFacts
+from finetune_engine.spec import MAX_BF16_SUMS, Spec
+
+_OVERFLOW_FP16 = ("Gemma3",)
+"""Architectures whose activations pass 65,504, which no loss scale can mend."""
 
 
-def choose_numerics(choices: Choices, box: Box, model: ModelFacts) -> list[str]:
-    """Returns warnings about what the user chose."""
-    gpu = box.best_gpu
+def choose_numerics(
+    choices: Choices, box: Box, model: ModelFacts, data: DataReport | None, frugality: int
+) -> list[str]:
+    """Returns warnings. A `frugality` of 1 gives up fp32 gradient sums, and one of 2 fp32 moments as well."""
+    warnings = _choose_precision(choices, box, model)
+    spec = choices.spec
+    if spec.optimizer == "paged_8bit" and not box.gpus:
+        warnings.append("Paging needs a GPU, so the optimizer is plain 8-bit.")
+    if spec.optimizer != "fused" and spec.optimizer_state != "fp32":
+        cause = (
+            f"optimizer_state={spec.optimizer_state} needs stochastic rounding, which optimizer={spec.optimizer} lacks."
+        )
+        raise InputError("These settings do not go together", cause, "Leave one of them unset.")
+    choices.choose("optimizer", "fused", "AdamW in one pass, which loses no update to rounding.")
+    if not spec.has_bf16_weights:
+        choices.choose("gradient_sum", "fp32", "The trained weights are fp32.")
+        return warnings
+
+    if frugality >= 2:
+        choices.choose("optimizer_state", "bf16", "8 bytes a parameter, since 12 do not fit.")
+    else:
+        choices.choose("optimizer_state", "fp32", "12 bytes a parameter, with bf16 weights and gradients.")
+    count = _micro_batches(spec, data)
+    if count <= MAX_BF16_SUMS:
+        choices.choose("gradient_sum", "bf16", "A step has few enough micro-batches to sum in bf16.")
+    elif frugality == 0:
+        choices.choose("gradient_sum", "fp32", f"A step has about {count} micro-batches, too many to sum in bf16.")
+    else:
+        choices.choose("gradient_sum", "bf16", "fp32 sums do not fit.")
+    if count > MAX_BF16_SUMS and choices.spec.gradient_sum == "bf16":
+        warnings.append(
+            f"Gradients are summed in bf16 over about {count} micro-batches, which errs by around 1%. "
+            "A smaller batch_size avoids that."
+        )
+    return warnings
+
+
+def _choose_precision(choices: Choices, box: Box, model: ModelFacts) -> list[str]:
+    gpu, overflows = box.best_gpu, model.architecture.startswith(_OVERFLOW_FP16)
     if gpu is None:
         choices.choose("precision", "fp32", "16-bit arithmetic is slow on most CPUs.")
-    elif gpu.has_bf16:
+    elif box.has_bf16:
         choices.choose("precision", "bf16", "The card has bf16.")
+    elif overflows:
+        choices.choose("precision", "fp32", "The card has no bf16, and this model overflows fp16.")
     else:
         choices.choose("precision", "fp16", "The card has no bf16, so fp16 runs with a loss scaler.")
-    return []
+
+    precision, warnings = choices.spec.precision, []
+    if precision == "fp16" and overflows:
+        warnings.append("This model is known to overflow fp16. Use precision=fp32 if the run stops.")
+    if precision == "tf32" and not box.has_bf16:
+        warnings.append("This device has no tf32, so the run is plain fp32.")
+    if precision == "bf16" and gpu and not box.has_bf16:
+        warnings.append("This card has no bf16. It is emulated, and several times slower than fp16.")
+    if precision in ("bf16", "fp16") and gpu is None:
+        warnings.append(f"Most CPUs emulate {precision}, up to 30 times slower than fp32.")
+    return warnings
+
+
+def _micro_batches(spec: Spec, data: DataReport | None) -> int:
+    """About how many a device runs in a step."""
+    length = data.tokens / data.example_count if data else spec.max_length or 1
+    return math.ceil(math.ceil(spec.batch_size / spec.devices) / max(1, spec.micro_batch_tokens // length))

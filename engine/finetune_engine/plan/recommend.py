@@ -1,5 +1,7 @@
 """Each method at its best settings for this box, and the one to choose."""
 
+import copy
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -128,15 +130,16 @@ def _preference(request: Spec, box: Box, model: ModelFacts, data: DataReport | N
 
 
 def _best_option(request: Spec, box: Box, model: ModelFacts, data: DataReport | None) -> Option:
-    """The fastest settings that fit; or, where none do, the smallest."""
-    for checkpointing in (False, True):
+    """The most exact settings that fit, and of those the fastest; or, where none do, the smallest."""
+    learning = Choices(request)
+    choose_learning(learning, model, data)
+    for frugality, checkpointing in itertools.product((0, 1, 2), (False, True)):
         for budget in _GPU_BUDGETS if box.gpus else _CPU_BUDGETS:
-            choices = Choices(request)
-            choose_learning(choices, model, data)
-            warnings = choose_numerics(choices, box, model)
+            choices = copy.deepcopy(learning)
             choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
             reason = "Recomputing activations is what makes it fit." if checkpointing else "It fits without."
             choices.choose("activation_checkpointing", checkpointing, reason)
+            warnings = choose_numerics(choices, box, model, data, frugality)
             longest = data.longest if data else choices.spec.max_length
             assert longest is not None
             memory = estimate_memory(choices.spec, model, longest)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
+from finetune_engine.precision import PrecisionReport
 from finetune_engine.protocol import Progress, Request, Response, ignore_progress
 from finetune_engine.reports import DataReport, ModelFacts
 from finetune_engine.runs.processes import child_environment
@@ -48,6 +49,10 @@ class Worker:
     def inspect(self, spec: Spec, show: int, progress: Progress = ignore_progress, preview: bool = False) -> DataReport:
         request = Request(operation="inspect", arguments=_of(spec) | {"show": show, "preview": preview})
         return DataReport.model_validate(self._call(request, progress))
+
+    def compare_precisions(self, spec: Spec, progress: Progress) -> PrecisionReport:
+        request = Request(operation="compare_precisions", arguments=_of(spec))
+        return PrecisionReport.model_validate(self._call(request, progress))
 
     def load_chat(self, folder: RunFolder, base: bool, progress: Progress = ignore_progress) -> bool:
         """Returns whether the model continues plain text, as opposed to answering messages."""

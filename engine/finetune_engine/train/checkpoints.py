@@ -87,8 +87,10 @@ def _restore(path: Path, state: _State, parameters: Parameters, updater: Updater
         for key in moments.keys():  # noqa: SIM118 - not a dict
             keys[key.rpartition("/")[0]].append(key)
         for name, own in keys.items():
-            tensors = {key.rpartition("/")[2]: moments.get_tensor(key).clone() for key in own}
-            updater.restore(parameters[name], {**tensors, **state.optimizer_numbers.get(name, {})})
+            restored = updater.blank_state(parameters[name])
+            restored |= state.optimizer_numbers.get(name, {})
+            for key in own:
+                restored[key.rpartition("/")[2]].copy_(moments.get_tensor(key))
 
 
 def _checkpoints(folder: RunFolder) -> list[Path]:

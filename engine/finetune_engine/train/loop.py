@@ -10,9 +10,10 @@ from finetune_engine.data.prepare import RunData
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder, written_whole
 from finetune_engine.models.result import ResultNote
-from finetune_engine.spec import LEARNING_KEYS, Spec
+from finetune_engine.spec import LEARNING_KEYS, MAX_BF16_SUMS, Spec
 from finetune_engine.train.checkpoints import Position, load_checkpoint, save_checkpoint
 from finetune_engine.train.model import Trainee
+from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.stepper import Stepper
 
@@ -27,6 +28,7 @@ class Loop:
     data: RunData
     trainee: Trainee
     stepper: Stepper
+    updater: Updater
     reporter: Reporter
 
     def run(self) -> Literal["finished", "stopped"]:
@@ -40,8 +42,9 @@ class Loop:
 
         while step < total and not strategy.any(self.folder.stop_requested()):
             step += 1
-            result = self.stepper.train(self.data.train, step)
+            result = self.stepper.train(self.data.train, step, self.updater)
             self.reporter.emit(result)
+            self._check_gradient_sums()
             if time.monotonic() - measured_at >= _MEMORY_EVERY_SECONDS:
                 self.reporter.emit(events.Memory(devices=strategy.memory()))
                 measured_at = time.monotonic()
@@ -70,7 +73,7 @@ class Loop:
     def _resume(self, total: int) -> int:
         """Announce the start, and return the number of steps that are already done."""
         parameters = self.trainee.trainable()
-        position = load_checkpoint(self.folder, self._learnt_from(), parameters, self.stepper.updater)
+        position = load_checkpoint(self.folder, self._learnt_from(), parameters, self.updater)
         if position:
             self.stepper.scaler = position.scaler
         start = events.Start(
@@ -87,6 +90,15 @@ class Loop:
         settings = self.spec.by_key()
         return {"the data": self.data.fingerprint} | {key: settings[key] for key in LEARNING_KEYS}
 
+    def _check_gradient_sums(self) -> None:
+        """The planner can only estimate how many micro-batches a step has."""
+        in_bf16 = self.spec.has_bf16_weights and self.spec.gradient_sum == "bf16"
+        if in_bf16 and self.stepper.most_micro_batches > MAX_BF16_SUMS:
+            self.reporter.notice(
+                f"Some steps sum over {MAX_BF16_SUMS} micro-batches' gradients in bf16, which errs by around 1%. "
+                "If it fits, stop and resume with --set gradient_sum=fp32."
+            )
+
     def _evaluate(self, step: int) -> None:
         if len(self.data.held_out):
             self.reporter.emit(events.Phase(name="Evaluating"))
@@ -95,7 +107,7 @@ class Loop:
     def _checkpoint(self, step: int) -> None:
         self.reporter.emit(events.Phase(name="Saving a checkpoint"))
         position = Position(step=step, scaler=self.stepper.scaler, learnt_from=self._learnt_from())
-        path = save_checkpoint(self.folder, position, self.trainee.trainable(), self.stepper.updater)
+        path = save_checkpoint(self.folder, position, self.trainee.trainable(), self.updater)
         self.reporter.emit(events.Checkpoint(step=step, path=str(path.relative_to(self.folder.path))))
 
     def _save_model(self, step: int) -> None:

@@ -14,7 +14,7 @@ from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
 from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import fetch_weights
-from finetune_engine.models.weights import COMPUTE_DTYPES, load_weights, switch_off_dropout
+from finetune_engine.models.weights import DTYPES, load_weights, switch_off_dropout
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
 from finetune_engine.train.loss import SummedLoss
@@ -33,17 +33,24 @@ class Trainee:
         files = fetch_weights(spec, progress)
         config = load_config(spec, files)
         restore_dropout = switch_off_dropout(config)
-        dtype = torch.float32 if spec.method == "full" else COMPUTE_DTYPES[spec.precision]
+        dtype = torch.float32 if spec.method == "full" and not spec.has_bf16_weights else DTYPES[spec.precision]
         model = load_weights(spec, str(files.path), config, dtype, device, progress)
         _checkpoint_layers(model, spec)
         new_ends = [token for token in end_ids if token not in renderer.stop_ids]
         if spec.method != "full":
             model = _with_adapter(model, spec, new_ends)
-        loss = SummedLoss(model, COMPUTE_DTYPES[spec.precision]).train()
+        if spec.has_bf16_weights and spec.gradient_sum == "fp32":
+            for parameter in model.parameters():
+                parameter.grad_dtype = torch.float32
+        torch.set_float32_matmul_precision("high" if (spec.precision, device.type) == ("tf32", "cuda") else "highest")
+        loss = SummedLoss(model, DTYPES[spec.precision]).train()
         return cls(loss, renderer, renderer.stop_ids + new_ends, restore_dropout)
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.loss.model.named_parameters() if parameter.requires_grad}
+
+    def embedding_ids(self) -> set[int]:
+        return {id(module.weight) for module in self.loss.modules() if isinstance(module, torch.nn.Embedding)}
 
     def save(self, folder: Path) -> None:
         """Weights for transformers or an adapter for peft, set to stop where the trained replies do."""

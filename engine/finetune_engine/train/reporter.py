@@ -8,6 +8,7 @@ from finetune_engine.protocol import throttled
 class Reporter:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
+        self._noticed: set[str] = set()
         self.progress = throttled(lambda name, fraction: self.emit(events.Phase(name=name, fraction=fraction)), 0.5)
 
     def emit(self, event: events.Event) -> None:
@@ -16,4 +17,7 @@ class Reporter:
             print(line, flush=True)
 
     def notice(self, message: str) -> None:
-        self.emit(events.Notice(message=message))
+        """Each is given once."""
+        if message not in self._noticed:
+            self._noticed.add(message)
+            self.emit(events.Notice(message=message))

@@ -6,16 +6,17 @@ import torch
 from safetensors import SafetensorError
 
 from finetune_engine import events
-from finetune_engine.data.prepare import prepare_run
+from finetune_engine.data.prepare import RunData, prepare_run
 from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError, redact, summarise
 from finetune_engine.folder import RunFolder
 from finetune_engine.models.facts import context_length, load_config
 from finetune_engine.models.files import fetch_tokenizer
+from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
 from finetune_engine.train.loop import Loop
 from finetune_engine.train.model import Trainee
-from finetune_engine.train.optimizer import Updater
+from finetune_engine.train.optimizer import make_updater
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.stepper import Stepper
@@ -40,18 +41,21 @@ def train(folder: RunFolder) -> events.End:
     return end
 
 
-def build_loop(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Reporter) -> Loop:
-    files = fetch_tokenizer(spec, reporter.progress)
+def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
+    files = fetch_tokenizer(spec, progress)
     renderer = Renderer.load(files.path, spec)
-    data = prepare_run(spec, renderer, context_length(load_config(spec, files)), reporter.progress)
+    return renderer, prepare_run(spec, renderer, context_length(load_config(spec, files)), progress)
+
+
+def build_loop(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Reporter) -> Loop:
+    renderer, data = load_data(spec, reporter.progress)
     for notice in data.notices:
         reporter.notice(notice)
-    torch.set_float32_matmul_precision("high" if spec.precision == "tf32" else "highest")
     trainee = Trainee.load(spec, renderer, data.train.store.summary.end_ids, strategy.device, reporter.progress)
     module = strategy.wrap(trainee.loss)
-    updater = Updater(list(trainee.trainable().values()), spec)
-    stepper = Stepper(spec, strategy, module, updater, LossScaler.for_precision(spec.precision))
-    return Loop(folder, spec, data, trainee, stepper, reporter)
+    updater = make_updater(spec, list(trainee.trainable().values()), trainee.embedding_ids(), reporter.notice)
+    stepper = Stepper(spec, strategy, module, LossScaler.for_precision(spec.precision))
+    return Loop(folder, spec, data, trainee, stepper, updater, reporter)
 
 
 def _explain(error: Exception, folder: RunFolder) -> FinetuneError:

@@ -23,10 +23,10 @@ class Stepper:
     spec: Spec
     strategy: Strategy
     module: torch.nn.Module
-    updater: Updater
     scaler: LossScaler
+    most_micro_batches: int = 0
 
-    def train(self, examples: Examples, step: int) -> Step:
+    def train(self, examples: Examples, step: int, updater: Updater) -> Step:
         """The loss is the sum over the step's trained tokens, divided by their count, however they are batched."""
         began = time.perf_counter()
         numbers = step_examples(len(examples), self.spec.batch_size, self.spec.seed, step)
@@ -35,7 +35,7 @@ class Stepper:
             if self.spec.lora.dropout:  # Seeded by the step, so that a resumed run draws the same masks.
                 torch.manual_seed(hash((self.spec.seed, step, self.strategy.rank)) % 2**32)
             summed = self.accumulate(examples, numbers)
-            grad_norm = self.updater.step(rate, self.scaler.scale)
+            grad_norm = updater.step(rate, self.scaler.scale)
             loss = summed.item()
             if math.isfinite(grad_norm):
                 self.scaler.record_success()
@@ -71,5 +71,6 @@ class Stepper:
     def _micro_batches(self, examples: Examples, numbers: Numbers) -> Iterator[tuple[MicroBatch, bool]]:
         lengths = examples.index["length"][numbers].tolist()
         share = share_out(lengths, self.strategy.world_size, self.spec.micro_batch_tokens)[self.strategy.rank]
+        self.most_micro_batches = max(self.most_micro_batches, len(share))
         for count, positions in enumerate(share, 1):
             yield MicroBatch.of(examples, numbers[positions], self.strategy.device), count == len(share)

@@ -17,11 +17,10 @@ from finetune_engine.spec import Spec
 class Strategy:
     """One process on one device."""
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
-        self.device: torch.device = accelerator.device
-        self.rank: int = accelerator.process_index
-        self.world_size: int = accelerator.num_processes
+    rank, world_size = 0, 1
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
 
     def wrap(self, module: torch.nn.Module) -> torch.nn.Module:
         """The module to call for training and evaluation."""
@@ -32,8 +31,7 @@ class Strategy:
         loss.backward()
 
     def sum(self, value: torch.Tensor) -> torch.Tensor:
-        total: torch.Tensor = self._accelerator.reduce(value, "sum")
-        return total
+        return value
 
     def any(self, flag: bool) -> bool:
         """Whether it holds on some rank, so that all of them act alike."""
@@ -55,7 +53,7 @@ class Strategy:
 
 def start_strategy(spec: Spec, folder: RunFolder) -> Strategy:
     """Join the launch, and check that it is the one that was asked for."""
-    strategy = Strategy(Accelerator())
+    strategy = Strategy(Accelerator().device)
     if strategy.world_size != spec.devices:
         cause = f"The run asks for {spec.devices} devices, and {strategy.world_size} started."
         raise FinetuneError("Wrong number of devices", cause, "Set devices to 1 in run.yaml.")

@@ -40,6 +40,11 @@ class Operations:
             prepare_eval_data(settings, renderer, prepared.max_length, self._progress)
         return describe(prepared, settings, renderer, show).model_dump()
 
+    def compare_precisions(self, spec: dict[str, Any]) -> dict[str, Any]:
+        from finetune_engine.train.precision_trials import compare_precisions  # Nothing else here needs the trainer.
+
+        return compare_precisions(Spec.model_validate(spec), self._progress).model_dump()
+
     def load_chat(self, run: str, base: bool) -> bool:
         self._chat = None  # Frees the last model before the next is loaded.
         self._chat = Chat.load(RunFolder.open(run), base, self._progress)

@@ -1,5 +1,6 @@
 """The commands. Exit status: 0 done, 2 bad input (nothing started), 1 failed, 130 interrupted."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from finetune_engine.errors import FinetuneError, InputError
-from finetune_tui.cli import chat, planning, running
+from finetune_tui.cli import chat, doctor, planning, running
 from finetune_tui.cli.output import INTERRUPTED, print_error, require_terminal
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +19,7 @@ for _command in (
     chat.chat,
 ):
     app.command()(_command)
+app.add_typer(doctor.app, name="doctor")
 
 
 @app.callback(invoke_without_command=True)
@@ -32,6 +34,8 @@ def _root(context: typer.Context, show_version: Annotated[bool, typer.Option("--
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Under an ASCII locale, an accent must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(app(arguments, prog_name="finetune-tui", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):

@@ -12,14 +12,19 @@ from textual.widgets import Static
 
 from finetune_engine.errors import InputError
 from finetune_engine.plan.recommend import Option, Plan
+from finetune_engine.precision import PrecisionReport
+from finetune_engine.protocol import Progress
+from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import plan_run
 from finetune_engine.spec import METHOD_NAMES, Method
 from finetune_tui.draft import Draft
+from finetune_tui.screens.dialogs import TextDialog
 from finetune_tui.screens.review import ReviewScreen
 from finetune_tui.screens.settings import SettingsDialog
 from finetune_tui.screens.step import Step
 from finetune_tui.views.data import notices_view
 from finetune_tui.views.plan import option_view, settings_view
+from finetune_tui.views.precision import precision_view
 
 _METHODS: tuple[Method, ...] = get_args(Method)
 
@@ -31,12 +36,14 @@ class PlanScreen(Step):
         Binding("left", "move(-1)", show=False, priority=True),
         Binding("right", "move(1)", "Method", key_display="←→", priority=True),
         Binding("s", "settings", "Settings"),
+        Binding("p", "check_precision", "Check precision"),
     ]
 
     def __init__(self, draft: Draft) -> None:
         super().__init__()
         self._draft = draft
         self.plan: Plan | None = None
+        self._precision_worker: Worker | None = None
 
     @property
     def option(self) -> Option | None:
@@ -69,6 +76,23 @@ class PlanScreen(Step):
         if not self.is_waiting:
             dialog = SettingsDialog(self._draft, self.option)
             self.app.push_screen(dialog, lambda change: self._replan(change) if change else None)
+
+    def action_check_precision(self) -> None:
+        def work(_: Worker, progress: Progress) -> PrecisionReport:
+            # In a process of its own, which gives the GPU back whole before training starts.
+            with own:
+                return own.compare_precisions(spec, progress)
+
+        if self.option and not self.is_waiting:
+            spec = self.option.spec
+            own = self._precision_worker = Worker()
+            self.ask(
+                "Comparing precisions", work, lambda report: self.app.push_screen(TextDialog(precision_view(report)))
+            )
+
+    def on_unmount(self) -> None:
+        if self._precision_worker:
+            self._precision_worker.close()
 
     def action_next(self) -> None:
         if self.is_waiting:

@@ -1,0 +1,90 @@
+"""The fused optimizer against `clip_grad_norm_` plus torch's fused AdamW, on a real model's tensors.
+
+On a CPU they are SmolLM2-135M's, and on a GPU Qwen2-0.5B's.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import transformers
+from rich.console import Console
+from rich.table import Table
+
+from finetune_engine.locations import cache_dir
+from finetune_engine.models.weights import freest_device
+from finetune_kernels.backends import choose_backend
+from finetune_kernels.optimizer import FusedAdamW
+from finetune_kernels.table import Layout
+from offline import QWEN2_05B, SMOLLM2_135M
+
+FP32, BF16 = torch.float32, torch.bfloat16
+LAYOUTS = {16: Layout(FP32, FP32, FP32), 12: Layout(BF16, BF16, FP32), 8: Layout(BF16, BF16, BF16)}
+
+
+def medians(works: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
+    """Seconds a call, with the contenders taking turns."""
+    calls = 20 if device.type == "cuda" else 1
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(8):
+        for name, work in works.items():
+            wait()
+            began = time.perf_counter()
+            for _ in range(calls):
+                work()
+            wait()
+            times[name].append((time.perf_counter() - began) / calls)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> dict[str, float]:
+    weights = [torch.randn(shape, device=device).to(layout.weight) for shape in shapes]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    backend, notice = choose_backend(device, cache_dir() / "kernels")
+    assert notice is None, notice
+    ours = FusedAdamW(weights, 1e-5, max_grad_norm=1, moment_dtype=layout.moment, backend=backend)
+    theirs = torch.optim.AdamW(weights, 1e-5, fused=True)
+    source, target = (torch.ones(2**28 if device.type == "cuda" else 2**27, device=device) for _ in range(2))
+    (slots,) = ours._collect()[0].values()
+    batch, one = backend(layout, slots), torch.ones((), device=device)
+    seconds = medians(
+        {
+            "ours": ours.step,
+            "torch": lambda: (torch.nn.utils.clip_grad_norm_(weights, 1), theirs.step()),
+            "update": lambda: batch.update(one),
+            "copy": lambda: target.copy_(source),
+        },
+        device,
+    )
+    count = sum(weight.numel() for weight in weights)
+    updated = count * (2 * layout.weight.itemsize + layout.gradient.itemsize + 4 * layout.moment.itemsize)
+    copy_rate = 2 * source.nbytes / seconds["copy"]
+    return seconds | {
+        "copy_rate": copy_rate,
+        "update_share": updated / seconds["update"] / copy_rate,
+        "step_share": (updated + count * layout.gradient.itemsize) / seconds["ours"] / copy_rate,
+    }
+
+
+def speed_table(device: torch.device) -> Table:
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(QWEN2_05B if device.type == "cuda" else SMOLLM2_135M)
+    shapes = [parameter.shape for parameter in model.parameters()]
+    headings = ("Bytes", "Clip + step", "torch", "Ratio", "Copy", "Update, of copy", "Clip + step, of copy")
+    caption = "torch keeps moments in the weights' dtype, so its bf16 rows move 8 bytes a parameter."
+    table = Table(*headings, title=f"AdamW on {model.num_parameters():,} parameters", caption=caption)
+    for size, layout in LAYOUTS.items():
+        got = measure(shapes, layout, device)
+        times = [f"{got[name] * 1e3:.2f} ms" for name in ("ours", "torch")]
+        shares = [f"{got[name]:.0%}" for name in ("update_share", "step_share")]
+        table.add_row(
+            str(size), *times, f"{got['torch'] / got['ours']:.2f}×", f"{got['copy_rate'] / 1e9:.0f} GB/s", *shares
+        )
+    return table
+
+
+if __name__ == "__main__":
+    Console(width=120).print(speed_table(freest_device()))

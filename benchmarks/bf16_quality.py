@@ -1,0 +1,73 @@
+"""Held-out loss after fine-tuning in fp32, in plain bf16, and in the two stochastically rounded layouts.
+
+A small byte-level Llama is trained on Python code, and then fine-tuned on prose at a usual rate for full fine-tuning.
+Every contender sees the same batches. It takes a minute on a GPU, and hours on a CPU without bf16.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+import transformers
+from rich.console import Console
+from rich.table import Table
+
+import offline
+from finetune_engine.models.weights import freest_device
+from finetune_kernels.optimizer import FusedAdamW
+
+RATE, STEPS, BATCH, LENGTH = 2e-5, 400, 16, 256
+Optimizer = Callable[[Iterable[torch.Tensor], float], torch.optim.Optimizer]
+CONTENDERS: dict[str, tuple[torch.dtype, Optimizer]] = {
+    "fp32, torch's AdamW": (torch.float32, torch.optim.AdamW),
+    "bf16, torch's AdamW": (torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
+    "bf16, fused, 12 bytes": (torch.bfloat16, FusedAdamW),
+    "bf16, fused, 8 bytes": (torch.bfloat16, partial(FusedAdamW, moment_dtype=torch.bfloat16)),
+}
+
+
+def windows(text: str, device: torch.device) -> torch.Tensor:
+    data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    return data[: len(data) // LENGTH * LENGTH].view(-1, LENGTH).long().to(device)
+
+
+def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, data: torch.Tensor) -> None:
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / STEPS))
+    for rows in torch.randint(len(data), (STEPS, BATCH), generator=torch.Generator().manual_seed(0)):
+        model(data[rows], labels=data[rows]).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+
+@torch.no_grad()
+def held_out_loss(model: torch.nn.Module, data: torch.Tensor) -> float:
+    return model.float()(data, labels=data).loss.item()
+
+
+def quality_table(device: torch.device) -> Table:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).to(device)
+    train(base, torch.optim.AdamW(base.parameters(), 2e-3), windows(offline.code(), device))
+    base = base.bfloat16().float()  # As published weights are.
+    paragraphs = offline.prose()
+    held_out = windows("\n\n".join(paragraphs[::10]), device)
+    training = windows("\n\n".join(text for at, text in enumerate(paragraphs) if at % 10), device)
+
+    table = Table("Weights and optimizer", "Held-out loss", "Against fp32", title=f"{STEPS} steps at {RATE:g}")
+    table.add_row("Before", f"{held_out_loss(base, held_out):.4f}")
+    losses = []
+    for name, (dtype, optimizer) in CONTENDERS.items():
+        model = copy.deepcopy(base)
+        for parameter in model.parameters():  # Not the rotary frequencies, which stay fp32 in a loaded model too.
+            parameter.data = parameter.data.to(dtype)
+        train(model, optimizer(model.parameters(), RATE), training)
+        losses.append(held_out_loss(model, held_out))
+        table.add_row(name, f"{losses[-1]:.4f}", f"{losses[-1] / losses[0] - 1:+.2%}")
+    return table
+
+
+if __name__ == "__main__":
+    Console(width=120).print(quality_table(freest_device()))
