@@ -1,12 +1,13 @@
 """Held-out loss after fine-tuning in fp32, in plain bf16, and in the two stochastically rounded layouts.
 
 A small byte-level Llama is trained on Python code, and then fine-tuned on prose at a usual rate for full fine-tuning.
-Every contender sees the same batches. It takes a minute on a GPU, and hours on a CPU without bf16.
+Every contender sees the same batches.
 """
 
 import copy
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
 import transformers
@@ -17,7 +18,7 @@ import offline
 from finetune_engine.models.weights import freest_device
 from finetune_kernels.optimizer import FusedAdamW
 
-RATE, STEPS, BATCH, LENGTH = 2e-5, 400, 16, 256
+RATE, STEPS, BATCH, LENGTH = 2e-5, 500, 8, 128
 Optimizer = Callable[[Iterable[torch.Tensor], float], torch.optim.Optimizer]
 CONTENDERS: dict[str, tuple[torch.dtype, Optimizer]] = {
     "fp32, torch's AdamW": (torch.float32, torch.optim.AdamW),
@@ -25,6 +26,16 @@ CONTENDERS: dict[str, tuple[torch.dtype, Optimizer]] = {
     "bf16, fused, 12 bytes": (torch.bfloat16, FusedAdamW),
     "bf16, fused, 8 bytes": (torch.bfloat16, partial(FusedAdamW, moment_dtype=torch.bfloat16)),
 }
+
+
+class Bf16ProductsThroughFp32(torch.overrides.TorchFunctionMode):
+    """What a GPU does, bf16 in and out with fp32 sums, for a CPU whose own bf16 products are very slow."""
+
+    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        is_product = function in (torch.nn.functional.linear, torch.nn.functional.scaled_dot_product_attention)
+        if not (is_product and arguments[0].is_cpu and arguments[0].dtype == torch.bfloat16):
+            return function(*arguments, **options or {})
+        return function(*(a.float() if torch.is_tensor(a) else a for a in arguments), **options or {}).bfloat16()
 
 
 def windows(text: str, device: torch.device) -> torch.Tensor:
@@ -35,7 +46,9 @@ def windows(text: str, device: torch.device) -> torch.Tensor:
 def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, data: torch.Tensor) -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / STEPS))
     for rows in torch.randint(len(data), (STEPS, BATCH), generator=torch.Generator().manual_seed(0)):
-        model(data[rows], labels=data[rows]).loss.backward()
+        with Bf16ProductsThroughFp32():
+            loss = model(data[rows], labels=data[rows]).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -48,7 +61,7 @@ def held_out_loss(model: torch.nn.Module, data: torch.Tensor) -> float:
 
 def quality_table(device: torch.device) -> Table:
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 4}
     base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).to(device)
     train(base, torch.optim.AdamW(base.parameters(), 2e-3), windows(offline.code(), device))
     base = base.bfloat16().float()  # As published weights are.

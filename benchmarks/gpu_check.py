@@ -98,7 +98,7 @@ def check_training(scratch: Path) -> bool:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         with contextlib.redirect_stdout(io.StringIO()):
-            train(folder)
+            train(folder, "cuda")
         state, name = RunState.read(folder), " ".join(f"{key}={value}" for key, value in set_up.items())
         steps = list(state.steps.values())
         if failure := state.failure():

@@ -22,7 +22,7 @@ from finetune_engine.train.run import train
 from finetune_engine.units import GIB
 
 COMMAND = [sys.executable, "-P", "-m", "finetune_tui"]
-HOST = Host(cores=2, ram_total_bytes=32 * GIB, ram_free_bytes=30 * GIB, disk_free_bytes=500 * GIB)
+HOST = Host(name="box", cores=2, ram_total_bytes=32 * GIB, ram_free_bytes=30 * GIB, disk_free_bytes=500 * GIB)
 CPU_BOX = Box(gpus=[], host=HOST)
 
 
@@ -31,6 +31,11 @@ def gpu_box(gib=22, capability=(8, 9), count=1):
     return Box(
         gpus=[Gpu(name="Card", uuid=f"GPU-{n}", capability=capability, **sizes) for n in range(count)], host=HOST
     )
+
+
+def gaudi_box(count):
+    sizes = {"total_bytes": 96 * GIB, "free_bytes": 95 * GIB}
+    return Box(gpus=[Gpu(kind="hpu", name="Gaudi 2", module_id=n, **sizes) for n in range(count)], host=HOST)
 
 
 def request_for(model, data=None, **settings):
@@ -65,14 +70,14 @@ def plan_folder(path, model, data, box=CPU_BOX, **settings):
     return folder
 
 
-def train_here(path, model, data, **settings):
+def train_here(path, model, data, box=CPU_BOX, **settings):
     """Plan and train without a launch, and return the run's state."""
-    folder = plan_folder(path, model, data, **settings)
-    train(folder)
+    folder = plan_folder(path, model, data, box, **settings)
+    train(folder, box.kind)
     return RunState.read(folder)
 
 
-def stop_after(folder, step, monkeypatch):
+def stop_after(folder, step, monkeypatch, kind="cpu"):
     """Train with a real stop request, which arrives as `step` is reported."""
     real = events.append_event
 
@@ -83,7 +88,7 @@ def stop_after(folder, step, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr("finetune_engine.folder.append_event", append)
-        assert train(folder).status == "stopped"
+        assert train(folder, kind).status == "stopped"
     folder.clear_requests()
 
 

@@ -48,13 +48,13 @@ def build_tokenizer(template=CHATML, markers=("<|im_start|>", "<|im_end|>"), eos
     )
 
 
-def build_model(folder, architecture="llama", tokenizer=None, **overrides):
+def build_model(folder, architecture="llama", tokenizer=None, dtype=torch.float32, **overrides):
     tokenizer = tokenizer or build_tokenizer()
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     options = {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.1, **ids}
     config = transformers.AutoConfig.for_model(architecture, **options | ARCHITECTURES[architecture] | overrides)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

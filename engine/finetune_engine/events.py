@@ -145,6 +145,10 @@ class EventReader:
     def __init__(self, path: Path, offset: int = 0) -> None:
         self._path, self._offset = path, offset
 
+    @classmethod
+    def from_now(cls, path: Path) -> Self:
+        return cls(path, path.stat().st_size if path.exists() else 0)
+
     def read(self) -> list[Event]:
         """The events written since the last call."""
         if not self._path.exists():

@@ -53,9 +53,20 @@ class RunFolder:
     def spec_file(self) -> Path:
         return self.path / "run.yaml"
 
+    def accelerate_file(self, machine: int = 0) -> Path:
+        return self.path / (f"accelerate-{machine}.yaml" if machine else "accelerate.yaml")
+
+    def launch_script(self, machine: int) -> Path:
+        return self.path / f"launch-{machine}.sh"
+
     @property
-    def accelerate_file(self) -> Path:
-        return self.path / "accelerate.yaml"
+    def deepspeed_file(self) -> Path:
+        return self.path / "deepspeed.json"
+
+    @property
+    def hang_marker(self) -> Path:
+        """Left by a rank whose first exchange with the others never ended."""
+        return self.control_dir / "first-exchange-hung"
 
     @property
     def events_file(self) -> Path:
@@ -76,6 +87,10 @@ class RunFolder:
     @property
     def model_dir(self) -> Path:
         return self.path / "model"
+
+    def checkpoints(self) -> list[Path]:
+        """The oldest first."""
+        return sorted(self.checkpoints_dir.glob("step-*"))
 
     def read_spec(self) -> Spec:
         next_step = "Correct the file, or plan the run again."

@@ -1,12 +1,15 @@
-"""The catalogue and the demo, read from the data files in `finetune_presets`."""
+"""The catalogue, the recipes and the demo, read from the data files in `finetune_presets`."""
 
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 import finetune_presets
+from finetune_engine.errors import InputError
+from finetune_engine.spec import flatten
 
 _FOLDER = Path(finetune_presets.__file__).parent
 
@@ -18,12 +21,36 @@ class CatalogueModel(BaseModel):
     default_with_gpu: bool = False
 
 
+class Recipe(BaseModel):
+    about: str
+    settings: dict[str, Any]
+    default_data: dict[str, Any]
+    """The keys that describe its own dataset, and that give way together to the user's."""
+
+    def under(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        settings = flatten(self.settings)
+        if overrides.get("data", self.default_data["data"]) == self.default_data["data"]:
+            names_columns = any(key.startswith("columns.") for key in overrides)
+            settings |= {k: v for k, v in flatten(self.default_data).items() if not (names_columns and "columns." in k)}
+        return settings | dict(overrides)
+
+
 def catalogue() -> list[CatalogueModel]:
     return [CatalogueModel.model_validate(entry) for entry in _read("catalogue.toml")["models"]]
 
 
 def default_model(has_gpu: bool) -> str:
     return next(model.name for model in catalogue() if model.default_with_gpu == has_gpu)
+
+
+def recipes() -> dict[str, Recipe]:
+    return {name: Recipe.model_validate(entry) for name, entry in _read("recipes.toml").items()}
+
+
+def recipe(name: str) -> Recipe:
+    if name not in (known := recipes()):
+        raise InputError("Unknown preset", f"There is no preset '{name}'.", f"Choose one of {', '.join(known)}.")
+    return known[name]
 
 
 def demo_settings() -> dict[str, Any]:

@@ -29,6 +29,8 @@ class ModelFacts(_Report):
     revision: str | None
     architecture: str
     parameters: int
+    embedding_parameters: int
+    """Of the input embedding and the output head, once if they are tied."""
     layers: int
     hidden_size: int
     vocab_size: int

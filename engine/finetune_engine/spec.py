@@ -13,9 +13,10 @@ Method = Literal["full", "lora", "qlora"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Optimizer = Literal["fused", "torch", "8bit", "paged_8bit"]
 Storage = Literal["fp32", "bf16"]
-Strategy = Literal["single"]
+Strategy = Literal["single", "ddp", "fsdp", "zero2"]
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
+STRATEGY_NAMES: dict[Strategy, str] = {"single": "One device", "ddp": "DDP", "fsdp": "FSDP", "zero2": "ZeRO-2"}
 MAX_BF16_SUMS = 32
 """Gradients summed in bf16 err by about 0.5% over 16 micro-batches, and by 1.6% over 256."""
 
@@ -39,6 +40,7 @@ class Columns(_Section):
     response: str | None = None
     context: str | None = None
     text: str | None = None
+    text_if_present: str | None = None
     header: bool | None = None
 
 
@@ -89,6 +91,10 @@ class Spec(_Section):
 
     strategy: Strategy = "single"
     devices: PositiveInt = 1
+    machines: PositiveInt = 1
+    main_address: str | None = None
+    main_port: int | None = Field(None, gt=0, lt=2**16)
+    cpu_offload: bool = False
     precision: Precision = "fp32"
     optimizer: Optimizer = "fused"
     optimizer_state: Storage = "fp32"
@@ -127,6 +133,15 @@ class Spec(_Section):
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         return self.from_keys(self.by_key() | dict(changes), self.set_by_user)
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.machines
+
+    @property
+    def is_distributed(self) -> bool:
+        """FSDP and ZeRO-2 run in a process group even on one device."""
+        return self.world_size > 1 or self.strategy in ("fsdp", "zero2")
 
     @property
     def has_bf16_weights(self) -> bool:
@@ -200,7 +215,8 @@ LEARNING_KEYS = (
 """With the data, these fix what a run learns, so they cannot change once it has a checkpoint."""
 
 RESUME_KEYS = (
-    *("strategy", "devices", "micro_batch_tokens", "activation_checkpointing", "gradient_sum"),
+    *("strategy", "devices", "machines", "main_address", "main_port", "cpu_offload"),
+    *("micro_batch_tokens", "activation_checkpointing", "gradient_sum"),
     *("eval_every_steps", "save_every_steps", "save_every_minutes"),
 )
 """These change time and memory only, so a run may go on with other values."""

@@ -55,8 +55,8 @@ def test_a_tensor_past_32_bit_indices_is_updated_to_its_end():
 def test_a_resumed_run_goes_on_as_an_unbroken_one(model, pairs, monkeypatch, optimizer):
     settings = {"box": detect(), "method": "full", "optimizer": optimizer, "max_steps": 6, "learning_rate": 1e-3}
     straight = train_here("straight", model, pairs, **settings)
-    stop_after(folder := plan_folder("halves", model, pairs, **settings), 3, monkeypatch)
-    train(folder)
+    stop_after(folder := plan_folder("halves", model, pairs, **settings), 3, monkeypatch, "cuda")
+    train(folder, "cuda")
     assert losses(RunState.read(folder)) == pytest.approx(losses(straight), abs=1e-4)
 
 
@@ -66,3 +66,14 @@ def test_the_commands_train_on_the_card_and_chat(model, pairs):
     state = RunState.read(RunFolder.open("run"))
     assert (state.memory[0].name, state.notices) == (torch.cuda.get_device_name(0), [])
     assert cli("chat", "run", "--prompt", "What colour is snow?").stdout == "white\n"
+
+
+@pytest.mark.parametrize(
+    "settings", [{"method": "full"}, {"method": "full", "precision": "fp16", "cpu_offload": True}, {"method": "qlora"}]
+)
+def test_fsdp_over_nccl_follows_one_process(model, pairs, settings):
+    settings = {"box": detect(), "max_steps": 6, "learning_rate": 1e-3, **settings}
+    folder = plan_folder("split", model, pairs, strategy="fsdp", save_every_steps=3, **settings)
+    cli("train", "split")
+    alone = train_here("alone", model, pairs, **settings | {"cpu_offload": False, "devices": 1})
+    assert losses(RunState.read(folder)) == pytest.approx(losses(alone), rel=0.01)

@@ -1,11 +1,9 @@
 import pytest
 import transformers
-from accelerate.commands.config.config_args import load_config_from_file
 
 import tiny
 from finetune_engine.errors import InputError
-from finetune_engine.plan.launch import accelerate_yaml
-from helpers import CPU_BOX, gpu_box, plan_for
+from helpers import gpu_box, plan_for
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +57,3 @@ def test_an_encoder_is_refused(tmp_path):
 def test_data_with_no_tokenizer_to_read_it_is_refused(seven_b, tmp_path):
     with pytest.raises(InputError, match="tokenizer"):
         plan_for(seven_b, tiny.write_csv(tmp_path / "data.csv", tiny.PAIRS))
-
-
-@pytest.mark.parametrize(("box", "precision"), [(CPU_BOX, "no"), (gpu_box(), "bf16"), (gpu_box(15, (7, 5)), "fp16")])
-def test_accelerate_reads_the_written_config(tmp_path, model, box, precision):
-    path = tmp_path / "accelerate.yaml"
-    path.write_text(accelerate_yaml(plan_for(model, box=box).recommended.spec, box))
-    config = load_config_from_file(str(path))
-    assert (config.distributed_type, config.mixed_precision, config.use_cpu) == ("NO", precision, not box.gpus)

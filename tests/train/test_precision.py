@@ -14,7 +14,7 @@ from finetune_engine.spec import Spec
 from finetune_engine.train.precision_trials import compare_precisions
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.run import build_loop, train
-from finetune_engine.train.strategies import Strategy
+from finetune_engine.train.strategies.base import Strategy
 from helpers import CPU_BOX, cli_json, gpu_box, losses, plan_folder, plan_for, stop_after, train_here
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -85,8 +85,8 @@ def test_sixteen_bit_runs_keep_the_right_dtypes_and_follow_fp32(model, pairs, se
     assert losses(state) != losses(exact)
 
     (saved,) = state.folder.checkpoints_dir.iterdir()
-    assert {t.dtype for t in safetensors.torch.load_file(saved / "weights.safetensors").values()} == {weights}
-    optimizer = safetensors.torch.load_file(saved / "optimizer.safetensors")
+    assert {t.dtype for t in safetensors.torch.load_file(saved / "weights-00000.safetensors").values()} == {weights}
+    optimizer = safetensors.torch.load_file(saved / "optimizer-00000.safetensors")
     assert {tensor.dtype for name, tensor in optimizer.items() if "exp_avg" in name} == {moments}
 
 

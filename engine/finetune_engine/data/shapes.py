@@ -95,7 +95,10 @@ def recognise(sample: list[Row], asked: Columns, headerless: bool, notes: Notes)
             "A text column means plain text; a prompt and a response column mean pairs.",
             "Give either --text-column, or --prompt-column and --response-column.",
         )
-    shape = Shape("text", {"text": columns.find(asked.text)}) if asked.text else None
+    text = asked.text
+    if not (text or asked.prompt or asked.response) and asked.text_if_present in columns.all:
+        text = asked.text_if_present
+    shape = Shape("text", {"text": columns.find(text)}) if text else None
     if not (asked.prompt or asked.response):
         shape = shape or _preferences(columns, notes) or _conversations(columns) or _plain_text(columns)
         if shape is None and headerless and len(columns.all) == 2:

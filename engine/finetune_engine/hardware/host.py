@@ -1,6 +1,7 @@
 """RAM, cores and disk."""
 
 import os
+import socket
 
 import psutil
 
@@ -13,6 +14,7 @@ def detect_host() -> Host:
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     return Host(
+        name=socket.gethostname(),
         cores=cores,
         ram_total_bytes=memory.total,
         ram_free_bytes=memory.available,

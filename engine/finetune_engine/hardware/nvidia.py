@@ -58,7 +58,7 @@ def _visible(installed: list[Gpu], setting: str | None) -> list[Gpu]:
         matches = [
             gpu
             for index, gpu in enumerate(installed)
-            if entry == str(index) or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))
+            if entry == str(index) or (entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry))
         ]
         if len(matches) != 1:
             break

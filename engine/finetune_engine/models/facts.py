@@ -39,11 +39,13 @@ def describe_model(spec: Spec) -> ModelFacts:
     model = _empty_model(spec, config)
     text_config = config.get_text_config()
     vocab_size, hidden_size = model.get_input_embeddings().weight.shape
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
     return ModelFacts(
         name=spec.model if files.revision else str(files.path),
         revision=files.revision,
         architecture=type(model).__name__,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
+        embedding_parameters=sum(p.numel() for p in torch.nn.ModuleList(filter(None, ends)).parameters()),
         layers=text_config.num_hidden_layers,
         hidden_size=hidden_size,
         vocab_size=vocab_size,

@@ -1,5 +1,6 @@
 """Loading a base model's weights onto one device."""
 
+import importlib.util
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from finetune_engine.errors import FinetuneError
@@ -22,23 +24,31 @@ DTYPES: dict[Precision, torch.dtype] = {
 
 
 def freest_device() -> torch.device:
+    if importlib.util.find_spec("habana_frameworks"):
+        importlib.import_module("habana_frameworks.torch")
+        if torch.get_device_module("hpu").is_available():
+            return torch.device("hpu")
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", max(range(torch.cuda.device_count()), key=torch.cuda.mem_get_info))
 
 
 def load_weights(
-    spec: Spec, source: str, config: Any, dtype: torch.dtype, device: torch.device, progress: Progress
+    spec: Spec, source: str, config: Any, dtype: torch.dtype, device: torch.device | None, progress: Progress
 ) -> Any:
-    """The causal LM in the folder `source`, quantised if the method asks for it."""
+    """The causal LM in the folder `source`, quantised if the method asks for it.
+
+    With no `device`, the weights stay as they are stored. They are then views of the files' pages, which all ranks
+    share and which the kernel can drop, until `materialise` takes them.
+    """
     progress("Loading the model", None)
     with _loading_progress(progress):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             source,
             config=config,
-            dtype=dtype,
-            device_map={"": device},
-            quantization_config=_quantization(spec, dtype) if spec.method == "qlora" else None,
+            dtype=dtype if device else "auto",
+            device_map={"": device or "cpu"},
+            quantization_config=_quantization(spec, dtype) if spec.method == "qlora" and device else None,
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
         )
@@ -48,11 +58,48 @@ def load_weights(
             f"{len(missing)} tensors, such as {missing[0]}, are not in {spec.model} and would start out random.",
             "Choose a checkpoint that was saved as a causal language model.",
         )
-    for module in model.modules():
-        # On some CPUs bitsandbytes repacks a layer at its first evaluation, into a form that cannot be trained.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    _keep_trainable(model)
     return model
+
+
+def storage_dtype(spec: Spec) -> torch.dtype:
+    """Of the base model's weights while it trains."""
+    has_fp32_weights = spec.method == "full" and not spec.has_bf16_weights and spec.strategy != "zero2"
+    return torch.float32 if has_fp32_weights else DTYPES[spec.precision]
+
+
+def materialise(part: torch.nn.Module, head: torch.nn.Module, spec: Spec, device: torch.device) -> None:
+    """Convert, quantise and move a part of a model that was loaded with no device. What is sharded is passed over."""
+    dtype = storage_dtype(spec)
+    for parent in list(part.modules()) if spec.method == "qlora" else []:
+        for name, child in parent.named_children():
+            is_base = type(child) in (torch.nn.Linear, Conv1D) and not child.weight.requires_grad
+            if is_base and not any(module is child for module in head.modules()):
+                setattr(parent, name, _in_4_bits(child, spec, dtype, device))
+    for parameter in part.parameters():
+        if type(parameter) is torch.nn.Parameter:
+            is_adapter = parameter.requires_grad and spec.method != "full"
+            parameter.data = parameter.data.to(device, torch.float32 if is_adapter else dtype)
+    _keep_trainable(part)
+
+
+def _in_4_bits(linear: Any, spec: Spec, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
+    import bitsandbytes
+
+    weight = (linear.weight.data.T if isinstance(linear, Conv1D) else linear.weight.data).to(dtype).contiguous()
+    # FSDP splits only floating-point tensors, so the packed codes are stored as such.
+    options = {"compress_statistics": spec.quant.double, "quant_type": "nf4", "quant_storage": dtype}
+    layer = bitsandbytes.nn.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=dtype, device="meta", **options)
+    layer.weight = bitsandbytes.nn.Params4bit(weight, requires_grad=False, module=layer, **options).to(device)
+    layer.bias = linear.bias
+    return layer  # type: ignore[no-any-return]
+
+
+def _keep_trainable(model: torch.nn.Module) -> None:
+    """On some CPUs bitsandbytes repacks a layer at its first evaluation, into a form that cannot be trained."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
 def switch_off_dropout(config: Any) -> Callable[[Any], None]:

@@ -1,6 +1,11 @@
-"""The accelerate config, command and environment that follow from a spec."""
+"""The configs, commands and environment that follow from a spec."""
 
+import json
+import shlex
 import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -8,30 +13,107 @@ from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import Box
 from finetune_engine.spec import Spec
 
+ZERO2_BUCKET_ELEMENTS = 50_000_000
 
-def accelerate_yaml(spec: Spec, box: Box) -> str:
-    gpu = box.best_gpu
-    config = {
-        "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "NO",
-        "mixed_precision": spec.precision if gpu and spec.precision in ("bf16", "fp16") else "no",
-        "num_machines": 1,
-        "machine_rank": 0,
-        "num_processes": spec.devices,
-        "use_cpu": gpu is None,
-    }
-    if gpu:
+
+@dataclass(frozen=True)
+class Launch:
+    folder: RunFolder
+    spec: Spec
+    box: Box
+    port: int
+    """Where the ranks meet."""
+
+    def files(self) -> dict[Path, str]:
+        """Machine 0 is started by `finetune-tui train`, and each of the others by its script."""
+        files = {
+            self.folder.accelerate_file(machine): self.accelerate_yaml(machine) for machine in range(self.spec.machines)
+        }
+        if self.spec.strategy == "zero2":
+            files[self.folder.deepspeed_file] = json.dumps(self._deepspeed_config(), indent=2) + "\n"
+        for machine in range(1, self.spec.machines):
+            variables = [f"{name}={value}" for name, value in self.environment().items()]
+            files[self.folder.launch_script(machine)] = (
+                f"exec {shlex.join(['env', *variables, *self.command(machine)])}\n"
+            )
+        return files
+
+    def accelerate_yaml(self, machine: int = 0) -> str:
+        spec, kind = self.spec, self.box.using(self.spec.devices).kind
+        # On a CPU too: MULTI_CPU needs MPI, and without it silently starts one process.
+        replicated = "MULTI_HPU" if kind == "hpu" else "MULTI_GPU"
+        launcher = {"fsdp": "FSDP", "zero2": "DEEPSPEED"}.get(
+            spec.strategy, replicated if spec.is_distributed else "NO"
+        )
+        config: dict[str, Any] = {
+            "compute_environment": "LOCAL_MACHINE",
+            "distributed_type": launcher,
+            "num_processes": spec.world_size,
+            "num_machines": spec.machines,
+            "machine_rank": machine,
+            "use_cpu": kind == "cpu" and not spec.is_distributed,
+        }
+        if spec.strategy != "zero2":  # accelerate refuses it beside a DeepSpeed file.
+            config["mixed_precision"] = spec.precision if kind != "cpu" and spec.precision in ("bf16", "fp16") else "no"
+        if kind != "cpu":
+            config["gpu_ids"] = ",".join(self._card_ids(machine))
+        if spec.is_distributed:
+            config["main_process_port"] = self.port
+        if spec.machines > 1:
+            config |= {"main_process_ip": spec.main_address, "rdzv_backend": "static", "same_network": True}
+        if spec.strategy == "fsdp":
+            config["fsdp_config"] = self._fsdp_config()
+        if spec.strategy == "zero2":
+            config["deepspeed_config"] = {
+                "deepspeed_config_file": str(self.folder.deepspeed_file),
+                "deepspeed_multinode_launcher": "standard",
+                "zero3_init_flag": False,
+            }
+        return yaml.safe_dump(config, sort_keys=False, width=1000)
+
+    def command(self, machine: int = 0) -> list[str]:
+        """`accelerate launch`, from this very environment whether or not it is on the PATH."""
+        launcher = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
+        engine = ["-m", "finetune_engine.train", str(self.folder.path), self.box.kind]
+        return [*launcher, "--config_file", str(self.folder.accelerate_file(machine)), *engine]
+
+    def environment(self) -> dict[str, str]:
+        """Defaults, which the user's own environment overrides."""
+        threads = max(1, self.box.host.cores // self.spec.devices)
+        variables = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
+        if self.box.kind == "hpu":
+            # accelerate and transformers take an unset mode for the lazy one, which this loop does not drive.
+            variables |= {"PT_HPU_LAZY_MODE": "0", "PT_ENABLE_INT64_SUPPORT": "1"}
+        if self.spec.strategy == "zero2":
+            variables["DS_ACCELERATOR"] = self.box.kind
+        return variables
+
+    def _card_ids(self, machine: int) -> list[str]:
+        if machine:  # Its cards cannot be seen from here.
+            return [str(number) for number in range(self.spec.devices)]
         # By UUID, since CUDA and NVML may number the cards differently.
-        config["gpu_ids"] = gpu.uuid
-    return yaml.safe_dump(config, sort_keys=False)
+        return [gpu.uuid or str(gpu.module_id) for gpu in self.box.using(self.spec.devices).gpus]
 
+    def _fsdp_config(self) -> dict[str, Any]:
+        return {
+            "fsdp_version": 2,
+            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+            "fsdp_reshard_after_forward": True,
+            "fsdp_offload_params": self.spec.cpu_offload,
+            "fsdp_activation_checkpointing": bool(self.spec.activation_checkpointing),
+            "fsdp_cpu_ram_efficient_loading": True,
+            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+        }
 
-def launch_command(folder: RunFolder) -> list[str]:
-    """`accelerate launch`, from this very environment whether or not it is on the PATH."""
-    launcher = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
-    return [*launcher, "--config_file", str(folder.accelerate_file), "-m", "finetune_engine.train", str(folder.path)]
-
-
-def launch_environment(spec: Spec, box: Box) -> dict[str, str]:
-    """Defaults, which the user's own environment overrides."""
-    return {"OMP_NUM_THREADS": str(max(1, box.host.cores // spec.devices)), "PYTHONUNBUFFERED": "1"}
+    def _deepspeed_config(self) -> dict[str, Any]:
+        """The loop marks the end of each step and sets the loss scale, so the batch sizes here are placeholders."""
+        buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), ZERO2_BUCKET_ELEMENTS)
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 2,
+            "gradient_clipping": self.spec.max_grad_norm,
+            "zero_optimization": {"stage": 2, **buckets},
+            "fp16": {"enabled": self.spec.precision == "fp16", "loss_scale": 1},
+            "bf16": {"enabled": self.spec.precision == "bf16", "check_grad_overflow": True},
+            "data_types": {"grad_accum_dtype": "fp32"},
+        }

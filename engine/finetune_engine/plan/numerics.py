@@ -25,7 +25,8 @@ def choose_numerics(
             f"optimizer_state={spec.optimizer_state} needs stochastic rounding, which optimizer={spec.optimizer} lacks."
         )
         raise InputError("These settings do not go together", cause, "Leave one of them unset.")
-    choices.choose("optimizer", "fused", "AdamW in one pass, which loses no update to rounding.")
+    if spec.optimizer == "fused":
+        choices.choose("optimizer", "fused", "AdamW in one pass, which loses no update to rounding.")
     if not spec.has_bf16_weights:
         choices.choose("gradient_sum", "fp32", "The trained weights are fp32.")
         return warnings
@@ -50,8 +51,8 @@ def choose_numerics(
 
 
 def _choose_precision(choices: Choices, box: Box, model: ModelFacts) -> list[str]:
-    gpu, overflows = box.best_gpu, model.architecture.startswith(_OVERFLOW_FP16)
-    if gpu is None:
+    has_card, overflows = bool(box.gpus), model.architecture.startswith(_OVERFLOW_FP16)
+    if not has_card:
         choices.choose("precision", "fp32", "16-bit arithmetic is slow on most CPUs.")
     elif box.has_bf16:
         choices.choose("precision", "bf16", "The card has bf16.")
@@ -65,9 +66,9 @@ def _choose_precision(choices: Choices, box: Box, model: ModelFacts) -> list[str
         warnings.append("This model is known to overflow fp16. Use precision=fp32 if the run stops.")
     if precision == "tf32" and not box.has_bf16:
         warnings.append("This device has no tf32, so the run is plain fp32.")
-    if precision == "bf16" and gpu and not box.has_bf16:
+    if precision == "bf16" and has_card and not box.has_bf16:
         warnings.append("This card has no bf16. It is emulated, and several times slower than fp16.")
-    if precision in ("bf16", "fp16") and gpu is None:
+    if precision in ("bf16", "fp16") and not has_card:
         warnings.append(f"Most CPUs emulate {precision}, up to 30 times slower than fp32.")
     return warnings
 
@@ -75,4 +76,4 @@ def _choose_precision(choices: Choices, box: Box, model: ModelFacts) -> list[str
 def _micro_batches(spec: Spec, data: DataReport | None) -> int:
     """About how many a device runs in a step."""
     length = data.tokens / data.example_count if data else spec.max_length or 1
-    return math.ceil(math.ceil(spec.batch_size / spec.devices) / max(1, spec.micro_batch_tokens // length))
+    return math.ceil(math.ceil(spec.batch_size / spec.world_size) / max(1, spec.micro_batch_tokens // length))

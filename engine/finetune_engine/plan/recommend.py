@@ -1,57 +1,18 @@
 """Each method at its best settings for this box, and the one to choose."""
 
-import copy
-import itertools
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from finetune_engine.errors import InputError
 from finetune_engine.hardware import Box
-from finetune_engine.plan.learning import Choices, choose_learning, training_examples
-from finetune_engine.plan.memory import MemoryEstimate, adapted_linears, estimate_memory
-from finetune_engine.plan.numerics import choose_numerics
+from finetune_engine.plan.learning import training_examples
+from finetune_engine.plan.memory import adapted_linears
+from finetune_engine.plan.options import Option, best_option
 from finetune_engine.reports import DataReport, ModelFacts
 from finetune_engine.spec import METHOD_NAMES, Method, Spec
-from finetune_engine.units import format_bytes, format_parameters
+from finetune_engine.units import format_parameters
 
-_USABLE_SHARE = 0.9
-"""The rest is headroom for fragmentation and for the estimate's own error."""
-_GPU_BUDGETS = (8192, 4096, 2048, 1024, 512)
-_CPU_BUDGETS = (512,)
-"""A CPU is busy with few tokens, and smaller micro-batches hold less padding."""
 _FULL_NEEDS_EXAMPLES = 2000
-
-
-@dataclass(frozen=True)
-class Option:
-    spec: Spec
-    choices: dict[str, str]
-    """The reason for each key that the planner chose."""
-    memory: MemoryEstimate
-    capacity_bytes: int
-    warnings: list[str]
-    verdict: str = ""
-
-    @property
-    def fits(self) -> bool:
-        return self.memory.total <= self.capacity_bytes * _USABLE_SHARE
-
-    @property
-    def shortfall(self) -> str:
-        usable = format_bytes(self.capacity_bytes * _USABLE_SHARE)
-        return f"Needs {format_bytes(self.memory.total)}, and {usable} can be used."
-
-    def as_json(self) -> dict[str, Any]:
-        settings = self.spec.by_key()
-        return {key: settings[key] for key in ("method", "strategy", "devices", "precision", "optimizer")} | {
-            "fits": self.fits,
-            "peak_bytes": self.memory.total,
-            "capacity_bytes": self.capacity_bytes,
-            "reasons": [self.verdict, *self.warnings],
-            "memory": self.memory.model_dump(),
-            "settings": settings,
-            "choices": self.choices,
-        }
 
 
 @dataclass(frozen=True)
@@ -91,10 +52,10 @@ class Plan:
 def make_plan(request: Spec, box: Box, model: ModelFacts, data: DataReport | None) -> Plan:
     _check(request, model)
     pinned = request.replace({"model": model.name, "revision": model.revision})
-    options = {
-        method: _best_option(pinned.replace({"method": method}), box, model, data) for method in get_args(Method)
-    }
+    options = {method: best_option(pinned.replace({"method": method}), box, model, data) for method in get_args(Method)}
     order, reason = _preference(request, box, model, data)
+    if (refused := options[order[0]].refusal) and all(options[method].refusal for method in order):
+        raise refused
     chosen = next((method for method in order if options[method].fits), None)
     judged = {}
     for method, option in options.items():
@@ -129,30 +90,8 @@ def _preference(request: Spec, box: Box, model: ModelFacts, data: DataReport | N
     return ["full", *adapters], "It fits, and training every weight learns the most."
 
 
-def _best_option(request: Spec, box: Box, model: ModelFacts, data: DataReport | None) -> Option:
-    """The most exact settings that fit, and of those the fastest; or, where none do, the smallest."""
-    learning = Choices(request)
-    choose_learning(learning, model, data)
-    for frugality, checkpointing in itertools.product((0, 1, 2), (False, True)):
-        for budget in _GPU_BUDGETS if box.gpus else _CPU_BUDGETS:
-            choices = copy.deepcopy(learning)
-            choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
-            reason = "Recomputing activations is what makes it fit." if checkpointing else "It fits without."
-            choices.choose("activation_checkpointing", checkpointing, reason)
-            warnings = choose_numerics(choices, box, model, data, frugality)
-            longest = data.longest if data else choices.spec.max_length
-            assert longest is not None
-            memory = estimate_memory(choices.spec, model, longest)
-            option = Option(choices.spec, choices.reasons, memory, box.capacity_bytes, warnings)
-            if option.fits:
-                return option
-    return option
-
-
 def _check(request: Spec, model: ModelFacts) -> None:
     request.check_max_length(model.context_length)
-    if request.devices != 1:
-        raise InputError("One device only", f"devices is {request.devices}, and runs use one.", "Leave it unset.")
     for target in request.lora.targets:
         if not adapted_linears(model, request.lora.targets if target == "all-linear" else (target,)):
             known = ", ".join(dict.fromkeys(group.name.rpartition(".")[2] for group in model.linears))

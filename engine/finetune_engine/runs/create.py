@@ -10,12 +10,13 @@ from finetune_engine.errors import InputError, summarise
 from finetune_engine.events import Notice
 from finetune_engine.folder import RunFolder, spec_to_yaml
 from finetune_engine.hardware import Box
-from finetune_engine.plan.launch import accelerate_yaml
-from finetune_engine.plan.recommend import Option, Plan, make_plan
+from finetune_engine.plan.options import Option
+from finetune_engine.plan.recommend import Plan, make_plan
 from finetune_engine.protocol import Progress
 from finetune_engine.reports import no_data, no_weights
 from finetune_engine.runs import history
 from finetune_engine.runs.client import Worker
+from finetune_engine.runs.launching import check_launchable, plan_launch, write_launch_files
 from finetune_engine.spec import Spec
 
 
@@ -62,7 +63,7 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, box: Box) -> None:
         folder.control_dir.mkdir(parents=True)
         with folder.spec_file.open("x", encoding="utf-8") as file:
             file.write(spec_to_yaml(option.spec, option.choices))
-        folder.accelerate_file.write_text(accelerate_yaml(option.spec, box))
+        write_launch_files(plan_launch(folder, option.spec, box))
     except OSError as error:
         raise _unwritable(folder, error) from None
     for warning in [*(plan.data.notices() if plan.data else []), *option.warnings]:
@@ -70,8 +71,9 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, box: Box) -> None:
     history.remember(folder)
 
 
-def check_trainable(plan: Plan) -> None:
-    """A plan needs neither data nor weights; a run needs both."""
+def check_trainable(plan: Plan, option: Option, box: Box) -> None:
+    """A plan needs no data, weights or optional package; a run needs them all."""
+    check_launchable(option.spec, box)
     if plan.data is None:
         raise no_data()
     if plan.model.lacks_weights:

@@ -73,10 +73,10 @@ class RunState:
         return (self.start.total_steps - recent[0].step) * sum(step.seconds for step in recent) / len(recent)
 
     def failure(self) -> FinetuneError | None:
-        if self.status == "dead":
+        if self.status == "dead" and not self.error:
             next_step = f"Continue from its last checkpoint with `finetune-tui resume {self.folder.path}`."
             return FinetuneError("The run died", "Its processes are gone, and it recorded no end.", next_step)
-        if self.status != "failed":
+        if self.status not in ("failed", "dead"):
             return None
         unexplained = FinetuneError("The run failed", "It gave no cause.", f"Read {self.folder.log_file}.")
         return self.error.as_exception() if self.error else unexplained
@@ -98,12 +98,14 @@ class RunState:
     def _apply(self, event: events.Event) -> None:
         match event:
             case events.Phase():
-                self.phase, self._launched, self.error, self.end = event, True, None, None
+                if self.end:  # A new launch. Before an end, a rank may still report after another has failed.
+                    self.error = self.end = None
+                self.phase, self._launched = event, True
             case events.Start():
                 # Steps past the checkpoint that a resume starts from are about to be done again.
                 self.steps = {number: step for number, step in self.steps.items() if number <= event.step}
                 self.evals = {number: result for number, result in self.evals.items() if number <= event.step}
-                self.start, self.phase = event, None
+                self.start, self.phase, self.error = event, None, None
             case events.Step():
                 self.steps[event.step], self.phase = event, None
             case events.Eval():
@@ -113,6 +115,6 @@ class RunState:
             case events.Notice():
                 self.notices.append(event.message)
             case events.Error():
-                self.error = event
+                self.error = self.error or event  # Later ones are other ranks' echoes of it.
             case events.End():
                 self.end, self.phase = event, None

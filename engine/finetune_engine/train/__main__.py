@@ -1,19 +1,28 @@
-"""The process that `accelerate launch` starts."""
+"""The process that `accelerate launch` starts: `python -m finetune_engine.train RUN cpu|cuda|hpu`."""
 
+import os
 import signal
 import sys
+from typing import cast
 
 from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import DeviceKind
+from finetune_engine.train.watchdogs import exit_when_the_run_fails
 
 
 def main() -> None:
-    folder = RunFolder.open(sys.argv[1])
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: folder.request_stop())
+    folder, is_one_of_several = RunFolder.open(sys.argv[1]), "LOCAL_RANK" in os.environ
+    if is_one_of_several:
+        exit_when_the_run_fails(folder)
+    else:  # torchrun uses these signals to end the other ranks when one has died.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: folder.request_stop())
 
-    from finetune_engine.train.run import train  # Takes seconds, so it follows the signal handlers.
+    from finetune_engine.train.run import train  # Takes seconds, so it follows the above.
 
-    train(folder)  # A failure has been recorded in the folder; an exit status would only add the launcher's traceback.
+    # A lone engine has recorded its failure, and an exit status would only add the launcher's traceback.
+    if train(folder, cast(DeviceKind, sys.argv[2])).status == "failed" and is_one_of_several:
+        os._exit(1)  # Tearing down in order would wait for the other ranks.
 
 
 if __name__ == "__main__":

@@ -8,17 +8,18 @@ from typing import Any, Literal
 from finetune_engine import events
 from finetune_engine.data.prepare import RunData
 from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder, written_whole
+from finetune_engine.folder import RunFolder
 from finetune_engine.models.result import ResultNote
 from finetune_engine.spec import LEARNING_KEYS, MAX_BF16_SUMS, Spec
 from finetune_engine.train.checkpoints import Position, load_checkpoint, save_checkpoint
+from finetune_engine.train.meters import memory_now
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.stepper import Stepper
 
 _MAX_BAD_STEPS_IN_A_ROW = 5
-_MEMORY_EVERY_SECONDS = 1
+_MEMORY_EVERY_SECONDS = 2
 
 
 @dataclass
@@ -45,8 +46,8 @@ class Loop:
             result = self.stepper.train(self.data.train, step, self.updater)
             self.reporter.emit(result)
             self._check_gradient_sums()
-            if time.monotonic() - measured_at >= _MEMORY_EVERY_SECONDS:
-                self.reporter.emit(events.Memory(devices=strategy.memory()))
+            if strategy.any(time.monotonic() - measured_at >= _MEMORY_EVERY_SECONDS):
+                self.reporter.emit(events.Memory(devices=strategy.gather(memory_now(strategy.device))))
                 measured_at = time.monotonic()
 
             if result.grad_norm is None or not math.isfinite(result.grad_norm):
@@ -72,8 +73,7 @@ class Loop:
 
     def _resume(self, total: int) -> int:
         """Announce the start, and return the number of steps that are already done."""
-        parameters = self.trainee.trainable()
-        position = load_checkpoint(self.folder, self._learnt_from(), parameters, self.updater)
+        position = load_checkpoint(self.folder, self._learnt_from(), self.updater)
         if position:
             self.stepper.scaler = position.scaler
         start = events.Start(
@@ -81,7 +81,7 @@ class Loop:
             total_steps=total,
             train_examples=len(self.data.train),
             eval_examples=len(self.data.held_out),
-            trainable_parameters=sum(parameter.numel() for parameter in parameters.values()),
+            trainable_parameters=sum(parameter.numel() for parameter in self.updater.parameters.values()),
         )
         self.reporter.emit(start)
         return start.step
@@ -107,14 +107,17 @@ class Loop:
     def _checkpoint(self, step: int) -> None:
         self.reporter.emit(events.Phase(name="Saving a checkpoint"))
         position = Position(step=step, scaler=self.stepper.scaler, learnt_from=self._learnt_from())
-        path = save_checkpoint(self.folder, position, self.trainee.trainable(), self.updater)
+        path = save_checkpoint(self.folder, position, self.updater, self.stepper.strategy)
         self.reporter.emit(events.Checkpoint(step=step, path=str(path.relative_to(self.folder.path))))
 
     def _save_model(self, step: int) -> None:
         self.reporter.emit(events.Phase(name="Saving the model"))
-        with written_whole(self.folder.model_dir) as staged:
-            self.trainee.save(staged)
-            ResultNote(step=step, data_format=self.data.train.store.summary.format).write(staged)
+        strategy = self.stepper.strategy
+        state = strategy.whole_weights(self.trainee)
+        with strategy.written_together(self.folder.model_dir) as staged:
+            if strategy.rank == 0:
+                self.trainee.save(staged, state)
+                ResultNote(step=step, data_format=self.data.train.store.summary.format).write(staged)
 
     def _diverged(self, bad_steps: int) -> FinetuneError:
         cause = f"The gradients of {bad_steps} steps in a row were not finite. Earlier checkpoints are kept."

@@ -20,6 +20,8 @@ class SummedLoss(torch.nn.Module):
         is_mixed = self.compute_dtype != torch.float32
         with torch.autocast(batch.input_ids.device.type, self.compute_dtype, enabled=is_mixed):
             logits = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False).logits
-        trained = batch.targets != UNTRAINED
-        logits = logits[trained].float()
-        return torch.nn.functional.cross_entropy(logits, batch.targets[trained], reduction="sum")
+        logits, targets = logits.flatten(0, 1), batch.targets.flatten()
+        if not batch.has_fixed_shape:
+            trained = targets != UNTRAINED
+            logits, targets = logits[trained], targets[trained]
+        return torch.nn.functional.cross_entropy(logits.float(), targets, ignore_index=UNTRAINED, reduction="sum")

@@ -14,7 +14,7 @@ from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
 from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import fetch_weights
-from finetune_engine.models.weights import DTYPES, load_weights, switch_off_dropout
+from finetune_engine.models.weights import DTYPES, load_weights, storage_dtype, switch_off_dropout
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
 from finetune_engine.train.loss import SummedLoss
@@ -28,21 +28,22 @@ class Trainee:
     restore_dropout: Callable[[Any], None]
 
     @classmethod
-    def load(cls, spec: Spec, renderer: Renderer, end_ids: list[int], device: torch.device, progress: Progress) -> Self:
+    def load(
+        cls, spec: Spec, renderer: Renderer, end_ids: list[int], device: torch.device | None, progress: Progress
+    ) -> Self:
         """`end_ids` are the tokens that the data's replies end with."""
         files = fetch_weights(spec, progress)
         config = load_config(spec, files)
         restore_dropout = switch_off_dropout(config)
-        dtype = torch.float32 if spec.method == "full" and not spec.has_bf16_weights else DTYPES[spec.precision]
-        model = load_weights(spec, str(files.path), config, dtype, device, progress)
+        model = load_weights(spec, str(files.path), config, storage_dtype(spec), device, progress)
         _checkpoint_layers(model, spec)
         new_ends = [token for token in end_ids if token not in renderer.stop_ids]
         if spec.method != "full":
             model = _with_adapter(model, spec, new_ends)
-        if spec.has_bf16_weights and spec.gradient_sum == "fp32":
+        if spec.has_bf16_weights and spec.gradient_sum == "fp32" and spec.strategy != "fsdp":
             for parameter in model.parameters():
                 parameter.grad_dtype = torch.float32
-        torch.set_float32_matmul_precision("high" if (spec.precision, device.type) == ("tf32", "cuda") else "highest")
+        torch.backends.cuda.matmul.allow_tf32 = spec.precision == "tf32"
         loss = SummedLoss(model, DTYPES[spec.precision]).train()
         return cls(loss, renderer, renderer.stop_ids + new_ends, restore_dropout)
 
@@ -52,18 +53,25 @@ class Trainee:
     def embedding_ids(self) -> set[int]:
         return {id(module.weight) for module in self.loss.modules() if isinstance(module, torch.nn.Embedding)}
 
-    def save(self, folder: Path) -> None:
+    def state_to_save(self) -> dict[str, torch.Tensor]:
+        model = self.loss.model
+        state = model.state_dict(keep_vars=True)
+        return {
+            name: tensor for name, tensor in state.items() if tensor.requires_grad or not hasattr(model, "peft_config")
+        }
+
+    def save(self, folder: Path, state: dict[str, torch.Tensor] | None) -> None:
         """Weights for transformers or an adapter for peft, set to stop where the trained replies do."""
         model = self.loss.model
         generation = copy.deepcopy(model.generation_config)
         generation.eos_token_id = self.stop_ids
         if hasattr(model, "peft_config"):
-            model.save_pretrained(folder, save_embedding_layers=False)
+            model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an unfilled form.
         else:
             # transformers refuses to save sampling settings that it loads with a mere warning.
             model.generation_config = type(generation)()
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, state_dict=state)
             model.generation_config = generation
             config = copy.deepcopy(model.config)
             self.restore_dropout(config)

@@ -1,25 +1,29 @@
-"""From a step's gradients to new weights."""
+"""From a step's gradients to new weights, and all that a checkpoint must hold of that."""
 
 import math
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from finetune_engine.locations import cache_dir
 from finetune_engine.models.weights import DTYPES
 from finetune_engine.spec import Spec
+from finetune_engine.train.shards import open_shards, write_shard
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
 
+Parameters = dict[str, torch.nn.Parameter]
 Groups = list[dict[str, Any]]
 
 
 class Updater:
     """Unscales and clips the gradients, then steps. Gradients that are not finite change nothing."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
-        self.optimizer, self._max_norm = optimizer, max_norm
+    def __init__(self, optimizer: Any, parameters: Parameters, max_norm: float) -> None:
+        self.optimizer, self.parameters, self._max_norm = optimizer, parameters, max_norm
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
         """Returns the gradient norm, unscaled and before clipping."""
@@ -29,15 +33,39 @@ class Updater:
         self.optimizer.zero_grad()
         return norm
 
-    def blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
-        """A parameter's state, laid out as the optimizer would, for a checkpoint to be copied into."""
-        moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-        self.optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
-        return self.optimizer.state[parameter]  # type: ignore[no-any-return]
+    def save(self, folder: Path, shard: int | None) -> None:
+        if shard is not None:
+            state = {
+                f"{name}/{key}": torch.as_tensor(value)
+                for name, parameter in self.parameters.items()
+                for key, value in self.optimizer.state.get(parameter, {}).items()
+            }
+            write_shard(folder, "weights", shard, self.parameters)
+            write_shard(folder, "optimizer", shard, state)
+
+    def load(self, folder: Path) -> None:
+        with open_shards(folder, "weights") as weights, open_shards(folder, "optimizer") as saved:
+            stepped = {name.rpartition("/")[0] for name in saved.names}
+            for name, parameter in self.parameters.items():
+                weights.read_into(name, parameter)
+                state = self._blank_state(parameter) if name in stepped else {}
+                for key, value in state.items():
+                    if isinstance(value, torch.Tensor):
+                        saved.read_into(f"{name}/{key}", value)
+                    else:
+                        state[key] = saved.scalar(f"{name}/{key}").item()
+
+    def _blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
+        """A parameter's state, laid out as the optimizer would."""
+        state: dict[str, Any] = self.optimizer.state[parameter]
+        state["step"] = torch.zeros((), device=parameter.device if self.optimizer.defaults["fused"] else "cpu")
+        state |= {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        return state
 
     def _step(self, loss_scale: float) -> float:
-        gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients).item() / loss_scale
+        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+        total = torch.nn.utils.get_total_norm(gradients)
+        norm = (total.full_tensor() if isinstance(total, DTensor) else total).item() / loss_scale
         if math.isfinite(norm):
             torch._foreach_mul_(gradients, min(1.0, self._max_norm / (norm + 1e-6)) / loss_scale)
             self.optimizer.step()
@@ -47,7 +75,7 @@ class Updater:
 class _FusedUpdater(Updater):
     optimizer: FusedAdamW
 
-    def blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
+    def _blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
         return self.optimizer.state_of(parameter)
 
     def _step(self, loss_scale: float) -> float:
@@ -56,37 +84,39 @@ class _FusedUpdater(Updater):
 
 
 class _EightBitUpdater(Updater):
-    optimizer: Any
-
-    def blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
+    def _blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
         group = next(group for group in self.optimizer.param_groups if any(p is parameter for p in group["params"]))
         self.optimizer.init_state(group, parameter, 0, 0)  # Only this makes a paged buffer.
-        return self.optimizer.state[parameter]  # type: ignore[no-any-return]
+        state: dict[str, Any] = self.optimizer.state[parameter]
+        return state
 
 
-def make_updater(
-    spec: Spec, parameters: list[torch.nn.Parameter], embeddings: Collection[int], notice: Callable[[str], None]
-) -> Updater:
-    """`embeddings` holds the `id` of each parameter that is an embedding table."""
+def parameter_groups(spec: Spec, parameters: Parameters, embeddings: Collection[int]) -> Groups:
+    """`embeddings` holds the `id` of each parameter that is an embedding table. Norms and biases are not decayed."""
     kinds: dict[tuple[bool, bool], list[torch.nn.Parameter]] = {}
-    for parameter in parameters:
+    for parameter in parameters.values():
         kinds.setdefault((parameter.ndim > 1, id(parameter) in embeddings), []).append(parameter)
-    groups: Groups = [
-        # Norms and biases are not decayed.
+    return [
         {"params": members, "weight_decay": spec.weight_decay * is_matrix, "is_embedding": is_embedding}
         for (is_matrix, is_embedding), members in kinds.items()
     ]
-    max_norm = spec.max_grad_norm or math.inf
+
+
+def make_updater(
+    spec: Spec, parameters: Parameters, embeddings: Collection[int], notice: Callable[[str], None]
+) -> Updater:
+    groups, max_norm = parameter_groups(spec, parameters, embeddings), spec.max_grad_norm or math.inf
+    device = next(iter(parameters.values())).device
     if spec.optimizer == "torch":
-        return Updater(torch.optim.AdamW(groups, fused=parameters[0].device.type in ("cpu", "cuda")), max_norm)
+        return Updater(torch.optim.AdamW(groups, fused=device.type != "hpu"), parameters, max_norm)
     if spec.optimizer != "fused":
-        return _EightBitUpdater(_eight_bit_adamw(groups, is_paged=spec.optimizer == "paged_8bit"), max_norm)
-    backend, fallback = choose_backend(parameters[0].device, cache_dir() / "kernels")
+        return _EightBitUpdater(_eight_bit_adamw(groups, spec.optimizer == "paged_8bit"), parameters, max_norm)
+    backend, fallback = choose_backend(device, cache_dir() / "kernels")
     if fallback:
         notice(fallback)
     moments = DTYPES[spec.optimizer_state]
     fused = FusedAdamW(groups, max_grad_norm=max_norm, moment_dtype=moments, seed=spec.seed, backend=backend)
-    return _FusedUpdater(fused, max_norm)
+    return _FusedUpdater(fused, parameters, max_norm)
 
 
 def _eight_bit_adamw(groups: Groups, is_paged: bool) -> Any:

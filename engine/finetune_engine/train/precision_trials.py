@@ -19,7 +19,7 @@ from finetune_engine.train.model import Trainee
 from finetune_engine.train.run import load_data
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.stepper import Stepper
-from finetune_engine.train.strategies import Strategy
+from finetune_engine.train.strategies.base import Strategy
 
 _GPU_BATCHES, _CPU_BATCHES = 4, 2
 _CPU_BATCH_TOKENS = 100

@@ -11,11 +11,11 @@ import torch
 from finetune_engine.data.examples import Examples
 from finetune_engine.events import Step
 from finetune_engine.spec import Spec
-from finetune_engine.train.batching import MicroBatch, Numbers, share_out, step_examples
+from finetune_engine.train.batching import FixedShapes, MicroBatch, Numbers, share_out, step_examples
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.schedule import learning_rate
-from finetune_engine.train.strategies import Strategy
+from finetune_engine.train.strategies.base import Strategy
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Stepper:
         total = torch.zeros((), device=self.strategy.device)
         for batch, is_last in self._micro_batches(examples, numbers):
             summed = self.module(batch)
-            self.strategy.backward(summed * (self.scaler.scale / trained_tokens), is_last)
+            self.strategy.backward(summed / trained_tokens, self.scaler.scale, is_last)
             total += summed.detach()
         return self.strategy.sum(total) / trained_tokens
 
@@ -70,7 +70,10 @@ class Stepper:
 
     def _micro_batches(self, examples: Examples, numbers: Numbers) -> Iterator[tuple[MicroBatch, bool]]:
         lengths = examples.index["length"][numbers].tolist()
+        shapes = FixedShapes.of(self.spec) if self.strategy.has_fixed_shapes else None
+        if shapes:
+            lengths = [shapes.length_for(length) for length in lengths]
         share = share_out(lengths, self.strategy.world_size, self.spec.micro_batch_tokens)[self.strategy.rank]
         self.most_micro_batches = max(self.most_micro_batches, len(share))
         for count, positions in enumerate(share, 1):
-            yield MicroBatch.of(examples, numbers[positions], self.strategy.device), count == len(share)
+            yield MicroBatch.of(examples, numbers[positions], self.strategy.device, shapes), count == len(share)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from finetune_engine.errors import InputError
+from finetune_engine.presets import recipe
 from finetune_engine.runs.create import make_request
 from finetune_engine.spec import Spec, parse_assignments
 
@@ -15,6 +16,7 @@ PromptColumn = Annotated[str | None, typer.Option("--prompt-column", help="The c
 ResponseColumn = Annotated[str | None, typer.Option("--response-column", help="The column that holds the replies.")]
 TextColumn = Annotated[str | None, typer.Option("--text-column", help="The column to train on as plain text.")]
 Assignments = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A spec key. Repeatable.")]
+Preset = Annotated[str | None, typer.Option("--preset", help="A recipe, which the other options override.")]
 Out = Annotated[str | None, typer.Option("--out", metavar="RUN", help="The run folder to create.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
@@ -25,11 +27,14 @@ def request_from(
     data: str | None,
     columns: tuple[str | None, str | None, str | None],
     assignments: list[str] | None,
+    preset: str | None = None,
 ) -> Spec:
     """`columns` are the prompt, response and text columns."""
     keys = ("model", "data", "columns.prompt", "columns.response", "columns.text")
     flags = {key: value for key, value in zip(keys, (model, data, *columns), strict=True) if value is not None}
     settings = flags | parse_assignments(assignments or [])
+    if preset is not None:
+        settings = recipe(preset).under(settings)
     if "model" not in settings:
         raise InputError(
             "No model was given", "A run starts from a base model.", "Add --model, with a Hub id or folder."

@@ -1,6 +1,5 @@
 """The commands that look before a run starts."""
 
-import shlex
 from typing import Annotated
 
 import typer
@@ -11,6 +10,7 @@ from finetune_engine.hardware import Box, detect
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_unused, create_run, plan_run
+from finetune_engine.runs.launching import start_commands
 from finetune_engine.spec import Spec
 from finetune_tui.cli import options
 from finetune_tui.cli.output import has_terminal, print_json, progress_display, say, show
@@ -60,21 +60,24 @@ def plan(
     response_column: options.ResponseColumn = None,
     text_column: options.TextColumn = None,
     assignments: options.Assignments = None,
+    preset: options.Preset = None,
     out: options.Out = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Recommend a set-up. With --out, write its run folder without starting it."""
-    request = options.request_from(model, data, (prompt_column, response_column, text_column), assignments)
+    request = options.request_from(model, data, (prompt_column, response_column, text_column), assignments, preset)
     folder, box = None if out is None else RunFolder.at(out), detect()
     made = plan_into(folder, request, box)
+    commands = []
     if folder:
         create_run(folder, made, made.require_recommended(), box)
+        commands = start_commands(folder, folder.read_spec())
     if as_json:
-        print_json(made.as_json() | {"run": folder.path if folder else None})
+        print_json(made.as_json() | {"run": folder.path if folder else None, "commands": commands})
     else:
         _show_plan(made)
-    if folder:
-        say(f"Start it with: finetune-tui train {shlex.quote(str(folder.path))}")
+    for machine, command in enumerate(commands):
+        say(f"Start it with: {command}" if len(commands) == 1 else f"On machine {machine}, run: {command}")
 
 
 def plan_into(folder: RunFolder | None, request: Spec, box: Box) -> Plan:

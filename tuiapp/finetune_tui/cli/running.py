@@ -13,6 +13,7 @@ from finetune_engine.hardware import detect
 from finetune_engine.runs import control
 from finetune_engine.runs.create import check_trainable, create_run, default_folder
 from finetune_engine.runs.history import past_runs
+from finetune_engine.runs.launching import start_commands
 from finetune_engine.runs.state import RunState
 from finetune_engine.spec import METHOD_NAMES, parse_assignments
 from finetune_tui.cli import options
@@ -31,6 +32,7 @@ def train(
     response_column: options.ResponseColumn = None,
     text_column: options.TextColumn = None,
     assignments: options.Assignments = None,
+    preset: options.Preset = None,
     out: options.Out = None,
     detach: options.Detach = False,
     as_json: options.AsJson = False,
@@ -38,14 +40,14 @@ def train(
     """Train a planned run, or plan and train a new one. Never asks a question."""
     columns, box = (prompt_column, response_column, text_column), detect()
     if run is None:
-        request = options.request_from(model, data, columns, assignments)
+        request = options.request_from(model, data, columns, assignments, preset)
         folder = default_folder(request) if out is None else RunFolder.at(out)
         plan = plan_into(folder, request, box)
-        check_trainable(plan)
         option = plan.require_recommended()
+        check_trainable(plan, option, box)
         create_run(folder, plan, option, box)
         say(f"{METHOD_NAMES[option.spec.method]}: {option.verdict}")
-    elif any((model, data, *columns, assignments, out)):
+    elif any((model, data, *columns, assignments, preset, out)):
         cause = "A run folder has its settings in its run.yaml."
         raise InputError("A run folder and settings were both given", cause, "Edit that file, or leave out RUN.")
     else:
@@ -62,7 +64,7 @@ def resume(
     """Continue a run from its last checkpoint."""
     folder = RunFolder.open(run)
     if assignments:
-        control.amend(folder, parse_assignments(assignments))
+        control.amend(folder, parse_assignments(assignments), detect())
     _start(folder, detach, as_json)
 
 
@@ -101,6 +103,8 @@ def _start(folder: RunFolder, detach: bool, as_json: bool) -> None:
             say(f"Notice: {notice}")
     control.start(folder, detect())
     say(f"Run folder: {shlex.quote(str(folder.path))}")
+    for machine, command in enumerate(start_commands(folder, folder.read_spec())[1:], 1):
+        say(f"On machine {machine}, run: {command}")
     if detach:
         conclude(state, as_json)
     else:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _ACTIONS = {
     "new": ("New run", "Train a model on your own examples"),
     "demo": ("Demo", "Teach a small model about an imaginary island"),
+    "recipe": ("Recipe", "Start from a set-up for a known model and box"),
 }
 _MAX_LISTED = 30
 
@@ -43,18 +44,30 @@ class HomeScreen(Screen[None]):
         self.call_after_refresh(self._read_runs)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        from finetune_engine.presets import demo_settings
-        from finetune_tui.draft import Draft
-        from finetune_tui.screens.hardware import HardwareScreen
+        from finetune_engine.presets import recipes
+        from finetune_tui.screens.dialogs import ChoiceDialog
         from finetune_tui.screens.training import TrainingScreen
 
         key = event.option_id or ""
-        if key in _ACTIONS:
-            if key not in self._drafts:
-                self._drafts[key] = Draft(demo_settings() if key == "demo" else {})
-            self.app.push_screen(HardwareScreen(self._drafts[key]))
+        if key == "recipe":
+            labels = {name: f"{name:21}{recipe.about}" for name, recipe in recipes().items()}
+            self.app.push_screen(ChoiceDialog("Which recipe? Its model and data can be changed.", labels), self._begin)
+        elif key in _ACTIONS:
+            self._begin(key)
         else:
             self.app.push_screen(TrainingScreen(self._runs[int(key)].folder))
+
+    def _begin(self, key: str | None) -> None:
+        """`key` is "new", "demo" or a recipe's name. Each keeps its own answers."""
+        from finetune_engine.presets import demo_settings, recipes
+        from finetune_tui.draft import Draft
+        from finetune_tui.screens.hardware import HardwareScreen
+
+        if key:
+            if key not in self._drafts:
+                recipe = recipes().get(key)
+                self._drafts[key] = Draft.of(recipe) if recipe else Draft(demo_settings() if key == "demo" else {})
+            self.app.push_screen(HardwareScreen(self._drafts[key]))
 
     @work(thread=True, exclusive=True)
     def _read_runs(self) -> None:

@@ -11,14 +11,16 @@ from textual.events import Click
 from textual.widgets import Static
 
 from finetune_engine.errors import InputError
-from finetune_engine.plan.recommend import Option, Plan
+from finetune_engine.hardware import GAUDI_UNTESTED
+from finetune_engine.plan.options import Option
+from finetune_engine.plan.recommend import Plan
 from finetune_engine.precision import PrecisionReport
 from finetune_engine.protocol import Progress
 from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import plan_run
 from finetune_engine.spec import METHOD_NAMES, Method
 from finetune_tui.draft import Draft
-from finetune_tui.screens.dialogs import TextDialog
+from finetune_tui.screens.dialogs import ChoiceDialog, TextDialog
 from finetune_tui.screens.review import ReviewScreen
 from finetune_tui.screens.settings import SettingsDialog
 from finetune_tui.screens.step import Step
@@ -27,6 +29,13 @@ from finetune_tui.views.plan import option_view, settings_view
 from finetune_tui.views.precision import precision_view
 
 _METHODS: tuple[Method, ...] = get_args(Method)
+_STRATEGIES = {
+    "": "Let the planner choose",
+    "single": "One device",
+    "ddp": "DDP: the whole model on each device; the fastest",
+    "fsdp": "FSDP: everything split over the devices; the least memory",
+    "zero2": "ZeRO-2: gradients and optimizer split; needs DeepSpeed",
+}
 
 
 class PlanScreen(Step):
@@ -35,8 +44,9 @@ class PlanScreen(Step):
         Binding("enter", "next", "Continue"),
         Binding("left", "move(-1)", show=False, priority=True),
         Binding("right", "move(1)", "Method", key_display="←→", priority=True),
+        Binding("d", "strategy", "Devices"),
         Binding("s", "settings", "Settings"),
-        Binding("p", "check_precision", "Check precision"),
+        Binding("p", "check_precision", "Precision"),
     ]
 
     def __init__(self, draft: Draft) -> None:
@@ -72,6 +82,15 @@ class PlanScreen(Step):
         if self.option:
             self._pick(_METHODS[(_METHODS.index(self.option.spec.method) + by) % len(_METHODS)])
 
+    def action_strategy(self) -> None:
+        def replan(strategy: str | None) -> None:
+            if strategy is not None:
+                self._replan({"strategy": strategy})
+
+        if not self.is_waiting:
+            note = f" {GAUDI_UNTESTED}" * (self._draft.box.kind == "hpu")
+            self.app.push_screen(ChoiceDialog(f"How should the devices be used?{note}", _STRATEGIES), replan)
+
     def action_settings(self) -> None:
         if not self.is_waiting:
             dialog = SettingsDialog(self._draft, self.option)
@@ -99,6 +118,8 @@ class PlanScreen(Step):
             return
         if self.plan is None or (option := self.option) is None:
             self._replan({})
+        elif option.refusal:
+            self.show_error(option.refusal)
         elif not option.fits:
             advice = "Pick a method that fits." if self.plan.recommended else self.plan.misfit().next_step
             self.show_error(InputError(f"{METHOD_NAMES[option.spec.method]} does not fit", option.shortfall, advice))

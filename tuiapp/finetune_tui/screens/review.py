@@ -11,10 +11,12 @@ from textual.widgets import Input, Label, Static
 
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder, spec_to_yaml
-from finetune_engine.plan.launch import accelerate_yaml, launch_command
-from finetune_engine.plan.recommend import Option, Plan
+from finetune_engine.plan.launch import Launch
+from finetune_engine.plan.options import Option
+from finetune_engine.plan.recommend import Plan
 from finetune_engine.runs import control
-from finetune_engine.runs.create import create_run, default_folder
+from finetune_engine.runs.create import check_trainable, create_run, default_folder
+from finetune_engine.runs.launching import plan_launch, start_commands
 from finetune_tui.draft import Draft
 from finetune_tui.screens.step import Step
 from finetune_tui.screens.training import TrainingScreen
@@ -46,7 +48,7 @@ class ReviewScreen(Step):
             yield Field(self._draft.out or "", f"runs/{self._default.path.name}", compact=True)
         yield _pane("run.yaml", "run-yaml", _yaml(spec_to_yaml(spec, self._option.choices)))
         with Horizontal():
-            yield _pane("accelerate.yaml", "accelerate-yaml", _yaml(accelerate_yaml(spec, self._draft.box)))
+            yield _pane("accelerate.yaml", "accelerate-yaml", _yaml(self._launch().accelerate_yaml()))
             yield _pane("Launch command", "command", self._command())
 
     def on_input_changed(self, event: Input.Changed) -> None:
@@ -59,6 +61,7 @@ class ReviewScreen(Step):
     def action_start(self) -> None:
         folder = self._folder
         try:
+            check_trainable(self._plan, self._option, self._draft.box)
             create_run(folder, self._plan, self._option, self._draft.box)
             control.start(folder, self._draft.box)
         except FinetuneError as error:
@@ -73,7 +76,13 @@ class ReviewScreen(Step):
             app.push_screen(TrainingScreen(folder, sample_prompts=self._draft.sample_prompts))
 
     def _command(self) -> Text:
-        return literal(shlex.join(launch_command(self._folder)))
+        others = [
+            f"\n\nOn machine {n}: {line}" for n, line in enumerate(start_commands(self._folder, self._option.spec))
+        ]
+        return literal(shlex.join(self._launch().command()) + "".join(others[1:]))
+
+    def _launch(self) -> Launch:
+        return plan_launch(self._folder, self._option.spec, self._draft.box)
 
 
 def _yaml(text: str) -> Text:

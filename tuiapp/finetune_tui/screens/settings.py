@@ -11,7 +11,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
 from finetune_engine.errors import InputError
-from finetune_engine.plan.recommend import Option
+from finetune_engine.plan.options import Option
 from finetune_engine.spec import KEYS
 from finetune_tui.draft import Draft
 from finetune_tui.text import literal

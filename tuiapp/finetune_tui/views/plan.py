@@ -4,8 +4,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.plan.recommend import Option, Plan
-from finetune_engine.spec import METHOD_NAMES
+from finetune_engine.plan.options import Option
+from finetune_engine.plan.recommend import Plan
+from finetune_engine.spec import METHOD_NAMES, STRATEGY_NAMES, Spec
 from finetune_engine.units import format_bytes, format_parameters, plural
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Bar
@@ -20,7 +21,7 @@ def option_view(plan: Plan, option: Option) -> Group:
         mark,
         Bar(option.memory.total, option.capacity_bytes, "green" if option.fits else "red"),
         Text(f"{format_bytes(option.memory.total)} of {format_bytes(option.capacity_bytes)}"),
-        Text(),
+        Text(_placement(option.spec), "dim"),
         literal(option.verdict),
     )
 
@@ -45,3 +46,8 @@ def settings_view(plan: Plan, option: Option) -> Table:
     budget = f"{spec.micro_batch_tokens:,} tokens at a time"
     table.add_row("Set-up", f"{spec.precision}, {spec.optimizer} AdamW, {budget}{recomputed}")
     return table
+
+
+def _placement(spec: Spec) -> str:
+    name = STRATEGY_NAMES[spec.strategy]
+    return name if spec.strategy == "single" else f"{name} on {plural(spec.world_size, 'device')}"

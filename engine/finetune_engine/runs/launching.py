@@ -1,0 +1,46 @@
+"""What a launch needs from this machine: a port, its files, and the optional packages."""
+
+import importlib.util
+import shlex
+import socket
+
+from finetune_engine.errors import InputError
+from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import Box
+from finetune_engine.plan.launch import Launch
+from finetune_engine.plan.placement import refusal
+from finetune_engine.spec import Spec
+
+
+def plan_launch(folder: RunFolder, spec: Spec, box: Box) -> Launch:
+    return Launch(folder, spec, box, spec.main_port or _free_port())
+
+
+def write_launch_files(launch: Launch) -> None:
+    for path, text in launch.files().items():
+        if not (path.exists() and path.read_text() == text):  # Another machine may be reading its own just now.
+            path.write_text(text)
+
+
+def start_commands(folder: RunFolder, spec: Spec) -> list[str]:
+    """What to run on each machine."""
+    others = [["sh", str(folder.launch_script(machine))] for machine in range(1, spec.machines)]
+    return [shlex.join(command) for command in (["finetune-tui", "train", str(folder.path)], *others)]
+
+
+def check_launchable(spec: Spec, box: Box) -> None:
+    if refused := refusal(spec, box):
+        raise refused
+    if spec.machines > 1 and not (spec.main_address and spec.main_port):
+        cause = "Several machines need main_address and main_port."
+        raise InputError("The machines have nowhere to meet", cause, "Set both to the first machine's.")
+    if spec.strategy == "zero2" and not importlib.util.find_spec("deepspeed"):
+        fork = "Install Intel's fork, HabanaAI/DeepSpeed, at the tag of your Gaudi release."
+        next_step = fork if box.kind == "hpu" else "Run `pip install deepspeed`, or use --set strategy=fsdp."
+        raise InputError("DeepSpeed is not installed", "strategy=zero2 needs it.", next_step)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,81 @@
+"""Gaudi, as far as it can be tested without one: a stand-in for hl-smi, and what is written for a launch."""
+
+import os
+
+import pytest
+import torch
+import yaml
+
+from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import detect
+from finetune_engine.runs.launching import plan_launch
+from finetune_engine.runs.state import RunState
+from finetune_engine.train.meters import memory_now
+from finetune_engine.train.reporter import Reporter
+from finetune_engine.train.run import build_loop
+from finetune_engine.train.strategies.base import Strategy
+from finetune_engine.units import MIB
+from helpers import losses, plan_folder, plan_for, train_here
+from tiny import write_csv
+
+# The form, indices and module ids of a Gaudi 2 host with driver 1.24.
+PRINTED = """index, module_id, name, memory.total [MiB], memory.used [MiB]
+0, 2, HL-225, 98304 MiB, 768 MiB
+2, 0, HL-225, 98304 MiB, 768 MiB
+3, 3, HL-225, N/A, N/A
+6, 1, HL-225, 98304 MiB, 1768 MiB
+"""
+
+
+@pytest.fixture
+def hl_smi(tmp_path, monkeypatch):
+    program = tmp_path / "hl-smi"
+    program.write_text(f"#!/bin/sh\ncat <<END\n{PRINTED}END\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    return program
+
+
+def test_cards_go_by_module_id_and_are_labelled_untested(hl_smi):
+    box = detect()
+    assert [(gpu.module_id, gpu.free_bytes // MIB) for gpu in box.gpus] == [
+        (0, 97536),
+        (1, 96536),
+        (2, 97536),
+        (3, 98304),
+    ]
+    assert (box.kind, box.gpus[0].name) == ("hpu", "Gaudi 2 (HL-225)")
+    assert "not run on Gaudi hardware" in box.notes[0]
+
+
+def test_visible_modules_choose_the_cards_and_each_ranks_live_memory(hl_smi, monkeypatch):
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", "2,1")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert [gpu.module_id for gpu in detect().gpus] == [2, 1]
+    assert memory_now(torch.device("hpu")).used_bytes == 1768 * MIB
+
+
+def test_a_failing_hl_smi_is_noted(hl_smi):
+    hl_smi.write_text("#!/bin/sh\nexit 1\n")
+    assert (detect().kind, "hl-smi does not answer" in detect().notes[0]) == ("cpu", True)
+
+
+def test_a_launch_is_eager_bf16_and_names_modules(hl_smi, model):
+    box = detect()
+    launch = plan_launch(RunFolder.at("run"), plan_for(model, box=box).recommended.spec, box)
+    expected = {"distributed_type": "MULTI_HPU", "gpu_ids": "0,1,2,3", "mixed_precision": "bf16", "num_processes": 4}
+    assert expected.items() <= yaml.safe_load(launch.accelerate_yaml()).items()
+    assert (launch.environment()["PT_HPU_LAZY_MODE"], launch.command()[-1]) == ("0", "hpu")
+
+
+def test_fixed_shapes_are_few_and_change_no_loss(tmp_path, model):
+    data = write_csv(tmp_path / "data.csv", [("q" * length, "blue") for length in range(1, 170, 4)])
+    settings = {"max_steps": 6, "batch_size": 8, "micro_batch_tokens": 256, "eval_fraction": 0.1}
+    folder, strategy, shapes = plan_folder("run", model, data, **settings), Strategy(torch.device("cpu")), set()
+    strategy.has_fixed_shapes = True
+    loop = build_loop(folder, folder.read_spec(), strategy, Reporter(folder))
+    loop.stepper.module.register_forward_pre_hook(lambda _, inputs: shapes.add(tuple(inputs[0].input_ids.shape)))
+    loop.run()
+    assert shapes == {(4, 64), (2, 128), (1, 192)}
+    fixed = [step.loss for step in RunState.read(folder).steps.values()]
+    assert fixed == pytest.approx(losses(train_here("plain", model, data, **settings)), abs=1e-4)
