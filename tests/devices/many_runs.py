@@ -5,6 +5,7 @@ In each folder, every rank leaves the bytes that it held. A folder named `*-load
 """
 
 import json
+import os
 import re
 import sys
 import threading
@@ -43,6 +44,12 @@ def watch_memory(readings):
         readings.append(own_memory())
         time.sleep(0.002)
 
+
+if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
+    import deepspeed
+
+    # It asks for fp16 in hardware. torch's emulation stands in, so that a T4's path runs here.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 for path in sys.argv[1:]:
     folder, readings = RunFolder.open(path), [own_memory()]

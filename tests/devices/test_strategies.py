@@ -16,7 +16,7 @@ from finetune_engine.runs import control
 from finetune_engine.runs.launching import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.run import train
-from helpers import CPU_BOX, load_result, losses, plan_folder, train_here
+from helpers import CPU_BOX, gpu_box, load_result, losses, plan_folder, train_here
 
 # 17 examples leave one for the third step, and so one rank with nothing to do.
 SETTINGS = {"max_steps": 6, "batch_size": 8, "learning_rate": 1e-3, "max_grad_norm": 0.3, "weight_decay": 0.1}
@@ -82,7 +82,11 @@ class Runs:
         table = EXACT[strategy] | ROUNDED[strategy] | OTHERS.get(strategy, {})
         spread = {"strategy": strategy, "devices": 2, "micro_batch_tokens": 64}
         folders = {
-            name: plan_folder(self._root / f"{strategy}-{name}", **self._arguments(settings | spread))
+            name: plan_folder(
+                self._root / f"{strategy}-{name}",
+                box=gpu_box(count=2) if name == "fp16" else CPU_BOX,
+                **self._arguments(settings | spread),
+            )
             for name, settings in table.items()
         }
         launch = plan_launch(folders["full"], folders["full"].read_spec(), CPU_BOX)

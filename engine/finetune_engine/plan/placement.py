@@ -58,6 +58,7 @@ def refusal(spec: Spec, box: Box) -> InputError | None:
         (fsdp and is_8_bit_base, "FSDP cannot split 8-bit weights.", "quant.bits=4"),
         (fsdp and is_8_bit_adam, "bitsandbytes' optimizers cannot step FSDP's shards.", "optimizer=fused"),
         (zero2 and spec.optimizer != "torch", "DeepSpeed handles its own optimizer.", "optimizer=torch"),
+        (zero2 and not cards and spec.precision == "fp16", "DeepSpeed has no fp16 on most CPUs.", "precision=fp32"),
         (zero2 and is_8_bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
         (
             gaudi and spec.precision in ("fp16", "tf32"),
