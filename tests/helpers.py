@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import torch
 import transformers
 
 from finetune_engine import events
@@ -18,7 +19,9 @@ from finetune_engine.plan.recommend import make_plan
 from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.create import create_run, make_request
 from finetune_engine.runs.state import RunState
-from finetune_engine.train.run import train
+from finetune_engine.train.reporter import Reporter
+from finetune_engine.train.run import build_loop, train
+from finetune_engine.train.strategies.base import Strategy
 from finetune_engine.units import GIB
 
 COMMAND = [sys.executable, "-P", "-m", "finetune_tui"]
@@ -75,6 +78,11 @@ def train_here(path, model, data, box=CPU_BOX, **settings):
     folder = plan_folder(path, model, data, box, **settings)
     train(folder, box.kind)
     return RunState.read(folder)
+
+
+def loop_for(path, model, data, **settings):
+    folder = plan_folder(path, model, data, **settings)
+    return build_loop(folder, folder.read_spec(), Strategy(torch.device("cpu")), Reporter(folder))
 
 
 def stop_after(folder, step, monkeypatch, kind="cpu"):

@@ -24,6 +24,14 @@ ARCHITECTURES = {
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 8},
     "qwen2": _GROUPED | {"tie_word_embeddings": True},
+    "qwen3": _GROUPED | {"head_dim": 16},
+    "gemma2": _GROUPED
+    | {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "phi3": _GROUPED,
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "cohere": _GROUPED,
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "gpt_neox": _SIZES,
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4},
 }

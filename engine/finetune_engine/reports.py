@@ -85,6 +85,8 @@ class DataReport(_Report):
     example_count: int
     tokens: int
     trained_tokens: int
+    shared_fraction: float
+    """Of the tokens in a typical step, those that repeat another example's opening."""
     longest: int
     max_length: int
     histogram: list[LengthBin]

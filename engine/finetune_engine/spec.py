@@ -12,11 +12,13 @@ from finetune_engine.errors import InputError
 Method = Literal["full", "lora", "qlora"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Optimizer = Literal["fused", "torch", "8bit", "paged_8bit"]
+ForwardPath = Literal["packed", "padded", "plain"]
 Storage = Literal["fp32", "bf16"]
 Strategy = Literal["single", "ddp", "fsdp", "zero2"]
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
 STRATEGY_NAMES: dict[Strategy, str] = {"single": "One device", "ddp": "DDP", "fsdp": "FSDP", "zero2": "ZeRO-2"}
+LOGITS_AT_ONCE = {"cpu": 2**23, "card": 2**26}
 MAX_BF16_SUMS = 32
 """Gradients summed in bf16 err by about 0.5% over 16 micro-batches, and by 1.6% over 256."""
 
@@ -99,6 +101,7 @@ class Spec(_Section):
     optimizer: Optimizer = "fused"
     optimizer_state: Storage = "fp32"
     gradient_sum: Storage = "fp32"
+    forward: ForwardPath = "packed"
     micro_batch_tokens: PositiveInt = 2048
     activation_checkpointing: Annotated[bool | NonNegativeInt, BeforeValidator(_digits_as_int)] = False
 
@@ -216,7 +219,7 @@ LEARNING_KEYS = (
 
 RESUME_KEYS = (
     *("strategy", "devices", "machines", "main_address", "main_port", "cpu_offload"),
-    *("micro_batch_tokens", "activation_checkpointing", "gradient_sum"),
+    *("forward", "micro_batch_tokens", "activation_checkpointing", "gradient_sum"),
     *("eval_every_steps", "save_every_steps", "save_every_minutes"),
 )
 """These change time and memory only, so a run may go on with other values."""

@@ -66,11 +66,12 @@ def plain_loop(folder, method):
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("forward", ["packed", "plain"])
 @pytest.mark.parametrize(("architecture", "budget"), [("llama", 1), ("llama", 64), ("llama", 4096), ("gpt2", 100)])
-def test_losses_and_result_equal_a_plain_padded_loop(tmp_path, pairs, method, architecture, budget):
+def test_losses_and_result_equal_a_plain_padded_loop(tmp_path, pairs, method, architecture, budget, forward):
     model = tiny.build_model(tmp_path / "model", architecture)
     reference, history = plain_loop(model, method)
-    state = train_here("run", model, pairs, method=method, micro_batch_tokens=budget, **SETTINGS)
+    state = train_here("run", model, pairs, method=method, micro_batch_tokens=budget, forward=forward, **SETTINGS)
 
     expected_losses, norms, tokens = zip(*history, strict=True)
     assert losses(state) == pytest.approx(expected_losses, abs=1e-4)

@@ -12,19 +12,12 @@ from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.state import RunState
 from finetune_engine.spec import Spec
 from finetune_engine.train.precision_trials import compare_precisions
-from finetune_engine.train.reporter import Reporter
-from finetune_engine.train.run import build_loop, train
-from finetune_engine.train.strategies.base import Strategy
-from helpers import CPU_BOX, cli_json, gpu_box, losses, plan_folder, plan_for, stop_after, train_here
+from finetune_engine.train.run import train
+from helpers import CPU_BOX, cli_json, gpu_box, loop_for, losses, plan_folder, plan_for, stop_after, train_here
 
 FP32, BF16 = torch.float32, torch.bfloat16
 T4, L4 = gpu_box(14.5, (7, 5)), gpu_box(22)
 SETTINGS = {"max_steps": 6, "learning_rate": 1e-3}
-
-
-def loop_for(path, model, data, **settings):
-    folder = plan_folder(path, model, data, **settings)
-    return build_loop(folder, folder.read_spec(), Strategy(torch.device("cpu")), Reporter(folder))
 
 
 @pytest.mark.parametrize(("box", "precision"), [(CPU_BOX, "fp32"), (T4, "fp16"), (L4, "bf16")])

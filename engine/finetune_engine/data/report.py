@@ -8,14 +8,17 @@ import numpy as np
 
 from finetune_engine.data.cache import reply_ends
 from finetune_engine.data.examples import Examples
+from finetune_engine.data.prefixes import shared_tokens
 from finetune_engine.data.prepare import Prepared, row_keys
 from finetune_engine.data.records import Conversation, Message, about_rows
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.scan import Scan
+from finetune_engine.data.shuffle import shuffled
 from finetune_engine.reports import UNTRAINED, DataReport, LengthBin, ShownExample, Span
 from finetune_engine.spec import Spec
 
 _BINS = 10
+_SAMPLED_STEPS = 8
 
 
 def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> DataReport:
@@ -43,11 +46,19 @@ def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> D
         example_count=len(examples),
         tokens=int(examples.index["length"].sum(dtype=np.int64)),
         trained_tokens=int(examples.index["trained"].sum(dtype=np.int64)),
+        shared_fraction=_shared_fraction(examples, spec),
         longest=int(examples.index["length"].max(initial=0)),
         max_length=prepared.max_length,
         histogram=_histogram(examples, prepared.max_length),
         examples=list(_shown(prepared, spec, renderer, show)),
     )
+
+
+def _shared_fraction(examples: Examples, spec: Spec) -> float:
+    drawn = shuffled(np.arange(len(examples)), spec.seed, 0)[: _SAMPLED_STEPS * spec.batch_size]
+    sequences = [examples.tokens(number)[0] for number in drawn]
+    steps = [sequences[at : at + spec.batch_size] for at in range(0, len(drawn), spec.batch_size)]
+    return sum(map(shared_tokens, steps)) / max(1, sum(map(len, sequences)))
 
 
 def _duplicate_rows(examples: Examples) -> np.typing.NDArray[np.int64]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.plan.launch import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.reports import LinearGroup, ModelFacts
-from finetune_engine.spec import Spec
+from finetune_engine.spec import LOGITS_AT_ONCE, Spec
 from finetune_engine.units import GIB
 
 _RUNTIME_BYTES = GIB
@@ -56,8 +56,7 @@ def estimate_memory(spec: Spec, model: ModelFacts, longest: int, kind: DeviceKin
     return MemoryEstimate(
         **state._asdict(),
         activations=tokens * _activation_bytes_per_token(spec, model),
-        # The log-probabilities, their gradient and the logits' gradient, each in fp32.
-        loss=tokens * model.vocab_size * 12,
+        loss=_loss_bytes(spec, model, tokens, kind),
         communication=_communication_bytes(spec, model),
         runtime=_RUNTIME_BYTES,
     )
@@ -70,6 +69,14 @@ def offloaded_bytes(spec: Spec, model: ModelFacts) -> int:
 
 def _width(spec: Spec) -> int:
     return 2 if spec.precision in ("bf16", "fp16") else 4
+
+
+def _loss_bytes(spec: Spec, model: ModelFacts, tokens: int, kind: DeviceKind) -> int:
+    """The log-probabilities, their gradient and the logits' gradient, each in fp32; and the sum of a head's chunks."""
+    if spec.forward == "plain" or kind == "hpu":
+        return 12 * tokens * model.vocab_size
+    head = model.vocab_size * model.hidden_size * (2 if spec.has_bf16_weights else 4) * (spec.method == "full")
+    return 12 * min(tokens * model.vocab_size, LOGITS_AT_ONCE["cpu" if kind == "cpu" else "card"]) + 2 * head
 
 
 def _state(spec: Spec, model: ModelFacts) -> _State:

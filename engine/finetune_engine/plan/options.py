@@ -1,8 +1,10 @@
 """One method at its best settings for a box."""
 
+import bisect
 import copy
 import itertools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from finetune_engine.errors import InputError
@@ -18,8 +20,6 @@ from finetune_engine.units import format_bytes
 _USABLE_SHARE = 0.9
 """The rest is headroom for fragmentation and for the estimate's own error."""
 _GPU_BUDGETS = (8192, 4096, 2048, 1024, 512)
-_CPU_BUDGETS = (512,)
-"""A CPU is busy with few tokens, and smaller micro-batches hold less padding."""
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,31 @@ def best_option(request: Spec, box: Box, model: ModelFacts, data: DataReport | N
     """The most exact settings that fit, and of those the fastest; or, where none do, the smallest."""
     learning, tried = Choices(request), []
     choose_learning(learning, model, data)
-    budgets = _GPU_BUDGETS if box.gpus else _CPU_BUDGETS
-    for frugality, strategy, checkpointing, budget in itertools.product(
-        (0, 1, 2), candidate_strategies(request, box), (False, True), budgets
-    ):
+
+    def attempt(strategy: Strategy, frugality: int, budget: int, layers: int) -> Option:
         choices = copy.deepcopy(learning)
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
-        reason = "Recomputing activations is what makes it fit." if checkpointing else "It fits without."
-        choices.choose("activation_checkpointing", checkpointing, reason)
+        reason = "Recomputing this many layers is what makes it fit." if layers else "It fits without."
+        choices.choose("activation_checkpointing", layers if 0 < layers < model.layers else bool(layers), reason)
         tried.append(_complete(choices, strategy, frugality, box, model, data))
-        if tried[-1].fits:
-            return tried[-1]
+        return tried[-1]
+
+    budgets = _GPU_BUDGETS if box.gpus else _cpu_budgets(data)
+    for frugality, strategy in itertools.product((0, 1, 2), candidate_strategies(request, box)):
+        at = partial(attempt, strategy, frugality)
+        for budget in budgets:
+            if (option := at(budget, 0)).fits:
+                return option
+        fewest = bisect.bisect_left(range(model.layers + 1), True, key=lambda layers: at(budgets[-1], layers).fits)
+        if fewest <= model.layers:  # A larger budget may then come free, where the longest example exceeds it anyway.
+            return next(option for budget in budgets if (option := at(budget, fewest)).fits)
     return min(reversed(tried), key=lambda option: (option.refusal is not None, option.memory.total))
+
+
+def _cpu_budgets(data: DataReport | None) -> tuple[int, ...]:
+    """A CPU is busy with few tokens. More are only worth it to get several examples beside a long shared opening."""
+    shared = data.shared_fraction * data.tokens / data.example_count if data else 0
+    return tuple(budget for budget in (16384, *_GPU_BUDGETS) if budget <= max(512, 4 * shared))
 
 
 def _complete(
@@ -84,6 +97,8 @@ def _complete(
     spec = choices.spec
     if box.kind == "hpu":
         warnings.append(GAUDI_UNTESTED)
+    if spec.lora.dropout and spec.method != "full" and spec.forward == "packed" and data and data.shared_fraction:
+        warnings.append("An opening that examples share is computed once, and so has one dropout mask for them all.")
     if spec.batch_size < spec.world_size and data:
         warnings.append(f"A step's {spec.batch_size} examples leave some of the {spec.world_size} devices idle.")
     if spec.method != "qlora" and any(key.startswith("quant.") for key in spec.set_by_user):

@@ -5,16 +5,18 @@ from functools import lru_cache
 from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from finetune_engine.data.examples import Examples
+from finetune_engine.data.prefixes import in_prefix_order, shared_length
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.reports import UNTRAINED
 from finetune_engine.spec import Spec
 
 Numbers = NDArray[np.intp]
+Shares = list[list[list[int]]]
+"""For each rank, its micro-batches as positions among a step's examples."""
 
+_SHARED_TOKENS_FOR_ONE = 8
+"""A shared token still holds a copy of its keys and values, which is about this share of a token's activations."""
 _SHORTEST_FIXED_LENGTH = 64
 
 
@@ -29,23 +31,50 @@ def _epoch_order(count: int, seed: int, epoch: int) -> Numbers:
     return shuffled(np.arange(count), seed, epoch)
 
 
-def share_out(lengths: list[int], world_size: int, budget: int) -> list[list[list[int]]]:
-    """For each rank, its micro-batches as positions in `lengths`.
+def share_out(lengths: list[int], world_size: int, budget: int) -> Shares:
+    """Padded, a micro-batch stays within `budget`, except that a longer example runs alone."""
+    shares: Shares = []
+    for own in _deal(lengths, world_size):
+        shares.append(share := [])
+        for at in own:
+            if share and (len(share[-1]) + 1) * lengths[share[-1][0]] <= budget:
+                share[-1].append(at)
+            else:
+                share.append([at])
+    return _evened(shares)
 
-    Ranks get about equal token counts, and exactly equal numbers of micro-batches: an empty one fills each gap,
-    because a rank that ran fewer would leave the others waiting. Padded, a micro-batch stays within `budget`, except
-    that a longer example runs alone.
-    """
-    shares: list[list[list[int]]] = [[] for _ in range(world_size)]
+
+def share_out_packed(sequences: list[NDArray[np.int64]], world_size: int, budget: int) -> Shares:
+    """Examples that open alike go side by side, and what they share counts little against the budget."""
+    shares: Shares = []
+    for own in _deal([len(ids) for ids in sequences], world_size):
+        shares.append(share := [])
+        used = 0
+        for at in (own[number] for number in in_prefix_order([sequences[at] for at in own])):
+            shared = shared_length(sequences[share[-1][-1]], sequences[at]) if share else 0
+            cost = len(sequences[at]) - shared + shared // _SHARED_TOKENS_FOR_ONE
+            if share and used + cost <= budget:
+                share[-1].append(at)
+                used += cost
+            else:
+                share.append([at])
+                used = len(sequences[at])
+    return _evened(shares)
+
+
+def _deal(lengths: list[int], world_size: int) -> list[list[int]]:
+    """For each rank, its examples from the longest down, with about equal token counts."""
+    hands: list[list[int]] = [[] for _ in range(world_size)]
     loads = [0] * world_size
     for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
         rank = loads.index(min(loads))
         loads[rank] += lengths[at]
-        share = shares[rank]
-        if share and (len(share[-1]) + 1) * lengths[share[-1][0]] <= budget:
-            share[-1].append(at)
-        else:
-            share.append([at])
+        hands[rank].append(at)
+    return hands
+
+
+def _evened(shares: Shares) -> Shares:
+    """An empty micro-batch fills each gap, because a rank that ran fewer would leave the others waiting."""
     most = max(map(len, shares))
     return [share + [[] for _ in range(most - len(share))] for share in shares]
 
@@ -68,28 +97,3 @@ class FixedShapes:
     def shape_for(self, length: int) -> tuple[int, int]:
         length = self.length_for(length)
         return max(1, min(self.budget // length, self.max_rows)), length
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """Examples padded on the right. `targets` holds, at each position, the next token if that is trained."""
-
-    input_ids: torch.Tensor
-    attention_mask: torch.Tensor
-    targets: torch.Tensor
-    has_fixed_shape: bool
-
-    @classmethod
-    def of(cls, examples: Examples, numbers: Numbers, device: torch.device, shapes: FixedShapes | None = None) -> Self:
-        """With no numbers, a filler that runs the model and weighs nothing."""
-        rows = [examples.tokens(number) for number in numbers]
-        longest = max((len(ids) for ids, _ in rows), default=2)
-        shape = shapes.shape_for(longest) if shapes else (max(1, len(rows)), longest)
-        input_ids, mask, targets = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, UNTRAINED)
-        mask[:, 0] = 1  # Attention over nothing at all is not a number.
-        for row, (ids, labels) in enumerate(rows):
-            input_ids[row, : len(ids)] = ids
-            mask[row, : len(ids)] = 1
-            targets[row, : len(ids) - 1] = labels[1:]
-        on_device = [torch.from_numpy(array).to(device) for array in (input_ids, mask, targets)]
-        return cls(on_device[0], on_device[1], on_device[2], shapes is not None)

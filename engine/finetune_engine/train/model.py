@@ -17,7 +17,8 @@ from finetune_engine.models.files import fetch_weights
 from finetune_engine.models.weights import DTYPES, load_weights, storage_dtype, switch_off_dropout
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
-from finetune_engine.train.loss import SummedLoss
+from finetune_engine.train.forward.lora import fuse_adapters
+from finetune_engine.train.forward.loss import SummedLoss
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ def _with_adapter(model: Any, spec: Spec, new_ends: list[int]) -> Any:
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    if spec.forward != "plain":
+        fuse_adapters(adapted)
     return adapted
 
 

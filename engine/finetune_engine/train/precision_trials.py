@@ -88,6 +88,7 @@ def _try(
     spec: Spec, trainee: Trainee, strategy: Strategy, examples: Examples, batches: list[Numbers], progress: Progress
 ) -> tuple[Trial, _Sample | None]:
     stepper = Stepper(spec, strategy, trainee.loss, LossScaler.for_precision(spec.precision))
+    stepper.choose_path(trainee.loss, examples)
     passes = 2 if strategy.device.type == "cuda" else 1  # A GPU's first pass over a shape is spent choosing kernels.
     while True:
         for _ in range(passes):

@@ -76,6 +76,8 @@ def build_loop(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Repo
         raise FinetuneError("The machines have different data", cause, "Put the data on the shared storage.")
     module, updater = strategy.prepare(spec, trainee, reporter.notice)
     stepper = Stepper(spec, strategy, module, LossScaler.for_precision(spec.precision))
+    if fallback := stepper.choose_path(trainee.loss, data.train):
+        reporter.notice(fallback)
     return Loop(folder, spec, data, trainee, stepper, updater, reporter)
 
 

@@ -11,7 +11,10 @@ import torch
 from finetune_engine.data.examples import Examples
 from finetune_engine.events import Step
 from finetune_engine.spec import Spec
-from finetune_engine.train.batching import FixedShapes, MicroBatch, Numbers, share_out, step_examples
+from finetune_engine.train.batching import FixedShapes, Numbers, share_out, share_out_packed, step_examples
+from finetune_engine.train.forward.check import PROBE_TOKENS, first_fault
+from finetune_engine.train.forward.inputs import FILLER, MicroBatch
+from finetune_engine.train.forward.loss import SummedLoss
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.schedule import learning_rate
@@ -24,7 +27,26 @@ class Stepper:
     strategy: Strategy
     module: torch.nn.Module
     scaler: LossScaler
+    is_packed: bool = False
     most_micro_batches: int = 0
+
+    @torch.no_grad()
+    def choose_path(self, loss: SummedLoss, examples: Examples) -> str | None:
+        """Take the fastest forward path that every rank finds sound. Returns a notice if that is a fallback."""
+        path, faults, notice = "plain" if self.strategy.has_fixed_shapes else self.spec.forward, [], None
+        if path != "plain":
+            tokens = np.concatenate([examples.tokens(n)[0][-PROBE_TOKENS // 2 :] for n in range(min(4, len(examples)))])
+            self.module.eval()
+            self.module(lambda: faults.append(first_fault(loss, self.spec, tokens)))
+            self.module.train()
+            if fault := next(filter(None, self.strategy.gather(faults[0])), None):
+                notice = (
+                    f"This model cannot take forward={path}: {fault[1]}. It runs as forward={fault[0]}, more slowly."
+                )
+                path = fault[0]
+        loss.take(path)
+        self.is_packed = path == "packed"
+        return notice
 
     def train(self, examples: Examples, step: int, updater: Updater) -> Step:
         """The loss is the sum over the step's trained tokens, divided by their count, however they are batched."""
@@ -69,11 +91,25 @@ class Stepper:
         return self.strategy.sum(total).item() / int(examples.index["trained"].sum())
 
     def _micro_batches(self, examples: Examples, numbers: Numbers) -> Iterator[tuple[MicroBatch, bool]]:
-        lengths = examples.index["length"][numbers].tolist()
-        shapes = FixedShapes.of(self.spec) if self.strategy.has_fixed_shapes else None
-        if shapes:
-            lengths = [shapes.length_for(length) for length in lengths]
-        share = share_out(lengths, self.strategy.world_size, self.spec.micro_batch_tokens)[self.strategy.rank]
+        rows, strategy, budget = (
+            [examples.tokens(number) for number in numbers],
+            self.strategy,
+            self.spec.micro_batch_tokens,
+        )
+        shapes = FixedShapes.of(self.spec) if strategy.has_fixed_shapes else None
+        if self.is_packed:
+            shares = share_out_packed([ids for ids, _ in rows], strategy.world_size, budget)
+        else:
+            lengths = [shapes.length_for(len(ids)) if shapes else len(ids) for ids, _ in rows]
+            shares = share_out(lengths, strategy.world_size, budget)
+        share = shares[strategy.rank]
         self.most_micro_batches = max(self.most_micro_batches, len(share))
         for count, positions in enumerate(share, 1):
-            yield MicroBatch.of(examples, numbers[positions], self.strategy.device, shapes), count == len(share)
+            own = [rows[at] for at in positions] or [FILLER]
+            if self.is_packed:
+                batch = MicroBatch.packed(own, strategy.device)
+            else:
+                batch = MicroBatch.padded(
+                    own, strategy.device, shapes.shape_for(max(len(i) for i, _ in own)) if shapes else None
+                )
+            yield batch, count == len(share)

@@ -23,6 +23,8 @@ def summary_view(report: DataReport) -> Table:
     share = report.trained_tokens / max(1, report.tokens)
     amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}, {share:.0%} trained"
     table.add_row("Tokens", f"{amounts}, longest {report.longest:,}")
+    if report.shared_fraction >= 0.01:
+        table.add_row("Shared", f"{report.shared_fraction:.0%} of the tokens repeat an opening, which is computed once")
     return table
 
 
