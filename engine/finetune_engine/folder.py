@@ -14,6 +14,7 @@ import yaml
 
 from finetune_engine.errors import InputError, summarise
 from finetune_engine.events import Event, append_event
+from finetune_engine.locations import expand_home
 from finetune_engine.spec import Spec, flatten
 
 FORMAT_VERSION = 1
@@ -38,7 +39,7 @@ class RunFolder:
 
     @classmethod
     def at(cls, path: str | Path) -> Self:
-        return cls(Path(path).expanduser().resolve())
+        return cls(expand_home(path).resolve())
 
     @classmethod
     def open(cls, path: str | Path) -> Self:

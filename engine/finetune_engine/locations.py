@@ -15,3 +15,8 @@ def cache_dir() -> Path:
 def state_dir() -> Path:
     home = os.environ.get("FINETUNE_HOME")
     return Path(home, "state") if home else platformdirs.user_state_path("finetune-tui")
+
+
+def expand_home(path: str | Path) -> Path:
+    """Unlike pathlib's, this leaves "~name" alone where there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -22,6 +22,8 @@ class LinearGroup(_Report):
     inputs: int
     outputs: int
     count: int
+    can_be_quantised: bool
+    """bitsandbytes is not given subclasses of a linear layer, such as Falcon's."""
 
 
 class ModelFacts(_Report):

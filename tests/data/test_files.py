@@ -135,6 +135,14 @@ def test_a_space_after_each_delimiter_is_not_part_of_the_cell(tmp_path, model):
     assert pairs_in(inspect(model, tmp_path / "data.csv")) == [("a", "b, c"), ("d", "two,\nlines, here"), ("e", "007")]
 
 
+def test_a_familiar_word_among_the_data_is_not_a_header_and_a_guessed_header_is_noted(tmp_path, model):
+    data = tiny.write_csv(tmp_path / "words.csv", [("cat", "chat"), ("dog", "chien")], header=("english", "french"))
+    report = inspect(model, data, columns__prompt="english")
+    assert pairs_in(report) == [("cat", "chat"), ("dog", "chien")]
+    assert "columns.header=false" in report.warnings[0]
+    assert inspect(model, data, columns__header=False).rows_used == 3
+
+
 def test_a_sheets_numbers_are_read_as_they_are_shown(tmp_path, model):
     book = openpyxl.Workbook()
     book.active.append(("question", "answer"))
@@ -145,8 +153,9 @@ def test_a_sheets_numbers_are_read_as_they_are_shown(tmp_path, model):
     assert [answer for _, answer in pairs_in(inspect(model, tmp_path / "book.xlsx"))] == ["007", "15%", "3", "0.3"]
 
 
-def test_a_folder_with_splits_gives_its_training_files_and_names_the_others(tmp_path, model):
-    tiny.write_csv(tmp_path / "train.csv", tiny.PAIRS[:3])
+@pytest.mark.parametrize("name", ["train.csv", "training.csv", "data.csv"])
+def test_a_folder_with_splits_gives_its_training_files_and_names_the_others(tmp_path, model, name):
+    tiny.write_csv(tmp_path / name, tiny.PAIRS[:3])
     tiny.write_csv(tmp_path / "test.csv", tiny.PAIRS[3:5])
     (tmp_path / "README.md").write_text("About the data.")
     report = inspect(model, tmp_path)

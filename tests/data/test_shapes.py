@@ -14,6 +14,7 @@ def says(role, content, **more):
 
 
 Q, A = says("user", "Q"), says("assistant", "A")
+EARLIER = says("assistant", "E")
 HUMAN, GPT = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}
 
 
@@ -34,6 +35,15 @@ def read(tmp_path, model):
         ({"instruction": "Q", "context": "C", "response": "A", "category": "x"}, "dolly", [says("user", "Q\n\nC"), A]),
         ({"prompt": "Q", "completion": "A"}, "prompt_completion", [Q, A]),
         ({"prompt": [Q], "completion": [A]}, "prompt_completion", [Q, A]),
+        ({"messages": [Q], "response": "A"}, "messages", [Q, A]),
+        ({"context": [Q], "response": "A"}, "messages", [Q, A]),
+        ({"messages": [Q, A], "problem": "P", "solution": "S"}, "messages", [Q, A]),
+        (
+            {"prompt": "Q", "response": "A", "history": [Q, EARLIER]},
+            "prompt_completion",
+            [Q, EARLIER | {"weight": 0}, Q, A],
+        ),
+        ({"question": "Q", "answers": {"text": ["A"], "answer_start": [7]}}, "question_answer", [Q, A]),
         ({"input": "Q", "output": "A"}, "prompt_completion", [Q, A]),
         ({"Question ": "Q", "ANSWER": "A"}, "question_answer", [Q, A]),
         ({"text": "Q", "label": "A"}, "text_label", [Q, A]),
@@ -108,6 +118,14 @@ def test_the_system_prompt_applies_unless_a_row_has_its_own(read):
     report = read({"messages": [Q, A]}, {"messages": [says("system", "own"), Q, A]}, system_prompt="given")
     assert [example.messages[0]["content"] for example in report.examples] == ["given", "own"]
     assert "own system message" in report.warnings[0]
+
+
+def test_what_the_model_does_not_see_is_named(read):
+    row = {"id": 1, "question": "Q", "choices": ["x", "y"], "answer": ["x"]}
+    warnings = " ".join(read(*[row] * 250, row | {"system": "S"}).warnings)
+    assert "does not see 'choices'." in warnings
+    assert "'system' is not used, since none of the first 200 rows has it (1 row: 251)" in warnings
+    assert "trained as JSON (251 rows" in warnings
 
 
 def test_duplicates_are_counted_and_kept(read):

@@ -1,7 +1,7 @@
 """Trains several run folders in one `accelerate launch`, since a launch takes longer than a tiny run.
 
 In each folder, every rank leaves the bytes that it held. A folder named `*-load` is only loaded, and one named
-`*-stopped` is stopped after step 3; `*-halves` is then resumed.
+`*-stopped` is stopped after step 3; `*-halves` is then resumed. In `*-gradients`, ranks leave one step's.
 """
 
 import json
@@ -15,8 +15,10 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
+import gradients
 from finetune_engine import events
 from finetune_engine.folder import RunFolder
+from finetune_engine.spec import LOGITS_AT_ONCE
 from finetune_engine.train import ranks
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.run import build_loop, run_to_end
@@ -51,6 +53,8 @@ if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
     # It asks for fp16 in hardware. torch's emulation stands in, so that a T4's path runs here.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
+LOGITS_AT_ONCE["cpu"] = 3000  # So that the head runs in chunks.
+
 for path in sys.argv[1:]:
     folder, readings = RunFolder.open(path), [own_memory()]
     spec = folder.read_spec()
@@ -65,7 +69,9 @@ for path in sys.argv[1:]:
     if path.endswith("-load"):
         threading.Thread(target=watch_memory, args=(readings,), daemon=True).start()
     loop = build_loop(folder, spec, strategy, Reporter(folder, is_silent=strategy.rank > 0))
-    if not path.endswith("-load"):
+    if path.endswith("-gradients"):
+        torch.save((loop.trainee.loss.path, gradients.of_engine(loop)), Path(path, f"rank-{strategy.rank}.pt"))
+    elif not path.endswith("-load"):
         loop.reporter.emit(events.End(status=loop.run()))
     figures = {
         "weights": held(loop.trainee.loss.parameters()),

@@ -10,13 +10,14 @@ import pytest
 import safetensors.torch
 import torch
 
+import gradients
 import tiny
 from finetune_engine.errors import InputError
 from finetune_engine.runs import control
 from finetune_engine.runs.launching import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.run import train
-from helpers import CPU_BOX, gpu_box, load_result, losses, plan_folder, train_here
+from helpers import CPU_BOX, gpu_box, inspect, load_result, losses, plan_folder, train_here
 
 # 17 examples leave one for the third step, and so one rank with nothing to do.
 SETTINGS = {"max_steps": 6, "batch_size": 8, "learning_rate": 1e-3, "max_grad_norm": 0.3, "weight_decay": 0.1}
@@ -33,6 +34,7 @@ EXACT = {
         "gpt2-qlora": {"model": "gpt2", "method": "qlora"},
         "neox-qlora": {"model": "gpt_neox", "method": "qlora", "activation_checkpointing": 1},
         "new-end-token": {"model": "base", "method": "lora"},
+        "stored-in-bf16": {"model": "bf16", "method": "lora"},
         "offload": FULL | {"cpu_offload": True},
     },
     "zero2": METHODS | {"lora-halves": METHODS["lora"], "full-halves": FULL},
@@ -49,6 +51,10 @@ ROUNDED = {
     "zero2": {"bf16": BF16, "fp16": {"method": "lora", "precision": "fp16"}},
 }
 OTHERS = {"fsdp": {"full-stopped": FULL, "large-load": FULL | {"model": "large"}}, "zero2": {"full-stopped": FULL}}
+OTHERS["fsdp"] |= {
+    f"{name}-gradients": FULL | {"model": name, **gradients.SETTINGS}
+    for name in [*gradients.ARCHITECTURES, "lfm2", "bloom"]
+}
 
 
 def cases(table):
@@ -64,11 +70,14 @@ class Runs:
         self._root = root
         self._data = tiny.write_csv(root / "train.csv", tiny.PAIRS[:17])
         self._held_out = str(tiny.write_csv(root / "held-out.csv", tiny.PAIRS[17:]))
+        self.rows = gradients.write_rows(root / "rows.jsonl")
         self.model, self.together = cache(self._model), cache(self._together)
 
     def _model(self, name):
         if name == "base":
             return tiny.build_model(self._root / name, "qwen2", tiny.build_tokenizer(eos="</s>"))
+        if name == "bf16":
+            return tiny.build_model(self._root / name, dtype=torch.bfloat16)
         if name == "large":
             sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 20}
             return tiny.build_model(self._root / name, dtype=torch.bfloat16, **sizes)
@@ -81,11 +90,15 @@ class Runs:
     def _together(self, strategy):
         table = EXACT[strategy] | ROUNDED[strategy] | OTHERS.get(strategy, {})
         spread = {"strategy": strategy, "devices": 2, "micro_batch_tokens": 64}
+        table = {
+            name: spread | settings | ({"data": self.rows} if name.endswith("-gradients") else {})
+            for name, settings in table.items()
+        }
         folders = {
             name: plan_folder(
                 self._root / f"{strategy}-{name}",
                 box=gpu_box(count=2) if name == "fp16" else CPU_BOX,
-                **self._arguments(settings | spread),
+                **self._arguments(settings),
             )
             for name, settings in table.items()
         }
@@ -93,7 +106,11 @@ class Runs:
         launcher = launch.command()[: launch.command().index("finetune_engine.train") - 1]
         command = [*launcher, Path(__file__).with_name("many_runs.py"), *(folder.path for folder in folders.values())]
         done = subprocess.run(
-            command, env=os.environ | launch.environment(), capture_output=True, text=True, check=False
+            command,
+            env=os.environ | launch.environment() | {"PYTHONPATH": str(Path(tiny.__file__).parent)},
+            capture_output=True,
+            text=True,
+            check=False,
         )
         return folders, done
 
@@ -119,7 +136,7 @@ def norms(state):
 
 
 def logits(folder):
-    return load_result(folder)(torch.arange(5, 25)[None]).logits
+    return load_result(folder).float()(torch.arange(5, 25)[None]).logits
 
 
 @pytest.mark.parametrize(("strategy", "name"), cases(EXACT))
@@ -151,6 +168,14 @@ def test_under_fsdp_each_rank_holds_half_of_the_weights_and_moments(runs, name, 
         assert (rank["weights"], rank["optimizer"]) == pytest.approx(
             (count * weight / 2, count * moments / 2), rel=0.01
         )
+
+
+@pytest.mark.parametrize("architecture", [*gradients.ARCHITECTURES, "lfm2", "bloom"])
+def test_under_fsdp_every_gradient_matches_the_plain_padded_forward(runs, architecture):
+    path, got = torch.load(runs.folder("fsdp", f"{architecture}-gradients").path / "rank-0.pt")
+    assert path == ("packed" if architecture in gradients.ARCHITECTURES else "padded")
+    model = runs.model(architecture)
+    gradients.assert_same(got, gradients.of_transformers(model, inspect(model, runs.rows).examples))
 
 
 def test_under_fsdp_the_4_bit_weights_are_split_too(runs):

@@ -100,6 +100,7 @@ def test_hardware_has_json_and_text():
     ("change", "said"),
     [
         (["--data", "missing.csv"], "no file or folder missing.csv"),
+        (["--data", "~nobody-at-all/data.csv"], "Data not found"),
         (["--model", "./no-such-model"], "Model not found"),
         (["--model", "not a model"], "Model not found"),
         (["--set", "max_step=3"], "Did you mean 'max_steps'"),

@@ -3,7 +3,7 @@ import transformers
 
 import tiny
 from finetune_engine.errors import InputError
-from helpers import gpu_box, plan_for
+from helpers import gpu_box, plan_for, train_here
 
 
 @pytest.fixture(scope="module")
@@ -57,3 +57,16 @@ def test_an_encoder_is_refused(tmp_path):
 def test_data_with_no_tokenizer_to_read_it_is_refused(seven_b, tmp_path):
     with pytest.raises(InputError, match="tokenizer"):
         plan_for(seven_b, tiny.write_csv(tmp_path / "data.csv", tiny.PAIRS))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])
+def test_an_adapter_has_the_planned_size(tmp_path, pairs, architecture):
+    model = tiny.build_model(tmp_path / "model", architecture)
+    planned = plan_for(model, pairs, method="lora").recommended.memory.gradients
+    assert 4 * train_here("run", model, pairs, method="lora", max_steps=1).start.trainable_parameters == planned
+
+
+def test_qlora_is_refused_where_it_would_quantise_nothing(tmp_path):
+    transformers.FalconConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="can quantise none"):
+        plan_for(tmp_path, method="qlora")

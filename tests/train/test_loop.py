@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import peft
 import pytest
@@ -9,6 +10,9 @@ import torch
 import transformers
 
 import tiny
+from finetune_engine.folder import RunFolder
+from finetune_engine.infer.chat import Chat
+from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.batching import step_examples
 from finetune_engine.train.run import train
@@ -45,8 +49,10 @@ def plain_loop(folder, method):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     if method == "lora":
-        torch.manual_seed(0)
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+        torch.manual_seed(0)
+        for parameter in (parameter for name, parameter in model.named_parameters() if "lora_A" in name):
+            torch.nn.init.kaiming_uniform_(parameter, 5**0.5)
     model.eval()  # No dropout.
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [{"params": [p for p in trained if p.ndim > 1], "weight_decay": 0.1}]
@@ -154,3 +160,11 @@ def test_the_base_models_dropout_is_off_in_training_and_back_in_the_result(tmp_p
     model = tiny.build_model(tmp_path / "model", "gpt2", resid_pdrop=0.3)
     folder = train_here("run", model, pairs, method="full", max_steps=1).folder
     assert json.loads((folder.model_dir / "config.json").read_text())["resid_pdrop"] == 0.3
+
+
+def test_chat_is_greedy_whatever_the_base_models_own_settings(tmp_path, finished_run):
+    folder = RunFolder(shutil.copytree(finished_run.path, tmp_path / "copy"))
+    (folder.model_dir / "generation_config.json").write_text('{"repetition_penalty": 9.0}')
+    pieces, asked = [], [{"role": "user", "content": "What colour is snow?"}]
+    Chat.load(folder, False, ignore_progress).reply(asked, pieces.append, threading.Event())
+    assert "".join(pieces) == "white"

@@ -1,5 +1,7 @@
 """16-bit training, the optimizers, and `doctor precision`."""
 
+import math
+
 import pytest
 import safetensors.torch
 import torch
@@ -125,6 +127,14 @@ def test_an_fp16_overflow_lowers_the_scale_and_loses_no_step(model, pairs):
     loop.run()
     assert loop.stepper.scaler.scale < 2**24
     assert [step.loss for step in RunState.read(loop.folder).steps.values()] == pytest.approx(losses(usual), abs=1e-2)
+
+
+def test_a_step_that_no_scale_can_save_leaves_the_scale_as_it_was(model, pairs):
+    loop = loop_for("run", model, pairs, precision="fp16", **SETTINGS)
+    scale = loop.stepper.scaler.scale
+    next(iter(loop.updater.parameters.values())).register_hook(lambda gradient: gradient * torch.nan)
+    assert not math.isfinite(loop.stepper.train(loop.data.train, 1, loop.updater).grad_norm)
+    assert loop.stepper.scaler.scale == scale
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ RESPONSE = frozenset(
 )
 TEXT = frozenset({"text", "content", "document", "body", "sentence", "review", "article", "source", "utterance"})
 LABEL = frozenset({"label", "labeltext", "labelname", "category", "class", "intent", "sentiment"})
+HISTORY = frozenset({"history", "chathistory"})
 SYSTEM = frozenset({"system", "systemprompt", "systemmessage"})
 TOOLS = frozenset({"tools", "functions"})
 PREFERENCE = frozenset({"chosen", "rejected"})

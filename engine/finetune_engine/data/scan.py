@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from finetune_engine.data.names import is_known, normalise
 from finetune_engine.data.records import BadRow, Conversation, Document, Row, RowError, Table
 from finetune_engine.data.shapes import Shape, recognise
 from finetune_engine.data.sources import Source
@@ -41,18 +42,25 @@ class Scan:
         if not sample:
             self.notes.add(f"{table.name} holds no rows.")
             return
-        shape = Shape("text", {})
+        shape, columns = Shape("text", {}), list[str]()
         if not isinstance(sample[0], Document):
             sample += itertools.islice(table.rows, _SAMPLE_ROWS)
-            shape = self._recognise(table, sample)
+            shape, columns = self._recognise(table, sample)
         self._adopt(shape, table)
+        seen = set(map(normalise, columns))
         for row in itertools.chain(sample, table.rows):
+            if isinstance(row, Row) and (
+                late := next((key for key in row.cells if normalise(key) not in seen and is_known(key)), None)
+            ):
+                self.notes.count(
+                    f"'{late[:40]}' is not used, since none of the first {_SAMPLE_ROWS} rows has it", row.number
+                )
             try:
                 yield shape.convert(row, self._spec.system_prompt, self.notes) if isinstance(row, Row) else row
             except RowError as error:
                 yield BadRow(row.number, str(error))
 
-    def _recognise(self, table: Table, sample: list[Row | BadRow | Document]) -> Shape:
+    def _recognise(self, table: Table, sample: list[Row | BadRow | Document]) -> tuple[Shape, list[str]]:
         rows = [row for row in sample if isinstance(row, Row)]
         if not rows:
             assert isinstance(sample[0], BadRow)
@@ -60,7 +68,7 @@ class Scan:
             raise InputError(f"No readable rows in {table.name}", cause, "Check that its name matches its format.")
         shape, columns = recognise(rows, self._spec.columns, table.headerless, self.notes)
         self.columns = self.columns or columns
-        return shape
+        return shape, columns
 
     def _adopt(self, shape: Shape, table: Table) -> None:
         if self.shape is None:

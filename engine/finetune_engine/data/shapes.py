@@ -33,7 +33,7 @@ class Shape:
             return Document(row.number, as_text(cells["text"]))
         messages = as_messages(cells["messages"]) if "messages" in cells else _prompt(cells)
         if "response" in cells:
-            messages = _with_response(messages, cells["response"])
+            messages = _with_response(messages, _reply_in(cells["response"], row.number, notes))
         if not is_blank(cells.get("system")) and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": as_text(cells["system"])}, *messages]
         return conversation(row.number, messages, as_tools(cells.get("tools")), system_prompt, notes)
@@ -42,9 +42,19 @@ class Shape:
 def _prompt(cells: dict[str, Any]) -> list[Message]:
     if holds_messages(cells.get("prompt")):
         return as_messages(cells["prompt"])
+    if holds_messages(cells.get("context")):
+        cells = cells | {"history": cells["context"], "context": None}
     parts = [as_text(cells[role]) for role in ("prompt", "context") if not is_blank(cells.get(role))]
     history = [] if is_blank(cells.get("history")) else as_messages(cells["history"])
     return [*history, *([{"role": "user", "content": "\n\n".join(parts)}] if parts else [])]
+
+
+def _reply_in(cell: Any, row: int, notes: Notes) -> Any:
+    if isinstance(cell, dict) and cell.keys() == {"text", "answer_start"} and isinstance(cell["text"], list):  # SQuAD.
+        return next(iter(cell["text"]), "")
+    if isinstance(cell, dict | list) and not holds_messages([cell] if isinstance(cell, dict) else cell):
+        notes.count("A reply that is a list or an object is trained as JSON", row)
+    return cell
 
 
 def _with_response(prompt: list[Message], cell: Any) -> list[Message]:
@@ -109,9 +119,20 @@ def recognise(sample: list[Row], asked: Columns, headerless: bool, notes: Notes)
         return shape, columns.all
     extras = {"system": columns.named(names.SYSTEM), "tools": columns.named(names.TOOLS)}
     if "prompt" in shape.roles:
-        extras["history"] = [c for c in columns.named(frozenset({"history"})) if _is_list(columns.first_values[c])]
+        extras["history"] = [
+            c for c in columns.named(names.HISTORY | names.CONVERSATION) if _is_list(columns.first_values[c])
+        ]
     found = {role: found[0] for role, found in extras.items() if found and found[0] not in shape.roles.values()}
-    return Shape(shape.format, shape.roles | found), columns.all
+    shape = Shape(shape.format, shape.roles | found)
+    unused = [c for c in columns.all if c not in shape.roles.values() and not is_blank(columns.first_values[c])]
+    if unused := [column for column in unused if not names.is_among(column, names.METADATA | names.PREFERENCE)]:
+        hint = (
+            ""
+            if "context" in shape.roles or "prompt" not in shape.roles
+            else " columns.context adds one to the prompt."
+        )
+        notes.add(f"The model does not see {_listed(unused)}.{hint}")
+    return shape, columns.all
 
 
 def _is_list(value: Any) -> bool:
@@ -140,12 +161,24 @@ def _preferences(columns: _Candidates, notes: Notes) -> Shape | None:
 
 
 def _conversations(columns: _Candidates) -> Shape | None:
-    found = _conversation_columns(columns)
-    if len(found) != 1 or (names.is_among(found[0], names.PROMPT) and columns.named(names.RESPONSE)):
+    found, responses = _conversation_columns(columns), columns.named(names.RESPONSE)
+    if len(found) != 1:
         return None
     first = parse(columns.first_values[found[0]])
+    # Beside a response column, a conversation is only what came before, unless it is named as the whole and is.
+    if responses and not (names.is_among(found[0], names.CONVERSATION) and _ends_in_a_reply(first)):
+        if columns.named(names.PROMPT) or len(responses) > 1:
+            return None
+        return Shape("messages", {"messages": found[0], "response": responses[0]})
     is_sharegpt = bool(first) and isinstance(first[0], dict) and first[0].get("from") is not None
     return Shape("sharegpt" if is_sharegpt else "messages", {"messages": found[0]})
+
+
+def _ends_in_a_reply(value: Any) -> bool:
+    try:
+        return [message["role"] for message in as_messages(value)][-1:] == ["assistant"]
+    except RowError:
+        return False
 
 
 def _plain_text(columns: _Candidates) -> Shape | None:
@@ -179,6 +212,9 @@ def _pairs(columns: _Candidates, asked: Columns) -> Shape:
         ],
         without=responses,
     )
+    if len(columns.all) == 2 and (named := asked.prompt or asked.response):
+        other = [column for column in columns.all if column != columns.find(named)]
+        prompts, responses = prompts or other, responses or other
     # A name that merely mentions an answer ("wrong answer", "answer id") is trusted only when it is all there is.
     guessed = not asked.response and responses == loose and not columns.named(names.RESPONSE) and len(columns.all) > 2
     if len(prompts) != 1 or len(responses) != 1 or guessed:

@@ -85,6 +85,8 @@ def _load_model(spec: Spec, folder: RunFolder, base: bool, progress: Progress) -
     is_whole = spec.method == "full" and not base
     files = ModelFiles(folder.model_dir, None) if is_whole else fetch_weights(spec, progress)
     model = load_weights(spec, str(files.path), load_config(spec, files), dtype, device, progress)
+    # The base's own settings may hold a repetition penalty, which would count against the end token.
+    model.generation_config = transformers.GenerationConfig()
     if not (is_whole or base):
         import peft
 

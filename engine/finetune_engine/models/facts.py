@@ -74,12 +74,19 @@ def _empty_model(spec: Spec, config: Any) -> Any:
         raise InputError("Not a causal language model", summarise(error), choose_another) from None
 
 
-def _linears(model: Any) -> list[LinearGroup]:
-    """The layers that LoRA can adapt and bitsandbytes can quantise: all but the output head."""
-    shapes: Counter[tuple[str, int, int]] = Counter()
+def linear_layers(model: Any) -> dict[str, Any]:
+    """What `all-linear` means, by path: neither the output head nor a mixture's fused experts."""
     head = model.get_output_embeddings()
-    for path, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head:
-            outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-            shapes[".".join(part for part in path.split(".")[-2:] if not part.isdigit()), inputs, outputs] += 1
-    return [LinearGroup(name=name, inputs=i, outputs=o, count=count) for (name, i, o), count in shapes.items()]
+    return {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
+
+
+def _linears(model: Any) -> list[LinearGroup]:
+    shapes: Counter[tuple[str, int, int, bool]] = Counter()
+    for path, module in linear_layers(model).items():
+        outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+        name = ".".join(part for part in path.split(".")[-2:] if not part.isdigit())
+        shapes[name, inputs, outputs, type(module) in (torch.nn.Linear, Conv1D)] += 1
+    return [
+        LinearGroup(name=name, inputs=inputs, outputs=outputs, count=count, can_be_quantised=is_plain)
+        for (name, inputs, outputs, is_plain), count in shapes.items()
+    ]

@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from tqdm import tqdm
 
 from finetune_engine.errors import InputError, summarise
+from finetune_engine.locations import expand_home
 from finetune_engine.protocol import Progress
 from finetune_engine.reports import no_weights
 from finetune_engine.spec import Spec
@@ -28,7 +29,7 @@ class ModelFiles:
 
 def fetch_config(spec: Spec) -> ModelFiles:
     """Locate config.json, and with it the commit that every later download is pinned to."""
-    folder = Path(spec.model).expanduser()
+    folder = expand_home(spec.model)
     if folder.exists() or spec.model.startswith(("/", ".", "~")):
         if not (folder / "config.json").is_file():
             raise _not_a_model_folder(folder)

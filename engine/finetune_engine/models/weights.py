@@ -42,6 +42,8 @@ def load_weights(
     share and which the kernel can drop, until `materialise` takes them.
     """
     progress("Loading the model", None)
+    if device is None:
+        config.dtype = None  # So that "auto" means the files' dtype, which a config may misstate.
     with _loading_progress(progress):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             source,

@@ -105,7 +105,7 @@ def _frozen_bytes(spec: Spec, model: ModelFacts) -> tuple[int, int]:
     """Of the frozen weights, and of their quantisation scales, which FSDP does not split."""
     if spec.method != "qlora":
         return 0 if spec.method == "full" else model.parameters * _width(spec), 0
-    quantised = sum(group.inputs * group.outputs * group.count for group in model.linears)
+    quantised = sum(group.inputs * group.outputs * group.count for group in model.linears if group.can_be_quantised)
     scales = 0 if spec.quant.bits == 8 else quantised * (1 if spec.quant.double else 4) // _QUANT_BLOCK
     return quantised * spec.quant.bits // 8 + (model.parameters - quantised) * _width(spec), scales
 

@@ -106,6 +106,9 @@ def _complete(
     longest = data.longest if data else spec.max_length
     assert longest is not None
     memory, refused = estimate_memory(spec, model, longest, box.kind), refusal(spec, box)
+    if spec.method == "qlora" and not any(group.can_be_quantised for group in model.linears):
+        cause = f"bitsandbytes can quantise none of {model.architecture}'s layers."
+        refused = InputError("No QLoRA for this model", cause, "Use --set method=lora.")
     if (in_ram := offloaded_bytes(spec, model) * spec.devices) > box.host.ram_free_bytes * _USABLE_SHARE:
         cause = f"Offloading needs {format_bytes(in_ram)} of RAM, and {format_bytes(box.host.ram_free_bytes)} is free."
         refused = refused or InputError("Too little RAM", cause, "Use --set cpu_offload=false, or an adapter.")

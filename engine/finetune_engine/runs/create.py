@@ -10,6 +10,7 @@ from finetune_engine.errors import InputError, summarise
 from finetune_engine.events import Notice
 from finetune_engine.folder import RunFolder, spec_to_yaml
 from finetune_engine.hardware import Box
+from finetune_engine.locations import expand_home
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
 from finetune_engine.protocol import Progress
@@ -22,7 +23,7 @@ from finetune_engine.spec import Spec
 
 def make_request(settings: Mapping[str, Any]) -> Spec:
     """Check the user's settings, and make their paths absolute so that the run works from any folder."""
-    paths = {key: Path(settings[key]).expanduser() for key in ("model", "data", "eval_data") if settings.get(key)}
+    paths = {key: expand_home(settings[key]) for key in ("model", "data", "eval_data") if settings.get(key)}
     return Spec.request({**settings, **{key: str(path.resolve()) for key, path in paths.items() if _exists(path)}})
 
 

@@ -53,6 +53,7 @@ class Stepper:
         began = time.perf_counter()
         numbers = step_examples(len(examples), self.spec.batch_size, self.spec.seed, step)
         rate = learning_rate(self.spec, step, self.spec.total_steps(len(examples)))
+        first_scale = self.scaler.scale
         while True:
             if self.spec.lora.dropout:  # Seeded by the step, so that a resumed run draws the same masks.
                 torch.manual_seed(hash((self.spec.seed, step, self.strategy.rank)) % 2**32)
@@ -63,6 +64,7 @@ class Stepper:
                 self.scaler.record_success()
                 break
             if not (math.isfinite(loss) and self.scaler.back_off()):
+                self.scaler.scale = first_scale  # It was not the scale's fault, and the next steps still need it.
                 break
         tokens = int(examples.index["length"][numbers].sum())
         seconds = time.perf_counter() - began

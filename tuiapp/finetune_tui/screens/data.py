@@ -10,6 +10,7 @@ from textual.containers import HorizontalGroup
 from textual.widgets import Input, Label, Static
 
 from finetune_engine.errors import ColumnChoiceError, FinetuneError
+from finetune_engine.locations import expand_home
 from finetune_engine.reports import DataReport, nothing_to_train_on
 from finetune_tui.draft import Draft
 from finetune_tui.screens.columns import NO_COLUMNS, ColumnKeys, ask_for_columns
@@ -91,7 +92,7 @@ class DataScreen(Step):
                 self.path.value = str(path)
                 self._use({"data": str(path)} | NO_COLUMNS)
 
-        beside = Path(self.path.value).expanduser().parent
+        beside = expand_home(self.path.value).parent
         self.app.push_screen(FileOpen(beside if beside.is_dir() else ".", "Choose a data file"), use)
 
     def action_columns(self) -> None:

@@ -18,6 +18,7 @@ from finetune_engine.data.sources.plain import read_plain
 from finetune_engine.data.sources.reading import Reading, unreadable
 from finetune_engine.data.sources.workbook import read_workbook
 from finetune_engine.errors import InputError
+from finetune_engine.locations import expand_home
 
 Reader = Callable[[Path, Reading], Table]
 
@@ -28,7 +29,11 @@ _READERS: dict[str, Reader] = {
     **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
     ".parquet": arrow.read_parquet,
 }
-_SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+}
 _ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|dataset[-_](infos?|metadata)", re.IGNORECASE)
 
 
@@ -44,7 +49,7 @@ class Source(Protocol):
 
 def open_source(data: str, config: str | None, split: str | None, preferred: Sequence[str], preview: bool) -> Source:
     """`preferred` lists the splits to take when none was asked for. A preview streams from the Hub."""
-    path = Path(data).expanduser()
+    path = expand_home(data)
     if path.is_file():
         return _Files(path.parent, [path])
     if path.is_dir() and arrow.is_saved_dataset(path):
@@ -147,6 +152,8 @@ def _folder(root: Path, split: str | None, preferred: Sequence[str]) -> _Files:
     if not files:
         raise InputError("No data in the folder", f"{root} holds no file that can be read.", "Choose a data file.")
     splits = {path: _split_of(path.relative_to(root)) for path in files}
+    if tables and "train" not in splits.values() and any(splits.values()):  # As in data.jsonl beside test.jsonl.
+        splits = {path: name or "train" for path, name in splits.items()}
     named = sorted({name for name in splits.values() if name})
     if split or "train" in named or (named and all(splits.values())):
         chosen = arrow.choose_split(root.name, named, _SPLIT_WORDS.get(split or "", split), preferred)

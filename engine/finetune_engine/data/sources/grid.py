@@ -29,6 +29,10 @@ def table_from_grid(name: str, lines: Iterator[Line], reading: Reading) -> Table
         )
     else:
         names = _column_names(sample[at][1])
+        if reading.header is None and not any(map(is_known, names)):
+            reading.notes.add(
+                f"Line {sample[at][0]} of {name} is taken as its header. If it is not, add --set columns.header=false."
+            )
         if at:
             reading.notes.add(f"The header of {name} is on line {sample[at][0]}; what stands above it was skipped.")
     body = sample if at is None else sample[at + 1 :]
@@ -40,12 +44,16 @@ def _find_header(sample: list[Line], declared: bool | None) -> int | None:
         return None
     counts = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample]
     usual = Counter(reversed(counts)).most_common(1)[0][0]
+    first_full = next(at for at, count in enumerate(counts) if count >= usual)
     for at, (_, cells) in enumerate(sample[:_MAX_TITLE_LINES]):
         known = sum(map(is_known, cells))
+        # One familiar word further down is as likely a cell of the data.
+        if at > first_full and (declared or known < min(2, usual)):
+            continue
         if known >= min(2, usual) or (known and counts[at] >= usual and all(map(_is_name, cells))):
             return at
     # No familiar names: a title is narrower than the table, and a header is unlike the rows under it.
-    at = next(at for at, count in enumerate(counts) if count >= usual)
+    at = first_full
     cells = sample[at][1]
     recurs = any(a == b and a.strip() for _, other in sample[at + 1 :] for a, b in zip(cells, other, strict=False))
     return at if declared or (all(map(_is_name, cells)) and not recurs) else None

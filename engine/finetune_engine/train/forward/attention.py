@@ -93,7 +93,8 @@ def _takes_grouped_heads(query: torch.Tensor, mask: torch.Tensor | None) -> bool
     """On a GPU only the flash kernel does. Asking elsewhere, as on a T4, gets the one whose memory is quadratic."""
     if not query.is_cuda:
         return True
-    return mask is None and query.dtype != torch.float32 and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    has_flash = torch.backends.cuda.flash_sdp_enabled() and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return has_flash and mask is None and query.dtype != torch.float32
 
 
 def _by_hand(
