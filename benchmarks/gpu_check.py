@@ -35,7 +35,6 @@ from finetune_tui.views.precision import precision_view
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 import helpers  # noqa: E402
-import tiny  # noqa: E402
 
 DEVICE = torch.device("cuda", 0)
 SET_UPS: list[dict[str, object]] = [
@@ -83,11 +82,8 @@ def check_quality(_: Path) -> bool:
 
 def check_training(scratch: Path) -> bool:
     """Real steps on a model of Qwen2-0.5B's shape with random weights, and then a reply from each result."""
-    model = scratch / "model"
-    with DEVICE:
-        transformers.AutoModelForCausalLM.from_config(offline.QWEN2_05B, dtype=torch.bfloat16).save_pretrained(model)
-    tiny.build_tokenizer().save_pretrained(model)
-    data = tiny.write_csv(scratch / "data.csv", [(text[:60], text[60:400]) for text in offline.prose()])
+    model = offline.save_model(offline.QWEN2_05B, scratch / "model")
+    data = offline.save_pairs([(text[:60], text[60:400]) for text in offline.prose()], scratch / "data.jsonl")
     box, passed = detect(), True
     table = Table("Set-up", "First loss", "Last loss", "Tokens/s", "Peak", "Predicted", "Result", title="8 steps")
     for set_up in SET_UPS:
@@ -119,7 +115,20 @@ def check_training(scratch: Path) -> bool:
     return passed
 
 
-CHECKS = {"tests": check_tests, "speed": check_speed, "quality": check_quality, "training": check_training}
+def check_against_trl(scratch: Path) -> bool:
+    from gpu_against_trl import comparison_table  # Only this check needs trl.
+
+    console.print(comparison_table(scratch))
+    return True
+
+
+CHECKS = {
+    "tests": check_tests,
+    "speed": check_speed,
+    "quality": check_quality,
+    "training": check_training,
+    "trl": check_against_trl,
+}
 
 
 def main() -> None:

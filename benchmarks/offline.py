@@ -1,10 +1,16 @@
 """Model shapes and text that need no network."""
 
 import pydoc_data.topics
+import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 
+import torch
 import transformers
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+import tiny
 
 SMOLLM2_135M = transformers.LlamaConfig(
     vocab_size=49152,
@@ -24,6 +30,32 @@ QWEN2_05B = transformers.Qwen2Config(
     num_key_value_heads=2,
     tie_word_embeddings=True,
 )
+LLAMA32_1B = transformers.LlamaConfig(
+    vocab_size=128256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    max_position_embeddings=8192,
+    tie_word_embeddings=True,
+)
+LLAMA3_8B = transformers.LlamaConfig(
+    vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=8192
+)
+
+
+def save_model(config: transformers.PreTrainedConfig, folder: Path) -> Path:
+    """Random bf16 weights, and a tokenizer that gives about one token a character."""
+    if not folder.exists():
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        tiny.build_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_pairs(rows: Iterable[tuple[str, str]], path: Path) -> Path:
+    return tiny.write_jsonl(path, [{"prompt": prompt, "response": response} for prompt, response in rows])
 
 
 def code() -> str:

@@ -59,7 +59,9 @@ def test_a_killed_engine_is_reported_as_a_failure(model, pairs):
     ) as run:
         wait_until(lambda: RunState.read(folder).step > 0)
         descendants = psutil.Process(run.pid).children(recursive=True)
-        next(p for p in descendants if "finetune_engine.train" in p.cmdline() and "launch" not in p.cmdline()).kill()
+        next(
+            p for p in descendants if "finetune_engine.train" in p.cmdline() and "--config_file" not in p.cmdline()
+        ).kill()
         assert json.loads(run.stdout.read())["error"]["title"] == "The engine was killed"
         assert run.wait() == 1
 

@@ -14,6 +14,9 @@ from finetune_engine.hardware import Box
 from finetune_engine.spec import Spec
 
 ZERO2_BUCKET_ELEMENTS = 50_000_000
+_MALLOC = ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
+"""Freed tensors are reused, where glibc would give their pages back and fault them in again on every pass. Its caches
+of small blocks are off, since each block in them keeps two large free ones from merging."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Launch:
 
     def command(self, machine: int = 0) -> list[str]:
         """`accelerate launch`, from this very environment whether or not it is on the PATH."""
-        launcher = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
+        launcher = [sys.executable, "-m", "accelerate.commands.launch"]
         engine = ["-m", "finetune_engine.train", str(self.folder.path), self.box.kind]
         return [*launcher, "--config_file", str(self.folder.accelerate_file(machine)), *engine]
 
@@ -81,6 +84,10 @@ class Launch:
         """Defaults, which the user's own environment overrides."""
         threads = max(1, self.box.host.cores // self.spec.devices)
         variables = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
+        if self.box.kind == "cpu":
+            variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)
+        if self.box.kind == "cuda":  # Micro-batches differ in size, which fragments fixed segments.
+            variables["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         if self.box.kind == "hpu":
             # accelerate and transformers take an unset mode for the lazy one, which this loop does not drive.
             variables |= {"PT_HPU_LAZY_MODE": "0", "PT_ENABLE_INT64_SUPPORT": "1"}

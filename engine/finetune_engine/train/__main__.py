@@ -7,6 +7,7 @@ from typing import cast
 
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.imports import collect_garbage_rarely
 from finetune_engine.train.watchdogs import exit_when_the_run_fails
 
 
@@ -18,6 +19,7 @@ def main() -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: folder.request_stop())
 
+    collect_garbage_rarely()
     from finetune_engine.train.run import train  # Takes seconds, so it follows the above.
 
     # A lone engine has recorded its failure, and an exit status would only add the launcher's traceback.

@@ -15,6 +15,7 @@ from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError, redact, summarise
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.imports import collect_garbage_as_usual
 from finetune_engine.models.facts import context_length, load_config
 from finetune_engine.models.files import fetch_tokenizer
 from finetune_engine.protocol import Progress
@@ -54,7 +55,9 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
 
 
 def run_to_end(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Reporter) -> events.End:
-    status = build_loop(folder, spec, strategy, reporter).run()
+    loop = build_loop(folder, spec, strategy, reporter)
+    collect_garbage_as_usual()
+    status = loop.run()
     end = events.End(status=status, peak_bytes=max(strategy.gather(peak_bytes(strategy.device))))
     reporter.emit(end)
     return end

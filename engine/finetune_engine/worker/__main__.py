@@ -7,6 +7,7 @@ import threading
 import traceback
 
 from finetune_engine.errors import FinetuneError
+from finetune_engine.imports import collect_garbage_rarely
 from finetune_engine.protocol import Request, Response
 
 
@@ -25,6 +26,7 @@ def main() -> None:
     cancelled = threading.Event()
     threading.Thread(target=_listen, args=(requests, cancelled), daemon=True).start()
 
+    collect_garbage_rarely()
     from finetune_engine.worker.operations import Operations  # Takes seconds, so it follows the listener.
 
     operations = Operations(send, cancelled)
