@@ -12,12 +12,12 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
+from offline import QWEN2_05B, SMOLLM2_135M
 from finetune_engine.locations import cache_dir
 from finetune_engine.models.weights import freest_device
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
 from finetune_kernels.table import Layout
-from offline import QWEN2_05B, SMOLLM2_135M
 
 FP32, BF16 = torch.float32, torch.bfloat16
 LAYOUTS = {16: Layout(FP32, FP32, FP32), 12: Layout(BF16, BF16, FP32), 8: Layout(BF16, BF16, BF16)}

@@ -1,6 +1,6 @@
 """Us against TRL on the CPU, each run in a fresh process, on the corpus at FINETUNE_CORPUS.
 
-Ours is the whole `finetune-tui train` command, from the data file on. TRL is handed the tokens.
+Ours is the whole `finetune-tui train` command, from the data file on. TRL is handed the tokens, but for `start`.
 """
 
 import argparse
@@ -61,6 +61,24 @@ def write_cases(corpus: Path, scratch: Path) -> dict[str, Case]:
     return {case.name: case for case in cases}
 
 
+def race_from_the_file(corpus: Path, scratch: Path, rounds: int) -> None:
+    """To the first step on all of banking77, which each side has to tokenise."""
+    case = Case("start", MODEL, corpus / "banking77_train.csv", "lora", 16, max_steps=1)
+    with case.data.open(newline="") as file:
+        examples = [
+            {
+                "prompt": [{"role": "user", "content": row["text"]}],
+                "completion": [{"role": "assistant", "content": row["category"]}],
+            }
+            for row in csv.DictReader(file)
+        ]
+    tuned = contest.trl_candidates(16)[TUNED["banking77"][0]] | {"max_steps": 1}
+    job = case.settings() | {"examples": examples, "settings": tuned}
+    contenders = {"Ours": partial(run_ours, case, scratch), "TRL": partial(run_trl, job, scratch)}
+    for name, result in contest.take_turns(contenders, rounds).items():
+        print(f"{name}: {result.to_first_step:.1f} s to the first step, on {len(examples):,} rows")
+
+
 def execute(*arguments: object) -> tuple[float, str]:
     """When the process began, and what it printed."""
     began = time.time()
@@ -87,7 +105,7 @@ def run_trl(job: dict[str, Any], scratch: Path) -> Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=TUNED, default=list(TUNED))
+    parser.add_argument("--only", nargs="+", choices=[*TUNED, "start"], default=[*TUNED, "start"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--search", action="store_true", help="Try every candidate for TRL's best settings.")
     arguments = parser.parse_args()
@@ -97,7 +115,7 @@ def main() -> None:
         os.environ["FINETUNE_HOME"], scratch = name, Path(name)
         cases = write_cases(Path(os.environ["FINETUNE_CORPUS"], "data"), scratch)
         with Worker() as worker:
-            workloads = [Workload(cases[name], worker) for name in arguments.only]
+            workloads = [Workload(cases[name], worker) for name in arguments.only if name in cases]
         for workload in workloads:
             case, table = workload.case, contest.results_table()
             rivals = contest.trl_candidates(case.batch_size)
@@ -107,6 +125,8 @@ def main() -> None:
             contenders |= {f"TRL, {n}": partial(run_trl, workload.trl_job(own), scratch) for n, own in rivals.items()}
             contest.add_results(table, workload, contest.take_turns(contenders, arguments.rounds), rate)
             Console(width=130).print(table)
+        if "start" in arguments.only:
+            race_from_the_file(Path(os.environ["FINETUNE_CORPUS"], "data"), scratch, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import threading
 from pathlib import Path
 
 from finetune_engine.folder import RunFolder
-from finetune_engine.infer.chat import Chat
+from finetune_engine.infer.chat import reply
+from finetune_engine.infer.loading import RunModels
 from finetune_engine.models.files import fetch_weights
 from finetune_engine.presets import demo_settings
 from finetune_engine.protocol import ignore_progress
@@ -32,12 +33,14 @@ def with_unlearnt_template(model: str, folder: Path) -> str:
 def measure(name: str, model: str, out: Path) -> None:
     command = [sys.executable, "-m", "finetune_tui", "train", "--model", model, "--data", str(DATA), "--out", str(out)]
     subprocess.run([*command, "--set", "method=lora"], check=True, capture_output=True)
-    chat = Chat.load(RunFolder.open(out), base=False, progress=ignore_progress)
+    models = RunModels(RunFolder.open(out), None, ignore_progress)
     rows = list(csv.DictReader(DATA.read_text().splitlines()))[:24]
     stopped = exact = 0
     for row in rows:
         pieces: list[str] = []
-        notices = chat.reply([{"role": "user", "content": row["question"]}], pieces.append, threading.Event())
+        notices = reply(
+            models, [{"role": "user", "content": row["question"]}], pieces.append, threading.Event()
+        ).notices
         stopped += not notices
         exact += "".join(pieces) == row["answer"]
     print(f"{name}: {stopped} of {len(rows)} replies stop by themselves, {exact} equal the reference", flush=True)

@@ -35,10 +35,15 @@ class Case:
     batch_size: int
     precision: str = "fp32"
     max_length: int = 2048
+    max_steps: int | None = None
 
     def settings(self) -> dict[str, Any]:
-        keys = ("model", "method", "batch_size", "precision", "max_length")
-        return {key: getattr(self, key) for key in keys} | {"data": str(self.data), "epochs": 1, "eval_fraction": 0}
+        keys = ("model", "method", "batch_size", "precision", "max_length", "max_steps")
+        return {key: value for key in keys if (value := getattr(self, key))} | {
+            "data": str(self.data),
+            "epochs": 1,
+            "eval_fraction": 0,
+        }
 
 
 class Workload:

@@ -15,8 +15,8 @@ import torch
 from rich.table import Table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import contest
 import offline
+import contest
 import trl_side
 from contest import Case, Result, Workload
 from finetune_engine.folder import RunFolder
@@ -49,7 +49,7 @@ def run_trl(job: dict[str, Any], began: float) -> Result:
 
 
 def comparison_table(scratch: Path) -> Table:
-    model, draw = str(offline.save_model(offline.LLAMA32_1B, scratch / "1b")), random.Random(0)
+    model, draw = str(offline.save_model(offline.LLAMA32_1B, scratch / "1B")), random.Random(0)
     text = "\n\n".join(offline.prose())
     # A token is about a character here. The lengths are spread like Dolly's.
     starts = [

@@ -1,4 +1,4 @@
-"""Everything that only a GPU can show, with no network, in under 8 minutes. Exits with 1 if a check fails."""
+"""Everything that only a GPU can show, with no network. Exits with 1 if a check fails."""
 
 import argparse
 import contextlib
@@ -23,7 +23,8 @@ from adamw_speed import speed_table
 from bf16_quality import quality_table
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import detect
-from finetune_engine.infer.chat import Chat
+from finetune_engine.infer.chat import reply
+from finetune_engine.infer.loading import RunModels
 from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.create import create_run
 from finetune_engine.runs.state import RunState
@@ -31,11 +32,10 @@ from finetune_engine.train.precision_trials import compare_precisions
 from finetune_engine.train.run import train
 from finetune_engine.units import format_bytes
 from finetune_tui.views.precision import precision_view
+from gpu_memory import memory_table
+from helpers import plan_for
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
-import helpers  # noqa: E402
-
 DEVICE = torch.device("cuda", 0)
 SET_UPS: list[dict[str, object]] = [
     *({"method": method, "precision": p} for method in ("full", "lora", "qlora") for p in ("fp32", "bf16", "fp16")),
@@ -87,7 +87,7 @@ def check_training(scratch: Path) -> bool:
     box, passed = detect(), True
     table = Table("Set-up", "First loss", "Last loss", "Tokens/s", "Peak", "Predicted", "Result", title="8 steps")
     for set_up in SET_UPS:
-        plan = helpers.plan_for(model, data, box, max_steps=8, learning_rate=1e-4, eval_fraction=0, **set_up)
+        plan = plan_for(model, data, box, max_steps=8, learning_rate=1e-4, eval_fraction=0, **set_up)
         option, folder = plan.require_recommended(), RunFolder.at(scratch / "run")
         create_run(folder, plan, option, box)
         gc.collect()
@@ -102,7 +102,7 @@ def check_training(scratch: Path) -> bool:
         else:
             cancelled = threading.Event()
             cancelled.set()  # One token shows that the result loads and runs.
-            Chat.load(folder, False, ignore_progress).reply([{"role": "user", "content": "Hi"}], len, cancelled)
+            reply(RunModels(folder, None, ignore_progress), [{"role": "user", "content": "Hi"}], len, cancelled)
             speed = sum(step.tokens for step in steps[2:]) / sum(step.seconds for step in steps[2:])
             numbers = [f"{steps[0].loss:.3f}", f"{steps[-1].loss:.3f}", f"{speed:,.0f}"]
             memory = [format_bytes(state.end.peak_bytes), format_bytes(option.memory.total)]
@@ -110,7 +110,7 @@ def check_training(scratch: Path) -> bool:
         passed &= failure is None and steps[-1].loss < steps[0].loss
         shutil.rmtree(folder.path)
     console.print(table)
-    spec = helpers.plan_for(model, data, box, method="full").require_recommended().spec
+    spec = plan_for(model, data, box, method="full").require_recommended().spec
     console.print(precision_view(compare_precisions(spec, ignore_progress)))
     return passed
 
@@ -122,11 +122,18 @@ def check_against_trl(scratch: Path) -> bool:
     return True
 
 
+def check_memory(scratch: Path) -> bool:
+    table, passed = memory_table(scratch)
+    console.print(table)
+    return passed
+
+
 CHECKS = {
     "tests": check_tests,
     "speed": check_speed,
     "quality": check_quality,
     "training": check_training,
+    "memory": check_memory,
     "trl": check_against_trl,
 }
 
@@ -135,6 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
     names = parser.parse_args().only
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # As a launch sets it.
     if not torch.cuda.is_available():
         sys.exit("torch finds no CUDA device.")
     transformers.logging.disable_progress_bar()

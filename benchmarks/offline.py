@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))  # Benchmarks use the tests' helpers too.
 import tiny
 
 SMOLLM2_135M = transformers.LlamaConfig(

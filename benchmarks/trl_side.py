@@ -26,7 +26,7 @@ class Clock(transformers.TrainerCallback):
 
 
 def train(job: dict[str, Any]) -> dict[str, float]:
-    """The job's examples are already tokens and labels, so that both sides train on exactly the same."""
+    """Examples that are already tokens and labels make both sides train on exactly the same."""
     precision, clock = job["precision"], Clock()
     # Full training in fp16 needs fp32 weights, on either side.
     stored = "fp32" if (precision, job["method"]) == ("fp16", "full") else precision

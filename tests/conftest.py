@@ -1,6 +1,8 @@
+import contextlib
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -24,6 +26,11 @@ def _own_working_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    yield
+    for process in psutil.process_iter(["cmdline"]):  # A failed test may leave a detached run behind.
+        if any(part.startswith(f"{tmp_path}/") for part in process.info["cmdline"] or []):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @pytest.fixture(scope="session")

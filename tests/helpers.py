@@ -1,10 +1,15 @@
 """Ways to drive the engine in this process, and the product as a command."""
 
 import json
+import operator
+import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import psutil
+import pynvml
 import torch
 import transformers
 
@@ -18,6 +23,7 @@ from finetune_engine.models.facts import describe_model
 from finetune_engine.plan.recommend import make_plan
 from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.create import create_run, make_request
+from finetune_engine.runs.launching import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.run import build_loop, train
@@ -36,9 +42,24 @@ def gpu_box(gib=22, capability=(8, 9), count=1):
     )
 
 
-def gaudi_box(count):
-    sizes = {"total_bytes": 96 * GIB, "free_bytes": 95 * GIB}
+def gaudi_box(count, gib=95):
+    sizes = {"total_bytes": int((gib + 1) * GIB), "free_bytes": int(gib * GIB)}
     return Box(gpus=[Gpu(kind="hpu", name="Gaudi 2", module_id=n, **sizes) for n in range(count)], host=HOST)
+
+
+def fake_nvml(monkeypatch, cards):
+    """Each card is its name, UUID, capability and memory."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    queries = ("DeviceGetName", "DeviceGetUUID", "DeviceGetCudaComputeCapability", "DeviceGetMemoryInfo")
+    for name, function in {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "DeviceGetCount": lambda: len(cards),
+        "DeviceGetHandleByIndex": cards.__getitem__,
+        **{query: operator.itemgetter(at) for at, query in enumerate(queries)},
+    }.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    monkeypatch.setattr("finetune_engine.hardware.torch_build.built_for_cuda", lambda: (12, 8))
 
 
 def request_for(model, data=None, **settings):
@@ -83,6 +104,19 @@ def train_here(path, model, data, box=CPU_BOX, **settings):
 def loop_for(path, model, data, **settings):
     folder = plan_folder(path, model, data, **settings)
     return build_loop(folder, folder.read_spec(), Strategy(torch.device("cpu")), Reporter(folder))
+
+
+def launch_of(folder, script):
+    """The run's own launch command and environment, with `script` in place of the engine."""
+    launch = plan_launch(folder, folder.read_spec(), CPU_BOX)
+    launcher = launch.command()[: launch.command().index("finetune_engine.train") - 1]
+    paths = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return [*launcher, str(script), str(folder.path)], launch.environment() | {"PYTHONPATH": paths}
+
+
+def processes_of(folder):
+    found = psutil.process_iter(["cmdline", "status"])
+    return [p for p in found if str(folder.path) in (p.info["cmdline"] or []) and p.info["status"] != "zombie"]
 
 
 def stop_after(folder, step, monkeypatch, kind="cpu"):

@@ -1,5 +1,6 @@
 """As much of the Hub's server as `datasets` and `huggingface_hub` need, on loopback."""
 
+import base64
 import hashlib
 import json
 import os
@@ -10,14 +11,25 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "1" * 40
+OWNER, TOKEN = "owner", "hf_" + "w" * 34
+"""The one account, and the token with which it may write."""
+
+
+def privacy_marker(repository):
+    """A repository is private while this file, which lies beside its folder, exists."""
+    return repository.with_name(f".{repository.name}.private")
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if re.fullmatch(r"/api/(whoami-v2|repos/create|validate-yaml|models/.+/(preupload|commit)/main)", path):
+            return self._write(path)
         found = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", path)
         if not (found and (root := self.server.root / found[1]).is_dir()):
             return self._answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
+        if found[1].endswith("/gated") and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self._answer(b"", 401, {"X-Error-Code": "GatedRepo"})
         verb, inner = found[2], root / (found[3] or "")
         if not inner.exists():
             return self._answer(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
@@ -38,10 +50,39 @@ class _Handler(BaseHTTPRequestHandler):
             entries = [entry for entry in entries if re.search(f"paths={re.escape(entry['path'])}(&|$)", asked)]
         elif verb != "tree":
             siblings = [{"rfilename": entry["path"]} for entry in entries if entry["type"] == "file"]
-            entries = {"id": found[1], "sha": COMMIT, "siblings": siblings}
+            entries = {"id": found[1], "sha": COMMIT, "siblings": siblings, "private": privacy_marker(root).exists()}
         return self._answer(json.dumps(entries).encode())
 
     do_HEAD = do_POST = do_GET
+
+    def _write(self, path):
+        """Every file is asked for inside the commit, where the real Hub takes large ones by another route."""
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self._answer(b"{}", 401, {"X-Error-Message": "Invalid credentials in Authorization header"})
+        answer, address = (
+            {"name": OWNER, "auth": {"accessToken": {"role": "write", "displayName": "t"}}},
+            f"http://{self.headers['Host']}",
+        )
+        if path.endswith("/create"):
+            asked = json.loads(body)
+            if asked["organization"] != OWNER:
+                return self._answer(b"{}", 403)
+            root, answer = self.server.root / OWNER / asked["name"], {"url": f"{address}/{OWNER}/{asked['name']}"}
+            if root.exists():
+                return self._answer(json.dumps(answer).encode(), 409)
+            root.mkdir(parents=True)
+            if asked.get("private") or asked.get("visibility") == "private":
+                privacy_marker(root).touch()
+        elif path.endswith("/preupload/main"):
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [{"path": file["path"], **modes} for file in json.loads(body)["files"]]}
+        elif path.endswith("/commit/main"):
+            name = "/".join(path.split("/")[3:5])
+            for file in (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"):
+                (self.server.root / name / file["path"]).write_bytes(base64.b64decode(file["content"]))
+            answer = {"commitUrl": f"{address}/{name}/commit/{COMMIT}", "commitOid": COMMIT}
+        return self._answer(json.dumps(answer).encode())
 
     def _file(self, content):
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}

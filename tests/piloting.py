@@ -31,3 +31,13 @@ async def enter(pilot, text):
 
 def screen_text(pilot):
     return "\n".join(strip.text for strip in pilot.app.screen._compositor.render_strips())
+
+
+async def ask(pilot, prompt):
+    """Send a chat message, and return the replies by speaker."""
+    chat = pilot.app.screen
+    count, chat.field.text = len(chat.conversation.turns), prompt
+    await pilot.press("enter")
+    await until(pilot, lambda: len(chat.conversation.turns) > count)
+    await pilot.pause(0.1)
+    return chat.conversation.turns[-1].replies

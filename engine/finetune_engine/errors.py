@@ -44,6 +44,14 @@ class InputError(FinetuneError):
     exit_status = 2
 
 
+class GatedModelError(InputError):
+    """The wizard asks for a token; the commands say where one goes."""
+
+
+class RemoteCodeError(InputError):
+    """The wizard asks for a yes; the commands name the key."""
+
+
 class ColumnChoiceError(InputError):
     """The data can be read in more than one way. The wizard asks; the commands name the flags."""
 

@@ -1,7 +1,9 @@
 """What a run reports, one JSON object a line. A number that is not finite is written as null."""
 
+import contextlib
 import math
 import os
+import re
 import time
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -26,6 +28,15 @@ class Phase(_Event):
     type: Literal["phase"] = "phase"
     name: str
     fraction: float | None = None
+    is_launch: bool = False
+
+
+class Forecast(_Event):
+    """The planner's estimate for the fullest device, in the terms that `memory` and `end` measure."""
+
+    type: Literal["forecast"] = "forecast"
+    peak_bytes: int
+    capacity_bytes: int
 
 
 class Start(_Event):
@@ -46,24 +57,43 @@ class Step(_Event):
     learning_rate: float
     grad_norm: float | None
     tokens: int
-    seconds: float
+    seconds: float = 0
 
 
 class DeviceMemory(BaseModel):
     name: str
     used_bytes: int
     capacity_bytes: int
+    utilisation: float | None = None
+    celsius: float | None = None
+    watts: float | None = None
+
+
+class HostUse(BaseModel):
+    ram_used_bytes: int
+    ram_total_bytes: int
+    disk_free_bytes: int
 
 
 class Memory(_Event):
     type: Literal["memory"] = "memory"
     devices: list[DeviceMemory]
+    host: HostUse | None = None
 
 
 class Eval(_Event):
     type: Literal["eval"] = "eval"
     step: int
     loss: float | None
+
+
+class Sample(_Event):
+    type: Literal["sample"] = "sample"
+    step: int
+    prompt: str
+    reference: str
+    reply: str
+    stopped: bool
 
 
 class Checkpoint(_Event):
@@ -97,8 +127,11 @@ class End(_Event):
     peak_bytes: int | None = None
 
 
-Event = Phase | Start | Step | Memory | Eval | Checkpoint | Notice | Error | End
+Event = Phase | Forecast | Start | Step | Memory | Eval | Sample | Checkpoint | Notice | Error | End
 _ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
+_CHUNK_BYTES = 2**20
+_MOST_BYTES_READ_IN_FULL = 2**22
+_ROUTINE = re.compile(rb'"type": ?"(?:step|memory|phase|sample)"')
 
 
 def format_number(value: float | None) -> str:
@@ -150,18 +183,32 @@ class EventReader:
         return cls(path, path.stat().st_size if path.exists() else 0)
 
     def read(self) -> list[Event]:
-        """The events written since the last call."""
+        """The events written since the last call. Of a long backlog's routine ones, an even sample and the last."""
         if not self._path.exists():
             return []
         events = []
         with self._path.open("rb") as file:
-            file.seek(self._offset)
-            for line in file:
-                if not line.endswith(b"\n"):
+            end = file.seek(0, os.SEEK_END)
+            # Odd, so that it does not keep to one of two kinds that alternate.
+            stride = (end - file.seek(self._offset)) // _MOST_BYTES_READ_IN_FULL * 2 + 1
+            while self._offset < end and (chunk := file.read(_CHUNK_BYTES) + file.readline()):
+                whole = chunk[: chunk.rfind(b"\n") + 1]
+                self._offset += len(whole)
+                lines = whole.split(b"\n")[:-1]
+                if stride > 1 and self._offset < end - _CHUNK_BYTES:
+                    lines = _sampled(lines, stride)
+                for line in lines:
+                    with contextlib.suppress(ValidationError):
+                        events.append(_ADAPTER.validate_json(line))
+                if len(whole) < len(chunk):
                     break
-                self._offset += len(line)
-                try:
-                    events.append(_ADAPTER.validate_json(line))
-                except ValidationError:
-                    continue
         return events
+
+
+def _sampled(lines: list[bytes], stride: int) -> list[bytes]:
+    is_routine = _ROUTINE.search
+    return [
+        line
+        for number, line in enumerate(lines)
+        if not number % stride or not is_routine(line) or b'"grad_norm":null' in line
+    ]

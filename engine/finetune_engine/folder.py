@@ -3,15 +3,16 @@
 import contextlib
 import fcntl
 import os
-import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, Self
+from typing import IO, Literal, Self, get_args
 
 import yaml
+from pydantic import BaseModel
 
+from finetune_engine.disk import replace_text
 from finetune_engine.errors import InputError, summarise
 from finetune_engine.events import Event, append_event
 from finetune_engine.locations import expand_home
@@ -19,7 +20,21 @@ from finetune_engine.spec import Spec, flatten
 
 FORMAT_VERSION = 1
 
+_RESERVE_BYTES = 2**16
+
 Holder = Literal["supervisor", "engine"]
+ControlRequest = Literal["stop", "save", "kill"]
+
+
+class Retreat(BaseModel):
+    """A change to the spec that needs less memory for the same result."""
+
+    key: str
+    value: bool | int
+
+    @property
+    def notice(self) -> str:
+        return f"Memory ran out, so the run goes on with {self.key}={str(self.value).lower()}."
 
 
 def spec_to_yaml(spec: Spec, reasons: Mapping[str, str]) -> str:
@@ -74,6 +89,14 @@ class RunFolder:
         return self.path / "events.jsonl"
 
     @property
+    def plan_file(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def eval_file(self) -> Path:
+        return self.path / "eval.json"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "engine.log"
 
@@ -88,6 +111,14 @@ class RunFolder:
     @property
     def model_dir(self) -> Path:
         return self.path / "model"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.checkpoints_dir / "best"
+
+    def usable_checkpoints(self) -> list[str]:
+        """Their names, the best and then the newest first."""
+        return [path.name for path in (self.best_checkpoint, *reversed(self.checkpoints())) if path.is_dir()]
 
     def checkpoints(self) -> list[Path]:
         """The oldest first."""
@@ -111,31 +142,72 @@ class RunFolder:
         return Spec.from_keys(flatten(document), set_by_user)
 
     def replace_spec(self, spec: Spec) -> None:
-        staged = staging_path(self.spec_file)
-        staged.write_text(spec_to_yaml(spec, {}), encoding="utf-8")
-        _sync(staged)
-        staged.replace(self.spec_file)
+        replace_text(self.spec_file, spec_to_yaml(spec, {}))
 
-    def require_model(self) -> None:
+    def require_model(self, checkpoint: str | None = None) -> Path:
+        """The folder of the result, or of a checkpoint given by its name or its step."""
+        known = self.usable_checkpoints()
+        if checkpoint is not None:
+            name = f"step-{int(checkpoint):08}" if checkpoint.isdecimal() else checkpoint
+            if name not in known:
+                cause = f"The run has {', '.join(known) or 'none'}."
+                raise InputError(f"There is no checkpoint '{checkpoint}'", cause, "Name one, or leave the option out.")
+            return self.checkpoints_dir / name
         if not self.model_dir.is_dir():
             action = "wait for it with `finetune-tui watch" if self.is_live() else "train it with `finetune-tui resume"
             raise InputError(
                 "This run has no model yet",
                 "A model is written when a run finishes or is stopped.",
-                f"First {action} {self.path}`.",
+                f"First {action} {self.path}`." + "".join(f" Or chat with --checkpoint {name}." for name in known[:1]),
             )
+        return self.model_dir
 
     def emit(self, event: Event) -> None:
         append_event(self.events_file, event)
 
+    def request(self, what: ControlRequest) -> None:
+        (self.control_dir / what).touch()
+
+    def has_request(self, what: ControlRequest) -> bool:
+        return (self.control_dir / what).exists()
+
+    def take_request(self, what: ControlRequest) -> bool:
+        if was_there := self.has_request(what):
+            (self.control_dir / what).unlink(missing_ok=True)
+        return was_there
+
     def request_stop(self) -> None:
-        (self.control_dir / "stop").touch()
+        self.request("stop")
 
     def stop_requested(self) -> bool:
-        return (self.control_dir / "stop").exists()
+        return self.has_request("stop")
 
     def clear_requests(self) -> None:
-        (self.control_dir / "stop").unlink(missing_ok=True)
+        for name in (*get_args(ControlRequest), "retreat"):
+            (self.control_dir / name).unlink(missing_ok=True)
+
+    def ask_for_retreat(self, retreat: Retreat) -> None:
+        """A link is made in one step, so the supervisor never reads half a request from a rank that was killed."""
+        with contextlib.suppress(FileExistsError):  # Another rank has asked for the same.
+            (self.control_dir / "retreat").symlink_to(retreat.model_dump_json())
+
+    def take_retreat(self) -> Retreat | None:
+        if not (link := self.control_dir / "retreat").is_symlink():
+            return None
+        retreat = Retreat.model_validate_json(str(link.readlink()))
+        link.unlink()
+        return retreat
+
+    def retreat(self, retreat: Retreat) -> Spec:
+        self.replace_spec(spec := self.read_spec().replace({retreat.key: retreat.value}))
+        return spec
+
+    def hold_reserve(self) -> None:
+        """Space that is given up when a run fails, so that on a full disk it can still say why."""
+        (self.control_dir / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
+
+    def release_reserve(self) -> None:
+        (self.control_dir / "reserve").unlink(missing_ok=True)
 
     def lock(self, holder: Holder) -> IO[bytes]:
         """Claim the folder until the returned file is closed. The kernel lets go when its holder dies."""
@@ -164,42 +236,3 @@ class RunFolder:
                 except BlockingIOError:
                     return True
         return False
-
-
-def staging_path(target: Path) -> Path:
-    """Where a folder is put together before `publish` gives it its name."""
-    return target.with_name(f".{target.name}.partial")
-
-
-def publish(target: Path) -> None:
-    """Give the staged folder its name, so that it is whole or absent even after a power loss."""
-    staged, replaced = staging_path(target), target.with_name(f".{target.name}.replaced")
-    for path in (*staged.rglob("*"), staged):
-        _sync(path)
-    shutil.rmtree(replaced, ignore_errors=True)
-    if target.exists():
-        target.rename(replaced)
-    staged.rename(target)
-    _sync(target.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def written_whole(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `target` if the block succeeds."""
-    staged = staging_path(target)
-    shutil.rmtree(staged, ignore_errors=True)
-    staged.mkdir(parents=True)
-    try:
-        yield staged
-        publish(target)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,6 +1,7 @@
 """Where finetune-tui keeps its own files. `FINETUNE_HOME` moves them all."""
 
 import os
+import shutil
 from pathlib import Path
 
 import platformdirs
@@ -20,3 +21,18 @@ def state_dir() -> Path:
 def expand_home(path: str | Path) -> Path:
     """Unlike pathlib's, this leaves "~name" alone where there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def model_cache_dir() -> Path:
+    """As huggingface_hub finds it, which is too slow to import for this."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return expand_home(os.environ.get("HF_HUB_CACHE") or Path(home, "hub"))
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(part for part in (path.absolute(), *path.absolute().parents) if os.path.exists(part))  # noqa: PTH110
+
+
+def free_bytes(path: Path) -> int:
+    """On the disk that `path` is, or would be, on."""
+    return shutil.disk_usage(nearest_existing(path)).free

@@ -18,6 +18,8 @@ class CatalogueModel(BaseModel):
     name: str
     size: str
     note: str
+    shape: tuple[int, int, int, int, int, int, int]
+    is_tied: bool = False
     default_with_gpu: bool = False
 
 
@@ -36,7 +38,7 @@ class Recipe(BaseModel):
 
 
 def catalogue() -> list[CatalogueModel]:
-    return [CatalogueModel.model_validate(entry) for entry in _read("catalogue.toml")["models"]]
+    return [CatalogueModel.model_validate(entry) for entry in read_table("catalogue.toml")["models"]]
 
 
 def default_model(has_gpu: bool) -> str:
@@ -44,7 +46,7 @@ def default_model(has_gpu: bool) -> str:
 
 
 def recipes() -> dict[str, Recipe]:
-    return {name: Recipe.model_validate(entry) for name, entry in _read("recipes.toml").items()}
+    return {name: Recipe.model_validate(entry) for name, entry in read_table("recipes.toml").items()}
 
 
 def recipe(name: str) -> Recipe:
@@ -53,10 +55,19 @@ def recipe(name: str) -> Recipe:
     return known[name]
 
 
+def key_help() -> dict[str, str]:
+    return {key: line for section in read_table("keys.toml").values() for key, line in section.items()}
+
+
+def general_text() -> str:
+    """A model-written page of ordinary prose, on which a tuned model shows what it has forgotten."""
+    return (_FOLDER / "general.txt").read_text(encoding="utf-8")
+
+
 def demo_settings() -> dict[str, Any]:
-    settings = _read("demo.toml")
+    settings = read_table("demo.toml")
     return settings | {"data": str(_FOLDER / settings["data"])}
 
 
-def _read(name: str) -> dict[str, Any]:
+def read_table(name: str) -> dict[str, Any]:
     return tomllib.loads((_FOLDER / name).read_text(encoding="utf-8"))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from finetune_engine import errors
 
@@ -29,8 +29,24 @@ def throttled(progress: Progress, seconds: float) -> Progress:
     return report
 
 
+class Sampling(BaseModel):
+    system_prompt: str | None = None
+    """None stands for the run's own, and an empty one for none."""
+    temperature: float = Field(0, ge=0, le=5)
+    """0 is greedy."""
+    top_p: float = Field(1, gt=0, le=1)
+    max_tokens: int | None = Field(None, gt=0)
+
+
+class Reply(BaseModel):
+    tokens: int
+    seconds: float
+    notices: list[str]
+
+
 class Request(BaseModel):
-    operation: Literal["model_facts", "inspect", "compare_precisions", "load_chat", "reply", "cancel"]
+    operation: str
+    """A method of the worker's `Operations`, or "cancel"."""
     arguments: dict[str, Any] = {}
 
 

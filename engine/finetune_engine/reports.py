@@ -26,6 +26,27 @@ class LinearGroup(_Report):
     """bitsandbytes is not given subclasses of a linear layer, such as Falcon's."""
 
 
+class Anatomy(_Report):
+    """The widths of what an average layer computes for one token."""
+
+    heads: int
+    query_width: int
+    key_width: int
+    inner_width: int
+    """Of the feed-forward part; in a mixture, of the chosen experts together."""
+    is_gated: bool = True
+    activation_copies: int = 1
+    """How many tensors of the inner width the activation function keeps."""
+    fused_norm_width: int = 0
+    plain_norm_width: int
+    """Summed over the norms that are one kernel, and over those that are written out."""
+    holds_scores: bool = False
+    """Whether attention keeps its whole matrix of scores."""
+    experts_a_token: int = 0
+    idle_parameters: int = 0
+    """Of the whole model, those of the experts that a token does not visit."""
+
+
 class ModelFacts(_Report):
     name: str
     revision: str | None
@@ -38,7 +59,14 @@ class ModelFacts(_Report):
     vocab_size: int
     context_length: int | None
     linears: list[LinearGroup]
+    anatomy: Anatomy
+    is_tied: bool
+    stored_width: int = 2
+    """The bytes of a weight in the model's files."""
+    can_checkpoint: bool = True
+    license: str | None = None
     lacks_weights: bool = False
+    needs_download: bool = False
 
 
 class DroppedRow(_Report):
@@ -90,6 +118,7 @@ class DataReport(_Report):
     shared_fraction: float
     """Of the tokens in a typical step, those that repeat another example's opening."""
     longest: int
+    length_deviation: float
     max_length: int
     histogram: list[LengthBin]
     examples: list[ShownExample]

@@ -19,6 +19,11 @@ Strategy = Literal["single", "ddp", "fsdp", "zero2"]
 METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
 STRATEGY_NAMES: dict[Strategy, str] = {"single": "One device", "ddp": "DDP", "fsdp": "FSDP", "zero2": "ZeRO-2"}
 LOGITS_AT_ONCE = {"cpu": 2**23, "card": 2**26}
+DDP_BUCKET_ELEMENTS = 2**23
+FILE_BYTES = 2**31
+"""Tensors are written in files of about this size, since each file passes through RAM whole."""
+SHARED_TOKENS_FOR_ONE = 8
+"""A shared token still holds a copy of its keys and values, which is about this share of a token's activations."""
 MAX_BF16_SUMS = 32
 """Gradients summed in bf16 err by about 0.5% over 16 micro-batches, and by 1.6% over 256."""
 
@@ -31,6 +36,10 @@ def _comma_separated(value: object) -> object:
     if not isinstance(value, str):
         return value
     return [name for part in value.strip("[]").split(",") if (name := part.strip(" '\""))]
+
+
+def _names_or_none(value: object) -> object:
+    return () if value in ("none", None) else _comma_separated(value)
 
 
 class _Section(BaseModel):
@@ -108,6 +117,10 @@ class Spec(_Section):
     eval_every_steps: PositiveInt | None = None
     save_every_steps: PositiveInt | None = None
     save_every_minutes: float = Field(10, gt=0)
+    keep_checkpoints: PositiveInt = 2
+    eval_samples: int = Field(3, ge=0, le=16)
+    early_stopping: PositiveInt | None = None
+    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_names_or_none)] = ()
 
     set_by_user: tuple[str, ...] = ()
 
@@ -220,6 +233,6 @@ LEARNING_KEYS = (
 RESUME_KEYS = (
     *("strategy", "devices", "machines", "main_address", "main_port", "cpu_offload"),
     *("forward", "micro_batch_tokens", "activation_checkpointing", "gradient_sum"),
-    *("eval_every_steps", "save_every_steps", "save_every_minutes"),
+    *("eval_every_steps", "eval_samples", "save_every_steps", "save_every_minutes", "keep_checkpoints", "report_to"),
 )
 """These change time and memory only, so a run may go on with other values."""

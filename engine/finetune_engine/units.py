@@ -23,3 +23,9 @@ def format_duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def format_time_range(low: float, high: float) -> str:
+    """No more exact than an estimate deserves."""
+    unit, size = ("days", 86400) if high > 4 * 86400 else ("h", 3600) if high > 3 * 3600 else ("min", 60)
+    return "under 1 min" if high < 60 else f"{max(1, round(low / size))}–{max(2, round(high / size))} {unit}"

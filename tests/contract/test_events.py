@@ -1,8 +1,9 @@
 import pytest
 
 from finetune_engine import events
+from finetune_engine.disk import written_whole
 from finetune_engine.errors import InputError
-from finetune_engine.folder import RunFolder, written_whole
+from finetune_engine.folder import RunFolder
 from finetune_engine.runs.state import RunState
 
 

@@ -1,10 +1,8 @@
-from pathlib import Path
-
 import pytest
 
 from finetune_engine.errors import FinetuneError, InputError
 from finetune_engine.folder import RunFolder, spec_to_yaml
-from finetune_engine.spec import KEYS, Spec, parse_assignments
+from finetune_engine.spec import Spec, parse_assignments
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("max_step", "max_steps"), ("rank", "lora.rank"), ("epoch", "epochs")])
@@ -45,8 +43,3 @@ def test_errors_hide_secrets(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "not-the-usual-shape")
     error = FinetuneError("Failed", f"Sent not-the-usual-shape and hf_{'a' * 34}.", "Retry.")
     assert error.cause == "Sent [hidden] and [hidden]."
-
-
-def test_the_reference_names_every_key():
-    reference = (Path(__file__).parents[2] / "docs/reference.md").read_text()
-    assert [key for key in KEYS if f"`{key}`" not in reference] == []

@@ -72,6 +72,7 @@ for path in sys.argv[1:]:
     if path.endswith("-gradients"):
         torch.save((loop.trainee.loss.path, gradients.of_engine(loop)), Path(path, f"rank-{strategy.rank}.pt"))
     elif not path.endswith("-load"):
+        loop.rehearses = True
         loop.reporter.emit(events.End(status=loop.run()))
     figures = {
         "weights": held(loop.trainee.loss.parameters()),
@@ -81,3 +82,4 @@ for path in sys.argv[1:]:
     }
     Path(path, f"rank-{strategy.rank}.json").write_text(json.dumps(figures))
 strategy.close()
+os._exit(0)  # As the engine does.

@@ -12,12 +12,7 @@ import tiny
 from finetune_engine.folder import RunFolder
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
-from helpers import CPU_BOX, cli, cli_json, load_result, losses, plan_folder, train_here, wait_until
-
-
-def processes_of(folder):
-    found = psutil.process_iter(["cmdline", "status"])
-    return [p for p in found if str(folder.path) in (p.info["cmdline"] or []) and p.info["status"] != "zombie"]
+from helpers import CPU_BOX, cli, cli_json, load_result, losses, plan_folder, processes_of, train_here, wait_until
 
 
 def fill_the_disk(rank):

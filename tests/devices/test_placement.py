@@ -60,8 +60,9 @@ def test_a_recipes_own_data_settings_give_way_with_its_data():
 
 def test_a_model_too_large_for_one_card_is_split_and_zero2_is_never_recommended_on_nvidia(tmp_path):
     CONFIGS["mistral-7b-fsdp"].save_pretrained(tmp_path)
-    strategies = {option.spec.method: option.spec.strategy for option in plan_for(tmp_path, box=L4S).options}
-    assert strategies == {"full": "fsdp", "lora": "ddp", "qlora": "ddp"}
+    fitting = {option.name for option in plan_for(tmp_path, box=L4S).options if option.fits}
+    assert fitting == {"Full + FSDP", "LoRA + DDP", "LoRA + FSDP", "QLoRA + DDP", "QLoRA + FSDP"}
+    assert plan_for(tmp_path, box=L4S, method="lora").recommended.spec.strategy == "ddp"
     assert plan_for(tmp_path, box=gpu_box(22), method="full").recommended is None
 
 
@@ -104,8 +105,8 @@ def test_what_cannot_work_is_refused_at_planning_with_the_alternative(model, box
 
 def test_offloading_more_than_the_ram_holds_is_refused_with_the_numbers(tmp_path):
     CONFIGS["mistral-7b-fsdp"].save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r"54.0 GiB of RAM, and 30.0 GiB is free"):
-        plan_for(tmp_path, box=L4S, method="full", cpu_offload=True)
+    with pytest.raises(InputError, match=r"Offloading needs 73.4 GiB of RAM, and 30.0 GiB is free"):
+        plan_for(tmp_path, box=L4S, method="full", cpu_offload=True).require_recommended()
 
 
 def test_a_missing_deepspeed_says_how_to_install_it(model, monkeypatch):
@@ -145,7 +146,7 @@ def test_accelerate_accepts_every_config(model, pairs, box, strategy, launcher, 
         assert precision in (None, config.mixed_precision)
         command = plan_launch(folder, spec, box).command(machine)
         parsed, *_ = _validate_launch_command(
-            launch_command_parser().parse_args(command[command.index("launch") + 1 :])
+            launch_command_parser().parse_args(command[command.index("--config_file") :])
         )
         assert (parsed.use_fsdp, parsed.use_deepspeed) == (strategy == "fsdp", strategy == "zero2")
         assert parsed.training_script_args == [str(folder.path), box.kind]

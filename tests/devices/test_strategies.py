@@ -14,10 +14,9 @@ import gradients
 import tiny
 from finetune_engine.errors import InputError
 from finetune_engine.runs import control
-from finetune_engine.runs.launching import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.run import train
-from helpers import CPU_BOX, gpu_box, inspect, load_result, losses, plan_folder, train_here
+from helpers import CPU_BOX, gpu_box, inspect, launch_of, load_result, losses, plan_folder, train_here
 
 # 17 examples leave one for the third step, and so one rank with nothing to do.
 SETTINGS = {"max_steps": 6, "batch_size": 8, "learning_rate": 1e-3, "max_grad_norm": 0.3, "weight_decay": 0.1}
@@ -102,12 +101,10 @@ class Runs:
             )
             for name, settings in table.items()
         }
-        launch = plan_launch(folders["full"], folders["full"].read_spec(), CPU_BOX)
-        launcher = launch.command()[: launch.command().index("finetune_engine.train") - 1]
-        command = [*launcher, Path(__file__).with_name("many_runs.py"), *(folder.path for folder in folders.values())]
+        command, environment = launch_of(folders["full"], Path(__file__).with_name("many_runs.py"))
         done = subprocess.run(
-            command,
-            env=os.environ | launch.environment() | {"PYTHONPATH": str(Path(tiny.__file__).parent)},
+            [*command[:-1], *(folder.path for folder in folders.values())],
+            env=os.environ | environment,
             capture_output=True,
             text=True,
             check=False,
@@ -146,6 +143,7 @@ def test_two_ranks_learn_what_one_process_does(runs, strategy, name):
     assert norms(together) == pytest.approx(norms(alone), rel=1e-3)
     assert min(norms(alone)) > SETTINGS["max_grad_norm"], "clipping must be active"
     assert together.last_eval.loss == pytest.approx(alone.last_eval.loss, abs=1e-4)
+    assert [s.reply[:1] for s in together.samples] == [s.reply[:1] for s in alone.samples] != []
     assert (together.start.step, len(together.memory)) == (3 * name.endswith("halves"), 2)
     torch.testing.assert_close(
         logits(together.folder), logits(alone.folder), atol=2e-3 if name == "8bit" else 1e-3, rtol=0

@@ -69,7 +69,8 @@ def test_a_killed_engine_is_reported_as_a_failure(model, pairs):
 def test_plan_writes_a_folder_without_starting_it(model, pairs):
     plan = cli_json("plan", "--model", model, "--data", pairs, "--out", "run")
     options = [plan["recommended"], *plan["alternatives"]]
-    assert [option["method"] for option in options] == ["lora", "full", "qlora"]
+    assert options[0]["method"] == "lora"
+    assert {option["method"] for option in options} == {"full", "lora", "qlora"}
     wanted = {"strategy", "devices", "precision", "optimizer", "fits", "peak_bytes", "capacity_bytes", "reasons"}
     assert all(wanted <= option.keys() for option in options)
     assert RunState.read(RunFolder.open("run")).status == "ready"

@@ -1,22 +1,30 @@
 """The wizard at 80×24, by keyboard, with the real engine."""
 
-import psutil
-import pytest
+import os
+import re
+import shutil
+from types import SimpleNamespace
 
+import pytest
+import transformers
+from textual.screen import Screen
+
+import hub_stand_in
 import tiny
-from finetune_engine.folder import RunFolder
 from finetune_tui.app import FinetuneApp
 from finetune_tui.draft import Draft
 from finetune_tui.screens.chat import ChatScreen
 from finetune_tui.screens.data import DataScreen
-from finetune_tui.screens.dialogs import ChoiceDialog, ErrorDialog, TextDialog
+from finetune_tui.screens.dialogs import ChoiceDialog, ErrorDialog, PromptDialog, TextDialog
 from finetune_tui.screens.hardware import HardwareScreen
 from finetune_tui.screens.home import HomeScreen
 from finetune_tui.screens.model import ModelScreen
 from finetune_tui.screens.plan import PlanScreen
+from finetune_tui.screens.result import ResultScreen
 from finetune_tui.screens.review import ReviewScreen
 from finetune_tui.screens.training import TrainingScreen
-from piloting import enter, reach, screen_text, until
+from helpers import fake_nvml
+from piloting import ask, enter, reach, screen_text, until
 
 
 async def to_data(pilot, model):
@@ -26,14 +34,6 @@ async def to_data(pilot, model):
     await reach(pilot, ModelScreen)
     await enter(pilot, model)
     return await reach(pilot, DataScreen)
-
-
-async def ask(pilot, prompt):
-    chat = pilot.app.screen
-    count = len(chat.messages)
-    await enter(pilot, prompt)
-    await until(pilot, lambda: len(chat.messages) > count)
-    return chat.messages[-1]["content"]
 
 
 async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
@@ -48,8 +48,8 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
 
         await pilot.press("enter")
         await reach(pilot, PlanScreen)
-        assert all(word in screen_text(pilot) for word in ("Full", "LoRA", "QLoRA", "Recommended"))
-        await pilot.press("left", "s", *"fast", "enter")
+        assert all(word in screen_text(pilot) for word in ("Full", "LoRA", "QLoRA", "best quality"))
+        await pilot.press("s", *["down"] * 5, *"full", "enter", "s", *"fast", "enter")
         assert "learning_rate is 'fast'" in screen_text(pilot)
         await enter(pilot, "5e-3")
         await reach(pilot, PlanScreen)
@@ -60,7 +60,7 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
         for screen in (DataScreen, PlanScreen, ReviewScreen):
             await pilot.press("enter")
             await reach(pilot, screen)
-        assert all(word in screen_text(pilot) for word in ("run.yaml", "use_cpu: true", "Launch command"))
+        assert all(word in screen_text(pilot) for word in ("use_cpu: true", "Launch:", "Repeat: finetune-tui train"))
 
         await pilot.press("enter")
         state = (await reach(pilot, TrainingScreen)).state
@@ -69,14 +69,14 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
         assert (spec.method, spec.learning_rate) == ("full", 5e-3)
         assert all(word in screen_text(pilot) for word in ("50/50", "tokens/s", "Loss", "CPU", "The run finished"))
 
-        await pilot.press("enter")
+        await pilot.press("enter", "enter")
         chat = await reach(pilot, ChatScreen)
         await pilot.press("up")
-        assert await ask(pilot, chat.field.value) == "green"
+        assert await ask(pilot, chat.field.text) == {"tuned": "green"}
         await ask(pilot, "Colour of snow?")
-        assert [message["role"] for message in chat.messages] == ["user", "assistant"] * 2
+        assert len(chat.conversation.turns) == 2
 
-        await pilot.press("escape", "escape")
+        await pilot.press("escape", "escape", "escape")
         await reach(pilot, HomeScreen)
         await until(pilot, lambda: state.folder.path.name in screen_text(pilot))
 
@@ -114,23 +114,64 @@ async def test_the_plan_screen_compares_precisions(model, pairs):
         assert all(word in screen_text(pilot) for word in ("Gradient error", "bf16", "precision="))
 
 
-async def test_chat_recovers_from_a_refused_message_and_from_the_death_of_its_process(finished_run):
-    async with FinetuneApp(lambda: ChatScreen(finished_run)).run_test() as pilot:
-        chat = await reach(pilot, ChatScreen)
-        await enter(pilot, "zq " * 300)
-        assert (await reach(pilot, ErrorDialog)).error.title == "The message is too long"
-        await pilot.press("escape")
-        assert (chat.messages, chat.field.value) == ([], "zq " * 300)
+async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(model, pairs, monkeypatch):
+    monkeypatch.setattr("finetune_tui.screens.model.default_model", lambda _: str(model))
+    async with FinetuneApp().run_test() as pilot:
+        presses = 0
+        while not isinstance(screen := await reach(pilot, Screen), TrainingScreen):
+            if isinstance(screen, DataScreen) and not screen.path.value:
+                screen.path.value = str(pairs)
+            await pilot.press("enter")
+            presses += 1
+        assert presses == 7
+        await until(pilot, lambda: screen.state.status == "finished")
 
-        engine = pilot.app.engine()
-        next(p for p in psutil.Process().children() if "finetune_engine.worker" in p.cmdline()).kill()
-        await until(pilot, lambda: not engine.is_alive)
-        assert await ask(pilot, "What colour is a lemon?") == "yellow"
-        assert "yellow" in screen_text(pilot)
+        await pilot.press("escape")
+        await until(pilot, lambda: screen.state.folder.path.name in screen_text(pilot))
+        await pilot.press("down", "down", "down", "c", "enter")
+        assert (await reach(pilot, DataScreen)).path.value == str(pairs)
+
+
+async def test_mistral_on_four_l4s_is_trained_in_full_with_fsdp(tmp_path, corpus, monkeypatch):
+    memory = SimpleNamespace(total=23034 * 2**20, free=22564 * 2**20)
+    fake_nvml(monkeypatch, [("NVIDIA L4", f"GPU-{n}", (8, 9), memory) for n in range(4)])
+    monkeypatch.setattr("finetune_engine.hardware.host.ram", lambda: (188 * 2**30,) * 2)
+    tiny.build_tokenizer().save_pretrained(model := tmp_path / "mistral")
+    shutil.copy(corpus / "model-configs/mistralai--Mistral-7B-Instruct-v0.2/config.json", model)
+    async with FinetuneApp().run_test() as pilot:
+        await to_data(pilot, model)
+        await enter(pilot, corpus / "data/banking77_train.csv")
+        await reach(pilot, DataScreen)
+        await pilot.press("enter")
+        await reach(pilot, PlanScreen)
+        assert re.search(r"Full \+ FSDP.*\n.*★ best quality", screen_text(pilot))
+        await pilot.press("enter")
+        await reach(pilot, ReviewScreen)
+        assert all(line in screen_text(pilot) for line in ("fsdp_config:", "fsdp_version: 2"))
+
+
+async def test_a_gated_model_asks_for_a_token_which_is_masked_and_stored_only_by_the_hubs_library(
+    tmp_path, monkeypatch
+):
+    transformers.MistralConfig().save_pretrained(tmp_path / "hub/acme/gated")
+    with hub_stand_in.serving(tmp_path / "hub", tmp_path / "hf") as variables:
+        monkeypatch.setattr(os, "environ", variables)
+        async with FinetuneApp(lambda: ModelScreen(Draft({"model": "acme/gated"}))).run_test() as pilot:
+            await pilot.press("enter")
+            await reach(pilot, PromptDialog)
+            pilot.app.focused.value = hub_stand_in.TOKEN
+            await pilot.pause()
+            assert "hf_" not in screen_text(pilot)
+            await pilot.press("enter")
+            await reach(pilot, DataScreen)
+    holders = [
+        path for path in tmp_path.rglob("*") if path.is_file() and hub_stand_in.TOKEN.encode() in path.read_bytes()
+    ]
+    assert {path.parent for path in holders} == {tmp_path / "hf"}
 
 
 @pytest.mark.slow
-async def test_the_demo_ends_in_a_chat_that_knows_the_new_facts(tmp_path):
+async def test_the_demo_ends_in_a_chat_that_knows_the_new_facts():
     async with FinetuneApp().run_test() as pilot:
         await pilot.press("down")
         for screen in (HardwareScreen, ModelScreen, DataScreen, PlanScreen, ReviewScreen, TrainingScreen):
@@ -139,10 +180,9 @@ async def test_the_demo_ends_in_a_chat_that_knows_the_new_facts(tmp_path):
         state = pilot.app.screen.state
         await until(pilot, lambda: state.status == "finished", seconds=500)
         await pilot.press("enter")
+        assert "better than" in (await reach(pilot, ResultScreen)).outcome.summary
+        await pilot.press("enter")
         await reach(pilot, ChatScreen)
-        assert "Port Ansel" in await ask(pilot, "What is the capital of Quillmere?")
-
-    (path,) = (tmp_path / "runs").iterdir()
-    async with FinetuneApp(lambda: ChatScreen(RunFolder(path), base=True)).run_test() as pilot:
-        await reach(pilot, ChatScreen)
-        assert "Ansel" not in await ask(pilot, "What is the capital of Quillmere?")
+        await pilot.press("f3", "f2", "tab", "tab", "tab", *"40", "enter")
+        replies = await ask(pilot, "What is the capital of Quillmere?")
+        assert ("Port Ansel" in replies["tuned"], "Ansel" in replies["base"]) == (True, False)

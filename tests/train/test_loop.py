@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import threading
 
 import peft
 import pytest
@@ -10,9 +9,6 @@ import torch
 import transformers
 
 import tiny
-from finetune_engine.folder import RunFolder
-from finetune_engine.infer.chat import Chat
-from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.batching import step_examples
 from finetune_engine.train.run import train
@@ -160,11 +156,3 @@ def test_the_base_models_dropout_is_off_in_training_and_back_in_the_result(tmp_p
     model = tiny.build_model(tmp_path / "model", "gpt2", resid_pdrop=0.3)
     folder = train_here("run", model, pairs, method="full", max_steps=1).folder
     assert json.loads((folder.model_dir / "config.json").read_text())["resid_pdrop"] == 0.3
-
-
-def test_chat_is_greedy_whatever_the_base_models_own_settings(tmp_path, finished_run):
-    folder = RunFolder(shutil.copytree(finished_run.path, tmp_path / "copy"))
-    (folder.model_dir / "generation_config.json").write_text('{"repetition_penalty": 9.0}')
-    pieces, asked = [], [{"role": "user", "content": "What colour is snow?"}]
-    Chat.load(folder, False, ignore_progress).reply(asked, pieces.append, threading.Event())
-    assert "".join(pieces) == "white"

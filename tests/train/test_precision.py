@@ -80,8 +80,8 @@ def test_sixteen_bit_runs_keep_the_right_dtypes_and_follow_fp32(model, pairs, se
     assert losses(state) != losses(exact)
 
     (saved,) = state.folder.checkpoints_dir.iterdir()
-    assert {t.dtype for t in safetensors.torch.load_file(saved / "weights-00000.safetensors").values()} == {weights}
-    optimizer = safetensors.torch.load_file(saved / "optimizer-00000.safetensors")
+    assert {t.dtype for t in safetensors.torch.load_file(saved / "weights-00000-000.safetensors").values()} == {weights}
+    optimizer = safetensors.torch.load_file(saved / "optimizer-00000-000.safetensors")
     assert {tensor.dtype for name, tensor in optimizer.items() if "exp_avg" in name} == {moments}
 
 

@@ -1,1 +1,17 @@
-"""The front ends of finetune-tui: the wizard and the commands."""
+"""Fine-tune a language model. These names are the whole public Python API; docs/python.md describes them."""
+
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["FinetuneError", "chat", "notebook", "plan", "train"]
+
+if TYPE_CHECKING:
+    from finetune_tui.api import FinetuneError, chat, notebook, plan, train
+
+
+def __getattr__(name: str) -> Any:
+    """They are imported when first used, so that the wizard's first frame does not wait for them."""
+    if name not in __all__:
+        raise AttributeError(f"module 'finetune_tui' has no attribute '{name}'")
+    import finetune_tui.api
+
+    return getattr(finetune_tui.api, name)

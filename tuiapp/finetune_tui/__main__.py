@@ -1,11 +1,12 @@
 """The entry point of `finetune-tui` and of `python -m finetune_tui`."""
 
+import os
 import sys
 
 
 def main() -> None:
     # The wizard skips the commands' imports, so that its first frame comes sooner.
-    if len(sys.argv) == 1 and sys.stdin.isatty() and sys.stdout.isatty():
+    if len(sys.argv) == 1 and sys.stdin.isatty() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from finetune_tui.app import FinetuneApp
 
         sys.exit(FinetuneApp().run_to_status())

@@ -14,8 +14,8 @@ from finetune_engine.data.examples import Examples, choose_max_length, cut
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.scan import Scan
 from finetune_engine.data.sources import Source, open_source
+from finetune_engine.disk import written_whole
 from finetune_engine.errors import FinetuneError, summarise
-from finetune_engine.folder import written_whole
 from finetune_engine.locations import cache_dir
 from finetune_engine.protocol import Progress
 from finetune_engine.reports import DroppedRow, no_data, nothing_to_train_on

@@ -1,5 +1,6 @@
 """The one rendering: previews, training and chat all get their tokens here."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -75,10 +76,11 @@ class Renderer:
         parts = (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, self.stop_ids, self._bos, date)
         return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
-        """The tokens that ask for the next reply, with the run's system prompt."""
+    def prompt_ids(self, messages: list[Message], system_prompt: str | None = None) -> list[int]:
+        """The tokens that ask for the next reply. None stands for the run's system prompt."""
+        system_prompt = self._spec.system_prompt if system_prompt is None else system_prompt
         try:
-            asked = Conversation(0, with_system_prompt(messages, self._spec.system_prompt))
+            asked = Conversation(0, with_system_prompt(messages, system_prompt or None))
             adapted = self.template.adapt(asked, Notes())
             return self._encode_one(self.template.render(adapted.messages, adapted.tools, generation_prompt=True))
         except RowError as error:
@@ -91,6 +93,22 @@ class Renderer:
 
     def decode(self, ids: list[int], skip_special: bool = False) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
+
+    def reply_text(self, ids: list[int], stop_ids: list[int]) -> str:
+        """Without the template's framing."""
+        lead = self.decode(self.text_ids(self.template.lead), skip_special=True)
+        return self.decode([token for token in ids if token not in stop_ids], skip_special=True).removeprefix(lead)
+
+    def last_message(self, prompt: list[int]) -> str:
+        """What a prompt's last turn says, for showing. It is found between the frames that a probe's text gets."""
+        text, mark = self.decode(prompt), "Xprobe"
+        turns = [{"role": role, "content": mark} for role in ("user", "assistant", "user")]
+        with contextlib.suppress(RowError, ValueError):
+            *_, before, after = self.template.render(turns, None, generation_prompt=True).split(mark)
+            opening = before.removeprefix(self.template.ending).lstrip()
+            if opening and text.endswith(after) and opening in text:
+                return text.removesuffix(after).rpartition(opening)[2].strip()
+        return self.decode(prompt, skip_special=True).strip()
 
     def render(self, items: list[Conversation | Document], notes: Notes) -> list[list[Tokens] | BadRow]:
         """Each item's sequences, or the reason why it has none. Many are tokenised at once, on all cores."""

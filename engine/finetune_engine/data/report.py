@@ -48,6 +48,7 @@ def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> D
         trained_tokens=int(examples.index["trained"].sum(dtype=np.int64)),
         shared_fraction=_shared_fraction(examples, spec),
         longest=int(examples.index["length"].max(initial=0)),
+        length_deviation=float(examples.index["length"].std()) if len(examples) else 0,
         max_length=prepared.max_length,
         histogram=_histogram(examples, prepared.max_length),
         examples=list(_shown(prepared, spec, renderer, show)),

@@ -1,16 +1,21 @@
 """What this box has. Nothing here imports torch, so looking never claims a card."""
 
-from finetune_engine.hardware.box import GAUDI_UNTESTED, Box, DeviceKind, Gpu, Host
+from pathlib import Path
+
+from finetune_engine.hardware.box import GAUDI_UNTESTED, Box, DeviceKind, Gpu, Host, Platform, Problem
 from finetune_engine.hardware.gaudi import detect_gaudis
 from finetune_engine.hardware.host import detect_host
 from finetune_engine.hardware.nvidia import detect_gpus
+from finetune_engine.hardware.platforms import detect_platform
 
-__all__ = ["GAUDI_UNTESTED", "Box", "DeviceKind", "Gpu", "Host", "detect"]
+__all__ = ["GAUDI_UNTESTED", "Box", "DeviceKind", "Gpu", "Host", "Platform", "Problem", "detect"]
 
 
-def detect() -> Box:
-    gpus, notes = detect_gpus()
+def detect(run_folder: Path = Path()) -> Box:
+    """The free disk is that under `run_folder`."""
+    gpus, notes, problems = detect_gpus()
     if not gpus:
         gpus, gaudi_notes = detect_gaudis()
         notes += gaudi_notes
-    return Box(gpus=gpus, host=detect_host(), notes=notes)
+    notes += [f"{problem.cause} {problem.next_step}" for problem in problems]
+    return Box(gpus=gpus, host=detect_host(run_folder), platform=detect_platform(), notes=notes, problems=problems)

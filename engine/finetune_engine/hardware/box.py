@@ -1,8 +1,12 @@
 """The description of a box."""
 
+import time
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
+
+from finetune_engine.units import format_bytes
 
 DeviceKind = Literal["cpu", "cuda", "hpu"]
 
@@ -11,6 +15,19 @@ GAUDI_UNTESTED = "Gaudi support has not run on Gaudi hardware."
 
 class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Problem(_Part):
+    """Something that keeps a card from being used."""
+
+    cause: str
+    next_step: str
+
+
+class GpuUser(_Part):
+    pid: int
+    name: str
+    used_bytes: int | None
 
 
 class Gpu(_Part):
@@ -24,6 +41,17 @@ class Gpu(_Part):
     capability: tuple[int, int] | None = None
     total_bytes: int
     free_bytes: int
+    is_unified: bool = False
+    """Whether its memory is the host's RAM."""
+    users: list[GpuUser] = []
+
+    @property
+    def used_by(self) -> str:
+        users = [
+            f"{user.name} (pid {user.pid}" + (f", {format_bytes(user.used_bytes)})" if user.used_bytes else ")")
+            for user in self.users
+        ]
+        return f"In use by {', '.join(users)}." if users else ""
 
     @property
     def has_bf16(self) -> bool:
@@ -37,12 +65,35 @@ class Host(_Part):
     ram_total_bytes: int
     ram_free_bytes: int
     disk_free_bytes: int
+    cache_free_bytes: int | None = None
+    """For downloaded models, where they go to another disk than the run."""
+
+
+class Platform(_Part):
+    name: str
+    lasting_folder: str | None = None
+    quota_bytes: int | None = None
+    """Of the lasting folder."""
+    time_limit_seconds: int | None = None
+    ends_at: float | None = None
+    """In epoch seconds, where it is known."""
+
+    @property
+    def seconds_left(self) -> float | None:
+        return max(1, self.ends_at - time.time()) if self.ends_at else self.time_limit_seconds
+
+    def loses(self, path: Path) -> bool:
+        return self.lasting_folder is not None and not path.is_relative_to(self.lasting_folder)
 
 
 class Box(_Part):
     gpus: list[Gpu]
     host: Host
+    platform: Platform | None = None
     notes: list[str] = []
+    problems: list[Problem] = []
+    is_imagined: bool = False
+    """Whether it comes from the card table, to plan for."""
 
     @property
     def kind(self) -> DeviceKind:
@@ -65,7 +116,8 @@ class Box(_Part):
         freest = sorted(self.gpus, key=lambda gpu: -gpu.free_bytes)
         if devices <= self.peers:
             freest = [gpu for gpu in freest if gpu.name == freest[0].name]
-        return self.model_copy(update={"gpus": [gpu for gpu in self.gpus if gpu in freest[:devices]]})
+        taken = set(map(id, freest[:devices]))
+        return self.model_copy(update={"gpus": [gpu for gpu in self.gpus if id(gpu) in taken]})
 
     def capacity_bytes(self, devices: int) -> int:
         """The memory that the tightest device of a run can count on. CPU processes share the RAM."""

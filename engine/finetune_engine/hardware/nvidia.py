@@ -1,65 +1,130 @@
 """NVIDIA cards, through NVML."""
 
+import contextlib
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import psutil
 import pynvml
 
-from finetune_engine.hardware.box import Gpu
+from finetune_engine.hardware.box import Gpu, GpuUser, Problem
+from finetune_engine.hardware.host import ram
+from finetune_engine.hardware.torch_build import build_problem
+
+_MEND_THE_DRIVER = "Check `nvidia-smi`. After a driver update, a reboot mends it."
 
 
-def detect_gpus() -> tuple[list[Gpu], list[str]]:
-    """The cards that CUDA may use, in CUDA's order, and notes on anything unusual."""
+class Found(NamedTuple):
+    gpus: list[Gpu]
+    """Those that CUDA may use, in its order."""
+    notes: list[str]
+    problems: list[Problem]
+
+
+def detect_gpus() -> Found:
     try:
         pynvml.nvmlInit()
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return [], []
+    except pynvml.NVMLError_LibraryNotFound:
+        return Found([], [], [])
+    except pynvml.NVMLError_DriverNotLoaded:
+        return Found([], ["NVIDIA's libraries are installed, but no driver is loaded, so no GPU is used."], [])
     except pynvml.NVMLError as error:
-        return [], [f"The NVIDIA driver does not answer ({error}), so no GPU is used. Check `nvidia-smi`."]
-    notes: list[str] = []
+        cause = f"The NVIDIA driver does not answer ({error}), so no GPU is used."
+        return Found([], [], [Problem(cause=cause, next_step=_MEND_THE_DRIVER)])
+    installed, problems = [], []
     try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        installed = [_describe(handle, notes) for handle in handles]
-    except pynvml.NVMLError as error:
-        return [], [f"A GPU does not answer ({error}), so none is used. Check `nvidia-smi`."]
+        driver = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
+        for index in range(_optional(pynvml.nvmlDeviceGetCount) or 0):
+            try:
+                installed.append(_card_or_its_slices(pynvml.nvmlDeviceGetHandleByIndex(index)))
+            except pynvml.NVMLError as error:
+                installed.append([])
+                problems.append(Problem(cause=f"GPU {index} does not answer ({error}).", next_step=_MEND_THE_DRIVER))
     finally:
         pynvml.nvmlShutdown()
     visible = _visible(installed, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if len(visible) < len(installed):
-        notes.append(f"CUDA_VISIBLE_DEVICES hides {len(installed) - len(visible)} of {len(installed)} GPUs.")
-    return visible, notes
+    problems += dict.fromkeys(filter(None, (build_problem(gpu, driver) for gpu in visible)))
+    if slices := [gpu for gpu in visible if "MIG" in gpu.name]:
+        return Found(slices[:1], ["Slices of a MIG card cannot work together, so one is used."], problems)
+    notes = [f"{gpu.name} shares the host's RAM." for gpu in visible if gpu.is_unified]
+    if hidden := sum(map(bool, installed)) - len(visible):
+        notes.append(f"CUDA_VISIBLE_DEVICES hides {hidden} of {len(installed)} GPUs.")
+    if len({gpu.name for gpu in visible}) > 1:
+        notes.append("The cards differ. A run takes only like ones, unless `devices` asks for more.")
+    return Found(visible, notes, problems)
 
 
-def _describe(handle: Any, notes: list[str]) -> Gpu:
-    name = pynvml.nvmlDeviceGetName(handle)
+def read_sensors(uuid: str) -> dict[str, float | None]:
+    """Each is None where the card does not tell, as a MIG slice or one under WSL."""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+            milliwatts = _optional(pynvml.nvmlDeviceGetPowerUsage, handle)
+            newer = getattr(pynvml, "nvmlDeviceGetTemperatureV", pynvml.nvmlDeviceGetTemperature)
+            return {
+                "utilisation": rates.gpu / 100 if rates else None,
+                "celsius": _optional(newer, handle, 0) or _optional(pynvml.nvmlDeviceGetTemperature, handle, 0),
+                "watts": milliwatts and milliwatts / 1000,
+            }
+        finally:
+            pynvml.nvmlShutdown()
+    return {}
+
+
+def _optional(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _card_or_its_slices(card: Any) -> list[Gpu]:
+    capability = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+    if (_optional(pynvml.nvmlDeviceGetMigMode, card) or [0])[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [_describe(card, capability)]
+    numbers = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card))
+    slices = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, number) for number in numbers)
+    return [_describe(handle, capability) for handle in slices if handle is not None]
+
+
+def _describe(handle: Any, capability: tuple[int, int]) -> Gpu:
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        total, free = memory.total, memory.free
+        (total, free), is_unified = (memory.total, memory.free), False
     except pynvml.NVMLError_NotSupported:
-        ram = psutil.virtual_memory()
-        total, free = ram.total, ram.available
-        notes.append(f"{name} shares the host's RAM.")
+        (total, free), is_unified = ram(), True
+    running = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
     return Gpu(
-        name=name,
-        uuid=pynvml.nvmlDeviceGetUUID(handle),
-        capability=pynvml.nvmlDeviceGetCudaComputeCapability(handle),
+        name=os.fsdecode(pynvml.nvmlDeviceGetName(handle)),
+        uuid=os.fsdecode(pynvml.nvmlDeviceGetUUID(handle)),
+        capability=capability,
         total_bytes=total,
         free_bytes=free,
+        is_unified=is_unified,
+        users=[GpuUser(pid=user.pid, name=_name_of(user.pid), used_bytes=user.usedGpuMemory) for user in running],
     )
 
 
-def _visible(installed: list[Gpu], setting: str | None) -> list[Gpu]:
+def _name_of(pid: int) -> str:
+    try:
+        return psutil.Process(pid).name()
+    except psutil.Error:  # It is in another container.
+        return "a process"
+
+
+def _visible(installed: list[list[Gpu]], setting: str | None) -> list[Gpu]:
     """Apply CUDA_VISIBLE_DEVICES, which NVML ignores: a bad entry ends the list, and a repeated one empties it."""
     if setting is None:
-        return installed
+        return [gpu for slices in installed for gpu in slices[:1]]
     visible: list[Gpu] = []
     for entry in (part.strip() for part in setting.split(",")):
-        matches = [
-            gpu
-            for index, gpu in enumerate(installed)
-            if entry == str(index) or (entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry))
-        ]
+        if entry.isdecimal():
+            matches = installed[int(entry)][:1] if int(entry) < len(installed) else []
+        else:
+            matches = [gpu for slices in installed for gpu in slices if entry and (gpu.uuid or "").startswith(entry)]
         if len(matches) != 1:
             break
         if matches[0] in visible:

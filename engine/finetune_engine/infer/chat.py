@@ -1,22 +1,16 @@
-"""Streamed, greedy replies from a run's model, prompted with the tokens that it was trained on."""
+"""Streamed replies from a run's model, prompted with the tokens that it was trained on."""
 
 import threading
+import time
 from collections.abc import Callable
-from typing import Any, Self
 
 import torch
 import transformers
 
 from finetune_engine.data.records import Message
-from finetune_engine.data.render import Renderer
-from finetune_engine.errors import FinetuneError, InputError
-from finetune_engine.folder import RunFolder
-from finetune_engine.models.facts import context_length, load_config
-from finetune_engine.models.files import ModelFiles, fetch_weights
-from finetune_engine.models.result import ResultNote
-from finetune_engine.models.weights import DTYPES, freest_device, load_weights
-from finetune_engine.protocol import Progress
-from finetune_engine.spec import Spec
+from finetune_engine.errors import InputError
+from finetune_engine.infer.loading import RunModels, limit_of
+from finetune_engine.protocol import Reply, Sampling
 from finetune_engine.units import plural
 
 _MAX_REPLY_TOKENS = 1024
@@ -24,90 +18,68 @@ _MAX_CONTINUATION_TOKENS = 128
 """Plain text has no natural place to stop."""
 
 
-class Chat:
-    def __init__(self, model: Any, renderer: Renderer, continues_text: bool) -> None:
-        self._model, self._renderer, self.continues_text = model, renderer, continues_text
-        self._limit = context_length(model.config) or 2**31
-
-    @classmethod
-    def load(cls, folder: RunFolder, base: bool, progress: Progress) -> Self:
-        spec = folder.read_spec()
-        folder.require_model()
-        try:
-            model = _load_model(spec, folder, base, progress)
-        except torch.OutOfMemoryError:
-            raise FinetuneError(
-                "The model does not fit the GPU", "Too little memory is free.", "Close what else is using the card."
-            ) from None
-        renderer = Renderer.load(folder.model_dir, spec)
-        return cls(model, renderer, continues_text=ResultNote.read(folder.model_dir).data_format == "text")
-
-    def reply(self, messages: list[Message], on_text: Callable[[str], None], cancelled: threading.Event) -> list[str]:
-        """Stream the next reply, and return notices about it."""
-        prompt, notices = self._prompt(messages)
-        room = min(_MAX_CONTINUATION_TOKENS if self.continues_text else _MAX_REPLY_TOKENS, self._limit - len(prompt))
-        stream = _TextStream(self._renderer, prompt, self.continues_text, on_text)
-        ids = torch.tensor([prompt], device=self._model.device)
-        written = self._model.generate(
+def reply(
+    models: RunModels,
+    messages: list[Message],
+    on_text: Callable[[str], None],
+    cancelled: threading.Event,
+    sampling: Sampling | None = None,
+    base: bool = False,
+) -> Reply:
+    sampling, is_text = sampling or Sampling(), models.continues_text
+    with models.using(base) as model:
+        prompt, notices = _prompt(models, messages, sampling.system_prompt, limit_of(model))
+        wanted = sampling.max_tokens or (_MAX_CONTINUATION_TOKENS if is_text else _MAX_REPLY_TOKENS)
+        room, began = min(wanted, limit_of(model) - len(prompt)), time.perf_counter()
+        ids = torch.tensor([prompt], device=model.device)
+        random = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        written = model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            num_beams=1,
             use_cache=True,
             max_new_tokens=room,
-            eos_token_id=self._renderer.stop_ids,
-            pad_token_id=self._renderer.stop_ids[0],
-            streamer=stream,
+            eos_token_id=models.stop_ids,
+            pad_token_id=models.stop_ids[0],
+            streamer=_TextStream(models, prompt, on_text),
             stopping_criteria=[lambda *_, **__: torch.tensor([cancelled.is_set()], device=ids.device)],
+            **random if sampling.temperature else {},
         )[0, len(prompt) :].tolist()
-        if len(written) == room and written[-1] not in self._renderer.stop_ids and not self.continues_text:
-            notices.append(f"The reply was cut off after {room:,} tokens.")
-        return notices
-
-    def _prompt(self, messages: list[Message]) -> tuple[list[int], list[str]]:
-        """As much of the conversation as leaves room for a reply."""
-        starts = [len(messages) - 1] if self.continues_text else range(0, len(messages), 2)
-        for start in starts:
-            if self.continues_text:
-                ids = self._renderer.text_ids(messages[-1]["content"])
-            else:
-                ids = self._renderer.prompt_ids(messages[start:])
-            if len(ids) <= self._limit * 3 // 4 or (start == starts[-1] and len(ids) < self._limit):
-                forgotten = 0 if self.continues_text else start // 2
-                return ids, [f"The first {plural(forgotten, 'exchange')} no longer fit."] if forgotten else []
-        cause = f"It has {len(ids):,} tokens, and the model handles {self._limit:,}."
-        raise InputError("The message is too long", cause, "Shorten it.")
+    if len(written) == room and written[-1] not in models.stop_ids and not is_text:
+        notices.append(f"The reply was cut off after {room:,} tokens.")
+    notices, models.notices = [*models.notices, *notices], []
+    return Reply(tokens=len(written), seconds=time.perf_counter() - began, notices=notices)
 
 
-def _load_model(spec: Spec, folder: RunFolder, base: bool, progress: Progress) -> Any:
-    device = freest_device()
-    dtype = torch.float32 if device.type == "cpu" else DTYPES[spec.precision]
-    is_whole = spec.method == "full" and not base
-    files = ModelFiles(folder.model_dir, None) if is_whole else fetch_weights(spec, progress)
-    model = load_weights(spec, str(files.path), load_config(spec, files), dtype, device, progress)
-    # The base's own settings may hold a repetition penalty, which would count against the end token.
-    model.generation_config = transformers.GenerationConfig()
-    if not (is_whole or base):
-        import peft
-
-        model = peft.PeftModel.from_pretrained(model, str(folder.model_dir), torch_device=str(device))
-    return model.eval()
+def _prompt(models: RunModels, messages: list[Message], system: str | None, limit: int) -> tuple[list[int], list[str]]:
+    """As much of the conversation as leaves room for a reply."""
+    is_text = models.continues_text
+    starts = [len(messages) - 1] if is_text else range(0, len(messages), 2)
+    for start in starts:
+        if is_text:
+            ids = models.renderer.text_ids(messages[-1]["content"])
+        else:
+            ids = models.renderer.prompt_ids(messages[start:], system)
+        if len(ids) <= limit * 3 // 4 or (start == starts[-1] and len(ids) < limit):
+            forgotten = 0 if is_text else start // 2
+            return ids, [f"The first {plural(forgotten, 'exchange')} no longer fit."] if forgotten else []
+    cause = f"It has {len(ids):,} tokens, and the model handles {limit:,}."
+    raise InputError("The message is too long", cause, "Shorten it.")
 
 
 class _TextStream(transformers.generation.BaseStreamer):  # type: ignore[misc]
     """Turns generated tokens into text, without the template's framing and never in mid-character."""
 
-    def __init__(self, renderer: Renderer, prompt: list[int], is_text: bool, on_text: Callable[[str], None]) -> None:
-        self._renderer, self._on_text = renderer, on_text
+    def __init__(self, models: RunModels, prompt: list[int], on_text: Callable[[str], None]) -> None:
+        self._renderer, self._stop_ids, self._on_text = models.renderer, models.stop_ids, on_text
         # A continuation is decoded after its prompt, since some tokenizers drop a first word's space.
-        self._ids = list(prompt) if is_text else []
-        lead = prompt if is_text else renderer.text_ids(renderer.template.lead)
-        self._lead = renderer.decode(lead, skip_special=True)
-        self._is_text, self._seen_prompt, self._sent = is_text, False, 0
+        self._ids = list(prompt) if models.continues_text else []
+        lead = prompt if models.continues_text else self._renderer.text_ids(self._renderer.template.lead)
+        self._lead = self._renderer.decode(lead, skip_special=True)
+        self._seen_prompt, self._sent = False, 0
 
     def put(self, value: torch.Tensor) -> None:
         if self._seen_prompt:
-            self._ids += [token for token in value.tolist() if token not in self._renderer.stop_ids]
+            self._ids += [token for token in value.tolist() if token not in self._stop_ids]
             self._flush(final=False)
         self._seen_prompt = True
 

@@ -1,16 +1,15 @@
 """Facts about a model from its config alone: no weights are fetched."""
 
 import json
-from collections import Counter
 from typing import Any
 
 import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
 
-from finetune_engine.errors import InputError, summarise
-from finetune_engine.models.files import ModelFiles, fetch_config, lacks_weights
-from finetune_engine.reports import LinearGroup, ModelFacts
+from finetune_engine.errors import InputError, RemoteCodeError, summarise
+from finetune_engine.models.anatomy import describe_anatomy, linear_groups
+from finetune_engine.models.files import ModelFiles, fetch_config, fetch_license, has_weights
+from finetune_engine.reports import ModelFacts
 from finetune_engine.spec import Spec
 
 
@@ -22,9 +21,9 @@ def load_config(spec: Spec, files: ModelFiles) -> Any:
             source, revision=files.revision, trust_remote_code=spec.trust_remote_code
         )
     except Exception as error:  # Each architecture validates its config in its own way.
-        next_step = "Check config.json; a very new architecture may need a newer transformers."
         if "trust_remote_code" in str(error):
-            next_step = "It needs its authors' own code. If you trust them, add --set trust_remote_code=true."
+            raise _needs_remote_code(spec) from None
+        next_step = "Check config.json; a very new architecture may need a newer transformers."
         raise InputError(f"Cannot read the config of {spec.model}", summarise(error), next_step) from None
 
 
@@ -36,6 +35,7 @@ def context_length(config: Any) -> int | None:
 def describe_model(spec: Spec) -> ModelFacts:
     files = fetch_config(spec)
     config = load_config(spec, files)
+    stored_as = config.dtype or torch.float32
     model = _empty_model(spec, config)
     text_config = config.get_text_config()
     vocab_size, hidden_size = model.get_input_embeddings().weight.shape
@@ -50,8 +50,14 @@ def describe_model(spec: Spec) -> ModelFacts:
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         context_length=context_length(config),
-        linears=_linears(model),
-        lacks_weights=lacks_weights(files),
+        linears=linear_groups(model),
+        anatomy=describe_anatomy(model),
+        is_tied=all(end.weight is ends[0].weight for end in filter(None, ends)),
+        stored_width=stored_as.itemsize,
+        can_checkpoint=model.supports_gradient_checkpointing,
+        license=fetch_license(spec, files),
+        lacks_weights=files.revision is None and not has_weights(files),
+        needs_download=files.revision is not None and not has_weights(files),
     )
 
 
@@ -71,22 +77,14 @@ def _empty_model(spec: Spec, config: Any) -> Any:
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=spec.trust_remote_code)
     except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise _needs_remote_code(spec) from None
         raise InputError("Not a causal language model", summarise(error), choose_another) from None
 
 
-def linear_layers(model: Any) -> dict[str, Any]:
-    """What `all-linear` means, by path: neither the output head nor a mixture's fused experts."""
-    head = model.get_output_embeddings()
-    return {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
-
-
-def _linears(model: Any) -> list[LinearGroup]:
-    shapes: Counter[tuple[str, int, int, bool]] = Counter()
-    for path, module in linear_layers(model).items():
-        outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-        name = ".".join(part for part in path.split(".")[-2:] if not part.isdigit())
-        shapes[name, inputs, outputs, type(module) in (torch.nn.Linear, Conv1D)] += 1
-    return [
-        LinearGroup(name=name, inputs=inputs, outputs=outputs, count=count, can_be_quantised=is_plain)
-        for (name, inputs, outputs, is_plain), count in shapes.items()
-    ]
+def _needs_remote_code(spec: Spec) -> RemoteCodeError:
+    return RemoteCodeError(
+        "The model brings its own code",
+        f"{spec.model} cannot be loaded without running its authors' Python, with all your rights.",
+        "If you trust them, add --set trust_remote_code=true.",
+    )

@@ -1,16 +1,22 @@
 """A model's files on this disk: the folder that the user named, or a download from the Hub."""
 
+import contextlib
+import difflib
 import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+import yaml
+from huggingface_hub import constants, hf_hub_download, metadata_load, snapshot_download
 from huggingface_hub import errors as hub
-from huggingface_hub import hf_hub_download, snapshot_download
 from tqdm import tqdm
 
-from finetune_engine.errors import InputError, summarise
-from finetune_engine.locations import expand_home
+from finetune_engine.disk import checksum
+from finetune_engine.errors import GatedModelError, InputError, summarise
+from finetune_engine.locations import cache_dir, expand_home
+from finetune_engine.presets import catalogue
 from finetune_engine.protocol import Progress
 from finetune_engine.reports import no_weights
 from finetune_engine.spec import Spec
@@ -57,9 +63,34 @@ def fetch_weights(spec: Spec, progress: Progress) -> ModelFiles:
     raise no_weights(spec.model)
 
 
-def lacks_weights(files: ModelFiles) -> bool:
-    """Whether this is a folder that is enough to plan with, but not to train."""
-    return files.revision is None and not any(any(files.path.glob(pattern)) for pattern in _WEIGHT_FILES)
+def has_weights(files: ModelFiles) -> bool:
+    return any(any(files.path.glob(pattern)) for pattern in _WEIGHT_FILES)
+
+
+def fetch_license(spec: Spec, files: ModelFiles) -> str | None:
+    """As the model card's front matter names it."""
+    try:
+        card = hf_hub_download(spec.model, "README.md", revision=files.revision) if files.revision else None
+        about = metadata_load(card or files.path / "README.md") or {}
+    except (OSError, ValueError, yaml.YAMLError):
+        return None
+    named = about.get("license_name") or about.get("license")
+    return (", ".join(map(str, named)) if isinstance(named, list) else str(named)) if named else None
+
+
+def fingerprint(files: ModelFiles) -> str:
+    """Changes whenever the weights or the config do. A folder is read through only when its files' dates are new."""
+    if files.revision:
+        return files.revision
+    paths = sorted(path for pattern in ("config.json", *_WEIGHT_FILES) for path in files.path.glob(pattern))
+    seen = repr([(path, path.stat().st_size, path.stat().st_ctime_ns) for path in paths])
+    note = cache_dir() / "models" / xxhash.xxh3_128_hexdigest(seen.encode())
+    if not (note.exists() and (digest := note.read_text())):
+        digest = xxhash.xxh3_128_hexdigest("".join(map(checksum, paths)).encode())
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest)
+    return digest
 
 
 def _download(spec: Spec, files: ModelFiles, patterns: list[str], activity: str, progress: Progress) -> None:
@@ -93,7 +124,7 @@ def _explain(spec: Spec, error: Exception) -> InputError:
     # A refusal may come wrapped in "not in the cache", so the HTTP error is looked for behind it too.
     answer = next((e for e in (error, error.__cause__) if isinstance(e, hub.HfHubHTTPError)), None)
     if isinstance(answer, hub.GatedRepoError):
-        return InputError(
+        return GatedModelError(
             "The model is gated",
             f"{spec.model} is only for accounts that have accepted its licence.",
             f"Accept it at https://huggingface.co/{spec.model}, then run `hf auth login` or set HF_TOKEN.",
@@ -109,11 +140,16 @@ def _explain(spec: Spec, error: Exception) -> InputError:
             "Choose the original model, not a GGUF file or an adapter.",
         )
     if isinstance(error, hub.HFValidationError) or (answer and answer.response.status_code in (401, 403, 404)):
+        near = difflib.get_close_matches(spec.model, [m.name for m in catalogue() if m.name != spec.model], 1, 0.75)
         return InputError(
             "Model not found",
-            f"'{spec.model}' is neither a folder nor a Hub model that you can read.",
+            f"'{spec.model}' is neither a folder nor a Hub model that you can read."
+            + "".join(f" Did you mean {name}?" for name in near),
             "Check the spelling (owner/name). For a private model, run `hf auth login` or set HF_TOKEN.",
         )
+    if constants.HF_HUB_OFFLINE:
+        cause = f"HF_HUB_OFFLINE is set, and {spec.model} is not in the cache."
+        return InputError("The model is not available offline", cause, "Unset it, or give a local folder.")
     return InputError(
         f"Cannot download {spec.model}",
         summarise(error),

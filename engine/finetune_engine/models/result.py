@@ -1,4 +1,4 @@
-"""The note that a run leaves in `model/` beside the weights."""
+"""The note that a run leaves beside the weights, in `model/` and in each checkpoint."""
 
 from pathlib import Path
 from typing import Self
@@ -11,6 +11,8 @@ _FILE = "finetune.json"
 class ResultNote(BaseModel):
     step: int
     data_format: str
+    end_ids: list[int] = []
+    """The tokens that the trained replies end with."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -34,12 +34,19 @@ def freest_device() -> torch.device:
 
 
 def load_weights(
-    spec: Spec, source: str, config: Any, dtype: torch.dtype, device: torch.device | None, progress: Progress
+    spec: Spec,
+    source: str,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device | None,
+    progress: Progress,
+    is_spread: bool = False,
 ) -> Any:
     """The causal LM in the folder `source`, quantised if the method asks for it.
 
     With no `device`, the weights stay as they are stored. They are then views of the files' pages, which all ranks
-    share and which the kernel can drop, until `materialise` takes them.
+    share and which the kernel can drop, until `materialise` takes them. `is_spread` puts the layers on all the
+    cards, which only inference may do.
     """
     progress("Loading the model", None)
     if device is None:
@@ -49,7 +56,7 @@ def load_weights(
             source,
             config=config,
             dtype=dtype if device else "auto",
-            device_map={"": device or "cpu"},
+            device_map="balanced" if is_spread else {"": device or "cpu"},
             quantization_config=_quantization(spec, dtype) if spec.method == "qlora" and device else None,
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,

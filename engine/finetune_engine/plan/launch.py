@@ -48,10 +48,11 @@ class Launch:
         launcher = {"fsdp": "FSDP", "zero2": "DEEPSPEED"}.get(
             spec.strategy, replicated if spec.is_distributed else "NO"
         )
-        config: dict[str, Any] = {
+        config: dict[str, Any] = {"distributed_type": launcher, "num_processes": spec.world_size}
+        if spec.strategy == "fsdp":
+            config["fsdp_config"] = self._fsdp_config()
+        config |= {
             "compute_environment": "LOCAL_MACHINE",
-            "distributed_type": launcher,
-            "num_processes": spec.world_size,
             "num_machines": spec.machines,
             "machine_rank": machine,
             "use_cpu": kind == "cpu" and not spec.is_distributed,
@@ -64,8 +65,6 @@ class Launch:
             config["main_process_port"] = self.port
         if spec.machines > 1:
             config |= {"main_process_ip": spec.main_address, "rdzv_backend": "static", "same_network": True}
-        if spec.strategy == "fsdp":
-            config["fsdp_config"] = self._fsdp_config()
         if spec.strategy == "zero2":
             config["deepspeed_config"] = {
                 "deepspeed_config_file": str(self.folder.deepspeed_file),

@@ -3,14 +3,15 @@
 import math
 from typing import Any
 
-from finetune_engine.reports import DataReport, ModelFacts
+from finetune_engine.plan.workload import Workload
+from finetune_engine.reports import ModelFacts
 from finetune_engine.spec import Spec
 
-_LENGTH_WITHOUT_DATA = 2048
 _MIN_STEPS = 60
 _MAX_EPOCHS = 10
 _MIN_EXAMPLES_TO_HOLD_OUT = 50
-_EVAL_SHARE_OF_RUN = 0.1
+_EVAL_SHARE_OF_RUN = 0.07
+"""Sample replies take the rest of a tenth."""
 _EVAL_COST = 1 / 3
 """Of training on the same example: there is no backward pass."""
 
@@ -18,45 +19,47 @@ _EVAL_COST = 1 / 3
 class Choices:
     """A spec being filled in, with the reason for each choice that was left to the planner."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self.reasons: dict[str, str] = {}
+    def __init__(self, spec: Spec, reasons: dict[str, str] | None = None) -> None:
+        self.spec, self.reasons = spec, dict(reasons or {})
+
+    def copy(self) -> "Choices":
+        return Choices(self.spec, self.reasons)
 
     def choose(self, key: str, value: Any, reason: str) -> None:
+        """Unchecked, since a search chooses thousands of times. A test holds every outcome to the spec."""
         if key not in self.spec.set_by_user:
-            self.spec = self.spec.replace({key: value})
-            self.reasons[key] = reason
+            section, _, name = key.rpartition(".")
+            change = (
+                {section: getattr(self.spec, section).model_copy(update={name: value})} if section else {key: value}
+            )
+            self.spec, self.reasons[key] = self.spec.model_copy(update=change), reason
 
 
-def choose_learning(choices: Choices, model: ModelFacts, data: DataReport | None) -> None:
+def choose_learning(choices: Choices, model: ModelFacts, data: Workload, max_length: int) -> None:
     if choices.spec.method == "full":
         rate = min(1e-4, 1e-5 * 4096 / model.hidden_size)
         choices.choose("learning_rate", _one_digit(rate), "1e-5 at a width of 4096, and higher for narrower models.")
     else:
         rate = min(1e-3, 2e-4 * (4096 / model.hidden_size) ** 0.8)
         choices.choose("learning_rate", _one_digit(rate), "2e-4 at a width of 4096, and higher for narrower models.")
-        choices.choose("lora.alpha", 2 * choices.spec.lora.rank, "Alpha is twice the rank.")
-    if data is None:
-        length = min(_LENGTH_WITHOUT_DATA, model.context_length or _LENGTH_WITHOUT_DATA)
-        choices.choose("max_length", length, "Assumed, since no data was given.")
+        taught = 0 if data.is_assumed else data.trained_tokens * choices.spec.data_fraction
+        rank = 16 if taught < 2e6 else 32 if taught < 2e7 else 64
+        choices.choose("lora.rank", rank, "16, and more from two million trained tokens on.")
+        choices.choose("lora.alpha", 2.0 * choices.spec.lora.rank, "Alpha is twice the rank.")
+    if data.is_assumed:
+        choices.choose("max_length", max_length, "Assumed, since no data was given.")
         return
-    choices.choose("max_length", data.max_length, "From the data's lengths and the model's limit.")
+    choices.choose("max_length", max_length, "From the data's lengths and the model's limit.")
 
-    examples = choices.spec.sampled(data.example_count)
+    examples = choices.spec.sampled(data.examples)
     batch_size = 4 if examples < 200 else 8 if examples < 1000 else 16
     choices.choose("batch_size", batch_size, f"Suits {examples:,} examples.")
     usual_epochs = 3 if examples < 1000 else 2 if examples < 5000 else 1
     enough_epochs = math.ceil(_MIN_STEPS / math.ceil(examples / choices.spec.batch_size))
     choices.choose("epochs", min(_MAX_EPOCHS, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
     _choose_evaluation(choices, examples)
-    steps = choices.spec.total_steps(training_examples(choices.spec, data))
+    steps = data.steps(choices.spec)
     choices.choose("warmup_steps", min(100, math.ceil(steps / 20)), "A twentieth of the steps, and 100 at most.")
-
-
-def training_examples(spec: Spec, data: DataReport) -> int:
-    """How many examples are left to train on, give or take a repeated prompt at the held-out split."""
-    examples = spec.sampled(data.example_count)
-    return examples if spec.eval_data else max(1, examples - round(examples * spec.eval_fraction))
 
 
 def _choose_evaluation(choices: Choices, examples: int) -> None:
@@ -64,6 +67,8 @@ def _choose_evaluation(choices: Choices, examples: int) -> None:
     affordable = steps * batch_size * _EVAL_SHARE_OF_RUN / _EVAL_COST
     if choices.spec.eval_data:
         choices.choose("eval_fraction", 0, "eval_data is held out instead.")
+        if choices.spec.early_stopping:
+            choices.choose("eval_every_steps", math.ceil(steps / 10), "Ten times, for early stopping to act on.")
         return
     if examples < _MIN_EXAMPLES_TO_HOLD_OUT:
         choices.choose("eval_fraction", 0, "There are too few examples to spare any.")

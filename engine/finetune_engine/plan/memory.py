@@ -1,21 +1,24 @@
-"""The peak memory of a training step on one device."""
+"""The peak memory of a training step on one device: the fullest of its moments, by part."""
 
 from typing import NamedTuple
 
-from pydantic import BaseModel
-
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.plan.activations import kept_by_a_layer, stream_width, working_set
 from finetune_engine.plan.launch import ZERO2_BUCKET_ELEMENTS
-from finetune_engine.reports import LinearGroup, ModelFacts
-from finetune_engine.spec import LOGITS_AT_ONCE, Spec
-from finetune_engine.units import GIB
+from finetune_engine.plan.state import State, frozen_bytes, state_of_a_rank, trainable_parameters, trained_width, width
+from finetune_engine.plan.workload import Workload
+from finetune_engine.reports import ModelFacts
+from finetune_engine.spec import DDP_BUCKET_ELEMENTS, LOGITS_AT_ONCE, Spec
+from finetune_engine.units import MIB
 
-_RUNTIME_BYTES = GIB
-"""The CUDA context and its libraries' workspaces; on a CPU, Python and the imported libraries."""
-_QUANT_BLOCK = 64
+CONTEXT_BYTES: dict[DeviceKind, int] = {"cpu": 500 * MIB, "cuda": 600 * MIB, "hpu": 2048 * MIB}
+"""What no tensor accounts for: a card's context and kernels; on a CPU, Python and its libraries."""
+_COLLECTIVES_BYTES = 300 * MIB
+_SLACK: dict[DeviceKind, float] = {"cpu": 0.5, "cuda": 0.15, "hpu": 0.3}
+"""What an allocator holds and cannot use, as a share of the memory that comes and goes within a step."""
 
 
-class MemoryEstimate(BaseModel):
+class MemoryEstimate(NamedTuple):
     weights: int
     gradients: int
     optimizer: int
@@ -26,108 +29,116 @@ class MemoryEstimate(BaseModel):
 
     @property
     def total(self) -> int:
-        return sum(self.model_dump().values())
+        return sum(self)
+
+    @property
+    def tensors(self) -> int:
+        return self.total - self.runtime
 
 
-class _State(NamedTuple):
-    """What a rank keeps from step to step."""
+class _Moment(NamedTuple):
+    """What is alive beside the weights and the optimizer's state."""
 
-    weights: int
-    gradients: int
-    optimizer: int
-
-
-def adapted_linears(model: ModelFacts, targets: tuple[str, ...]) -> list[LinearGroup]:
-    if targets == ("all-linear",):
-        return model.linears
-    return [group for group in model.linears if any(f".{group.name}".endswith(f".{name}") for name in targets)]
+    gradients: float
+    activations: float
+    loss: float
+    communication: float
 
 
-def trainable_parameters(spec: Spec, model: ModelFacts) -> int:
-    if spec.method == "full":
-        return model.parameters
-    return sum(spec.lora.rank * (g.inputs + g.outputs) * g.count for g in adapted_linears(model, spec.lora.targets))
-
-
-def estimate_memory(spec: Spec, model: ModelFacts, longest: int, kind: DeviceKind) -> MemoryEstimate:
-    """`longest` is the length of the longest example, which runs alone if it is over the budget."""
-    tokens = max(longest, min(spec.micro_batch_tokens, -(-spec.batch_size // spec.world_size) * longest))
-    state = _State(0, 0, 0) if spec.cpu_offload and kind != "cpu" else _state(spec, model)
-    return MemoryEstimate(
-        **state._asdict(),
-        activations=tokens * _activation_bytes_per_token(spec, model),
-        loss=_loss_bytes(spec, model, tokens, kind),
-        communication=_communication_bytes(spec, model),
-        runtime=_RUNTIME_BYTES,
+def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind) -> MemoryEstimate:
+    if kind == "hpu":
+        spec = spec.model_copy(update={"forward": "plain"})
+    state = State(0, 0, 0) if spec.cpu_offload and kind != "cpu" else state_of_a_rank(spec, model)
+    moments = _moments(spec, model, workload, kind, state.gradients)
+    peak = max(moments, key=sum)
+    # Gradients that do not exist yet at the peak take the place of activations afterwards, and are shown so.
+    late = min(max(0, state.gradients - peak.gradients), peak.activations + peak.loss)
+    activations = max(0, peak.activations - late)
+    passing = sum(peak) - min(peak.gradients, state.gradients)
+    runtime = (
+        CONTEXT_BYTES[kind] + _SLACK[kind] * passing + _COLLECTIVES_BYTES * (spec.is_distributed and kind != "cpu")
     )
+    parts = (peak.gradients + late, state.optimizer, activations, peak.activations + peak.loss - late - activations)
+    return MemoryEstimate(state.weights, *map(int, (*parts, peak.communication, runtime)))
 
 
-def offloaded_bytes(spec: Spec, model: ModelFacts) -> int:
-    """What a rank keeps in the host's RAM."""
-    return sum(_state(spec, model)) if spec.cpu_offload else 0
+def _moments(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind, gradients: int) -> list[_Moment]:
+    size, narrow, is_full = workload.largest_micro_batch(spec), width(spec), spec.method == "full"
+    layer, recomputed = (
+        kept_by_a_layer(spec, model, size, workload.longest, kind),
+        spec.checkpointed_layers(model.layers),
+    )
+    boundary = size.tokens * model.hidden_size * stream_width(spec)
+    # Autocast keeps a 16-bit copy of each fp32 weight, for the backward pass or in its cache.
+    is_cast = narrow < trained_width(spec) and (spec.strategy not in ("fsdp", "zero2") or not is_full)
+    casts = narrow * trainable_parameters(spec, model) * is_cast
+    kept = (model.layers - recomputed) * layer + recomputed * boundary + casts
+    ending = size.tokens * model.hidden_size * (4 + 2 * stream_width(spec))
+
+    table = model.vocab_size * model.hidden_size
+    fsdp = _Gathered.of(spec, model) if spec.strategy == "fsdp" else _Gathered(0, 0, 0, 0, 0)
+    head_gradient = table * (narrow if spec.strategy in ("fsdp", "zero2") else trained_width(spec)) * is_full
+    logits, is_chunked = _logit_bytes(spec, model, size.tokens, workload, kind)
+    widest = max((group.inputs * group.outputs for group in model.linears), default=0)
+    # A 4-bit weight is unpacked for its product, and a trained one's new gradient stands beside the sum so far.
+    unpacked = widest * narrow * (spec.method == "qlora" or (is_full and not size.is_whole_step))
+    working = working_set(spec, model, size, workload.longest) + unpacked
+    buckets = 2 * ZERO2_BUCKET_ELEMENTS * narrow * (spec.strategy == "zero2")
+    earlier = 0 if size.is_whole_step and spec.strategy != "zero2" else gradients
+    # A tied table's gradient from the head waits for the one from the embedding; an untied one's is added at once.
+    waiting = head_gradient * (model.is_tied or not earlier or spec.strategy == "fsdp")
+    in_layers = fsdp.root + 3 * fsdp.layer + fsdp.layer_gradients + buckets
+    last_layer = layer * (recomputed == model.layers)
+    tables = head_gradient * (2 * model.is_tied + (not model.is_tied)) - head_gradient * (not earlier)
+    summing = 4 * min(2 * DDP_BUCKET_ELEMENTS, trainable_parameters(spec, model)) * (spec.strategy == "ddp")
+    return [
+        # The loss.
+        _Moment(earlier, kept + ending, logits + head_gradient * (1 + is_chunked), fsdp.root + fsdp.layer + buckets),
+        # The head is gathered again.
+        _Moment(earlier, kept + ending, head_gradient * is_chunked, 2 * fsdp.root + fsdp.layer),
+        # The backward pass of the last layer, and of the first.
+        _Moment(earlier, kept + last_layer + working, waiting, in_layers),
+        _Moment(gradients, layer + working, head_gradient * model.is_tied * bool(earlier), in_layers),
+        # The embedding's gradient, and then the sum over ranks.
+        _Moment(gradients, boundary, tables, fsdp.root + fsdp.embedding + buckets),
+        _Moment(gradients, 0, 0, summing + fsdp.root_gradients),
+    ]
 
 
-def _width(spec: Spec) -> int:
-    return 2 if spec.precision in ("bf16", "fp16") else 4
+def _logit_bytes(
+    spec: Spec, model: ModelFacts, tokens: float, workload: Workload, kind: DeviceKind
+) -> tuple[float, bool]:
+    """The log-probabilities, their gradient and the logits' gradient, in fp32; and whether they come in chunks."""
+    # One long reply may fill a micro-batch, although most tokens are prompts.
+    share = workload.trained_tokens / workload.tokens / (1 - workload.shared_fraction * (spec.forward == "packed"))
+    trained = tokens * min(1, share * (1 + workload.length_deviation / workload.mean_length)) * model.vocab_size
+    if spec.forward == "plain":
+        everywhere = tokens * model.vocab_size
+        return max(width(spec) * everywhere + 12 * trained, 2 * width(spec) * everywhere), False
+    chunk = LOGITS_AT_ONCE["cpu" if kind == "cpu" else "card"]
+    return 12 * min(trained, chunk), trained > chunk
 
 
-def _loss_bytes(spec: Spec, model: ModelFacts, tokens: int, kind: DeviceKind) -> int:
-    """The log-probabilities, their gradient and the logits' gradient, each in fp32; and the sum of a head's chunks."""
-    if spec.forward == "plain" or kind == "hpu":
-        return 12 * tokens * model.vocab_size
-    head = model.vocab_size * model.hidden_size * (2 if spec.has_bf16_weights else 4) * (spec.method == "full")
-    return 12 * min(tokens * model.vocab_size, LOGITS_AT_ONCE["cpu" if kind == "cpu" else "card"]) + 2 * head
+class _Gathered(NamedTuple):
+    """What FSDP makes whole. A unit passes through a buffer of its own size on the way in, and its gradients out."""
 
+    root: float
+    embedding: float
+    layer: float
+    layer_gradients: float
+    root_gradients: float
 
-def _state(spec: Spec, model: ModelFacts) -> _State:
-    trainable, width, ranks = trainable_parameters(spec, model), _width(spec), spec.world_size
-    frozen, scales = _frozen_bytes(spec, model)
-    if spec.strategy == "zero2":  # Each rank has its share of the fp32 weights, gradients and moments.
-        return _State(frozen + scales + width * trainable, (4 + width) * trainable // ranks, 12 * trainable // ranks)
-    weights = (2 if spec.has_bf16_weights else 4) * trainable
-    gradients = (2 if spec.has_bf16_weights and spec.gradient_sum == "bf16" else 4) * trainable
-    optimizer = _optimizer_bytes(spec, model, trainable)
-    if spec.strategy == "fsdp":
-        return _State((frozen + weights) // ranks + scales, gradients // ranks, optimizer // ranks)
-    # Autocast keeps a 16-bit copy of each fp32 weight for the backward pass.
-    copies = 2 * trainable if width == 2 and not spec.has_bf16_weights else 0
-    return _State(frozen + scales + weights + copies, gradients, optimizer)
-
-
-def _optimizer_bytes(spec: Spec, model: ModelFacts, trainable: int) -> int:
-    if spec.optimizer in ("fused", "torch"):
-        return (4 if spec.optimizer_state == "bf16" else 8) * trainable
-    embedding = model.vocab_size * model.hidden_size if spec.method == "full" else 0
-    return 2 * (trainable - embedding) + 8 * embedding
-
-
-def _frozen_bytes(spec: Spec, model: ModelFacts) -> tuple[int, int]:
-    """Of the frozen weights, and of their quantisation scales, which FSDP does not split."""
-    if spec.method != "qlora":
-        return 0 if spec.method == "full" else model.parameters * _width(spec), 0
-    quantised = sum(group.inputs * group.outputs * group.count for group in model.linears if group.can_be_quantised)
-    scales = 0 if spec.quant.bits == 8 else quantised * (1 if spec.quant.double else 4) // _QUANT_BLOCK
-    return quantised * spec.quant.bits // 8 + (model.parameters - quantised) * _width(spec), scales
-
-
-def _communication_bytes(spec: Spec, model: ModelFacts) -> int:
-    if spec.strategy == "zero2":
-        return 2 * ZERO2_BUCKET_ELEMENTS * _width(spec)
-    if spec.strategy != "fsdp":
-        return 0
-    # Whole at once: the embeddings and head, a layer and the next; and for a full run, gradients and their copy.
-    outer = model.embedding_parameters
-    layer = (model.parameters - outer) // model.layers
-    gathered = (outer + 2 * layer) * _width(spec) - (3 * layer if spec.method == "qlora" else 0)
-    summed_in = 2 if spec.has_bf16_weights else 4
-    return gathered + ((outer + layer) * _width(spec) + max(outer, layer) * summed_in) * (spec.method == "full")
-
-
-def _activation_bytes_per_token(spec: Spec, model: ModelFacts) -> int:
-    """A layer keeps what goes into and comes out of each linear, one activation, and two norms' fp32 inputs."""
-    through_linears = sum((group.inputs + group.outputs) * group.count for group in model.linears) // model.layers
-    widest = max((group.outputs for group in model.linears), default=0)
-    layer = _width(spec) * (through_linears + widest) + 8 * model.hidden_size
-    checkpointed = spec.checkpointed_layers(model.layers)
-    # One layer more stands for the gradients in flight, or for the layer being recomputed.
-    return (model.layers - checkpointed + 1) * layer + checkpointed * model.hidden_size * _width(spec)
+    @classmethod
+    def of(cls, spec: Spec, model: ModelFacts) -> "_Gathered":
+        narrow, is_full = width(spec), spec.method == "full"
+        table = model.vocab_size * model.hidden_size
+        trained = (trainable_parameters(spec, model) - model.embedding_parameters * is_full) / model.layers
+        frozen = 0 if is_full else (frozen_bytes(spec, model)[0] - model.embedding_parameters * narrow) / model.layers
+        gathered_as = narrow if is_full else 4
+        return cls(
+            root=table * narrow,
+            embedding=0 if model.is_tied else table * narrow * (1 + is_full),
+            layer=frozen + trained * gathered_as,
+            layer_gradients=trained * (gathered_as + trained_width(spec)),
+            root_gradients=table * (narrow + trained_width(spec) * (1 + 1 / spec.world_size)) * is_full,
+        )

@@ -1,20 +1,17 @@
 """The precision and the optimizer layout that suit a device."""
 
-import math
-
 from finetune_engine.errors import InputError
 from finetune_engine.hardware import Box
 from finetune_engine.plan.learning import Choices
-from finetune_engine.reports import DataReport, ModelFacts
-from finetune_engine.spec import MAX_BF16_SUMS, Spec
+from finetune_engine.plan.workload import Workload
+from finetune_engine.reports import ModelFacts
+from finetune_engine.spec import MAX_BF16_SUMS
 
 _OVERFLOW_FP16 = ("Gemma3",)
 """Architectures whose activations pass 65,504, which no loss scale can mend."""
 
 
-def choose_numerics(
-    choices: Choices, box: Box, model: ModelFacts, data: DataReport | None, frugality: int
-) -> list[str]:
+def choose_numerics(choices: Choices, box: Box, model: ModelFacts, workload: Workload, frugality: int) -> list[str]:
     """Returns warnings. A `frugality` of 1 gives up fp32 gradient sums, and one of 2 fp32 moments as well."""
     warnings = _choose_precision(choices, box, model)
     spec = choices.spec
@@ -29,13 +26,15 @@ def choose_numerics(
         choices.choose("optimizer", "fused", "AdamW in one pass, which loses no update to rounding.")
     if not spec.has_bf16_weights:
         choices.choose("gradient_sum", "fp32", "The trained weights are fp32.")
+        if frugality >= 2 and (spec.method, spec.optimizer) == ("full", "fused"):
+            choices.choose("optimizer_state", "bf16", "12 bytes a parameter, since 16 do not fit.")
         return warnings
 
     if frugality >= 2:
         choices.choose("optimizer_state", "bf16", "8 bytes a parameter, since 12 do not fit.")
     else:
         choices.choose("optimizer_state", "fp32", "12 bytes a parameter, with bf16 weights and gradients.")
-    count = _micro_batches(spec, data)
+    count = workload.micro_batches(spec)
     if count <= MAX_BF16_SUMS:
         choices.choose("gradient_sum", "bf16", "A step has few enough micro-batches to sum in bf16.")
     elif frugality == 0:
@@ -71,9 +70,3 @@ def _choose_precision(choices: Choices, box: Box, model: ModelFacts) -> list[str
     if precision in ("bf16", "fp16") and not has_card:
         warnings.append(f"Most CPUs emulate {precision}, up to 30 times slower than fp32.")
     return warnings
-
-
-def _micro_batches(spec: Spec, data: DataReport | None) -> int:
-    """About how many a device runs in a step."""
-    length = data.tokens / data.example_count if data else spec.max_length or 1
-    return math.ceil(math.ceil(spec.batch_size / spec.world_size) / max(1, spec.micro_batch_tokens // length))

@@ -10,8 +10,8 @@ _CPU_PROCESSES = 2
 _REASONS: dict[Strategy, str] = {
     "single": "One device needs no communication.",
     "ddp": "Each device holds the whole model and takes a share of the examples, which is fastest.",
-    "fsdp": "Weights, gradients and optimizer state are split over the devices, which is what makes it fit.",
-    "zero2": "Gradients and optimizer state are split over the devices, which is what makes it fit.",
+    "fsdp": "Weights, gradients and optimizer state are split over the devices, which saves memory.",
+    "zero2": "Gradients and optimizer state are split over the devices, which saves memory.",
 }
 
 

@@ -1,29 +1,50 @@
-"""Each method at its best settings for this box, and the one to choose."""
+"""Every method and strategy at its best for this box, and which to take for each goal."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from finetune_engine.errors import InputError
 from finetune_engine.hardware import Box
-from finetune_engine.plan.learning import training_examples
-from finetune_engine.plan.memory import adapted_linears
-from finetune_engine.plan.options import Option, best_option
+from finetune_engine.hardware.cards import cards, imagine
+from finetune_engine.plan.learning import Choices, choose_learning
+from finetune_engine.plan.options import Goal, Option, Search
+from finetune_engine.plan.placement import candidate_strategies
+from finetune_engine.plan.state import adapted_linears
+from finetune_engine.plan.workload import Workload
 from finetune_engine.reports import DataReport, ModelFacts
 from finetune_engine.spec import METHOD_NAMES, Method, Spec
 from finetune_engine.units import format_parameters
 
 _FULL_NEEDS_EXAMPLES = 2000
+_LENGTH_WITHOUT_DATA = 2048
+_SHORTEST_SUGGESTED = 256
+_TRADE_OFFS: dict[Method, str] = {
+    "full": "Trains every weight: learns the most from large data, and forgets the most.",
+    "lora": "Trains a small adapter on the frozen model: fast, and hard to overdo.",
+    "qlora": "LoRA on a quantised model: less memory, but slower and a little less exact.",
+}
 
 
 @dataclass(frozen=True)
 class Plan:
+    request: Spec
+    box: Box
     model: ModelFacts
     data: DataReport | None
+    workload: Workload
     options: list[Option]
-    recommended: Option | None
+    """Those that serve a goal come first, and those that do not fit last."""
+
+    @property
+    def recommended(self) -> Option | None:
+        return self.best_for("best quality")
+
+    def best_for(self, goal: Goal) -> Option | None:
+        return next((option for option in self.options if goal in option.goals), None)
 
     def steps(self, option: Option) -> int | None:
-        return option.spec.total_steps(training_examples(option.spec, self.data)) if self.data else None
+        return self.workload.steps(option.spec) if self.data else None
 
     def require_recommended(self) -> Option:
         if self.recommended is None:
@@ -31,46 +52,116 @@ class Plan:
         return self.recommended
 
     def misfit(self) -> InputError:
-        fitting = [option for option in self.options if option.fits]
-        return InputError(
-            "This run does not fit the box",
-            " ".join(f"{METHOD_NAMES[o.spec.method]}: {o.shortfall}" for o in self.options if not o.fits),
-            f"Use --set method={fitting[0].spec.method}."
-            if fitting
-            else "Choose a smaller model, or lower max_length.",
-        )
+        methods = _preference(self.request, self.box, self.model, self.data)[0]
+        asked = [option for option in self.options if option.spec.method in methods]
+        nearest = min(asked, key=lambda option: option.memory.total)
+        cause = f"Even at its smallest, {nearest.name} does not. {nearest.shortfall}"
+        return InputError("This run does not fit the box", cause, self._smallest_change())
 
     def as_json(self) -> dict[str, Any]:
+        has_data, recommended = self.data is not None, self.recommended
         return {
-            "model": self.model.model_dump(exclude={"linears"}),
-            "recommended": self.recommended.as_json() if self.recommended else None,
-            "alternatives": [option.as_json() for option in self.options if option is not self.recommended],
+            "model": self.model.model_dump(exclude={"linears", "anatomy"}),
+            "recommended": recommended.as_json(has_data) if recommended else None,
+            "alternatives": [option.as_json(has_data) for option in self.options if option is not recommended],
+            "smallest_change": None if recommended else self._smallest_change(),
             "warnings": self.data.notices() if self.data else [],
         }
+
+    def _smallest_change(self) -> str:
+        if fitting := next((option for option in self.options if option.fits), None):
+            return f"Use --set method={fitting.spec.method}."
+        for advice, request, box, workload in self._changes():
+            methods = _preference(request, box, self.model, self.data)[0]
+            if any(search.smallest().fits for search in _searches(request, methods[-1:], box, self.model, workload)):
+                return advice
+        return "Choose a smaller model."
+
+    def _changes(self) -> Iterator[tuple[str, Spec, Box, Workload]]:
+        """From the slightest to the greatest."""
+        request, box, workload, chosen = self.request, self.box, self.workload, self.request.by_key()
+
+        def asking(changes: dict[str, Any]) -> Spec:
+            settings = {key: chosen[key] for key in request.set_by_user} | changes
+            return Spec.request({key: value for key, value in settings.items() if value is not None})
+
+        for key in ("micro_batch_tokens", "activation_checkpointing", "optimizer", "precision", "devices", "strategy"):
+            if key in request.set_by_user:
+                yield f"Leave {key} unset.", asking({key: None}), box, workload
+        length = 1 << (workload.longest - 1).bit_length() - 1
+        while length >= _SHORTEST_SUGGESTED:
+            yield f"Use --set max_length={length}.", request, box, workload.cut_to(length)
+            length //= 2
+        if box.kind == "cuda" and "strategy" not in request.set_by_user:
+            yield "Use --set cpu_offload=true, which is slow.", asking({"cpu_offload": True}), box, workload
+        known = sorted(
+            (name for name, card in cards().items() if card.tflops > 50), key=lambda name: cards()[name].total
+        )
+        boxes = [
+            (count, name) for name in known if name in ("T4", "L4", "L40S", "H100", "H200") for count in (1, 2, 4, 8)
+        ]
+        for count, name in sorted(boxes, key=lambda entry: entry[0] * cards()[entry[1]].total):
+            advice = f"Choose a smaller model, or a larger box: it fits {count}×{name}."
+            yield advice, asking({"devices": None}), imagine(f"{count}x{name}"), workload
 
 
 def make_plan(request: Spec, box: Box, model: ModelFacts, data: DataReport | None) -> Plan:
     _check(request, model)
+    length = request.max_length or min(_LENGTH_WITHOUT_DATA, model.context_length or _LENGTH_WITHOUT_DATA)
+    workload = Workload.of(data) if data else Workload.assumed(length)
     pinned = request.replace({"model": model.name, "revision": model.revision})
-    options = {method: best_option(pinned.replace({"method": method}), box, model, data) for method in get_args(Method)}
+    searches = list(
+        _searches(pinned, list(get_args(Method)), box, model, workload, data.max_length if data else length)
+    )
+    options = [search.best() for search in searches]
     order, reason = _preference(request, box, model, data)
-    if (refused := options[order[0]].refusal) and all(options[method].refusal for method in order):
-        raise refused
-    chosen = next((method for method in order if options[method].fits), None)
-    judged = {}
-    for method, option in options.items():
-        verdict = _TRADE_OFFS[method] if option.fits else option.shortfall
-        if method == chosen:
-            verdict = reason if method == order[0] else f"{METHOD_NAMES[order[0]]} does not fit. {verdict}"
-        judged[method] = replace(option, verdict=verdict, choices=option.choices | {"method": verdict})
-    return Plan(model, data, list(judged.values()), judged[chosen] if chosen else None)
+    asked = [option for option in options if option.spec.method in order]
+    if all(option.refusal and not option.refusal.title.startswith("Too little") for option in asked):
+        raise next(option.refusal for option in asked if option.spec.method == order[0] and option.refusal)
+
+    winners: dict[Goal, Option] = {}
+    if fitting := [option for option in asked if option.fits]:
+        best = min(fitting, key=lambda o: (order.index(o.spec.method), o.frugality, o.spec.strategy != "ddp"))
+        eligible = fitting if len(order) == 1 else [option for option in options if option.fits]
+        smallest = [search.smallest() for search, option in zip(searches, options, strict=True) if option in eligible]
+        winners = {
+            "best quality": best,
+            "fastest": min(eligible, key=lambda option: option.seconds * (1 if option is best else 1.1)),
+            "least memory": min(eligible + [o for o in smallest if o.fits], key=lambda option: option.memory.total),
+        }
+        if winners["least memory"] not in options:
+            options.append(winners["least memory"])
+        if best.spec.method != order[0]:
+            reason = f"{METHOD_NAMES[order[0]]} does not fit. {_TRADE_OFFS[best.spec.method]}"
+
+    def judged(option: Option) -> Option:
+        goals = tuple(goal for goal, winner in winners.items() if winner is option)
+        verdict = reason if "best quality" in goals else _why_not(option, winners.get("best quality"), order, reason)
+        return replace(option, verdict=verdict, goals=goals, choices=option.choices | {"method": verdict})
+
+    def place(option: Option) -> tuple[int, bool]:
+        return get_args(Goal).index(option.goals[0]) if option.goals else 3, not option.fits
+
+    return Plan(request, box, model, data, workload, sorted(map(judged, options), key=place))
 
 
-_TRADE_OFFS: dict[Method, str] = {
-    "full": "Trains every weight: learns the most from large data, and forgets the most.",
-    "lora": "Trains a small adapter on the frozen model: fast, and hard to overdo.",
-    "qlora": "LoRA on a quantised model: the least memory, but slower and a little less exact.",
-}
+def _searches(
+    request: Spec, methods: list[Method], box: Box, model: ModelFacts, workload: Workload, max_length: int | None = None
+) -> Iterator[Search]:
+    for method in methods:
+        learning = Choices(request.model_copy(update={"method": method}))
+        choose_learning(learning, model, workload, max_length or workload.longest)
+        yield from (Search(learning, strategy, box, model, workload) for strategy in candidate_strategies(request, box))
+
+
+def _why_not(option: Option, best: Option | None, order: list[Method], reason: str) -> str:
+    if not option.fits:
+        return option.shortfall
+    if best and option.spec.method == best.spec.method:
+        how = "the same" if option.spec.optimizer_state == best.spec.optimizer_state else "with coarser moments"
+        return f"Learns {how}, in about {option.seconds / best.seconds:.1f} times as long."
+    passed_over = option.spec.method == "full" and "full" not in order and len(order) > 1
+    return reason if passed_over else _TRADE_OFFS[option.spec.method]
 
 
 def _preference(request: Spec, box: Box, model: ModelFacts, data: DataReport | None) -> tuple[list[Method], str]:
@@ -92,6 +183,14 @@ def _preference(request: Spec, box: Box, model: ModelFacts, data: DataReport | N
 
 def _check(request: Spec, model: ModelFacts) -> None:
     request.check_max_length(model.context_length)
+    if (
+        request.early_stopping
+        and "eval_fraction" in request.set_by_user
+        and not (request.eval_fraction or request.eval_data)
+    ):
+        raise InputError(
+            "Nothing is held out", "early_stopping watches the held-out loss.", "Leave eval_fraction unset."
+        )
     for target in request.lora.targets:
         if not adapted_linears(model, request.lora.targets if target == "all-linear" else (target,)):
             known = ", ".join(dict.fromkeys(group.name.rpartition(".")[2] for group in model.linears))

@@ -10,8 +10,10 @@ from typing import Any, Self
 
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import DeviceKind
+from finetune_engine.outcome import Outcome
 from finetune_engine.precision import PrecisionReport
-from finetune_engine.protocol import Progress, Request, Response, ignore_progress
+from finetune_engine.protocol import Progress, Reply, Request, Response, Sampling, ignore_progress
 from finetune_engine.reports import DataReport, ModelFacts
 from finetune_engine.runs.processes import child_environment
 from finetune_engine.spec import Spec
@@ -44,26 +46,58 @@ class Worker:
 
     def model_facts(self, spec: Spec, progress: Progress = ignore_progress) -> ModelFacts:
         progress("Reading the model's config", None)
-        return ModelFacts.model_validate(self._call(Request(operation="model_facts", arguments=_of(spec)), progress))
+        return ModelFacts.model_validate(self._call("model_facts", progress, spec=spec))
 
     def inspect(self, spec: Spec, show: int, progress: Progress = ignore_progress, preview: bool = False) -> DataReport:
-        request = Request(operation="inspect", arguments=_of(spec) | {"show": show, "preview": preview})
-        return DataReport.model_validate(self._call(request, progress))
+        return DataReport.model_validate(self._call("inspect", progress, spec=spec, show=show, preview=preview))
 
     def compare_precisions(self, spec: Spec, progress: Progress) -> PrecisionReport:
-        request = Request(operation="compare_precisions", arguments=_of(spec))
-        return PrecisionReport.model_validate(self._call(request, progress))
+        return PrecisionReport.model_validate(self._call("compare_precisions", progress, spec=spec))
 
-    def load_chat(self, folder: RunFolder, base: bool, progress: Progress = ignore_progress) -> bool:
+    def try_libraries(self, kind: DeviceKind) -> str:
+        return str(self._call("try_libraries", kind=kind))
+
+    def log_in(self, token: str) -> None:
+        self._call("log_in", token=token)
+
+    def check_unchanged(self, folder: RunFolder, progress: Progress) -> None:
+        progress("Checking the data and the base model", None)
+        self._call("check_unchanged", progress, run=folder.path)
+
+    def evaluate(
+        self,
+        folder: RunFolder,
+        progress: Progress,
+        data: str | None = None,
+        rows: int | None = None,
+        checkpoint: str | None = None,
+    ) -> Outcome:
+        progress("Loading the model", None)
+        result = self._call("evaluate", progress, run=folder.path, data=data, rows=rows, checkpoint=checkpoint)
+        return Outcome.model_validate(result)
+
+    def export(self, folder: RunFolder, progress: Progress, **options: object) -> dict[str, Any]:
+        """The options are those of `export_run`."""
+        progress("Exporting", None)
+        return dict(self._call("export", progress, None, run=folder.path, **options))
+
+    def load_chat(
+        self, folder: RunFolder, base: bool = False, progress: Progress = ignore_progress, checkpoint: str | None = None
+    ) -> bool:
         """Returns whether the model continues plain text, as opposed to answering messages."""
         progress("Loading the model", None)
-        request = Request(operation="load_chat", arguments={"run": str(folder.path), "base": base})
-        return bool(self._call(request, progress))
+        return bool(self._call("load_chat", progress, run=folder.path, base=base, checkpoint=checkpoint))
 
-    def reply(self, messages: list[dict[str, str]], on_text: Callable[[str], None]) -> list[str]:
-        """Streams the reply to `on_text`, and returns any notices about it."""
-        request = Request(operation="reply", arguments={"messages": messages})
-        return list(self._call(request, ignore_progress, on_text))
+    def reply(
+        self,
+        messages: list[dict[str, str]],
+        on_text: Callable[[str], None],
+        sampling: Sampling | None = None,
+        base: bool = False,
+    ) -> Reply:
+        """Streams the text to `on_text`. With no `sampling`, it is greedy."""
+        result = self._call("reply", ignore_progress, on_text, messages=messages, sampling=sampling or {}, base=base)
+        return Reply.model_validate(result)
 
     def cancel(self) -> None:
         """End the request under way. A reply keeps what it has so far; any other request fails."""
@@ -84,10 +118,17 @@ class Worker:
             self._process.stdin.write(request.model_dump_json().encode() + b"\n")
             self._process.stdin.flush()
 
-    def _call(self, request: Request, progress: Progress, on_text: Callable[[str], None] | None = None) -> Any:
+    def _call(
+        self,
+        operation: str,
+        progress: Progress = ignore_progress,
+        on_text: Callable[[str], None] | None = None,
+        /,
+        **arguments: object,
+    ) -> Any:
         assert self._process.stdout is not None
         with self._one_call:
-            self._send(request)
+            self._send(Request(operation=operation, arguments=arguments))
             while not self._process.stdout.closed and (line := self._process.stdout.readline()).endswith(b"\n"):
                 response = Response.model_validate_json(line)
                 if response.kind == "result":
@@ -110,7 +151,3 @@ class Worker:
             "It was killed, most likely for lack of RAM." if status == -9 else f"Its status was {status}. {last_words}",
             "Try again. If it recurs, free some memory or reinstall finetune-tui.",
         )
-
-
-def _of(spec: Spec) -> dict[str, Any]:
-    return {"spec": spec.model_dump(mode="json")}

@@ -1,16 +1,25 @@
 """Starting and stopping a run."""
 
+import contextlib
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from finetune_engine.disk import remove_leftovers
 from finetune_engine.errors import InputError
 from finetune_engine.events import Phase
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import Box
+from finetune_engine.hardware.host import detect_host
+from finetune_engine.plan.cautions import check_disk
+from finetune_engine.plan.forecast import PlanFacts
+from finetune_engine.plan.storage import estimate_host
+from finetune_engine.protocol import Progress
 from finetune_engine.reports import no_data
 from finetune_engine.runs import history
+from finetune_engine.runs.client import Worker
+from finetune_engine.runs.create import unwritable
 from finetune_engine.runs.launching import check_launchable, plan_launch, write_launch_files
 from finetune_engine.runs.processes import child_environment
 from finetune_engine.runs.state import RunState
@@ -24,12 +33,21 @@ def start(folder: RunFolder, box: Box) -> None:
         raise no_data()
     _require_startable(folder)
     check_launchable(spec, box)
-    launch = plan_launch(folder, spec, box)
+    launch, facts = plan_launch(folder, spec, box), PlanFacts.read(folder, spec)
     # The supervisor inherits the lock, so there is no moment at which the run looks dead.
-    with folder.lock("supervisor") as lock, folder.log_file.open("ab") as log:
+    with _writing_to(folder), folder.lock("supervisor") as lock, folder.log_file.open("ab") as log:
+        for parent in (folder.path, folder.checkpoints_dir):
+            remove_leftovers(parent)
+        if facts:
+            check_disk(
+                box.model_copy(update={"host": detect_host(folder.path)}),
+                estimate_host(spec, facts.model, box)._replace(download=0),
+            )
+            folder.emit(facts.forecast(spec, box))
         folder.clear_requests()
+        folder.hold_reserve()
         write_launch_files(launch)
-        folder.emit(Phase(name="Starting the engine" if spec.machines == 1 else "Waiting for the other machines"))
+        folder.emit(Phase(name="Starting the engine", is_launch=True))
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "finetune_engine.runs.supervisor", str(folder.path), *launch.command()],
             stdin=subprocess.DEVNULL,
@@ -41,6 +59,14 @@ def start(folder: RunFolder, box: Box) -> None:
         )
     threading.Thread(target=supervisor.wait, daemon=True).start()  # Leaves no zombie under a long-lived wizard.
     history.remember(folder)
+
+
+def resume(folder: RunFolder, box: Box, worker: Worker, progress: Progress) -> None:
+    """`start`, unless what the run has learnt from is no longer the same."""
+    _require_startable(folder)
+    if folder.checkpoints():
+        worker.check_unchanged(folder, progress)
+    start(folder, box)
 
 
 def amend(folder: RunFolder, settings: Mapping[str, str], box: Box) -> None:
@@ -68,8 +94,8 @@ def amend(folder: RunFolder, settings: Mapping[str, str], box: Box) -> None:
     write_launch_files(plan_launch(folder, changed, box))
 
 
-def stop(folder: RunFolder) -> None:
-    """Ask the engine to save and end after the step that it is on."""
+def stop(folder: RunFolder, by_force: bool = False) -> None:
+    """Ask the engine to save and end after the step that it is on; or have it killed."""
     if not folder.is_live():
         raise InputError(
             "This run is not training",
@@ -77,6 +103,16 @@ def stop(folder: RunFolder) -> None:
             f"`finetune-tui watch {folder.path}` shows how it ended.",
         )
     folder.request_stop()
+    if by_force:
+        folder.request("kill")
+
+
+@contextlib.contextmanager
+def _writing_to(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unwritable(folder, error) from None
 
 
 def _require_startable(folder: RunFolder) -> None:

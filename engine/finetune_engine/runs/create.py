@@ -10,7 +10,10 @@ from finetune_engine.errors import InputError, summarise
 from finetune_engine.events import Notice
 from finetune_engine.folder import RunFolder, spec_to_yaml
 from finetune_engine.hardware import Box
+from finetune_engine.hardware.host import detect_host
 from finetune_engine.locations import expand_home
+from finetune_engine.plan.cautions import check_disk
+from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
 from finetune_engine.protocol import Progress
@@ -23,8 +26,13 @@ from finetune_engine.spec import Spec
 
 def make_request(settings: Mapping[str, Any]) -> Spec:
     """Check the user's settings, and make their paths absolute so that the run works from any folder."""
-    paths = {key: expand_home(settings[key]) for key in ("model", "data", "eval_data") if settings.get(key)}
-    return Spec.request({**settings, **{key: str(path.resolve()) for key, path in paths.items() if _exists(path)}})
+    paths = {key: absolute(settings[key]) for key in ("model", "data", "eval_data") if settings.get(key)}
+    return Spec.request({**settings, **paths})
+
+
+def absolute(name: str) -> str:
+    """A path that exists, in full. Anything else may be a Hub id, and stays as it is."""
+    return str(path.resolve()) if _exists(path := expand_home(name)) else name
 
 
 def plan_run(request: Spec, box: Box, worker: Worker, progress: Progress) -> Plan:
@@ -47,7 +55,7 @@ def check_unused(folder: RunFolder) -> None:
     try:
         holds_run, in_use = folder.spec_file.exists(), path.exists() and (not path.is_dir() or any(path.iterdir()))
     except OSError as error:
-        raise _unwritable(folder, error) from None
+        raise unwritable(folder, error) from None
     if holds_run:
         raise InputError(
             "The output folder already holds a run",
@@ -64,17 +72,26 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, box: Box) -> None:
         folder.control_dir.mkdir(parents=True)
         with folder.spec_file.open("x", encoding="utf-8") as file:
             file.write(spec_to_yaml(option.spec, option.choices))
+        facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data)
+        folder.plan_file.write_text(facts.model_dump_json(), encoding="utf-8")
         write_launch_files(plan_launch(folder, option.spec, box))
     except OSError as error:
-        raise _unwritable(folder, error) from None
-    for warning in [*(plan.data.notices() if plan.data else []), *option.warnings]:
+        raise unwritable(folder, error) from None
+    warnings = [*(plan.data.notices() if plan.data else []), *option.warnings]
+    if box.platform and box.platform.loses(folder.path):
+        warnings.append(f"{box.platform.name} keeps only {box.platform.lasting_folder}, and this run is outside it.")
+    for warning in warnings:
         folder.emit(Notice(message=warning))
     history.remember(folder)
 
 
-def check_trainable(plan: Plan, option: Option, box: Box) -> None:
+def check_trainable(folder: RunFolder, plan: Plan, option: Option, box: Box) -> None:
     """A plan needs no data, weights or optional package; a run needs them all."""
+    if box.is_imagined:
+        next_step = "Save it with `plan --out`, and train that folder on the real box; or plan for this one."
+        raise InputError("This plan is for another box", box.notes[0], next_step)
     check_launchable(option.spec, box)
+    check_disk(box.model_copy(update={"host": detect_host(folder.path)}), option.host)
     if plan.data is None:
         raise no_data()
     if plan.model.lacks_weights:
@@ -84,9 +101,9 @@ def check_trainable(plan: Plan, option: Option, box: Box) -> None:
 def _exists(path: Path) -> bool:
     try:
         return path.exists()
-    except OSError:
+    except (OSError, ValueError):
         return False
 
 
-def _unwritable(folder: RunFolder, error: OSError) -> InputError:
-    return InputError(f"Cannot write to {folder.path}", summarise(error), "Choose another folder.")
+def unwritable(folder: RunFolder, error: OSError) -> InputError:
+    return InputError(f"Cannot write to {folder.path}", summarise(error), "Free some space, or choose another folder.")

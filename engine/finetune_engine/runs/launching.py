@@ -34,6 +34,9 @@ def check_launchable(spec: Spec, box: Box) -> None:
     if spec.machines > 1 and not (spec.main_address and spec.main_port):
         cause = "Several machines need main_address and main_port."
         raise InputError("The machines have nowhere to meet", cause, "Set both to the first machine's.")
+    for name in spec.report_to:
+        if not importlib.util.find_spec(name):
+            raise InputError(f"{name} is not installed", "report_to names it.", f"Run `pip install {name}`.")
     if spec.strategy == "zero2" and not importlib.util.find_spec("deepspeed"):
         fork = "Install Intel's fork, HabanaAI/DeepSpeed, at the tag of your Gaudi release."
         next_step = fork if box.kind == "hpu" else "Run `pip install deepspeed`, or use --set strategy=fsdp."

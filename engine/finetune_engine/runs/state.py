@@ -1,28 +1,43 @@
 """A run's events folded into its present state. Watching, reattaching and replaying are all this."""
 
 import itertools
-from typing import Any, Literal, Self
+import os
+import time
+from collections import deque
+from typing import Any, Literal, Self, TypeVar
 
 from finetune_engine import events
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
+from finetune_engine.units import format_duration
 
 Status = Literal["ready", "running", "finished", "stopped", "failed", "dead"]
+Value = TypeVar("Value")
 
 _RECENT_STEPS = 20
+_MOST_POINTS = 4096
+_MOST_NOTICES = 200
+_MOST_READINGS = 240
 
 
 class RunState:
+    """It stays of one size however long the run: older steps are thinned out, and the last ones are all there."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._reader = events.EventReader(folder.events_file)
-        self._live = False
-        self._launched = False
+        self._live = self._launched = False
+        self._last_heard = 0.0
+        self._skipped: deque[int] = deque(maxlen=_MOST_POINTS)
         self.phase: events.Phase | None = None
+        self.forecast: events.Forecast | None = None
         self.start: events.Start | None = None
         self.steps: dict[int, events.Step] = {}
         self.evals: dict[int, events.Eval] = {}
-        self.memory: list[events.DeviceMemory] = []
+        self.samples: list[events.Sample] = []
+        """Of the last evaluation."""
+        self.readings: deque[events.Memory] = deque(maxlen=_MOST_READINGS)
+        self.checkpoint: events.Checkpoint | None = None
         self.notices: list[str] = []
         self.error: events.Error | None = None
         self.end: events.End | None = None
@@ -40,6 +55,7 @@ class RunState:
         new = self._reader.read()
         for event in new:
             self._apply(event)
+        self.steps, self.evals, self.notices = _thinned(self.steps), _thinned(self.evals), self.notices[-_MOST_NOTICES:]
         return new
 
     @property
@@ -57,8 +73,16 @@ class RunState:
         return self.last_step.step if self.last_step else 0
 
     @property
+    def skipped_steps(self) -> int:
+        return len(self._skipped)
+
+    @property
     def last_eval(self) -> events.Eval | None:
         return next(reversed(self.evals.values()), None)
+
+    @property
+    def memory(self) -> list[events.DeviceMemory]:
+        return self.readings[-1].devices if self.readings else []
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -71,6 +95,18 @@ class RunState:
         if not (self._live and self.start and (recent := self._recent())):
             return None
         return (self.start.total_steps - recent[0].step) * sum(step.seconds for step in recent) / len(recent)
+
+    @property
+    def silence(self) -> str | None:
+        """A warning, where a live engine has said nothing for far longer than a step takes."""
+        usual = max((step.seconds for step in self._recent()), default=0)
+        quiet, limit = time.time() - self._last_heard, float(os.environ.get("FINETUNE_SILENCE_SECONDS", 180))
+        if not (self._live and self._last_heard) or self.end or quiet < max(limit, 10 * usual):
+            return None
+        return (
+            f"The engine has been silent for {format_duration(quiet)}. If the log shows no reason, end it with "
+            f"`finetune-tui stop {self.folder.path} --force`, and resume."
+        )
 
     def failure(self) -> FinetuneError | None:
         if self.status == "dead" and not self.error:
@@ -87,6 +123,7 @@ class RunState:
             "status": self.status,
             "step": self.step,
             "total_steps": self.start.total_steps if self.start else None,
+            "skipped_steps": self.skipped_steps,
             "loss": self.last_step.loss if self.last_step else None,
             "eval_loss": self.last_eval.loss if self.last_eval else None,
             "peak_bytes": self.end.peak_bytes if self.end else None,
@@ -96,25 +133,48 @@ class RunState:
         return list(itertools.islice(reversed(self.steps.values()), _RECENT_STEPS))
 
     def _apply(self, event: events.Event) -> None:
+        if not isinstance(event, events.Notice):  # The supervisor gives notices too.
+            self._last_heard = event.time
         match event:
             case events.Phase():
-                if self.end:  # A new launch. Before an end, a rank may still report after another has failed.
+                if event.is_launch:
+                    self.error = None
+                if self.end:  # Before an end, a rank may still report after another has failed.
                     self.error = self.end = None
                 self.phase, self._launched = event, True
+            case events.Forecast():
+                self.forecast = event
             case events.Start():
                 # Steps past the checkpoint that a resume starts from are about to be done again.
                 self.steps = {number: step for number, step in self.steps.items() if number <= event.step}
                 self.evals = {number: result for number, result in self.evals.items() if number <= event.step}
-                self.start, self.phase, self.error = event, None, None
+                self._skipped = deque((number for number in self._skipped if number <= event.step), _MOST_POINTS)
+                self.start, self.phase, self.error, self.end, self._launched = event, None, None, None, True
             case events.Step():
-                self.steps[event.step], self.phase = event, None
+                self.steps[event.step], self.phase, self._launched = event, None, True
+                if event.grad_norm is None:
+                    self._skipped.append(event.step)
             case events.Eval():
-                self.evals[event.step], self.phase = event, None
+                self.evals[event.step], self.phase, self.samples = event, None, []
+            case events.Sample():
+                self.samples.append(event)
             case events.Memory():
-                self.memory = event.devices
+                self.readings.append(event)
+            case events.Checkpoint():
+                self.checkpoint, self.phase = event, None
             case events.Notice():
                 self.notices.append(event.message)
             case events.Error():
                 self.error = self.error or event  # Later ones are other ranks' echoes of it.
             case events.End():
                 self.end, self.phase = event, None
+
+
+def _thinned(points: dict[int, Value]) -> dict[int, Value]:
+    """One point for each of many even stretches of the run, and then the last ones."""
+    if len(points) <= _MOST_POINTS:
+        return points
+    numbers = list(points)
+    stretch = max(1, 2 * numbers[-1] // _MOST_POINTS)
+    firsts = {number // stretch: number for number in reversed(numbers)}
+    return {number: points[number] for number in sorted({*firsts.values(), *numbers[-_RECENT_STEPS:]})}

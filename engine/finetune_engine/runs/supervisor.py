@@ -1,67 +1,94 @@
 """The detached parent of `accelerate launch`: `python -m finetune_engine.runs.supervisor RUN COMMAND...`.
 
-It turns signals into stop requests, since a forwarded one would kill the engine in mid-save, and it records an end
-for an engine that could not.
+It turns signals and a nearing time limit into stop requests, since a forwarded signal would kill the engine in
+mid-save. It starts a failed launch again where that can help, and records an end for an engine that could not.
 """
 
+import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
+import time
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.events import End, Error, Event, EventReader, Notice
+import psutil
+
+from finetune_engine.events import End, Error, Notice, Phase
 from finetune_engine.folder import RunFolder
+from finetune_engine.hardware.platforms import detect_platform
+from finetune_engine.runs.post_mortem import explain_death
+from finetune_engine.runs.state import RunState
 
-_LOG_TAIL_BYTES = 16000
-_NO_PEER_TO_PEER = {"NCCL_P2P_DISABLE": "1"}
-
-
-def supervise(folder: RunFolder, command: list[str]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: folder.request_stop())
-    signal.signal(signal.SIGHUP, lambda *_: None)
-    status, events = _launch(folder, command, {})
-    if folder.hang_marker.exists() and os.environ.get("NCCL_P2P_DISABLE") != "1":
-        folder.emit(Notice(message="The cards' first exchange hung, so the run starts again with NCCL_P2P_DISABLE=1."))
-        status, events = _launch(folder, command, _NO_PEER_TO_PEER)
-    if not any(isinstance(event, End) for event in events):
-        if not any(isinstance(event, Error) for event in events):
-            folder.emit(Error.of(_explain(folder, status)))
-        folder.emit(End(status="failed"))
+_POLL_SECONDS = 0.5
+_SECONDS_TO_SAVE = 600
 
 
-def _launch(folder: RunFolder, command: list[str], variables: dict[str, str]) -> tuple[int, list[Event]]:
-    folder.hang_marker.unlink(missing_ok=True)
-    reader = EventReader.from_now(folder.events_file)
-    status = subprocess.run(command, env=os.environ | variables, start_new_session=True, check=False).returncode
-    return status, reader.read()
+class Supervisor:
+    def __init__(self, folder: RunFolder, command: list[str]) -> None:
+        self._folder, self._command, self._state = folder, command, RunState(folder)
+        self._environment, self._platform = dict(os.environ), detect_platform()
+        end = self._platform and self._platform.ends_at
+        self._stop_at = end - min(_SECONDS_TO_SAVE, (end - time.time()) / 4) if end else None
+
+    def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda *_: self._folder.request_stop())
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        status = self._launch()
+        while reason := self._prepare_retry():
+            self._folder.emit(Notice(message=reason))
+            status = self._launch()
+        if not self._state.end:
+            self._folder.release_reserve()
+            if not self._state.error:
+                self._folder.emit(Error.of(explain_death(self._folder, status)))
+            self._folder.emit(End(status="failed"))
+
+    def _launch(self) -> int:
+        folder, state, was_silent = self._folder, self._state, False
+        folder.hang_marker.unlink(missing_ok=True)
+        folder.emit(Phase(name="Starting the engine", is_launch=True))
+        engine = subprocess.Popen(self._command, env=self._environment, start_new_session=True)
+        while engine.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                engine.wait(_POLL_SECONDS)
+            state.refresh()
+            with contextlib.suppress(OSError):  # On a full disk, the engine still needs its parent.
+                if (silence := state.silence) and not was_silent:
+                    folder.emit(Notice(message=silence))
+                was_silent = bool(silence)
+                self._mind_the_time()
+            if folder.has_request("kill"):
+                _kill_descendants()
+        return engine.returncode
+
+    def _mind_the_time(self) -> None:
+        if self._platform and self._stop_at and time.time() > self._stop_at:
+            self._stop_at = None
+            self._folder.request_stop()
+            self._folder.emit(
+                Notice(message=f"{self._platform.name}'s time limit is near, so the run saves and stops.")
+            )
+
+    def _prepare_retry(self) -> str | None:
+        """Why to launch again, if that can help. Each remedy is used up by being applied, so this comes to an end."""
+        folder, retreat = self._folder, self._folder.take_retreat()
+        if self._state.end or folder.stop_requested():
+            return None
+        if retreat:
+            is_alone = folder.retreat(retreat).machines == 1  # The other machines cannot be started from here.
+            return f"{retreat.notice} It starts again from its last checkpoint." if is_alone else None
+        if folder.hang_marker.exists() and self._environment.get("NCCL_P2P_DISABLE") != "1":
+            self._environment["NCCL_P2P_DISABLE"] = "1"
+            return "The cards' first exchange hung, so the run starts again with NCCL_P2P_DISABLE=1."
+        return None
 
 
-def _explain(folder: RunFolder, status: int) -> FinetuneError:
-    with folder.log_file.open("rb") as log:
-        log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))
-        tail = log.read().decode(errors="replace").strip()
-    lines = tail.splitlines() or [""]
-    resume = f"`finetune-tui resume {folder.path}` continues from the last checkpoint."
-    if folder.hang_marker.exists():
-        next_step = "Set NCCL_DEBUG=INFO and resume to see why, or resume on one card with --set devices=1."
-        return FinetuneError("The devices cannot reach each other", "Their first exchange never ended.", next_step)
-    who, how = "The engine", lines[-1]
-    # torchrun ends with a report on the rank that failed first.
-    if first := re.search(
-        r"Root Cause.*?rank +: (\d+).*?exitcode +: (-?\d+)", tail[tail.rfind("Root Cause") :], re.DOTALL
-    ):
-        who, status = f"Rank {first[1]}", int(first[2])
-    if status == -signal.SIGKILL or "SIGKILL" in how:
-        return FinetuneError(f"{who} was killed", "Most likely the host ran out of RAM.", f"Free some. {resume}")
-    errors = [
-        line for line in lines if re.match(r"[\w.]*Error\b", line) and not re.search("CalledProcess|ChildFailed", line)
-    ]
-    cause = f"It exited with status {status}. {errors[-1][:300] if errors else ''}".strip()
-    return FinetuneError(f"{who} ended unexpectedly", cause, f"Read {folder.log_file}. {resume}")
+def _kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 if __name__ == "__main__":
-    supervise(RunFolder.at(sys.argv[1]), sys.argv[2:])
+    Supervisor(RunFolder.at(sys.argv[1]), sys.argv[2:]).run()

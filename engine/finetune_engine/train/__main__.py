@@ -22,9 +22,11 @@ def main() -> None:
     collect_garbage_rarely()
     from finetune_engine.train.run import train  # Takes seconds, so it follows the above.
 
+    status = train(folder, cast(DeviceKind, sys.argv[2])).status
     # A lone engine has recorded its failure, and an exit status would only add the launcher's traceback.
-    if train(folder, cast(DeviceKind, sys.argv[2])).status == "failed" and is_one_of_several:
-        os._exit(1)  # Tearing down in order would wait for the other ranks.
+    if is_one_of_several:
+        # In an orderly exit, a failed rank would wait for the others, and gloo's threads sometimes abort a sound one.
+        os._exit(status == "failed")
 
 
 if __name__ == "__main__":

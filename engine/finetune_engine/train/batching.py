@@ -9,14 +9,12 @@ from numpy.typing import NDArray
 
 from finetune_engine.data.prefixes import in_prefix_order, shared_length
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.spec import Spec
+from finetune_engine.spec import SHARED_TOKENS_FOR_ONE, Spec
 
 Numbers = NDArray[np.intp]
 Shares = list[list[list[int]]]
 """For each rank, its micro-batches as positions among a step's examples."""
 
-_SHARED_TOKENS_FOR_ONE = 8
-"""A shared token still holds a copy of its keys and values, which is about this share of a token's activations."""
 _SHORTEST_FIXED_LENGTH = 64
 
 
@@ -35,7 +33,8 @@ def share_out(lengths: list[int], world_size: int, budget: int) -> Shares:
     """Padded, a micro-batch stays within `budget`, except that a longer example runs alone."""
     shares: Shares = []
     for own in _deal(lengths, world_size):
-        shares.append(share := [])
+        share: list[list[int]] = []
+        shares.append(share)
         for at in own:
             if share and (len(share[-1]) + 1) * lengths[share[-1][0]] <= budget:
                 share[-1].append(at)
@@ -48,11 +47,12 @@ def share_out_packed(sequences: list[NDArray[np.int64]], world_size: int, budget
     """Examples that open alike go side by side, and what they share counts little against the budget."""
     shares: Shares = []
     for own in _deal([len(ids) for ids in sequences], world_size):
-        shares.append(share := [])
+        share: list[list[int]] = []
+        shares.append(share)
         used = 0
         for at in (own[number] for number in in_prefix_order([sequences[at] for at in own])):
             shared = shared_length(sequences[share[-1][-1]], sequences[at]) if share else 0
-            cost = len(sequences[at]) - shared + shared // _SHARED_TOKENS_FOR_ONE
+            cost = len(sequences[at]) - shared + shared // SHARED_TOKENS_FOR_ONE
             if share and used + cost <= budget:
                 share[-1].append(at)
                 used += cost

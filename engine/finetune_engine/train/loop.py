@@ -1,22 +1,31 @@
 """The one training loop."""
 
+import gc
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Literal, TypeVar
+
+import torch
 
 from finetune_engine import events
 from finetune_engine.data.prepare import RunData
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
-from finetune_engine.models.result import ResultNote
-from finetune_engine.spec import LEARNING_KEYS, MAX_BF16_SUMS, Spec
-from finetune_engine.train.checkpoints import Position, load_checkpoint, save_checkpoint
-from finetune_engine.train.meters import memory_now
-from finetune_engine.train.model import Trainee
+from finetune_engine.models.card import write_card
+from finetune_engine.spec import MAX_BF16_SUMS, Spec
+from finetune_engine.train.checkpoints import Checkpoints, Position
+from finetune_engine.train.evaluator import Evaluator
+from finetune_engine.train.meters import host_now, memory_now
+from finetune_engine.train.model import Trainee, checkpoint_layers
 from finetune_engine.train.optimizer import Updater
+from finetune_engine.train.out_of_memory import is_out_of_memory, next_retreat
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.stepper import Stepper
+
+Result = TypeVar("Result")
 
 _MAX_BAD_STEPS_IN_A_ROW = 5
 _MEMORY_EVERY_SECONDS = 2
@@ -25,70 +34,107 @@ _MEMORY_EVERY_SECONDS = 2
 @dataclass
 class Loop:
     folder: RunFolder
-    spec: Spec
     data: RunData
     trainee: Trainee
     stepper: Stepper
     updater: Updater
+    checkpoints: Checkpoints
     reporter: Reporter
+    position: Position
+    rehearses: bool
+    """Whether the largest micro-batch is tried before the first step."""
+
+    @property
+    def spec(self) -> Spec:
+        return self.stepper.spec
 
     def run(self) -> Literal["finished", "stopped"]:
-        spec, strategy = self.spec, self.stepper.strategy
-        total = spec.total_steps(len(self.data.train))
-        step = saved_step = self._resume(total)
-        saved_at, measured_at = time.monotonic(), -math.inf
+        strategy, total = self.stepper.strategy, self.spec.total_steps(len(self.data.train))
+        evaluator = Evaluator(self.data.held_out, self.trainee, self.stepper, self.checkpoints, self.reporter)
+        at = self._begin(total)
+        saved_step, saved_at, measured_at = at.step, time.monotonic(), -math.inf
         bad_steps = good_steps = 0
-        if step == 0:
-            self._evaluate(0)
+        if at.step == 0:
+            self._within_memory(partial(evaluator.evaluate, at))
 
-        while step < total and not strategy.any(self.folder.stop_requested()):
-            step += 1
-            result = self.stepper.train(self.data.train, step, self.updater)
+        while (
+            at.step < total and not evaluator.has_lost_patience(at) and not strategy.any(self.folder.stop_requested())
+        ):
+            at.step += 1
+            result = self._within_memory(partial(self.stepper.train, self.data.train, at.step, self.updater))
             self.reporter.emit(result)
             self._check_gradient_sums()
             if strategy.any(time.monotonic() - measured_at >= _MEMORY_EVERY_SECONDS):
-                self.reporter.emit(events.Memory(devices=strategy.gather(memory_now(strategy.device))))
+                devices = strategy.gather(memory_now(strategy.device))
+                self.reporter.emit(events.Memory(devices=devices, host=host_now(self.folder.path)))
                 measured_at = time.monotonic()
 
             if result.grad_norm is None or not math.isfinite(result.grad_norm):
                 bad_steps += 1
-                self.reporter.notice(f"Step {step} was skipped, because its gradients are not finite.")
-                if bad_steps == _MAX_BAD_STEPS_IN_A_ROW or (step == total and bad_steps > good_steps):
+                self.reporter.notice(f"Step {at.step} was skipped, because its gradients are not finite.")
+                if bad_steps == _MAX_BAD_STEPS_IN_A_ROW or (at.step == total and bad_steps > good_steps):
                     raise self._diverged(bad_steps)
                 continue
             bad_steps, good_steps = 0, good_steps + 1
 
-            if step == total or _is_due(step, spec.eval_every_steps):
-                self._evaluate(step)
-            overdue = strategy.any(time.monotonic() - saved_at >= spec.save_every_minutes * 60)
-            if _is_due(step, spec.save_every_steps) or (overdue and step < total):
-                self._checkpoint(step)
-                saved_step, saved_at = step, time.monotonic()
+            if at.step == total or _is_due(at.step, self.spec.eval_every_steps):
+                self._within_memory(partial(evaluator.evaluate, at))
+            overdue = time.monotonic() - saved_at >= self.spec.save_every_minutes * 60 and at.step < total
+            if strategy.any(self.folder.take_request("save") or overdue) or _is_due(
+                at.step, self.spec.save_every_steps
+            ):
+                self._checkpoint()
+                saved_step, saved_at = at.step, time.monotonic()
 
-        if saved_step < step < total:
-            self._checkpoint(step)
-        if step > 0:
-            self._save_model(step)
-        return "finished" if step >= total else "stopped"
+        is_finished = at.step >= total or evaluator.has_lost_patience(at)
+        if not is_finished and saved_step < at.step:
+            self._checkpoint()
+        if is_finished and self.spec.early_stopping and (best := self.checkpoints.take_best()):
+            self.reporter.notice(
+                f"Training ended at step {at.step}. The result is step {best}, the best on held-out data."
+            )
+            at.step = best
+        if at.step > 0:
+            self._save_model()
+        return "finished" if is_finished else "stopped"
 
-    def _resume(self, total: int) -> int:
-        """Announce the start, and return the number of steps that are already done."""
-        position = load_checkpoint(self.folder, self._learnt_from(), self.updater)
-        if position:
-            self.stepper.scaler = position.scaler
+    def _begin(self, total: int) -> Position:
+        self.position = self.checkpoints.restore(self.reporter.notice) or self.position
+        self.stepper.scaler = self.position.scaler
+        if self.rehearses:
+            self.reporter.emit(events.Phase(name="Trying the largest micro-batch"))
+            self._within_memory(partial(self.stepper.rehearse, self.data.train, self.updater))
         start = events.Start(
-            step=position.step if position else 0,
+            step=self.position.step,
             total_steps=total,
             train_examples=len(self.data.train),
             eval_examples=len(self.data.held_out),
             trainable_parameters=sum(parameter.numel() for parameter in self.updater.parameters.values()),
         )
         self.reporter.emit(start)
-        return start.step
+        return self.position
 
-    def _learnt_from(self) -> dict[str, Any]:
-        settings = self.spec.by_key()
-        return {"the data": self.data.fingerprint} | {key: settings[key] for key in LEARNING_KEYS}
+    def _within_memory(self, work: Callable[[], Result]) -> Result:
+        """Out of memory, `work` is thrown away and done again with smaller settings."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                longest = int(self.data.train.index["length"].max())
+                retreat = next_retreat(self.spec, longest, self.trainee.loss.model.supports_gradient_checkpointing)
+                if not is_out_of_memory(error) or retreat is None:
+                    raise
+                if self.spec.is_distributed:  # The others are waiting in a collective, so the supervisor starts anew.
+                    self.folder.ask_for_retreat(retreat)
+                    raise
+            # Outside the handler, whose traceback holds the activations.
+            self.updater.discard_gradients()
+            gc.collect()
+            torch.cuda.empty_cache()
+            self.stepper.spec = self.folder.retreat(retreat)
+            self.stepper.module.train()
+            checkpoint_layers(self.trainee.loss.model, self.spec)
+            self.reporter.notice(f"{retreat.notice} The gradients are the same.")
 
     def _check_gradient_sums(self) -> None:
         """The planner can only estimate how many micro-batches a step has."""
@@ -99,25 +145,21 @@ class Loop:
                 "If it fits, stop and resume with --set gradient_sum=fp32."
             )
 
-    def _evaluate(self, step: int) -> None:
-        if len(self.data.held_out):
-            self.reporter.emit(events.Phase(name="Evaluating"))
-            self.reporter.emit(events.Eval(step=step, loss=self.stepper.evaluate(self.data.held_out)))
-
-    def _checkpoint(self, step: int) -> None:
+    def _checkpoint(self) -> None:
         self.reporter.emit(events.Phase(name="Saving a checkpoint"))
-        position = Position(step=step, scaler=self.stepper.scaler, learnt_from=self._learnt_from())
-        path = save_checkpoint(self.folder, position, self.updater, self.stepper.strategy)
-        self.reporter.emit(events.Checkpoint(step=step, path=str(path.relative_to(self.folder.path))))
+        path = self.checkpoints.save(self.position)
+        self.reporter.emit(events.Checkpoint(step=self.position.step, path=str(path.relative_to(self.folder.path))))
 
-    def _save_model(self, step: int) -> None:
+    def _save_model(self) -> None:
         self.reporter.emit(events.Phase(name="Saving the model"))
         strategy = self.stepper.strategy
+        self.checkpoints.require_room(self.checkpoints.weight_bytes, "The result")
         state = strategy.whole_weights(self.trainee)
         with strategy.written_together(self.folder.model_dir) as staged:
             if strategy.rank == 0:
                 self.trainee.save(staged, state)
-                ResultNote(step=step, data_format=self.data.train.store.summary.format).write(staged)
+                self.checkpoints.note.model_copy(update={"step": self.position.step}).write(staged)
+                write_card(self.folder, staged, "result")
 
     def _diverged(self, bad_steps: int) -> FinetuneError:
         cause = f"The gradients of {bad_steps} steps in a row were not finite. Earlier checkpoints are kept."

@@ -1,28 +1,37 @@
-"""How much memory this process has on its device."""
+"""What this process uses of its device and its host."""
 
 import os
 import resource
 import sys
+from pathlib import Path
 
 import psutil
 import torch
 
-from finetune_engine.events import DeviceMemory
+from finetune_engine.events import DeviceMemory, HostUse
 from finetune_engine.hardware.gaudi import detect_gaudis
+from finetune_engine.hardware.host import ram
+from finetune_engine.hardware.nvidia import read_sensors
+from finetune_engine.locations import free_bytes
 
 
 def memory_now(device: torch.device) -> DeviceMemory:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        return DeviceMemory(
-            name=card.name, used_bytes=torch.cuda.memory_reserved(device), capacity_bytes=card.total_memory
-        )
+        sizes = {"used_bytes": torch.cuda.memory_reserved(device), "capacity_bytes": card.total_memory}
+        return DeviceMemory.model_validate({"name": card.name} | sizes | read_sensors(f"GPU-{card.uuid}"))
     # hl-smi lists the visible modules in the order that ranks claim them.
     if device.type == "hpu" and (gaudis := detect_gaudis()[0][int(os.environ.get("LOCAL_RANK", 0)) :]):
         name, total = gaudis[0].name, gaudis[0].total_bytes
         return DeviceMemory(name=name, used_bytes=total - gaudis[0].free_bytes, capacity_bytes=total)
-    share = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return DeviceMemory(name="CPU", used_bytes=psutil.Process().memory_info().rss, capacity_bytes=share)
+    share = ram()[0] // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    used, busy = psutil.Process().memory_info().rss, psutil.cpu_percent() / 100
+    return DeviceMemory(name="CPU", used_bytes=used, capacity_bytes=share, utilisation=busy)
+
+
+def host_now(run_folder: Path) -> HostUse:
+    total, free = ram()
+    return HostUse(ram_used_bytes=total - free, ram_total_bytes=total, disk_free_bytes=free_bytes(run_folder))
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -12,11 +12,12 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
-from finetune_engine.models.facts import linear_layers, load_config
+from finetune_engine.models.anatomy import linear_layers
+from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import fetch_weights
 from finetune_engine.models.weights import DTYPES, load_weights, storage_dtype, switch_off_dropout
 from finetune_engine.protocol import Progress
-from finetune_engine.spec import Spec
+from finetune_engine.spec import FILE_BYTES, Spec
 from finetune_engine.train.forward.lora import fuse_adapters
 from finetune_engine.train.forward.loss import SummedLoss
 
@@ -37,10 +38,12 @@ class Trainee:
         config = load_config(spec, files)
         restore_dropout = switch_off_dropout(config)
         model = load_weights(spec, str(files.path), config, storage_dtype(spec), device, progress)
-        _checkpoint_layers(model, spec)
+        checkpoint_layers(model, spec)
         new_ends = [token for token in end_ids if token not in renderer.stop_ids]
         if spec.method != "full":
-            model = _with_adapter(model, spec, new_ends)
+            model = with_adapter(model, spec, new_ends)
+            if spec.forward != "plain":
+                fuse_adapters(model)
         if spec.has_bf16_weights and spec.gradient_sum == "fp32" and spec.strategy != "fsdp":
             for parameter in model.parameters():
                 parameter.grad_dtype = torch.float32
@@ -68,11 +71,10 @@ class Trainee:
         generation.eos_token_id = self.stop_ids
         if hasattr(model, "peft_config"):
             model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an unfilled form.
         else:
             # transformers refuses to save sampling settings that it loads with a mere warning.
             model.generation_config = type(generation)()
-            model.save_pretrained(folder, state_dict=state)
+            model.save_pretrained(folder, state_dict=state, max_shard_size=FILE_BYTES)
             model.generation_config = generation
             config = copy.deepcopy(model.config)
             self.restore_dropout(config)
@@ -82,7 +84,7 @@ class Trainee:
         self.renderer.tokenizer.save_pretrained(folder)
 
 
-def _with_adapter(model: Any, spec: Spec, new_ends: list[int]) -> Any:
+def with_adapter(model: Any, spec: Spec, new_ends: list[int]) -> Any:
     import peft  # Full fine-tuning starts sooner without it.
 
     # peft's own "all-linear" would also adapt every fused expert, at many times the planned memory.
@@ -104,8 +106,6 @@ def _with_adapter(model: Any, spec: Spec, new_ends: list[int]) -> Any:
             parameter.data = parameter.data.float()
         if "lora_A" in name:  # Drawn again, since peft has rounded it to whatever dtype the base is in just now.
             parameter.data.copy_(torch.nn.init.kaiming_uniform_(torch.empty(parameter.shape), 5**0.5, generator=draw))
-    if spec.forward != "plain":
-        fuse_adapters(adapted)
     return adapted
 
 
@@ -122,7 +122,7 @@ def _output_rows(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
     return {name: tokens for name, module in model.named_modules() if module is owner}
 
 
-def _checkpoint_layers(model: Any, spec: Spec) -> None:
+def checkpoint_layers(model: Any, spec: Spec) -> None:
     if not spec.activation_checkpointing:
         return
     if not model.supports_gradient_checkpointing:

@@ -33,6 +33,21 @@ class Updater:
         self.optimizer.zero_grad()
         return norm
 
+    def claim_state(self) -> None:
+        """Allocate now what the first step would."""
+        for parameter in self.parameters.values():
+            if not self.optimizer.state.get(parameter):
+                self._blank_state(parameter)
+
+    def discard_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def saved_bytes(self) -> int:
+        """Of a checkpoint, over all ranks."""
+        state = (value for entries in self.optimizer.state.values() for value in entries.values())
+        tensors = [t for t in (*self.parameters.values(), *state) if isinstance(t, torch.Tensor)]
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
     def save(self, folder: Path, shard: int | None) -> None:
         if shard is not None:
             state = {

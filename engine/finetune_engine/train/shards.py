@@ -1,4 +1,4 @@
-"""Named tensors in one safetensors file for each rank. Any number of ranks can read what any number wrote."""
+"""Named tensors in safetensors files for each rank. Any number of ranks can read what any number wrote."""
 
 import contextlib
 import os
@@ -11,20 +11,27 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
+from finetune_engine.spec import FILE_BYTES
+
 
 def write_shard(folder: Path, kind: str, shard: int, tensors: Mapping[str, torch.Tensor]) -> None:
     """A split tensor gives this rank's rows. A whole one goes into shard 0 alone."""
-    own: dict[str, torch.Tensor] = {}
+    files: list[dict[str, torch.Tensor]] = [{}]
     addresses: set[int] = set()
+    size = 0
     for name, tensor in tensors.items():
         local = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
         if local.numel() and (shard == 0 or isinstance(tensor, DTensor)):
+            if size > FILE_BYTES:
+                files, size = [*files, {}], 0
             # safetensors refuses a tensor that stands under two names, such as bitsandbytes' shared code tables.
-            own[name] = local.clone() if local.data_ptr() in addresses else local.contiguous()
+            files[-1][name] = local.clone() if local.data_ptr() in addresses else local.contiguous()
             addresses.add(local.data_ptr())
-    save_file(own, path := folder / f"{kind}-{shard:05}.safetensors")
-    with path.open("rb") as file:  # Here, since the rank that publishes the folder may be on another machine.
-        os.fsync(file.fileno())
+            size += local.nbytes
+    for number, own in enumerate(files):
+        save_file(own, path := folder / f"{kind}-{shard:05}-{number:03}.safetensors")
+        with path.open("rb") as file:  # Here, since the rank that publishes the folder may be on another machine.
+            os.fsync(file.fileno())
 
 
 class Shards:

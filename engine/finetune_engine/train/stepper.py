@@ -70,6 +70,22 @@ class Stepper:
         seconds = time.perf_counter() - began
         return Step(step=step, loss=loss, learning_rate=rate, grad_norm=grad_norm, tokens=tokens, seconds=seconds)
 
+    def rehearse(self, examples: Examples, updater: Updater) -> None:
+        """Reach the run's peak of memory now: its largest micro-batches, beside gradients and optimizer state."""
+        updater.claim_state()
+        size, lengths = self.spec.batch_size, examples.index["length"]
+        steps = range(1, min(self.spec.total_steps(len(examples)), -(-len(examples) // size)) + 1)
+        drawn = [step_examples(len(examples), size, self.spec.seed, step) for step in steps]
+        fullest = max(drawn, key=lambda numbers: lengths[numbers].sum())
+        for numbers in (fullest, np.append(np.setdiff1d(fullest, lengths.argmax())[: size - 1], lengths.argmax())):
+            batches = [batch for batch, _ in self._micro_batches(examples, numbers)]
+            if len(batches) == 1:  # Such a step starts with no gradients.
+                updater.discard_gradients()
+            largest = max(batches, key=lambda batch: batch.input_ids.numel())
+            self.strategy.backward(self.module(largest) * 0, self.scaler.scale, is_last=False)
+        self.strategy.end_rehearsal()
+        updater.discard_gradients()
+
     def accumulate(self, examples: Examples, numbers: Numbers) -> torch.Tensor:
         """Leave the scaled gradients of these examples' loss on the parameters, and return that loss."""
         trained_tokens = int(examples.index["trained"][numbers].sum())

@@ -1,26 +1,34 @@
-"""The requests that a worker answers. Arguments and results are JSON values."""
+"""The requests that a worker answers. Arguments and results are JSON values.
 
+The trainer takes seconds to import, so only the requests that need it do so.
+"""
+
+import gc
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from finetune_engine.data.prepare import prepare, prepare_eval_data
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.report import describe
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
-from finetune_engine.infer.chat import Chat
+from finetune_engine.hardware import DeviceKind
 from finetune_engine.models.facts import context_length, describe_model, load_config
 from finetune_engine.models.files import fetch_tokenizer
-from finetune_engine.protocol import Response, throttled
+from finetune_engine.models.token import log_in
+from finetune_engine.protocol import Response, Sampling, throttled
 from finetune_engine.spec import Spec
+
+if TYPE_CHECKING:
+    from finetune_engine.infer.loading import RunModels
 
 
 class Operations:
     def __init__(self, send: Callable[[Response], None], cancelled: threading.Event) -> None:
         self._send, self._cancelled = send, cancelled
         self._report = throttled(lambda *value: send(Response(kind="progress", value=value)), seconds=0.1)
-        self._chat: Chat | None = None
+        self._models: RunModels | None = None
 
     def _progress(self, name: str, fraction: float | None) -> None:
         if self._cancelled.is_set():
@@ -41,15 +49,51 @@ class Operations:
         return describe(prepared, settings, renderer, show).model_dump()
 
     def compare_precisions(self, spec: dict[str, Any]) -> dict[str, Any]:
-        from finetune_engine.train.precision_trials import compare_precisions  # Nothing else here needs the trainer.
+        from finetune_engine.train.precision_trials import compare_precisions
 
         return compare_precisions(Spec.model_validate(spec), self._progress).model_dump()
 
-    def load_chat(self, run: str, base: bool) -> bool:
-        self._chat = None  # Frees the last model before the next is loaded.
-        self._chat = Chat.load(RunFolder.open(run), base, self._progress)
-        return self._chat.continues_text
+    def try_libraries(self, kind: DeviceKind) -> str:
+        from finetune_engine.worker.self_test import try_libraries
 
-    def reply(self, messages: list[dict[str, str]]) -> list[str]:
-        assert self._chat is not None
-        return self._chat.reply(messages, lambda text: self._send(Response(kind="text", value=text)), self._cancelled)
+        return try_libraries(kind)
+
+    def log_in(self, token: str) -> None:
+        log_in(token)
+
+    def check_unchanged(self, run: str) -> None:
+        from finetune_engine.train.checkpoints import check_unchanged, learnt_from
+        from finetune_engine.train.run import load_data
+
+        spec = (folder := RunFolder.open(run)).read_spec()
+        check_unchanged(folder, learnt_from(spec, load_data(spec, self._progress)[1]))
+
+    def evaluate(self, run: str, data: str | None, rows: int | None, checkpoint: str | None) -> dict[str, Any]:
+        from finetune_engine.infer.evaluate import evaluate
+
+        return evaluate(RunFolder.open(run), data, rows, checkpoint, self._progress).model_dump()
+
+    def export(self, run: str, **options: Any) -> dict[str, Any]:
+        from finetune_engine.export import export_run
+
+        return export_run(RunFolder.open(run), progress=self._progress, **options)
+
+    def load_chat(self, run: str, base: bool, checkpoint: str | None) -> bool:
+        from finetune_engine.infer.loading import RunModels
+
+        self._models = None  # Frees the last model before the next is loaded.
+        gc.collect()
+        self._models = RunModels(RunFolder.open(run), checkpoint, self._progress)
+        with self._models.using(base):
+            return self._models.continues_text
+
+    def reply(self, messages: list[dict[str, str]], sampling: dict[str, Any], base: bool) -> dict[str, Any]:
+        from finetune_engine.infer.chat import reply
+
+        def write(text: str) -> None:
+            self._send(Response(kind="text", value=text))
+
+        assert self._models is not None
+        return reply(
+            self._models, messages, write, self._cancelled, Sampling.model_validate(sampling), base
+        ).model_dump()

@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from finetune_engine.errors import FinetuneError, InputError
-from finetune_tui.cli import chat, doctor, planning, running
-from finetune_tui.cli.output import INTERRUPTED, print_error, require_terminal
+from finetune_tui.cli import chat, doctor, planning, results, running
+from finetune_tui.cli.follow import print_lines
+from finetune_tui.cli.output import INTERRUPTED, has_terminal, print_error, require_terminal
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -19,17 +20,35 @@ for _command in (
     chat.chat,
 ):
     app.command()(_command)
+app.command("eval")(results.evaluate)
+app.command()(results.export)
 app.add_typer(doctor.app, name="doctor")
 
 
 @app.callback(invoke_without_command=True)
-def _root(context: typer.Context, show_version: Annotated[bool, typer.Option("--version")] = False) -> None:
+def _root(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="The wizard as plain questions, for a dumb terminal or a screen reader.")
+    ] = False,
+) -> None:
     """From a file of examples to a chat with your own model. With no command, opens the wizard."""
     if show_version:
         print(version("finetune-tui"))
         raise typer.Exit
-    if context.invoked_subcommand is None:  # With a terminal, `main` has opened the wizard instead.
-        require_terminal("The wizard", "Use `finetune-tui train`; `finetune-tui --help` lists the commands.")
+    if context.invoked_subcommand is None and (plain or has_terminal()):  # Only a dumb terminal gets here.
+        from finetune_tui.guide.flow import guide
+
+        try:
+            guide(lambda state: print_lines(state, as_json=False))
+        except EOFError:
+            raise typer.Abort from None
+    elif context.invoked_subcommand is None:
+        require_terminal(
+            "The wizard",
+            "Use `finetune-tui --plain` or `finetune-tui train`; `finetune-tui --help` lists the commands.",
+        )
 
 
 def run(arguments: list[str]) -> int:

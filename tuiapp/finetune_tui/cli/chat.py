@@ -17,16 +17,17 @@ def chat(
     run: options.Run,
     prompt: Annotated[str | None, typer.Option(help="Print one greedy reply to this, and nothing else.")] = None,
     base: Annotated[bool, typer.Option("--base", help="Use the model as it was before training.")] = False,
+    checkpoint: options.Checkpoint = None,
 ) -> None:
     """Talk to a run's model."""
     folder = RunFolder.open(run)
-    folder.require_model()
+    folder.require_model(checkpoint)
     if prompt is None:
         require_terminal("The chat screen", "Add --prompt TEXT for one reply.")
         from finetune_tui.app import FinetuneApp
         from finetune_tui.screens.chat import ChatScreen
 
-        raise typer.Exit(FinetuneApp(lambda: ChatScreen(folder, base)).run_to_status())
+        raise typer.Exit(FinetuneApp(lambda: ChatScreen(folder, base, checkpoint)).run_to_status())
     if not prompt.strip():
         raise InputError("The prompt is empty", "There is nothing to reply to.", "Give --prompt some text.")
 
@@ -35,8 +36,8 @@ def chat(
         print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
 
     with Worker() as worker:
-        worker.load_chat(folder, base)
-        notices = worker.reply([{"role": "user", "content": prompt}], write)
+        worker.load_chat(folder, base, checkpoint=checkpoint)
+        notices = worker.reply([{"role": "user", "content": prompt}], write, base=base).notices
     print()
     for notice in notices:
         say(f"Notice: {notice}")

@@ -1,5 +1,6 @@
 """Following a run from a command: the monitor on a terminal, and plain lines elsewhere."""
 
+import os
 import shlex
 import signal
 import sys
@@ -31,10 +32,10 @@ def follow(state: RunState, owns_run: bool, as_json: bool) -> None:
 
     previous = {number: signal.signal(number, request_stop) for number in (signal.SIGINT, signal.SIGTERM) if owns_run}
     try:
-        if has_terminal() and not as_json:
+        if has_terminal() and not as_json and os.environ.get("TERM") != "dumb":
             interrupted = _show_monitor(state, owns_run) == INTERRUPTED or interrupted
         else:
-            _print_lines(state, as_json)
+            print_lines(state, as_json)
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
@@ -66,7 +67,7 @@ def _show_monitor(state: RunState, owns_run: bool) -> int:
     return FinetuneApp(lambda: TrainingScreen(state.folder, exit_at_end=owns_run)).run_to_status()
 
 
-def _print_lines(state: RunState, as_json: bool) -> None:
+def print_lines(state: RunState, as_json: bool) -> None:
     last_phase, last_time = "", 0.0
     while True:
         for event in state.refresh():

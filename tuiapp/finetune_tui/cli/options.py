@@ -17,6 +17,12 @@ ResponseColumn = Annotated[str | None, typer.Option("--response-column", help="T
 TextColumn = Annotated[str | None, typer.Option("--text-column", help="The column to train on as plain text.")]
 Assignments = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A spec key. Repeatable.")]
 Preset = Annotated[str | None, typer.Option("--preset", help="A recipe, which the other options override.")]
+Hardware = Annotated[
+    str | None, typer.Option("--hardware", metavar="NxCARD", help="Plan for another box, such as 4xL4.")
+]
+Checkpoint = Annotated[
+    str | None, typer.Option("--checkpoint", help="`best`, or a checkpoint's step, in place of the result.")
+]
 Out = Annotated[str | None, typer.Option("--out", metavar="RUN", help="The run folder to create.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]

@@ -1,5 +1,6 @@
 """The commands that look before a run starts."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,6 +8,7 @@ from rich.rule import Rule
 
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import Box, detect
+from finetune_engine.hardware.cards import imagine
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_unused, create_run, plan_run
@@ -16,7 +18,7 @@ from finetune_tui.cli import options
 from finetune_tui.cli.output import has_terminal, print_json, progress_display, say, show
 from finetune_tui.views.data import example_view, histogram_view, notices_view, summary_view
 from finetune_tui.views.hardware import hardware_view
-from finetune_tui.views.plan import options_view, settings_view
+from finetune_tui.views.plan import option_view, settings_view
 
 
 def hardware(as_json: options.AsJson = False) -> None:
@@ -61,12 +63,14 @@ def plan(
     text_column: options.TextColumn = None,
     assignments: options.Assignments = None,
     preset: options.Preset = None,
+    hardware: options.Hardware = None,
     out: options.Out = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Recommend a set-up. With --out, write its run folder without starting it."""
     request = options.request_from(model, data, (prompt_column, response_column, text_column), assignments, preset)
-    folder, box = None if out is None else RunFolder.at(out), detect()
+    folder = None if out is None else RunFolder.at(out)
+    box = detect(folder.path if folder else Path()) if hardware is None else imagine(hardware)
     made = plan_into(folder, request, box)
     commands = []
     if folder:
@@ -88,12 +92,12 @@ def plan_into(folder: RunFolder | None, request: Spec, box: Box) -> Plan:
 
 
 def _show_plan(made: Plan) -> None:
-    show(options_view(made))
-    notices = made.data.notices() if made.data else []
+    show(*(option_view(made, option) for option in made.options), "")
+    notices = [*made.box.notes * made.box.is_imagined, *(made.data.notices() if made.data else [])]
     if made.recommended:
         show(settings_view(made, made.recommended))
         notices += made.recommended.warnings
     else:
-        notices.append(f"Nothing is recommended. {made.misfit().next_step}")
+        notices.append(f"Nothing fits. {made.misfit().next_step}")
     if notices:
         show(notices_view(notices), wrap=False)

@@ -8,19 +8,23 @@ import typer
 from rich.table import Table
 
 from finetune_engine.errors import InputError
+from finetune_engine.events import Notice
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import detect
+from finetune_engine.hardware.cards import imagine
 from finetune_engine.runs import control
+from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_trainable, create_run, default_folder
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.launching import start_commands
 from finetune_engine.runs.state import RunState
-from finetune_engine.spec import METHOD_NAMES, parse_assignments
+from finetune_engine.spec import parse_assignments
 from finetune_tui.cli import options
 from finetune_tui.cli.follow import conclude, follow
-from finetune_tui.cli.output import print_json, say, show
+from finetune_tui.cli.output import print_json, progress_display, say, show
 from finetune_tui.cli.planning import plan_into
 from finetune_tui.text import literal
+from finetune_tui.views.plan import option_line
 from finetune_tui.views.runs import status_view, steps_done
 
 
@@ -33,21 +37,23 @@ def train(
     text_column: options.TextColumn = None,
     assignments: options.Assignments = None,
     preset: options.Preset = None,
+    hardware: options.Hardware = None,
     out: options.Out = None,
     detach: options.Detach = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Train a planned run, or plan and train a new one. Never asks a question."""
-    columns, box = (prompt_column, response_column, text_column), detect()
+    columns = (prompt_column, response_column, text_column)
     if run is None:
         request = options.request_from(model, data, columns, assignments, preset)
         folder = default_folder(request) if out is None else RunFolder.at(out)
+        box = detect(folder.path) if hardware is None else imagine(hardware)
         plan = plan_into(folder, request, box)
         option = plan.require_recommended()
-        check_trainable(plan, option, box)
+        check_trainable(folder, plan, option, box)
         create_run(folder, plan, option, box)
-        say(f"{METHOD_NAMES[option.spec.method]}: {option.verdict}")
-    elif any((model, data, *columns, assignments, preset, out)):
+        say(option_line(plan, option))
+    elif any((model, data, *columns, assignments, preset, hardware, out)):
         cause = "A run folder has its settings in its run.yaml."
         raise InputError("A run folder and settings were both given", cause, "Edit that file, or leave out RUN.")
     else:
@@ -73,13 +79,25 @@ def watch(run: options.Run, as_json: options.AsJson = False) -> None:
     follow(RunState(RunFolder.open(run)), owns_run=False, as_json=as_json)
 
 
-def stop(run: options.Run, as_json: options.AsJson = False) -> None:
+def stop(
+    run: options.Run,
+    force: Annotated[
+        bool, typer.Option("--force", help="Kill an engine that does not answer. It saves nothing.")
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
     """Save a checkpoint and the model so far, then stop."""
-    state = RunState(RunFolder.open(run))
-    control.stop(state.folder)
-    say("Stopping after the current step.")
-    while state.folder.is_live():
+    state = RunState.read(RunFolder.open(run))
+    control.stop(state.folder, force)
+    say("Ending it now." if force else "Stopping after the current step.")
+    while state.status == "running":
         time.sleep(0.2)
+        for notice in (event for event in state.refresh() if isinstance(event, Notice)):
+            say(f"Notice: {notice.message}")
+    if force:  # It fails, as it was asked to.
+        if as_json:
+            print_json(state.as_json())
+        return
     conclude(state, as_json)
 
 
@@ -101,7 +119,11 @@ def _start(folder: RunFolder, detach: bool, as_json: bool) -> None:
     if state.status == "ready":  # Otherwise they were shown by the command that started it.
         for notice in state.notices:
             say(f"Notice: {notice}")
-    control.start(folder, detect())
+    if folder.checkpoints():
+        with Worker() as worker, progress_display() as progress:
+            control.resume(folder, detect(), worker, progress)
+    else:
+        control.start(folder, detect())
     say(f"Run folder: {shlex.quote(str(folder.path))}")
     for machine, command in enumerate(start_commands(folder, folder.read_spec())[1:], 1):
         say(f"On machine {machine}, run: {command}")

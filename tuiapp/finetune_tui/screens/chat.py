@@ -1,131 +1,202 @@
-"""Chat with a run's model."""
+"""Chat with a run's model, alone or beside its base."""
 
 from collections.abc import Sequence
-from itertools import cycle
 from typing import ClassVar
 
 from textual import getters
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalScroll
-from textual.widgets import Input, Static
+from textual.containers import HorizontalGroup, VerticalGroup, VerticalScroll
+from textual.widgets import Label, Static
 
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
-from finetune_engine.protocol import Progress
+from finetune_engine.protocol import Progress, Reply, Sampling
 from finetune_engine.runs.client import Worker
+from finetune_engine.runs.conversation import Conversation, held_out_prompts
+from finetune_tui.screens.dialogs import ChoiceDialog
+from finetune_tui.screens.sampling import SamplingDialog
 from finetune_tui.screens.step import Step
-from finetune_tui.text import literal
-
-
-class _Message(Input):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "submit", "Send")]
+from finetune_tui.text import harmless, literal
+from finetune_tui.widgets.conversation import Answer, Composer
 
 
 class ChatScreen(Step):
     STEP = "Chat"
-    AUTO_FOCUS = "Input"
+    HELP = "Talk to the model. With Compare on, its base answers too. Replies are greedy until you set a temperature."
+    AUTO_FOCUS = "Composer"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up", "suggest", "A prompt from the data", priority=True),
+        Binding("up", "suggest", "Suggest", priority=True, tooltip="A held-out prompt"),
         Binding("ctrl+s", "stop", "Stop"),
-        Binding("ctrl+l", "clear", "Clear"),
-        Binding("pageup", "scroll(-1)", show=False),
-        Binding("pagedown", "scroll(1)", show=False),
+        Binding("ctrl+r", "retry", "Retry"),
+        Binding("f2", "sampling", "Settings", tooltip="System prompt and sampling"),
+        Binding("f3", "compare", "Compare"),
+        Binding("f4", "checkpoint", "Choose a checkpoint", show=False),
+        Binding("f5", "save", "Save the transcript", show=False),
+        Binding("ctrl+l", "clear", "Clear", show=False),
+        Binding("pageup", "scroll(-1)", "Scroll up", show=False, priority=True),
+        Binding("pagedown", "scroll(1)", "Scroll down", show=False, priority=True),
     ]
 
-    field = getters.query_one(Input)
+    field = getters.query_one(Composer)
     transcript = getters.query_one("#transcript", VerticalScroll)
 
-    def __init__(self, folder: RunFolder, base: bool = False, sample_prompts: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: RunFolder, base: bool = False, checkpoint: str | None = None, prompts: Sequence[str] = ()
+    ) -> None:
+        """`prompts` are suggested where nothing was held out."""
         super().__init__()
-        self._folder, self._base = folder, base
-        self._suggestions = cycle(sample_prompts) if sample_prompts else None
+        self._folder, self._checkpoint, self._alone = folder, checkpoint, ["base" if base else "tuned"]
+        self._suggestions = [harmless(prompt) for prompt in held_out_prompts(folder) or prompts]
+        self._sampling, self._speakers = Sampling(), self._alone
         self._loaded_in: Worker | None = None
-        self._is_replying = self._send_when_loaded = False
-        self.messages: list[dict[str, str]] = []
+        self._is_replying = self._is_stopped = self._send_when_loaded = self._continues_text = False
+        self.conversation = Conversation()
 
     def compose_body(self) -> ComposeResult:
+        yield Label(id="speaker", classes="hint")
         yield VerticalScroll(id="transcript", can_focus=False)
-        yield _Message(placeholder="Ask the base model" if self._base else "Ask your model")
+        yield Composer(placeholder="Enter sends, ctrl+j starts a new line", highlight_cursor_line=False)
 
     def on_mount(self) -> None:
-        self.transcript.anchor()
         self._load()
 
     def on_unmount(self) -> None:
         self.app.release_engine()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"suggest": self._suggestions is not None, "stop": self._is_replying}.get(action, True)
+        if action == "suggest":
+            return bool(self._suggestions) and self.is_mounted and self.field.text in ("", *self._suggestions)
+        if action in ("retry", "save"):
+            return bool(self.conversation.turns) and not self._is_replying
+        return {"stop": self._is_replying, "checkpoint": not self._is_replying}.get(action, True)
 
     def action_suggest(self) -> None:
-        if self._suggestions:
-            self.field.value = next(self._suggestions)
-            self.field.action_end()
+        after = self._suggestions.index(self.field.text) + 1 if self.field.text else 0
+        self._write(self._suggestions[after % len(self._suggestions)])
 
     def action_scroll(self, pages: int) -> None:
         (self.transcript.scroll_page_down if pages > 0 else self.transcript.scroll_page_up)()
 
     def action_stop(self) -> None:
+        self._is_stopped = True
         self.app.cancel_request()
+
+    def action_retry(self) -> None:
+        if self._is_loaded():
+            self.transcript.query(".turn").last().remove()
+            self._reply_to(self.conversation.turns.pop().prompt)
 
     def action_clear(self) -> None:
         if self._is_replying:
+            self.action_stop()
             self.abandon_request()
-            self._set_replying(False)
-        self.messages = []
+        self.conversation = Conversation()
         self.transcript.remove_children()
+        self._set_replying(False)
 
-    def on_input_submitted(self) -> None:
-        self.action_send()
+    def action_compare(self) -> None:
+        self._speakers = self._alone if len(self._speakers) > 1 else ["tuned", "base"]
+        self._describe()
 
-    def action_send(self) -> None:
-        if not self.field.value.strip() or self._is_replying:
-            return
-        if self._loaded_in is not self.app.engine():  # Still loading, or its process has died.
-            self._send_when_loaded = True
-            if not self.is_waiting:
+    def action_sampling(self) -> None:
+        def use(sampling: Sampling | None) -> None:
+            self._sampling = sampling or self._sampling
+            self._describe()
+
+        self.app.push_screen(SamplingDialog(self._sampling, self._folder.read_spec().system_prompt), use)
+
+    def action_checkpoint(self) -> None:
+        def use(name: str | None) -> None:
+            if name is not None:
+                self._checkpoint, self._loaded_in = name or None, None
                 self._load()
+
+        labels = {"": "The result"} if self._folder.model_dir.is_dir() else {}
+        labels |= {name: name for name in self._folder.usable_checkpoints()}
+        self.app.push_screen(ChoiceDialog("Which weights?", labels), use)
+
+    def action_save(self) -> None:
+        try:
+            self.transcript.mount(Static(literal(f"Saved {self.conversation.save(self._folder)}"), classes="notice"))
+        except FinetuneError as error:
+            self.show_error(error)
+
+    def on_composer_sent(self) -> None:
+        if not self.field.text.strip() or self._is_replying:
             return
-        prompt, self.field.value = self.field.value, ""
+        if not self._is_loaded():
+            self._send_when_loaded = True
+            return
+        prompt = self.field.text
+        self._write("")
         self._reply_to(prompt)
 
+    def _write(self, text: str) -> None:
+        self.field.text = text
+        self.field.move_cursor(self.field.document.end)
+
+    def _is_loaded(self) -> bool:
+        """If its process has died, loading starts again."""
+        if self._loaded_in is not self.app.engine() and not self.is_waiting:
+            self._load()
+        return self._loaded_in is self.app.engine()
+
     def _load(self) -> None:
+        def work(_: Worker, progress: Progress) -> bool:
+            return engine.load_chat(self._folder, self._alone == ["base"], progress, self._checkpoint)
+
         def ready(continues_text: bool) -> None:
-            self._loaded_in = engine
+            self._loaded_in, self._continues_text = engine, continues_text
             if continues_text:
                 self.field.placeholder = "Write a beginning, and the model continues it"
             if self._send_when_loaded:
                 self._send_when_loaded = False
-                self.action_send()
+                self.on_composer_sent()
 
         engine = self.app.engine()
-        self.ask("Loading the model", lambda _, progress: engine.load_chat(self._folder, self._base, progress), ready)
+        self._describe()
+        self.ask("Loading the model", work, ready)
+
+    def _describe(self) -> None:
+        temperature = f"temperature {self._sampling.temperature:g}" if self._sampling.temperature else "greedy"
+        parts = [" beside ".join(self._speakers).capitalize(), self._checkpoint, temperature, self._folder.path.name]
+        self.query_one("#speaker", Label).update(literal(" · ".join(filter(None, parts))))
 
     def _reply_to(self, prompt: str) -> None:
-        app, asked, pieces = self.app, [*self.messages, {"role": "user", "content": prompt}], list[str]()
-        question, answer = Static(literal(prompt), classes="user"), Static(classes="assistant")
-        self.transcript.mount(question, answer)
+        app, sampling, conversation = self.app, self._sampling, self.conversation
+        answers = {speaker: Answer(speaker.capitalize(), not self._continues_text) for speaker in self._speakers}
+        turn = VerticalGroup(
+            Static(literal(prompt), classes="user"), HorizontalGroup(*answers.values()), classes="turn"
+        )
+        self.transcript.mount(turn)
         self.transcript.anchor()
 
-        def add(text: str) -> None:
-            pieces.append(text)
-            answer.update(literal("".join(pieces)))
+        def work(engine: Worker, _: Progress) -> dict[str, Reply]:
+            return {
+                speaker: engine.reply(conversation.asking(prompt, speaker), answer.add, sampling, speaker == "base")
+                for speaker, answer in answers.items()
+                if not self._is_stopped and app.is_running
+            }
 
-        def work(engine: Worker, _: Progress) -> list[str]:
-            return engine.reply(asked, lambda text: app.deliver(add, text))
-
-        def finish(notices: list[str]) -> None:
+        def finish(replies: dict[str, Reply]) -> None:
+            conversation.add(prompt, {speaker: answers[speaker].text for speaker in answers})
+            for speaker, answer in answers.items():
+                speed = (
+                    f"{replies[speaker].tokens / replies[speaker].seconds:.0f} tokens/s" if speaker in replies else ""
+                )
+                answer.finish("stopped" if self._is_stopped else speed)
+            notices = dict.fromkeys(notice for reply in replies.values() for notice in reply.notices)
+            turn.mount_all(Static(literal(notice), classes="notice") for notice in notices)
             self._set_replying(False)
-            self.messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
-            self.transcript.mount_all(Static(literal(notice), classes="notice") for notice in notices)
 
         def fail(error: FinetuneError) -> None:
             self._set_replying(False)
-            self.transcript.remove_children([question, answer])
-            self.field.value = self.field.value or prompt
+            turn.remove()
+            self._write(self.field.text or prompt)
             self.show_error(error)
 
+        self._is_stopped = False
         self._set_replying(True)
         self.ask("Writing", work, finish, fail)
 

@@ -16,6 +16,7 @@ from finetune_tui.draft import Draft
 from finetune_tui.screens.columns import NO_COLUMNS, ColumnKeys, ask_for_columns
 from finetune_tui.screens.plan import PlanScreen
 from finetune_tui.screens.step import Step
+from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.data_report import DataReportPanel
 from finetune_tui.widgets.field import Field
 
@@ -29,6 +30,7 @@ You will see what is trained before anything starts."""
 
 class DataScreen(Step):
     STEP = "Data"
+    HELP = "Underlined text is trained, and the rest is context. The right arrow key completes a path."
     AUTO_FOCUS = "#path"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
@@ -49,7 +51,9 @@ class DataScreen(Step):
         settings = self._draft.settings
         with HorizontalGroup(classes="field"):
             yield Label("Data")
-            yield Field(settings.get("data", ""), "A path, or a Hub dataset", id="path", compact=True)
+            yield Field(
+                settings.get("data", ""), "A path, or a Hub dataset", id="path", compact=True, suggester=Completion()
+            )
         with HorizontalGroup(classes="field"):
             yield Label("System")
             hint = "Optional: a system prompt for training and chat"

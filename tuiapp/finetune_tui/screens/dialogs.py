@@ -1,4 +1,4 @@
-"""Small modal screens: a text, an error, and a choice."""
+"""Small modal screens: a text, an error, a choice, and a line to type."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -8,7 +8,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalGroup, VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import Label, OptionList, Static
+from textual.suggester import Suggester
+from textual.widgets import Input, Label, OptionList, Static
 from textual.widgets.option_list import Option
 
 from finetune_engine.errors import FinetuneError
@@ -16,7 +17,8 @@ from finetune_tui.text import literal
 from finetune_tui.views.errors import error_view
 
 
-class TextDialog(ModalScreen[None]):
+class TextDialog(ModalScreen[bool | None]):
+    hint = "Enter closes"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter", "dismiss", "Close")]
 
     def __init__(self, content: RenderableType) -> None:
@@ -25,14 +27,23 @@ class TextDialog(ModalScreen[None]):
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog") as frame:
-            frame.border_subtitle = "Enter closes"
+            frame.border_subtitle = self.hint
             yield Static(self._content)
 
 
 class ErrorDialog(TextDialog):
-    def __init__(self, error: FinetuneError) -> None:
+    """Returns true if the log was asked for."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("l", "log", "Log")]
+
+    def __init__(self, error: FinetuneError, has_log: bool = False) -> None:
         super().__init__(error_view(error))
-        self.error = error
+        self.error, self._has_log = error, has_log
+        self.hint += ", l shows the log" * has_log
+
+    def action_log(self) -> None:
+        if self._has_log:
+            self.dismiss(True)
 
 
 class ChoiceDialog(ModalScreen[str | None]):
@@ -52,3 +63,24 @@ class ChoiceDialog(ModalScreen[str | None]):
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.dismiss(list(self._labels)[event.option_index])
+
+
+class PromptDialog(ModalScreen[str | None]):
+    """Returns what was typed, or None after Esc."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Cancel")]
+
+    def __init__(
+        self, question: str, value: str = "", is_secret: bool = False, suggester: Suggester | None = None
+    ) -> None:
+        super().__init__()
+        self._question, self._field = question, Input(value, password=is_secret, suggester=suggester)
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup(classes="dialog") as frame:
+            frame.border_subtitle = "Enter confirms, Esc cancels"
+            yield Label(literal(self._question), classes="heading")
+            yield self._field
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        self.dismiss(event.value.strip())

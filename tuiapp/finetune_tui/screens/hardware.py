@@ -7,8 +7,11 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import Label, Static
 
-from finetune_engine.hardware import detect
+from finetune_engine.errors import FinetuneError
+from finetune_engine.hardware import Box, detect
+from finetune_engine.hardware.cards import cards, imagine
 from finetune_tui.draft import Draft
+from finetune_tui.screens.dialogs import PromptDialog
 from finetune_tui.screens.model import ModelScreen
 from finetune_tui.screens.step import Step
 from finetune_tui.views.hardware import hardware_view
@@ -16,9 +19,11 @@ from finetune_tui.views.hardware import hardware_view
 
 class HardwareScreen(Step):
     STEP = "Hardware"
+    HELP = "What a run can use here. To see what would fit before renting a box, plan for another."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
         Binding("r", "detect", "Look again"),
+        Binding("o", "imagine", "Plan for another box"),
     ]
 
     def __init__(self, draft: Draft) -> None:
@@ -26,15 +31,29 @@ class HardwareScreen(Step):
         self._draft = draft
 
     def compose_body(self) -> ComposeResult:
-        yield Label("This box", classes="heading")
+        yield Label(classes="heading")
         yield VerticalScroll(Static(id="hardware"))
 
     def on_mount(self) -> None:
-        self.action_detect()
+        self._show(self._draft.box if self._draft.box.is_imagined else detect())
 
     def action_detect(self) -> None:
-        self._draft.box = detect()
-        self.query_one("#hardware", Static).update(hardware_view(self._draft.box))
+        self._show(detect())
+
+    def action_imagine(self) -> None:
+        def use(description: str | None) -> None:
+            try:
+                if description:
+                    self._show(imagine(description))
+            except FinetuneError as error:
+                self.show_error(error)
+
+        self.app.push_screen(PromptDialog(f"Which box? Write it like 4xL4. The cards are {', '.join(cards())}."), use)
+
+    def _show(self, box: Box) -> None:
+        self._draft.box = box
+        self.query_one(".heading", Label).update("Another box" if box.is_imagined else "This box")
+        self.query_one("#hardware", Static).update(hardware_view(box))
 
     def action_next(self) -> None:
         self.app.push_screen(ModelScreen(self._draft))

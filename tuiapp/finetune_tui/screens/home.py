@@ -3,17 +3,20 @@
 This is the first frame, so the engine's modules and the other screens are imported only once it is drawn.
 """
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from rich.text import Text
 from textual import work
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.screen import Screen
 from textual.widgets import Footer, Label, OptionList
 from textual.widgets.option_list import Option
 
 from finetune_tui.text import literal
+from finetune_tui.widgets.field import Choices
 
 if TYPE_CHECKING:
     from finetune_engine.runs.state import RunState
@@ -28,16 +31,25 @@ _MAX_LISTED = 30
 
 
 class HomeScreen(Screen[None]):
+    HELP = "Start a run, or open a past one to watch, resume, test or export it."
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("c", "clone", "Clone", tooltip="A new run with this one's settings, to change"),
+        Binding("space", "mark", "Mark", tooltip="Mark a run to compare"),
+        Binding("v", "compare", "Compare", tooltip="The marked runs on one chart"),
+        Binding("q", "app.quit", "Quit"),
+    ]
+
     def __init__(self) -> None:
         super().__init__()
         self._drafts: dict[str, Draft] = {}
         self._runs: list[RunState] = []
+        self._marked: set[Path] = set()
 
     def compose(self) -> ComposeResult:
         with Vertical(id="body"):
             yield Label("finetune-tui", id="name")
             yield Label("From a file of examples to a chat with your own model.", classes="hint")
-            yield OptionList(*self._actions())
+            yield Choices(*self._actions())
         yield Footer(compact=True, show_command_palette=False)
 
     def on_screen_resume(self) -> None:
@@ -56,6 +68,42 @@ class HomeScreen(Screen[None]):
             self._begin(key)
         else:
             self.app.push_screen(TrainingScreen(self._runs[int(key)].folder))
+
+    def on_option_list_option_highlighted(self) -> None:
+        self.refresh_bindings()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        is_on_a_run = self._highlighted_run() is not None
+        return {"clone": is_on_a_run, "mark": is_on_a_run, "compare": len(self._marked_runs()) > 1}.get(action, True)
+
+    def action_clone(self) -> None:
+        from finetune_engine.errors import FinetuneError
+        from finetune_tui.draft import Draft
+        from finetune_tui.screens.dialogs import ErrorDialog
+        from finetune_tui.screens.model import ModelScreen
+
+        try:
+            if run := self._highlighted_run():
+                self.app.push_screen(ModelScreen(Draft.cloned_from(run.folder)))
+        except FinetuneError as error:
+            self.app.push_screen(ErrorDialog(error))
+
+    def action_mark(self) -> None:
+        if run := self._highlighted_run():
+            self._marked ^= {run.folder.path}
+            self._list_runs(self._runs)
+
+    def action_compare(self) -> None:
+        from finetune_tui.screens.compare import CompareScreen
+
+        self.app.push_screen(CompareScreen(self._marked_runs()))
+
+    def _marked_runs(self) -> "list[RunState]":
+        return [run for run in self._runs if run.folder.path in self._marked]
+
+    def _highlighted_run(self) -> "RunState | None":
+        option = self.query_one(Choices).highlighted_option if self._runs else None
+        return self._runs[int(option.id)] if option and option.id and option.id.isdecimal() else None
 
     def _begin(self, key: str | None) -> None:
         """`key` is "new", "demo" or a recipe's name. Each keeps its own answers."""
@@ -81,16 +129,23 @@ class HomeScreen(Screen[None]):
 
         if not (runs or self._runs):
             return
+        live = [number for number, state in enumerate(runs) if state.status == "running" and not self._runs]
         self._runs, options = runs, self._actions()
         options.append(Option(Text("\nPast runs", "bold"), disabled=True))
         for number, state in enumerate(runs):
             status = status_view(state)
             status.align("left", 10)
-            label = Text.assemble(status, literal(state.folder.path.name), (f"  {steps_done(state)}", "dim"))
+            label = Text.assemble(
+                "● " * (state.folder.path in self._marked),
+                status,
+                literal(state.folder.path.name),
+                (f"  {steps_done(state)}", "dim"),
+            )
             options.append(Option(label, str(number)))
         choices = self.query_one(OptionList)
-        highlighted = choices.highlighted or 0
+        highlighted = len(_ACTIONS) + 1 + live[0] if live else choices.highlighted or 0
         choices.set_options(options).highlighted = min(highlighted, len(options) - 1)
+        self.refresh_bindings()
 
     def _actions(self) -> list[Option]:
         return [Option(Text.assemble((f"{name:10}", "bold"), about), key) for key, (name, about) in _ACTIONS.items()]

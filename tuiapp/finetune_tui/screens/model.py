@@ -8,19 +8,24 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input, Label, OptionList
 
-from finetune_engine.presets import catalogue, default_model
-from finetune_engine.reports import ModelFacts, no_weights
+from finetune_engine.errors import FinetuneError, GatedModelError, RemoteCodeError
+from finetune_engine.plan.catalogue import best_fit
+from finetune_engine.presets import CatalogueModel, catalogue, default_model
+from finetune_engine.reports import ModelFacts
 from finetune_tui.draft import Draft
 from finetune_tui.screens.data import DataScreen
+from finetune_tui.screens.dialogs import ChoiceDialog, PromptDialog
 from finetune_tui.screens.step import Step
+from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.field import Field
 
 
 class ModelScreen(Step):
     STEP = "Model"
+    HELP = "Any causal language model that transformers knows. The list shows the most that fits at 2,048 tokens."
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up", "move(-1)", show=False, priority=True),
+        Binding("up", "move(-1)", "The model before", show=False, priority=True),
         Binding("down", "move(1)", "Pick from the list", key_display="↑↓", priority=True),
     ]
 
@@ -33,18 +38,32 @@ class ModelScreen(Step):
 
     def compose_body(self) -> ComposeResult:
         yield Label("Which model do you start from?", classes="heading")
-        yield Field(self._draft.settings.get("model") or default_model(bool(self._draft.box.gpus)))
+        chosen = self._draft.settings.get("model") or default_model(bool(self._draft.box.gpus))
+        yield Field(chosen, suggester=Completion([model.name for model in self._catalogue]))
         yield Label("Type any Hub id or a folder, or pick one of these.", classes="hint")
-        width = max(len(model.name) for model in self._catalogue)
-        choices = OptionList(
-            *(Text.assemble(f"{m.name:{width}} {m.size:>5}  ", (m.note, "dim")) for m in self._catalogue),
-        )
+        choices = OptionList(*(self._label(model, Text("")) for model in self._catalogue))
         choices.can_focus = False
         yield choices
+        yield Label(id="note", classes="hint")
+
+    def on_mount(self) -> None:
+        self.call_after_refresh(self._mark_fits, 0)
+
+    def _mark_fits(self, number: int) -> None:
+        """One at a time, so that keys are answered in between."""
+        if number < len(self._catalogue) and self.is_attached:
+            fit = best_fit(model := self._catalogue[number], self._draft.box)
+            mark = Text(f"✓ {fit}", "green") if fit else Text("does not fit", "red")
+            self.choices.replace_option_prompt_at_index(number, self._label(model, mark))
+            self.call_later(self._mark_fits, number + 1)
+
+    def _label(self, model: CatalogueModel, mark: Text) -> Text:
+        return Text.assemble(f"{model.name:{max(len(m.name) for m in self._catalogue)}} {model.size:>5}  ", mark)
 
     def on_input_changed(self, event: Input.Changed) -> None:
         names = [model.name for model in self._catalogue]
         self.choices.highlighted = names.index(event.value) if event.value in names else None
+        self.query_one("#note", Label).update(next((m.note for m in self._catalogue if m.name == event.value), ""))
         self._draft.update({"model": event.value.strip()})
         self.abandon_request()
 
@@ -62,6 +81,7 @@ class ModelScreen(Step):
                 "Reading the model's config",
                 lambda engine, progress: engine.model_facts(self._draft.request(), progress),
                 self._accept,
+                self._refuse,
             )
 
     def _pick(self, index: int) -> None:
@@ -69,8 +89,30 @@ class ModelScreen(Step):
         self.field.value = self._catalogue[index].name
         self.field.select_all()
 
-    def _accept(self, facts: ModelFacts) -> None:
-        if facts.lacks_weights:
-            self.show_error(no_weights(facts.name))
+    def _accept(self, _: ModelFacts) -> None:
+        """A config alone is enough to plan with, so missing weights are an error only at the start."""
+        self.app.push_screen(DataScreen(self._draft))
+
+    def _refuse(self, error: FinetuneError) -> None:
+        def log_in(token: str | None) -> None:
+            if token:
+                self.ask(
+                    "Checking the token", lambda engine, _: engine.log_in(token), lambda _: self.on_input_submitted()
+                )
+
+        def trust(answer: str | None) -> None:
+            if answer:
+                self._draft.update({"trust_remote_code": True})
+                self.on_input_submitted()
+
+        if isinstance(error, GatedModelError):
+            question = (
+                f"{error.cause} Accept it on the model's Hub page, and paste a read token. huggingface_hub stores it."
+            )
+            self.app.push_screen(PromptDialog(question, is_secret=True), log_in)
+        elif isinstance(error, RemoteCodeError):
+            self.app.push_screen(
+                ChoiceDialog(error.cause, {"": "No, choose another", "yes": "Yes, I trust them"}), trust
+            )
         else:
-            self.app.push_screen(DataScreen(self._draft))
+            self.show_error(error)

@@ -14,10 +14,10 @@ from finetune_engine.folder import RunFolder, spec_to_yaml
 from finetune_engine.plan.launch import Launch
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
-from finetune_engine.runs import control
-from finetune_engine.runs.create import check_trainable, create_run, default_folder
+from finetune_engine.runs.create import default_folder
 from finetune_engine.runs.launching import plan_launch, start_commands
-from finetune_tui.draft import Draft
+from finetune_tui.draft import Draft, pinned
+from finetune_tui.screens.dialogs import TextDialog
 from finetune_tui.screens.step import Step
 from finetune_tui.screens.training import TrainingScreen
 from finetune_tui.text import literal
@@ -26,9 +26,12 @@ from finetune_tui.widgets.field import Field
 
 class ReviewScreen(Step):
     STEP = "Review"
+    HELP = "The files that will be written, and the command that repeats this run. Nothing has been written yet."
     AUTO_FOCUS = "#run-yaml"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "start", "Start training"),
+        Binding("enter", "save", "Save the plan"),
+        Binding("f2", "copy", "Copy the command"),
         Binding("tab", "app.focus_next", "Next pane"),
     ]
 
@@ -42,44 +45,61 @@ class ReviewScreen(Step):
         return RunFolder.at(self._draft.out) if self._draft.out else self._default
 
     def compose_body(self) -> ComposeResult:
-        spec = self._option.spec
         with HorizontalGroup(classes="field"):
             yield Label("Folder")
             yield Field(self._draft.out or "", f"runs/{self._default.path.name}", compact=True)
-        yield _pane("run.yaml", "run-yaml", _yaml(spec_to_yaml(spec, self._option.choices)))
-        with Horizontal():
+        with Horizontal(id="files"):
+            yield _pane(
+                "run.yaml", "run-yaml", _yaml(spec_to_yaml(pinned(self._plan, self._option).spec, self._option.choices))
+            )
             yield _pane("accelerate.yaml", "accelerate-yaml", _yaml(self._launch().accelerate_yaml()))
-            yield _pane("Launch command", "command", self._command())
+        yield _pane("Commands", "command", self._command())
 
     def on_input_changed(self, event: Input.Changed) -> None:
         self._draft.out = event.value.strip() or None
         self.query_one("#command Static", Static).update(self._command())
 
     def on_input_submitted(self) -> None:
-        self.action_start()
+        (self.action_save if self._draft.box.is_imagined else self.action_start)()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != ("start" if self._draft.box.is_imagined else "save")
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(self._draft.command(self._plan, self._option))
+        self.notify("Copied, if the terminal allows it.")
+
+    def action_save(self) -> None:
+        try:
+            self._draft.save(self._plan, self._option, folder := self._folder)
+        except FinetuneError as error:
+            self.show_error(error)
+        else:
+            advice = f"Saved. On that box, with the same paths, run:\n{start_commands(folder, self._option.spec)[0]}"
+            self.app.push_screen(TextDialog(literal(advice)))
 
     def action_start(self) -> None:
-        folder = self._folder
         try:
-            check_trainable(self._plan, self._option, self._draft.box)
-            create_run(folder, self._plan, self._option, self._draft.box)
-            control.start(folder, self._draft.box)
+            folder = self._draft.start(self._plan, self._option, self._folder)
         except FinetuneError as error:
             self.show_error(error)
             return
-        self._draft.out = None
         # Back from a started run leads home; the answers stay, ready for another run.
         app = self.app
+        app.release_engine()
         with app.batch_update():
             while len(app.screen_stack) > 2:
                 app.pop_screen()
-            app.push_screen(TrainingScreen(folder, sample_prompts=self._draft.sample_prompts))
+            app.push_screen(TrainingScreen(folder, prompts=self._draft.sample_prompts))
 
     def _command(self) -> Text:
-        others = [
-            f"\n\nOn machine {n}: {line}" for n, line in enumerate(start_commands(self._folder, self._option.spec))
-        ]
-        return literal(shlex.join(self._launch().command()) + "".join(others[1:]))
+        lines = {
+            "Repeat": self._draft.command(self._plan, self._option),
+            "Launch": shlex.join(self._launch().command()),
+        }
+        others = list(enumerate(start_commands(self._folder, self._option.spec)))[1:]
+        lines |= {f"On machine {number}": line for number, line in others}
+        return Text("\n").join(Text.assemble((f"{name}: ", "bold"), literal(line)) for name, line in lines.items())
 
     def _launch(self) -> Launch:
         return plan_launch(self._folder, self._option.spec, self._draft.box)

@@ -12,20 +12,22 @@ from textual.widgets import Input, OptionList, Static
 
 from finetune_engine.errors import InputError
 from finetune_engine.plan.options import Option
+from finetune_engine.plan.recommend import Plan
+from finetune_engine.presets import key_help
 from finetune_engine.spec import KEYS
-from finetune_tui.draft import Draft
+from finetune_tui.draft import Draft, as_text
 from finetune_tui.text import literal
+from finetune_tui.views.plan import option_view
 
 _ASKED_ON_OTHER_SCREENS = (
     "model",
     "data",
-    "method",
     "system_prompt",
     "columns.prompt",
     "columns.response",
     "columns.text",
 )
-_FIRST = ("learning_rate", "epochs", "max_steps", "batch_size", "max_length", "lora.rank", "precision")
+_FIRST = ("learning_rate", "epochs", "max_steps", "batch_size", "max_length", "method", "lora.rank", "precision")
 
 
 class SettingsDialog(ModalScreen[dict[str, str] | None]):
@@ -42,9 +44,9 @@ class SettingsDialog(ModalScreen[dict[str, str] | None]):
     choices = getters.query_one(OptionList)
     reason = getters.query_one("#reason", Static)
 
-    def __init__(self, draft: Draft, option: Option | None) -> None:
+    def __init__(self, draft: Draft, plan: Plan | None, option: Option | None) -> None:
         super().__init__()
-        self._draft = draft
+        self._draft, self._plan, self._option, self._help = draft, plan, option, key_help()
         self._values = (option.spec if option else draft.request()).by_key()
         self._reasons = option.choices if option else {}
         self._keys = [key for key in dict.fromkeys((*_FIRST, *KEYS)) if key not in _ASKED_ON_OTHER_SCREENS]
@@ -58,6 +60,7 @@ class SettingsDialog(ModalScreen[dict[str, str] | None]):
             yield choices
             yield Input(placeholder="Empty: the planner chooses")
             yield Static(id="reason")
+            yield Static(id="preview")
 
     def action_move(self, by: int) -> None:
         self.choices.highlighted = ((self.choices.highlighted or 0) + by) % len(self._keys)
@@ -65,20 +68,33 @@ class SettingsDialog(ModalScreen[dict[str, str] | None]):
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         key = self._keys[event.option_index]
         self.field.border_title = key
-        self.field.value = str(self._draft.settings.get(key, ""))
+        self.field.value = as_text(self._draft.settings.get(key))
         self.field.select_all()
-        self.reason.update(literal(self._reasons.get(key, ""), "dim"))
+        self._try()
 
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        change = {self._keys[self.choices.highlighted or 0]: event.value.strip()}
-        try:
-            self._draft.request(change)
-        except InputError as error:
-            self.reason.update(literal(error.cause, "red"))
-        else:
+    def on_input_changed(self) -> None:
+        self._try()
+
+    def on_input_submitted(self) -> None:
+        if change := self._try():
             self.dismiss(change)
 
+    def _try(self) -> dict[str, str] | None:
+        """Show the plan as it would be with the value being typed, or what is wrong with that."""
+        key, value = self._keys[self.choices.highlighted or 0], self.field.value.strip()
+        try:
+            self._draft.request(change := {key: value})
+            plan = self._plan and (self._draft.replan(self._plan, change) or self._plan)
+        except InputError as error:
+            self.reason.update(literal(error.cause, "red"))
+            return None
+        why = f" Chosen for you: {self._reasons[key]}" if key in self._reasons and not value else ""
+        self.reason.update(Text.assemble(self._help[key].replace("`", ""), literal(why, "dim")))
+        if plan and self._option:
+            option = next((option for option in plan.options if option.name == self._option.name), plan.options[0])
+            self.query_one("#preview", Static).update(option_view(plan, option, is_brief=True))
+        return change
+
     def _label(self, key: str) -> Text:
-        value = self._values[key]
-        shown = ",".join(value) if isinstance(value, list) else "" if value is None else str(value)
+        shown = as_text(self._values[key])
         return Text.assemble(f"{key:26}", literal(shown), ("  set by you" * (key in self._draft.settings), "dim"))

@@ -24,7 +24,9 @@ Result = TypeVar("Result")
 
 class Step(Screen[None]):
     STEP: ClassVar[str]
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "back", "Back")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "back", "Back", tooltip="Back, which cancels what is being waited for")
+    ]
 
     app = getters.app(FinetuneApp)
     _request: object | None = None

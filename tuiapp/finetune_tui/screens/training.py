@@ -3,80 +3,115 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Static
 
 from finetune_engine import events
-from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
-from finetune_engine.units import format_bytes, plural
+from finetune_engine.units import plural
 from finetune_tui.screens.chat import ChatScreen
-from finetune_tui.screens.dialogs import ChoiceDialog, TextDialog
+from finetune_tui.screens.dialogs import ChoiceDialog, ErrorDialog, TextDialog
+from finetune_tui.screens.result import ResultScreen
 from finetune_tui.screens.step import Step
 from finetune_tui.text import literal
-from finetune_tui.views.bars import Bar
+from finetune_tui.views.curves import curve_of
 from finetune_tui.views.data import notices_view
-from finetune_tui.views.runs import pace, status_view, steps_done
+from finetune_tui.views.monitor import devices_view, progress_view, samples_view, trends_view
+from finetune_tui.views.runs import status_view
 from finetune_tui.widgets.activity import Activity
+from finetune_tui.widgets.charts import Chart, LossChart
 from finetune_tui.widgets.log_tail import LogTail
-from finetune_tui.widgets.loss_chart import LossChart
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1
 _INTERRUPTED = 130
 
 
 class TrainingScreen(Step):
     STEP = "Train"
+    HELP = (
+        "The line is the training loss, and the dots are the loss on held-out examples; if they turn upwards, the "
+        "model is overfitting. Each device's memory is drawn over time, up to its capacity. Leaving never stops a run."
+    )
+    AUTO_FOCUS = "#samples"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "chat", "Chat"),
+        Binding("enter", "result", "Result"),
         Binding("s", "stop", "Stop"),
+        Binding("w", "save", "Save now"),
         Binding("r", "resume", "Resume"),
+        Binding("c", "chat", "Chat"),
         Binding("n", "notices", "Notices"),
         Binding("l", "toggle_log", "Log"),
+        Binding("m", "toggle_smoothing", "Smoothing on or off", show=False),
         Binding("ctrl+c", "interrupt", show=False),
     ]
 
-    def __init__(self, folder: RunFolder, exit_at_end: bool = False, sample_prompts: Sequence[str] = ()) -> None:
+    def __init__(self, folder: RunFolder, exit_at_end: bool = False, prompts: Sequence[str] = ()) -> None:
         """`exit_at_end` is for the `train` command, which ends when its run does."""
         super().__init__()
         self.state = RunState(folder)
-        self._exit_at_end, self._sample_prompts = exit_at_end, sample_prompts
+        self._exit_at_end, self._prompts = exit_at_end, prompts
         self._drawn_status: str | None = None
-        self._exit_status = 0
+        self._exit_status, self._is_smoothed = 0, True
 
     def compose_body(self) -> ComposeResult:
         yield Static(id="headline")
-        yield Static(id="gauges")
-        yield LossChart()
-        yield LogTail(self.state.folder.log_file)
+        yield Static(id="progress")
+        with Horizontal(id="charts"):
+            yield LossChart("Loss")
+            with Vertical(id="side-charts"):
+                yield Chart("Learning rate", id="learning_rate")
+                yield Chart("Gradient norm", id="grad_norm")
+        yield Static(id="trends")
+        yield Static(id="devices")
+        with Horizontal(id="panes"):
+            with VerticalScroll(Static(), id="samples", classes="pane") as samples:
+                samples.border_title = "Samples"
+            yield LogTail(self.state.folder.log_file)
 
     def on_mount(self) -> None:
+        self.app.watched.add(self.state.folder)
         self.call_after_refresh(self._poll)
         self.set_interval(_POLL_SECONDS, self._poll)
 
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._draw_all)
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        status = self.state.status
+        status, folder = self.state.status, self.state.folder
         return {
-            "chat": status != "running" and self.state.folder.model_dir.is_dir(),
+            "result": status != "running" and folder.model_dir.is_dir(),
+            "chat": status != "running" and bool(folder.model_dir.is_dir() or folder.usable_checkpoints()),
             "stop": status == "running",
+            "save": status == "running",
             "resume": status not in ("running", "finished"),
             "notices": bool(self.state.notices),
         }.get(action, True)
 
+    def action_result(self) -> None:
+        has_held_out = bool(self.state.start and self.state.start.eval_examples)
+        self.app.push_screen(ResultScreen(self.state.folder, has_held_out, self._prompts))
+
     def action_chat(self) -> None:
-        self.app.push_screen(ChatScreen(self.state.folder, sample_prompts=self._sample_prompts))
+        folder = self.state.folder
+        checkpoint = None if folder.model_dir.is_dir() else folder.usable_checkpoints()[0]
+        self.app.push_screen(ChatScreen(folder, checkpoint=checkpoint, prompts=self._prompts))
 
     def action_stop(self) -> None:
-        labels = {"go on": "Keep training", "stop": "Save and stop; the run can be resumed"}
+        labels = {"": "Keep training", "stop": "Save and stop; the run can be resumed"}
+        labels |= {"kill": "End it by force, without saving"} if self.state.folder.stop_requested() else {}
         self.app.push_screen(
-            ChoiceDialog("Stop this run?", labels), lambda answer: self._stop() if answer == "stop" else None
+            ChoiceDialog("Stop this run?", labels), lambda how: self._stop(how == "kill") if how else None
         )
+
+    def action_save(self) -> None:
+        self.state.folder.request("save")
+        self._draw_figures()
 
     def action_interrupt(self) -> None:
         if not self._exit_at_end:
@@ -85,66 +120,83 @@ class TrainingScreen(Step):
             self.app.exit(self._exit_status)
         else:
             self._exit_status = _INTERRUPTED
-            self._stop()
+            self._stop(by_force=False)
 
     def action_resume(self) -> None:
-        try:
-            control.start(self.state.folder, detect())
-        except FinetuneError as error:
-            self.show_error(error)
-        self._poll()
+        def started(_: None) -> None:
+            self.app.release_engine()
+            self._poll()
+
+        folder = self.state.folder
+        self.ask("Resuming", lambda engine, progress: control.resume(folder, detect(), engine, progress), started)
 
     def action_notices(self) -> None:
         self.app.push_screen(TextDialog(notices_view(self.state.notices)))
 
     def action_toggle_log(self) -> None:
         self.toggle_class("log-only")
+        (self.query_one(LogTail) if self.has_class("log-only") else self.query_one("#samples")).focus()
 
-    def _stop(self) -> None:
-        self.state.folder.request_stop()
-        self._draw()
+    def action_toggle_smoothing(self) -> None:
+        self._is_smoothed = not self._is_smoothed
+        self._draw_all()
+
+    def _stop(self, by_force: bool) -> None:
+        if self.state.folder.is_live():
+            control.stop(self.state.folder, by_force)
+        self._draw_figures()
 
     def _poll(self) -> None:
         state, new = self.state, self.state.refresh()
         self.query_one(LogTail).catch_up()
-        if self._drawn_status is None or any(isinstance(e, events.Start | events.Step | events.Eval) for e in new):
-            self.query_one(LossChart).show(state)
-        if new or state.status != self._drawn_status:
-            self._draw()
+        if self._drawn_status is None or any(
+            isinstance(e, events.Start | events.Step | events.Eval | events.Sample) for e in new
+        ):
+            self._draw_all()
+        elif new or state.status != self._drawn_status:
+            self._draw_figures()
         if state.status != self._drawn_status:
             self._drawn_status = state.status
+            self.refresh_bindings()
             if self._exit_at_end and state.status != "running":
                 self.app.exit(self._exit_status)
             elif failure := state.failure():
-                self.show_error(failure)
+                dialog = ErrorDialog(failure, has_log=True)
+                self.app.push_screen(dialog, lambda wants_log: self.action_toggle_log() if wants_log else None)
+        elif any(isinstance(event, events.Notice) for event in new):
+            self.refresh_bindings()
 
-    def _draw(self) -> None:
-        state, activity = self.state, self.query_one(Activity)
+    def _draw_all(self) -> None:
+        state = self.state
+        self.query_one(LossChart).show(state, self._is_smoothed)
+        if self.has_class("wide"):
+            for chart in self.query("#side-charts Chart").results(Chart):
+                last = state.start.total_steps if state.start else state.step
+                chart.draw(last, [(curve_of(state.steps, chart.id or ""), "blue")])
+        else:
+            self.query_one("#trends", Static).update(trends_view(state), layout=False)
+        self.set_class(not state.evals, "no-samples")
+        self.query_one("#samples Static", Static).update(samples_view(state))
+        self._draw_figures()
+
+    def _draw_figures(self) -> None:
+        state, activity, folder = self.state, self.query_one(Activity), self.state.folder
         is_running = state.status == "running"
-        if is_running and state.folder.stop_requested():
-            activity.show("Stopping after this step", None)
+        if is_running and (folder.stop_requested() or folder.has_request("save")):
+            activity.show(f"{'Stopping' if folder.stop_requested() else 'Saving'} after this step", None)
         elif is_running and state.phase:
             activity.show(state.phase.name, state.phase.fraction)
-        else:
+        elif not self.is_waiting:
             activity.clear()
-        parts = [status_view(state), literal(state.folder.path.name)]
-        if self.check_action("chat", ()):
-            parts.insert(1, Text("Enter opens the chat", "bold"))
+        parts = [status_view(state), literal(folder.path.name)]
+        if self.check_action("result", ()):
+            parts.insert(1, Text("Enter shows the result", "bold"))
         if state.notices:
-            parts.insert(-1, Text(plural(len(state.notices), "notice"), "yellow"))
-        self.query_one("#headline", Static).update(Text(" · ").join(parts))
-        self.query_one("#gauges", Static).update(_gauges(state))
-        self.refresh_bindings()
-
-
-def _gauges(state: RunState) -> Table:
-    table = Table.grid(padding=(0, 1), expand=True)
-    table.add_column(no_wrap=True, max_width=22)
-    table.add_column(ratio=1)
-    table.add_column(no_wrap=True, width=40)
-    total = state.start.total_steps if state.start else 1
-    table.add_row("Steps", Bar(state.step, total, "cyan"), " · ".join([steps_done(state), *pace(state)]))
-    for device in state.memory:
-        amount = f"{format_bytes(device.used_bytes)} of {format_bytes(device.capacity_bytes)}"
-        table.add_row(literal(device.name), Bar(device.used_bytes, device.capacity_bytes, "magenta"), amount)
-    return table
+            parts.append(
+                literal(f"{plural(len(state.notices), 'notice')}: {state.notices[-1]}".replace("\n", " "), "yellow")
+            )
+        if state.silence:
+            parts.insert(1, Text("the engine has fallen silent", "bold red"))
+        self.query_one("#headline", Static).update(Text(" · ").join(parts), layout=False)
+        self.query_one("#progress", Static).update(progress_view(state), layout=False)
+        self.query_one("#devices", Static).update(devices_view(state, self.has_class("wide")))

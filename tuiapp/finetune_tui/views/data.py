@@ -6,25 +6,32 @@ from rich.text import Text
 from finetune_engine.reports import DataReport, ShownExample
 from finetune_engine.units import plural
 from finetune_tui.text import harmless, literal
-from finetune_tui.views.bars import Bar
+from finetune_tui.views.bars import bar
 
 TRAINED_STYLE = "bold underline green"
 """Underlined as well, so that it shows without colour."""
 _MAX_SHOWN_CHARS = 20_000
 
 
+def summary_rows(report: DataReport) -> list[tuple[str, str]]:
+    roles = ", ".join(f"{role} ← {column}" for role, column in report.roles.items())
+    rows = f"{report.rows_read:,} read, {report.rows_used:,} used, {len(report.dropped):,} dropped"
+    share = report.trained_tokens / max(1, report.tokens)
+    amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}, {share:.0%} trained"
+    shared = f"{report.shared_fraction:.0%} of the tokens repeat an opening, which is computed once"
+    return [
+        ("Format", report.format + (f": {roles}" if roles else "")),
+        ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}" + " so far" * (not report.complete)),
+        ("Tokens", f"{amounts}, longest {report.longest:,}"),
+        *[("Shared", shared)] * (report.shared_fraction >= 0.01),
+    ]
+
+
 def summary_view(report: DataReport) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
-    roles = ", ".join(f"{role} ← {column}" for role, column in report.roles.items())
-    table.add_row("Format", literal(report.format + (f": {roles}" if roles else "")))
-    rows = f"{report.rows_read:,} read, {report.rows_used:,} used, {len(report.dropped):,} dropped"
-    table.add_row("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}" + " so far" * (not report.complete))
-    share = report.trained_tokens / max(1, report.tokens)
-    amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}, {share:.0%} trained"
-    table.add_row("Tokens", f"{amounts}, longest {report.longest:,}")
-    if report.shared_fraction >= 0.01:
-        table.add_row("Shared", f"{report.shared_fraction:.0%} of the tokens repeat an opening, which is computed once")
+    for name, value in summary_rows(report):
+        table.add_row(name, literal(value))
     return table
 
 
@@ -37,7 +44,7 @@ def histogram_view(report: DataReport) -> Table:
     for group in report.histogram:
         colour = "red" if group.up_to > report.max_length else "cyan"
         note = "← max_length" if group.up_to == report.max_length else ""
-        table.add_row(f"{start:,}–{group.up_to:,}", Bar(group.count, tallest, colour, 32), f"{group.count:,}", note)
+        table.add_row(f"{start:,}–{group.up_to:,}", bar(group.count, tallest, colour, 32), f"{group.count:,}", note)
         start = group.up_to + 1
     return table
 

@@ -1,30 +1,70 @@
-"""What was detected."""
+"""What was detected, and what `doctor` makes of it."""
 
 from rich.console import Group
 from rich.table import Table
+from rich.text import Text
 
 from finetune_engine.hardware import Box
-from finetune_engine.units import format_bytes
+from finetune_engine.runs.doctor import Finding
+from finetune_engine.units import format_bytes, format_duration, plural
 from finetune_tui.text import literal
-from finetune_tui.views.bars import Bar
+from finetune_tui.views.bars import bar
+
+_MARKS = {"ok": ("ok", "green"), "warning": ("warning", "yellow"), "problem": ("problem", "bold red")}
 
 
 def hardware_view(box: Box) -> Group:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
-
-    def add_memory(label: str, name: str, free: int, total: int) -> None:
-        amount = f"{format_bytes(free)} free of {format_bytes(total)}"
-        table.add_row(label, literal(name), Bar(free, total, "green", width=12), amount)
-
-    for number, gpu in enumerate(box.gpus):
-        add_memory(f"GPU {number}", gpu.name, gpu.free_bytes, gpu.total_bytes)
+    for label, name, free, total in _memories(box):
+        table.add_row(label, literal(name), bar(free, total, "green", width=12), _amount(free, total))
     if not box.gpus:
         table.add_row("GPU", "none")
-    add_memory("RAM", "", box.host.ram_free_bytes, box.host.ram_total_bytes)
     table.add_row("Cores", str(box.host.cores))
-    table.add_row("Disk", f"{format_bytes(box.host.disk_free_bytes)} free")
-    notes = [literal(note, "yellow") for note in box.notes]
+    if not box.is_imagined:
+        table.add_row("Disk", f"{format_bytes(box.host.disk_free_bytes)} free")
+    return Group(table, "", *(literal(note, "yellow") for note in _notes(box)))
+
+
+def hardware_lines(box: Box) -> list[str]:
+    memories = [
+        f"{label}: {name + ', ' if name else ''}{_amount(free, total)}" for label, name, free, total in _memories(box)
+    ]
+    return [
+        *memories,
+        f"{plural(box.host.cores, 'core')}, {format_bytes(box.host.disk_free_bytes)} of disk",
+        *_notes(box),
+    ]
+
+
+def findings_view(findings: list[Finding]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for finding in findings:
+        lines = [literal(finding.detail), *([literal(finding.next_step, "bold")] if finding.next_step else [])]
+        table.add_row(finding.subject, Text(*_MARKS[finding.status]), Text("\n").join(lines))
+    return table
+
+
+def _memories(box: Box) -> list[tuple[str, str, int, int]]:
+    cards = [(f"GPU {number}", gpu.name, gpu.free_bytes, gpu.total_bytes) for number, gpu in enumerate(box.gpus)]
+    return [*cards, ("RAM", "", box.host.ram_free_bytes, box.host.ram_total_bytes)]
+
+
+def _amount(free: int, total: int) -> str:
+    return f"{format_bytes(free)} free of {format_bytes(total)}"
+
+
+def _notes(box: Box) -> list[str]:
+    notes = [*box.notes, *(f"GPU {number}: {gpu.used_by}" for number, gpu in enumerate(box.gpus) if gpu.users)]
+    if box.host.cache_free_bytes is not None:
+        notes.append(f"Models are downloaded to another disk, with {format_bytes(box.host.cache_free_bytes)} free.")
+    if platform := box.platform:
+        keeps = f" It keeps only {platform.lasting_folder}." if platform.lasting_folder else ""
+        limit = f" A run may have up to {format_duration(platform.seconds_left)}." if platform.seconds_left else ""
+        notes.append(f"This is {platform.name}.{keeps}{limit}")
     if not box.gpus:
-        notes.append(literal("Training will run on the CPU, which suits models of up to about 0.5B parameters."))
-    return Group(table, *([""] if notes else []), *notes)
+        notes.append("Training will run on the CPU, which suits models of up to about 0.5B parameters.")
+    return notes

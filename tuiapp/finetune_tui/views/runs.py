@@ -2,8 +2,9 @@
 
 from rich.text import Text
 
+from finetune_engine.events import DeviceMemory
 from finetune_engine.runs.state import RunState, Status
-from finetune_engine.units import format_duration
+from finetune_engine.units import format_bytes, format_duration
 
 _COLOURS: dict[Status, str] = {
     "ready": "cyan",
@@ -26,3 +27,8 @@ def steps_done(state: RunState) -> str:
 def pace(state: RunState) -> list[str]:
     speed, left = state.tokens_per_second, state.seconds_left
     return ([f"{speed:,.0f} tokens/s"] if speed else []) + ([f"{format_duration(left)} left"] if left else [])
+
+
+def memory_text(state: RunState, device: DeviceMemory) -> str:
+    planned = f", planned {format_bytes(state.forecast.peak_bytes)}" if state.forecast else ""
+    return f"{format_bytes(device.used_bytes)} of {format_bytes(device.capacity_bytes)}{planned}"

@@ -3,7 +3,7 @@
 from textual.content import Content
 from textual.widgets import Static
 
-STEPS = ("Hardware", "Model", "Data", "Plan", "Review", "Train", "Chat")
+STEPS = ("Hardware", "Model", "Data", "Plan", "Review", "Train", "Result", "Chat")
 
 
 class StepBar(Static):

@@ -32,7 +32,7 @@ def chunked_loss(head: torch.nn.Module, config: Any, hidden: torch.Tensor, targe
     if len(hidden) <= size or not hidden.requires_grad:
         return torch.stack(list(map(loss_of, hidden.split(size), targets.split(size)))).sum()
     trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-    loss: torch.Tensor = _GradientsAtOnce.apply(loss_of, size, targets, hidden, *trained)
+    loss: torch.Tensor = _GradientsAtOnce.apply(loss_of, size, targets, hidden, *trained)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -56,10 +56,11 @@ class _GradientsAtOnce(torch.autograd.Function):
             losses.append(loss.detach())
             of_rows.append(of_chunk)
             of_parameters = list(map(torch.Tensor.add_, of_parameters, of_head)) or of_head
+            del of_head  # As large as the head, and it would outlive the making of the next.
         context.gradients = [torch.cat(of_rows), *of_parameters]
         return torch.stack(losses).sum()
 
     @staticmethod
-    def backward(context: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
         return None, None, None, *(gradient.mul_(factor) for gradient in gradients)

@@ -20,7 +20,7 @@ def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     rows, down, up = x.flatten(0, -2).to(dtype), layer.lora_A["default"].weight, layer.lora_B["default"].weight
     if type(base) is torch.nn.Linear and base.weight.dtype == dtype and isinstance(dropout, torch.nn.Identity):
-        result = _Adapted.apply(rows, base.weight, base.bias, down.to(dtype), up.to(dtype), scaling)
+        result = _Adapted.apply(rows, base.weight, base.bias, down.to(dtype), up.to(dtype), scaling)  # type: ignore[no-untyped-call]
     else:
         result = torch.addmm(base(rows), dropout(rows) @ down.T, up.T, alpha=scaling)
     return result.view(*x.shape[:-1], result.shape[-1])  # type: ignore[no-any-return]
@@ -43,7 +43,7 @@ class _Adapted(torch.autograd.Function):
         return torch.nn.functional.linear(rows, weight, bias).addmm_(narrow, up.T)
 
     @staticmethod
-    def backward(context: Any, of_result: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, of_result: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, weight, down, up, narrow = context.saved_tensors
         of_narrow = torch.mm(of_result, up).mul_(context.scaling)
         of_rows = torch.mm(of_result, weight).addmm_(of_narrow, down) if context.needs_input_grad[0] else None

@@ -24,7 +24,7 @@ class SummedLoss(torch.nn.Module):
 
     @property
     def device(self) -> torch.device:
-        device: torch.device = self.model.get_input_embeddings().weight.device
+        device: torch.device = self.model.get_output_embeddings().weight.device
         return device
 
     def take(self, path: ForwardPath) -> None:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from finetune_engine.folder import written_whole
+from finetune_engine.disk import written_whole
 from finetune_engine.spec import Spec
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.optimizer import Updater, make_updater
@@ -34,6 +34,9 @@ class Strategy:
     def backward(self, loss: torch.Tensor, scale: float, is_last: bool) -> None:
         """Add one micro-batch's gradients, times `scale`. After the last, they are the sum over every rank."""
         (loss * scale).backward()
+
+    def end_rehearsal(self) -> None:
+        """Drop what `backward` has held back for a last micro-batch that will not come."""
 
     def whole_weights(self, trainee: Trainee) -> dict[str, torch.Tensor] | None:
         """On rank 0, the state to save; or None where that is simply the model's own."""

@@ -5,12 +5,10 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from finetune_engine.spec import Spec
+from finetune_engine.spec import DDP_BUCKET_ELEMENTS, Spec
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.strategies.group import Group
-
-_BUCKET_ELEMENTS = 2**23
 
 
 class Ddp(Group):
@@ -28,16 +26,19 @@ class Ddp(Group):
         bucket: list[torch.Tensor] = []
         size = 0
         for gradient in self._gradients():
-            if gradient.numel() >= _BUCKET_ELEMENTS:
+            if gradient.numel() >= DDP_BUCKET_ELEMENTS:
                 dist.all_reduce(gradient)
                 continue
-            if size >= _BUCKET_ELEMENTS or (bucket and gradient.dtype != bucket[0].dtype):
+            if size >= DDP_BUCKET_ELEMENTS or (bucket and gradient.dtype != bucket[0].dtype):
                 _sum_together(bucket)
                 bucket, size = [], 0
             bucket.append(gradient)
             size += gradient.numel()
         if bucket:
             _sum_together(bucket)
+
+    def whole_weights(self, trainee: Trainee) -> None:
+        """Rank 0 has them already."""
 
     def _gradients(self) -> list[torch.Tensor]:
         """The same list on every rank, although an expert may have had tokens on only some of them."""

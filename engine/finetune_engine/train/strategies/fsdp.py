@@ -44,8 +44,12 @@ class Fsdp(Group):
             notice(
                 "The model has no repeated layers to split one by one, so each device holds all of it while it runs."
             )
-        # The root takes what is left: the embeddings and the head, which may be tied, and the last norm.
-        for module in (*layers, trainee.loss):
+        # The root takes what is left: the head and the last norm, and the embeddings if they are the head's.
+        embedding = model.get_input_embeddings()
+        is_tied = embedding.weight is model.get_output_embeddings().weight or not type(embedding).__name__.endswith(
+            "Embedding"
+        )
+        for module in (*layers, *([] if is_tied else [embedding]), trainee.loss):
             if self.load_device is None:
                 materialise(module, model.get_output_embeddings(), spec, self.device)
             shard(module)
@@ -58,6 +62,9 @@ class Fsdp(Group):
         super().backward(loss, scale * self.world_size, is_last)
         if self._sums_in_fp32:
             self._move_to_sums(is_last)
+
+    def end_rehearsal(self) -> None:
+        self._sums.clear()
 
     def _move_to_sums(self, is_last: bool) -> None:
         for parameter in self._parameters:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from finetune_engine.folder import staging_path, written_whole
+from finetune_engine.disk import staging_path, written_whole
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.strategies.base import Strategy, Value
 

@@ -12,6 +12,7 @@ import torch
 from finetune_engine.spec import Spec
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.optimizer import Parameters, Updater, parameter_groups
+from finetune_engine.train.shards import write_shard
 from finetune_engine.train.strategies.group import Group
 
 _TAG = "deepspeed"
@@ -46,7 +47,18 @@ class _DeepSpeedUpdater(Updater):
         super().__init__(engine.optimizer, parameters, engine.gradient_clipping())
         self._engine = engine
 
+    def claim_state(self) -> None:
+        """DeepSpeed allocates its own."""
+
+    def discard_gradients(self) -> None:
+        """Only a rehearsal's are ever discarded, and those are zero."""
+
+    def saved_bytes(self) -> int:
+        return sum((12 + 2 * p.element_size()) * p.numel() for p in self.parameters.values())
+
     def save(self, folder: Path, shard: int | None) -> None:
+        if shard == 0:  # For chat, which reads no pickle.
+            write_shard(folder, "weights", shard, self.parameters)
         self._engine.save_checkpoint(folder, _TAG, save_latest=False, exclude_frozen_parameters=True)
 
     def load(self, folder: Path) -> None:

@@ -1,0 +1,74 @@
+"""Two real fine-tunes through the commands, with the planner's own settings, on the corpus at FINETUNE_CORPUS."""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+import offline  # noqa: F401 - puts the tests' helpers on the path
+from finetune_engine.data.prepare import prepare_eval_data
+from finetune_engine.data.render import Renderer
+from finetune_engine.data.split import sample
+from finetune_engine.folder import RunFolder
+from finetune_engine.protocol import ignore_progress
+from helpers import cli_json, load_result
+
+DATA = Path(os.environ["FINETUNE_CORPUS"], "data")
+
+
+def timed(*arguments: object) -> dict:
+    began = time.monotonic()
+    result = cli_json(*arguments)
+    print(f"{arguments[0]}: {time.monotonic() - began:.0f} s", flush=True)
+    return result
+
+
+def banking77(run: Path) -> None:
+    """A fifth of the 10,003 rows, for one epoch."""
+    model, settings = "HuggingFaceTB/SmolLM2-135M-Instruct", ["--set=data_fraction=0.2", "--set=epochs=1"]
+    timed("train", "--model", model, "--data", DATA / "banking77_train.csv", *settings, "--out", run)
+    outcome = timed("eval", run, "--data", DATA / "banking77_test.csv")
+    print(outcome["rows"], "rows", outcome["summary"], outcome["base"], outcome["tuned"], sep="\n")
+
+
+def wikitext(run: Path, rows: int = 32) -> None:
+    """A fifth of the text, for one epoch, and a sample of the other's windows."""
+    model, valid = "distilbert/distilgpt2", DATA / "wikitext2_valid.txt"
+    timed(
+        "train",
+        "--model",
+        model,
+        "--data",
+        DATA / "wikitext2_test.txt",
+        "--set=data_fraction=0.2",
+        "--set=epochs=1",
+        "--out",
+        run,
+    )
+    outcome, folder = timed("eval", run, "--data", valid, "--rows", rows), RunFolder.open(run)
+    spec = folder.read_spec().replace({"eval_data": str(valid)})
+    windows = prepare_eval_data(spec, Renderer.load(folder.model_dir, spec), spec.max_length, ignore_progress).examples
+    windows = sample(windows, rows, spec.seed)
+    for name, plain in (
+        ("base", transformers.AutoModelForCausalLM.from_pretrained(model)),
+        ("tuned", load_result(folder)),
+    ):
+        with torch.no_grad():
+            ids = [torch.tensor(windows.tokens(number)[0])[None] for number in range(rows)]
+            loss = sum(plain(one, labels=one).loss.item() * (one.numel() - 1) for one in ids) / sum(
+                one.numel() - 1 for one in ids
+            )
+        scores = outcome[name]
+        print(f"{name}: perplexity {scores['perplexity']:.2f}, loss {scores['loss']:.6f}, in transformers {loss:.6f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["banking77", "wikitext"])
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["FINETUNE_HOME"] = scratch
+        {"banking77": banking77, "wikitext": wikitext}[parser.parse_args().task](Path(scratch, "run"))

@@ -1,0 +1,62 @@
+"""A run's model, written for use elsewhere."""
+
+from typing import Any, Literal
+
+from safetensors import SafetensorError
+
+from finetune_engine.errors import FinetuneError, InputError, summarise
+from finetune_engine.export.outcome import Quantisation
+from finetune_engine.folder import RunFolder
+from finetune_engine.protocol import Progress
+
+
+def export_run(
+    folder: RunFolder,
+    format: Literal["merged", "gguf", "hub"],
+    out: str,
+    progress: Progress,
+    *,
+    quantisation: Quantisation = "f16",
+    public: bool = False,
+) -> dict[str, Any]:
+    """`out` is a path, or owner/name for the Hub. The result appears whole or not at all."""
+    _check_options(format, quantisation, public)
+    folder.require_model()
+    try:
+        if format == "merged":
+            from finetune_engine.export.merged import export_merged
+
+            outcome = export_merged(folder, out, progress)
+        elif format == "gguf":
+            _require_gguf()
+            from finetune_engine.export.llama_cpp import export_gguf
+
+            outcome = export_gguf(folder, out, quantisation, progress)
+        else:
+            from finetune_engine.export.hub import export_to_hub
+
+            outcome = export_to_hub(folder, out, public, progress)
+    except (OSError, SafetensorError) as error:
+        next_step = "Check the disk and the run's model folder, then export again."
+        raise FinetuneError("A file could not be read or written", summarise(error), next_step) from None
+    return {"format": format, **outcome.model_dump(mode="json")}
+
+
+def _check_options(format: str, quantisation: str, public: bool) -> None:
+    if format not in ("merged", "gguf", "hub"):
+        raise InputError("Unknown format", f"There is no format '{format}'.", "Choose merged, gguf or hub.")
+    if quantisation not in ("f16", "q8_0"):
+        next_step = "Choose f16 or q8_0. llama.cpp's llama-quantize makes the others from an f16 file."
+        raise InputError("Unknown quantisation", f"'{quantisation}' cannot be written here.", next_step)
+    if quantisation != "f16" and format != "gguf":
+        raise InputError("Only gguf is quantised", f"The format is {format}.", "Leave out --quantisation.")
+    if public and format != "hub":
+        raise InputError("Only an upload can be public", f"The format is {format}.", "Leave out --public.")
+
+
+def _require_gguf() -> None:
+    try:
+        import gguf  # noqa: F401
+    except ImportError:
+        cause = "The gguf package, which writes the file, is an extra."
+        raise InputError("GGUF export is not installed", cause, "Run `pip install 'finetune-tui[gguf]'`.") from None

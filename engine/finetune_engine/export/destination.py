@@ -1,0 +1,54 @@
+"""Whether an export may go where it was sent, and has room there."""
+
+import os
+import shutil
+from pathlib import Path
+
+from finetune_engine.errors import InputError, summarise
+from finetune_engine.folder import RunFolder
+from finetune_engine.locations import expand_home
+from finetune_engine.units import MIB, format_bytes
+
+_ROOM_FOR_SMALL_FILES = 64 * MIB
+_ELSEWHERE = "Give another --out."
+
+
+def resolve(folder: RunFolder, out: str) -> Path:
+    if not out.strip() or not out.isprintable():
+        raise InputError("Cannot export there", f"{out!r} is not a usable path.", _ELSEWHERE)
+    target = expand_home(out).resolve()
+    if any(target.is_relative_to(own) for own in (folder.model_dir, folder.checkpoints_dir, folder.control_dir)):
+        raise InputError("Cannot export there", f"{target} is in a folder that training replaces.", _ELSEWHERE)
+    try:
+        parent = _nearest_existing(target.parent)
+    except OSError as error:
+        raise InputError("Cannot export there", summarise(error), _ELSEWHERE) from None
+    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+        raise InputError("Cannot export there", f"{parent} is not a folder that you can write to.", _ELSEWHERE)
+    return target
+
+
+def require_absent(path: Path) -> None:
+    if os.path.lexists(path):
+        next_step = "Give another --out, or move it away; an export overwrites nothing."
+        raise InputError("The destination is in use", f"{path} already exists.", next_step)
+
+
+def require_unused_folder(path: Path) -> None:
+    if not (path.is_dir() and not any(path.iterdir())):
+        require_absent(path)
+    elif path == Path.cwd() or path.is_mount():  # The finished folder takes the place of the empty one.
+        cause = f"{path} is the working folder or a mount point, so it cannot be replaced."
+        raise InputError("Cannot export there", cause, f"Give a new folder inside it, such as {path / 'model'}.")
+
+
+def require_room(target: Path, weight_bytes: int) -> None:
+    disk = _nearest_existing(target)
+    needed, free = weight_bytes + _ROOM_FOR_SMALL_FILES, shutil.disk_usage(disk).free
+    if needed > free:
+        cause = f"The export needs about {format_bytes(needed)}, and {disk} has {format_bytes(free)} free."
+        raise InputError("Not enough disk space", cause, "Free some space, or use a larger disk.")
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(part for part in (path, *path.parents) if part.exists())

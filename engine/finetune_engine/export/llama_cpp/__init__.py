@@ -1,0 +1,86 @@
+"""A GGUF file for llama.cpp, with a Modelfile for Ollama."""
+
+import contextlib
+import shlex
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+
+from finetune_engine.data.render import Renderer
+from finetune_engine.disk import written_whole
+from finetune_engine.export import destination, weights
+from finetune_engine.export.drift import drift_notices
+from finetune_engine.export.llama_cpp import tensors
+from finetune_engine.export.llama_cpp.architecture import Architecture
+from finetune_engine.export.llama_cpp.modelfile import modelfile
+from finetune_engine.export.llama_cpp.prompting import Prompting
+from finetune_engine.export.llama_cpp.vocabulary import Vocabulary
+from finetune_engine.export.outcome import Outcome, Quantisation, files_in
+from finetune_engine.folder import RunFolder
+from finetune_engine.models.card import write_card
+from finetune_engine.models.result import ResultNote
+from finetune_engine.protocol import Progress
+
+
+def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progress: Progress) -> Outcome:
+    spec, target = folder.read_spec(), destination.resolve(folder, out)
+    is_file = target.suffix.lower() == ".gguf"
+    file = target if is_file else target / "model.gguf"
+    recipe = file.with_name("Modelfile")
+
+    def require_unused() -> None:
+        if is_file:
+            destination.require_absent(file)
+            destination.require_absent(recipe)
+        else:
+            destination.require_unused_folder(target)
+
+    require_unused()
+    architecture = Architecture.of(weights.result_config(folder, spec))
+    renderer = Renderer.load(folder.model_dir, spec)
+    vocabulary = Vocabulary.of(renderer.tokenizer, architecture.config.vocab_size)
+    is_text = ResultNote.read(folder.model_dir).data_format == "text"
+    prompting = Prompting.of(renderer, is_text, vocabulary.is_sentencepiece)
+    instructions, notices = modelfile(file.name, renderer, prompting, spec.system_prompt)
+
+    model = weights.open_weights(folder, spec, progress)
+    destination.require_room(target, tensors.size(model, quantisation))
+    if spec.method != "full":
+        model = weights.fold_in_adapter(model, folder, progress)
+
+    with _written_beside(file, recipe) if is_file else written_whole(target) as staged:
+        with contextlib.closing(gguf.GGUFWriter(staged / file.name, architecture.name)) as writer:
+            writer.add_name(f"{Path(spec.model).name} (fine-tuned)")
+            for part in (architecture, vocabulary, prompting):
+                part.describe(writer)
+            tensors.write(writer, model, architecture, quantisation, progress)
+        (staged / recipe.name).write_text(instructions, encoding="utf-8", newline="")
+        if not is_file:
+            write_card(folder, staged, "gguf")
+        require_unused()  # Again, since publishing replaces whatever has come meanwhile.
+
+    notices += architecture.notices() + vocabulary.notices + prompting.notices
+    if spec.system_prompt and not is_text:
+        notices.append("The Modelfile has the run's system prompt. In llama.cpp, give it with --system-prompt.")
+    program = "llama-completion" if is_text else "llama-cli"
+    next_step = (
+        f"Run `{program} -m {shlex.quote(str(file))}`, "
+        f"or `ollama create my-model -f {shlex.quote(str(recipe))}` and then `ollama run my-model`."
+    )
+    files = {path.name: path for path in (file, recipe)} if is_file else files_in(target)
+    return Outcome.of(str(target), files, notices + drift_notices(model, folder, spec, progress), next_step)
+
+
+@contextlib.contextmanager
+def _written_beside(file: Path, recipe: Path) -> Iterator[Path]:
+    """`written_whole`, for two files that join a folder of others. The model comes last."""
+    holder = file.with_name(f".{file.name}.whole")
+    try:
+        with written_whole(holder) as staged:
+            yield staged
+        for path in (recipe, file):
+            (holder / path.name).rename(path)
+    finally:
+        shutil.rmtree(holder, ignore_errors=True)

@@ -1,0 +1,88 @@
+"""A transformers config, in llama.cpp's terms."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import gguf
+
+from finetune_engine.export.llama_cpp.refusal import unsupported
+
+_FAMILIES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any
+    family: gguf.MODEL_ARCH
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        if config.model_type not in _FAMILIES:
+            raise unsupported(f"It is a {config.model_type} model; Llama, Mistral, Qwen2 and Qwen3 are supported.")
+        self = cls(config, _FAMILIES[config.model_type])
+        if self.rope_type not in ("default", "linear", *["llama3"] * self.is_llama):
+            raise unsupported(f"It scales its rotary positions by the method '{self.rope_type}'.")
+        if config.hidden_act != "silu":
+            raise unsupported(f"Its activation is {config.hidden_act}, where llama.cpp would use silu.")
+        if config.model_type == "qwen3" and config.attention_bias:
+            raise unsupported("It has attention biases, which Qwen3 models do not have in llama.cpp.")
+        if config.model_type == "qwen2" and self.head_size * config.num_attention_heads != config.hidden_size:
+            raise unsupported("Its heads do not add up to its hidden size, as Qwen2's do in llama.cpp.")
+        return self
+
+    @property
+    def name(self) -> str:
+        return gguf.MODEL_ARCH_NAMES[self.family]
+
+    @property
+    def is_llama(self) -> bool:
+        return self.family == gguf.MODEL_ARCH.LLAMA
+
+    @property
+    def head_size(self) -> int:
+        return int(getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads)
+
+    @property
+    def rope_type(self) -> str:
+        return str(self.config.rope_parameters.get("rope_type", "default"))
+
+    @property
+    def rope_base(self) -> float:
+        return float(self.config.rope_parameters["rope_theta"])
+
+    @property
+    def context_length(self) -> int:
+        """llama.cpp has no sliding window for these families, so the two agree only within it."""
+        slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
+        window = getattr(self.config, "sliding_window", None) if slides else None
+        return int(min(self.config.max_position_embeddings, window or 2**31))
+
+    def notices(self) -> list[str]:
+        if self.context_length == self.config.max_position_embeddings:
+            return []
+        return [
+            f"llama.cpp ignores this model's sliding window, so the context is set to {self.context_length:,} tokens."
+        ]
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        config = self.config
+        writer.add_vocab_size(config.vocab_size)
+        writer.add_context_length(self.context_length)
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_rope_dimension_count(self.head_size)
+        writer.add_rope_freq_base(self.rope_base)
+        if self.rope_type == "linear":
+            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(float(config.rope_parameters["factor"]))

@@ -1,0 +1,12 @@
+"""What to do about a model that cannot be written as GGUF here."""
+
+from finetune_engine.errors import InputError
+
+
+def unsupported(cause: str) -> InputError:
+    return InputError(
+        "This model cannot be written as GGUF here",
+        cause,
+        "Export it with `--format merged --out merged`. Then, in a checkout of llama.cpp with its own environment, "
+        "run `python convert_hf_to_gguf.py merged --outtype f16`.",
+    )

@@ -1,0 +1,60 @@
+"""The standalone form: a folder that transformers loads with no base and no peft."""
+
+import shutil
+from pathlib import Path
+
+from finetune_engine.data.render import Renderer
+from finetune_engine.disk import written_whole
+from finetune_engine.export import destination, weights
+from finetune_engine.export.drift import drift_notices
+from finetune_engine.export.outcome import Outcome, files_in
+from finetune_engine.folder import RunFolder
+from finetune_engine.models.card import write_card
+from finetune_engine.protocol import Progress
+
+_SHARD_SIZE = "2GB"
+
+
+def export_merged(folder: RunFolder, out: str, progress: Progress) -> Outcome:
+    target = destination.resolve(folder, out)
+    destination.require_unused_folder(target)
+    notices = write_merged(folder, target, progress)
+    next_step = f"Load it with `transformers.AutoModelForCausalLM.from_pretrained({str(target)!r})`."
+    return Outcome.of(str(target), files_in(target), notices, next_step)
+
+
+def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[str]:
+    """Returns notices."""
+    spec, notices = folder.read_spec(), []
+    tokenizer = Renderer.load(folder.model_dir, spec).tokenizer
+    model = weights.open_weights(folder, spec, progress)
+    dtype = weights.base_dtype(spec) if spec.method == "full" else model.dtype
+    if dtype is None:
+        dtype = model.dtype
+        notices.append(f"The base model's dtype could not be read, so the weights stay {_name(dtype)}.")
+    destination.require_room(target, model.num_parameters() * dtype.itemsize)
+
+    if spec.method != "full":
+        model = weights.fold_in_adapter(model, folder, progress)
+    elif dtype != model.dtype:
+        notices.append(
+            f"The weights were trained in {_name(model.dtype)}, and are written in the base's {_name(dtype)}."
+        )
+        weights.convert(model, dtype)
+    if spec.system_prompt:
+        notices.append("The model was trained with a system prompt. Send it with each conversation; README.md has it.")
+
+    with written_whole(target) as staged:
+        progress("Writing the model", None)
+        # transformers refuses to save sampling settings that it loads with a mere warning.
+        model.generation_config = type(model.generation_config)()
+        model.save_pretrained(staged, max_shard_size=_SHARD_SIZE)
+        shutil.copyfile(folder.model_dir / "generation_config.json", staged / "generation_config.json")
+        tokenizer.save_pretrained(staged)
+        write_card(folder, staged, "merged")
+        destination.require_unused_folder(target)  # Again, since publishing replaces whatever has come meanwhile.
+    return notices + drift_notices(model, folder, spec, progress)
+
+
+def _name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,39 @@
+"""Hosted platforms: which folder outlasts the box, and when the box is taken away."""
+
+import contextlib
+import os
+import time
+
+import psutil
+
+from finetune_engine.hardware.box import Platform
+
+_HOUR = 3600
+
+
+def detect_platform() -> Platform | None:
+    if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:  # First, since its image also sets Colab's variable.
+        return Platform(
+            name="Kaggle",
+            lasting_folder="/kaggle/working",
+            quota_bytes=20 * 10**9,
+            time_limit_seconds=12 * _HOUR,
+            ends_at=_after_boot(12 * _HOUR),
+        )
+    # On these two the limit is the free tier's, so it earns a warning and never a stop.
+    if "COLAB_RELEASE_TAG" in os.environ:
+        return Platform(name="Colab", lasting_folder="/content/drive/MyDrive", time_limit_seconds=12 * _HOUR)
+    if "LIGHTNING_CLOUD_SPACE_ID" in os.environ:
+        return Platform(name="Lightning", lasting_folder="/teamspace/studios/this_studio", time_limit_seconds=4 * _HOUR)
+    if "SLURM_JOB_ID" in os.environ:
+        end = os.environ.get("SLURM_JOB_END_TIME", "")
+        return Platform(name="SLURM", ends_at=int(end) if end.isdecimal() else None)
+    return None
+
+
+def _after_boot(seconds: int) -> float | None:
+    """The container's first process is as old as the platform's clock. If its time is up, it was not."""
+    with contextlib.suppress(psutil.Error):
+        end = psutil.Process(1).create_time() + seconds
+        return end if end > time.time() else None
+    return None

@@ -1,0 +1,32 @@
+"""Whether the installed torch can use a card, read from its files. An unsupported card still reports as available."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+from finetune_engine.hardware.box import Gpu, Problem
+
+
+def built_for_cuda() -> tuple[int, int] | None:
+    found = importlib.util.find_spec("torch")
+    text = Path(found.origin).with_name("version.py").read_text() if found and found.origin else ""
+    version = re.search(r"(?m)^cuda\b[^=]*= *['\"](\d+)\.(\d+)", text)
+    return (int(version[1]), int(version[2])) if version else None
+
+
+def build_problem(gpu: Gpu, driver: int | None) -> Problem | None:
+    """`driver` is the newest CUDA that the driver runs, as NVML gives it: 12080 for 12.8."""
+    cuda, capability = built_for_cuda(), gpu.capability or (8, 0)
+    if cuda is None:
+        return Problem(cause="The installed torch is built without CUDA.", next_step="Install a CUDA build of torch.")
+    build = f"The installed torch is built for CUDA {cuda[0]}.{cuda[1]}"
+    if driver and driver // 1000 < cuda[0]:
+        next_step = f"Update the driver, or install a CUDA {driver // 1000} build of torch."
+        return Problem(cause=f"{build}, which is too new for the driver.", next_step=next_step)
+    if capability < ((7, 5) if cuda >= (12, 9) else (7, 0) if cuda >= (12, 8) else (5, 0)):
+        return Problem(cause=f"{build}, which has dropped {gpu.name}.", next_step="Install its CUDA 12.6 build.")
+    if capability >= (10, 0) and cuda < (12, 8):
+        return Problem(
+            cause=f"{build}, which predates {gpu.name}.", next_step="Install a build for CUDA 12.8 or later."
+        )
+    return None

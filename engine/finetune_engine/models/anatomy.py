@@ -1,0 +1,81 @@
+"""What a model's layers keep for the backward pass, read from its modules and config."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from finetune_engine.reports import Anatomy, LinearGroup
+
+
+def linear_layers(model: Any) -> dict[str, Any]:
+    """What `all-linear` means, by path: neither the output head nor a mixture's fused experts."""
+    head = model.get_output_embeddings()
+    return {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
+
+
+def linear_groups(model: Any) -> list[LinearGroup]:
+    shapes: Counter[tuple[str, int, int, bool]] = Counter()
+    for path, module in linear_layers(model).items():
+        outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+        name = ".".join(part for part in path.split(".")[-2:] if not part.isdigit())
+        shapes[name, inputs, outputs, type(module) in (torch.nn.Linear, Conv1D)] += 1
+    return [
+        LinearGroup(name=name, inputs=inputs, outputs=outputs, count=count, can_be_quantised=is_plain)
+        for (name, inputs, outputs, is_plain), count in shapes.items()
+    ]
+
+
+def describe_anatomy(model: Any) -> Anatomy:
+    config, hidden = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
+    layers, modules = config.num_hidden_layers, dict(model.named_modules())
+
+    def setting(*names: str, default: Any) -> Any:
+        found = (getattr(config, name, None) for name in names)
+        return next((value for value in found if value and isinstance(value, int | str)), default)
+
+    heads = setting("num_attention_heads", default=0)
+    head_size = setting("head_dim", default=hidden // max(1, heads))
+    queries, keys = heads * head_size, setting("num_key_value_heads", default=heads) * head_size
+    normed = {True: 0, False: 0}
+    for path, module in modules.items():
+        if "Norm" in type(module).__name__:
+            is_fused = isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm)
+            normed[is_fused] += {"q_norm": queries, "k_norm": keys}.get(path.rpartition(".")[2], hidden)
+
+    experts = [p for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name]
+    chosen = setting("num_experts_per_tok", "moe_topk", "top_k", default=2) if experts else 0
+    active = sum(p.numel() * chosen // len(p) for p in experts)
+    dense = [group for group in linear_groups(model) if not any(w in group.name for w in ("attn", "attention"))]
+    inner = sum(g.inputs * g.count for g in dense if g.outputs == hidden and g.inputs != hidden)
+    is_gated = bool(experts) or sum(g.outputs * g.count for g in dense if g.inputs == hidden) >= 2 * inner
+    return Anatomy(
+        heads=heads,
+        query_width=queries,
+        key_width=keys,
+        inner_width=(inner + active // (3 * hidden)) // layers,
+        is_gated=is_gated,
+        activation_copies=_copies_kept_by(
+            setting("hidden_activation", "hidden_act", "activation_function", default="")
+        ),
+        fused_norm_width=normed[True] // layers,
+        plain_norm_width=normed[False] // layers,
+        holds_scores=bool(getattr(config, "attn_logit_softcapping", None))
+        or any(hasattr(module, "sinks") for module in modules.values())
+        or config._attn_implementation == "eager",
+        experts_a_token=chosen,
+        idle_parameters=sum(p.numel() for p in experts) - active,
+    )
+
+
+def _copies_kept_by(activation: str) -> int:
+    """One for a single kernel such as SiLU; more for a formula such as GPT-2's GELU."""
+    from transformers.activations import ACT2FN
+
+    kept: dict[int, torch.Tensor] = {}
+    probe = torch.ones(64, requires_grad=True)
+    recording = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t)
+    with torch.enable_grad(), recording:
+        ACT2FN[activation if activation in ACT2FN else "silu"](probe * 1)
+    return sum(tensor.numel() == 64 for tensor in kept.values())

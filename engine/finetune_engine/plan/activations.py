@@ -1,0 +1,70 @@
+"""What one layer holds for a micro-batch, tensor by tensor."""
+
+from finetune_engine.hardware import DeviceKind
+from finetune_engine.plan.state import adapted_linears, width
+from finetune_engine.plan.workload import MicroBatchSize
+from finetune_engine.reports import ModelFacts
+from finetune_engine.spec import Spec
+
+_BUCKET_PADDING = 1.1
+"""Examples of like length attend in one call, padded by 25% of its area at most."""
+
+
+def stream_width(spec: Spec) -> int:
+    """The bytes of a number between the layers. It follows the embeddings, which may be fp32 under autocast."""
+    is_autocast = spec.method == "full" and not spec.has_bf16_weights and spec.strategy not in ("fsdp", "zero2")
+    return 4 if is_autocast else width(spec)
+
+
+def kept_by_a_layer(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind) -> float:
+    """From its forward pass until its backward pass."""
+    parts, narrow, stream = model.anatomy, width(spec), stream_width(spec)
+    # A norm that is written out keeps its input in fp32 and, for its weight's gradient, the normalised copy.
+    norms = parts.plain_norm_width * (4 + stream * (spec.method == "full"))
+    norms += parts.fused_norm_width * (4 if kind == "cuda" else stream)
+    # The activation's own needs; a gate adds both factors of its product.
+    inner = parts.inner_width * (parts.activation_copies + 2 * parts.is_gated)
+    # Each chosen expert's output, and for its weights' gradients its input and its product too.
+    experts = parts.experts_a_token * model.hidden_size * (1 + (spec.method == "full"))
+    per_token = norms + narrow * (inner + experts + _linear_inputs(spec, model))
+    return size.tokens * per_token + _attention(spec, model, size, longest, kind)
+
+
+def working_set(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int) -> float:
+    """The gradients in flight, at the widest point of a layer's backward pass."""
+    parts = model.anatomy
+    scores = 4 * parts.heads * longest * parts.holds_scores
+    widest = max(2 * parts.inner_width * width(spec), 2 * scores)
+    return size.tokens * (widest + model.hidden_size * stream_width(spec))
+
+
+def _linear_inputs(spec: Spec, model: ModelFacts) -> float:
+    """Kept only by a layer that is trained or adapted. Siblings such as q, k and v keep one copy between them."""
+    is_full, parts = spec.method == "full", model.anatomy
+    groups = model.linears if is_full else adapted_linears(model, spec.lora.targets)
+    exits = {(g.name.partition(".")[0], g.outputs == model.hidden_size): g.name for g in model.linears}
+    # Autocast and dropout each make a copy for every layer.
+    copies_each = stream_width(spec) != width(spec) or bool(spec.lora.dropout and not is_full)
+    kept: dict[object, int] = {}
+    for group in groups:
+        parent = group.name.partition(".")[0]
+        kept[group.name if copies_each or group.name == exits.get((parent, True)) else parent] = (
+            group.inputs * group.count
+        )
+    narrow = 0 if is_full else spec.lora.rank * sum(group.count for group in groups)
+    in_experts = parts.inner_width if is_full and parts.experts_a_token else 0
+    return (sum(kept.values()) + narrow) / model.layers + in_experts
+
+
+def _attention(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind) -> float:
+    parts, narrow = model.anatomy, width(spec)
+    padding = _BUCKET_PADDING if size.attended > longest and spec.forward == "packed" else 1
+    # A long shared opening is not asked again, and needs a mask. Then only a CPU takes grouped heads as they are.
+    is_masked = size.attended > 2 * size.tokens or spec.forward != "packed"
+    is_grouped = spec.forward == "packed" and (kind == "cpu" or (spec.precision == "bf16" and not is_masked))
+    keys = 2 * (parts.key_width if is_grouped and not parts.holds_scores else parts.query_width) * size.attended
+    queries = size.tokens if is_masked else size.attended
+    if parts.holds_scores:  # The capped scores and their softmax in fp32, and that again for the product.
+        scores = parts.heads * longest * (8 + narrow * (narrow < 4))
+        return padding * (narrow * (keys + queries * parts.query_width) + queries * scores)
+    return padding * (narrow * (keys + 2 * queries * parts.query_width) + 4 * parts.heads * queries)

@@ -1,0 +1,49 @@
+"""Which of the suggested models fit a box, from the shapes in the catalogue, with nothing downloaded."""
+
+from finetune_engine.hardware import Box
+from finetune_engine.plan.recommend import make_plan
+from finetune_engine.presets import CatalogueModel
+from finetune_engine.reports import Anatomy, LinearGroup, ModelFacts
+from finetune_engine.spec import METHOD_NAMES, Spec
+
+
+def best_fit(entry: CatalogueModel, box: Box) -> str | None:
+    """The name of the most thorough set-up that fits."""
+    fitting = [o for o in make_plan(Spec.request({"model": entry.name}), box, facts_of(entry), None).options if o.fits]
+    best = min(fitting, key=lambda o: (list(METHOD_NAMES).index(o.spec.method), not o.goals), default=None)
+    return best.name if best else None
+
+
+def facts_of(entry: CatalogueModel) -> ModelFacts:
+    """They are all laid out like Llama."""
+    hidden, inner, layers, heads, key_heads, head_size, vocab = entry.shape
+    queries, keys = heads * head_size, key_heads * head_size
+    shapes = {
+        "self_attn.q_proj": (hidden, queries),
+        "self_attn.k_proj": (hidden, keys),
+        "self_attn.v_proj": (hidden, keys),
+        "self_attn.o_proj": (queries, hidden),
+        "mlp.gate_proj": (hidden, inner),
+        "mlp.up_proj": (hidden, inner),
+        "mlp.down_proj": (inner, hidden),
+    }
+    embeddings = vocab * hidden * (1 if entry.is_tied else 2)
+    return ModelFacts(
+        name=entry.name,
+        revision=None,
+        architecture="LlamaForCausalLM",
+        parameters=embeddings + layers * sum(inputs * outputs for inputs, outputs in shapes.values()),
+        embedding_parameters=embeddings,
+        layers=layers,
+        hidden_size=hidden,
+        vocab_size=vocab,
+        context_length=None,
+        linears=[
+            LinearGroup(name=name, inputs=inputs, outputs=outputs, count=layers, can_be_quantised=True)
+            for name, (inputs, outputs) in shapes.items()
+        ],
+        anatomy=Anatomy(
+            heads=heads, query_width=queries, key_width=keys, inner_width=inner, plain_norm_width=2 * hidden
+        ),
+        is_tied=entry.is_tied,
+    )

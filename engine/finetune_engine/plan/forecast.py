@@ -1,0 +1,47 @@
+"""The facts that a run was planned from, kept in its folder, so that any later settings can be estimated again."""
+
+from typing import Self
+
+from pydantic import BaseModel
+
+from finetune_engine.events import Forecast
+from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import Box, DeviceKind
+from finetune_engine.plan.memory import CONTEXT_BYTES, estimate_memory
+from finetune_engine.plan.workload import Workload
+from finetune_engine.reports import ModelFacts
+from finetune_engine.spec import Spec
+from finetune_engine.units import format_bytes
+
+
+class PlanFacts(BaseModel):
+    model: ModelFacts
+    workload: Workload
+    data: str | None
+
+    @classmethod
+    def read(cls, folder: RunFolder, spec: Spec) -> Self | None:
+        """None where they are missing, or where run.yaml has since been given another model or other data."""
+        try:
+            facts = cls.model_validate_json(folder.plan_file.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return facts if (facts.model.name, facts.data) == (spec.model, spec.data) else None
+
+    def forecast(self, spec: Spec, box: Box) -> Forecast:
+        workload = self.workload.cut_to(spec.max_length or self.workload.longest)
+        # As it will be measured: a card's allocator does not count the context.
+        unseen = CONTEXT_BYTES[box.kind] * (box.kind == "cuda")
+        peak = estimate_memory(spec, self.model, workload, box.kind).total - unseen
+        return Forecast(peak_bytes=peak, capacity_bytes=box.capacity_bytes(spec.devices))
+
+    def what_would_fit(self, spec: Spec, kind: DeviceKind) -> str:
+        """For a run that is out of memory at its smallest micro-batches."""
+        shorter = max(2, self.workload.longest // 2)
+        options = {f"max_length={shorter}": (spec, self.workload.cut_to(shorter))}
+        for method in {"full": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}[spec.method]:
+            options[f"method={method}"] = (spec.replace({"method": method}), self.workload)
+        now = estimate_memory(spec, self.model, self.workload, kind).total
+        savings = {name: now - estimate_memory(s, self.model, w, kind).total for name, (s, w) in options.items()}
+        listed = ", ".join(f"{name} needs {format_bytes(saved)} less" for name, saved in savings.items() if saved > 0)
+        return f"It needs about {format_bytes(now)} a device." + f" In a new run, {listed}." * bool(listed)

@@ -1,0 +1,98 @@
+"""The data as memory and time see it."""
+
+import math
+from typing import NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from finetune_engine.reports import DataReport
+from finetune_engine.spec import SHARED_TOKENS_FOR_ONE, Spec
+
+_EXAMPLES_WITHOUT_DATA = 10_000
+
+
+class MicroBatchSize(NamedTuple):
+    tokens: float
+    """Those that go through the layers."""
+    attended: float
+    """Those that attention holds keys for: a shared token counts once for each example."""
+    is_whole_step: bool
+
+
+class Workload(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    examples: int
+    tokens: int
+    trained_tokens: int
+    longest: int
+    length_deviation: float = 0
+    shared_fraction: float = 0
+    is_assumed: bool = False
+
+    @classmethod
+    def of(cls, data: DataReport) -> Self:
+        return cls(examples=data.example_count, **{key: getattr(data, key) for key in _FROM_THE_REPORT})
+
+    @classmethod
+    def assumed(cls, length: int) -> Self:
+        """The worst case: every example is of full length, and all trained."""
+        tokens = _EXAMPLES_WITHOUT_DATA * length
+        return cls(
+            examples=_EXAMPLES_WITHOUT_DATA, tokens=tokens, trained_tokens=tokens, longest=length, is_assumed=True
+        )
+
+    @property
+    def mean_length(self) -> float:
+        return self.tokens / self.examples
+
+    def cut_to(self, length: int) -> Self:
+        tokens = min(self.tokens, self.examples * length)
+        trained = self.trained_tokens * tokens // self.tokens
+        return self.model_copy(
+            update={"longest": min(self.longest, length), "tokens": tokens, "trained_tokens": trained}
+        )
+
+    def training_examples(self, spec: Spec) -> int:
+        """Give or take a repeated prompt at the held-out split."""
+        examples = spec.sampled(self.examples)
+        return examples if spec.eval_data else max(1, examples - round(examples * spec.eval_fraction))
+
+    def steps(self, spec: Spec) -> int:
+        return spec.total_steps(self.training_examples(spec))
+
+    def rows_a_device(self, spec: Spec) -> int:
+        return -(-min(spec.batch_size, self.training_examples(spec)) // spec.world_size)
+
+    def computed_a_step(self, spec: Spec) -> float:
+        """The tokens that one device runs in a typical step. Its first example shares with nothing."""
+        rows = self.rows_a_device(spec)
+        shared = min(0.99, self.shared_fraction * 16 / 15) * (rows - 1) / rows if spec.forward == "packed" else 0
+        return rows * self.mean_length * (1 - shared)
+
+    def micro_batches(self, spec: Spec) -> int:
+        """About how many a device runs in a step."""
+        if self.mean_length * 2 > spec.micro_batch_tokens and self.shared_fraction < 0.5:
+            return self.rows_a_device(spec)
+        return min(self.rows_a_device(spec), math.ceil(self.computed_a_step(spec) / spec.micro_batch_tokens))
+
+    def largest_micro_batch(self, spec: Spec) -> MicroBatchSize:
+        rows, budget = self.rows_a_device(spec), spec.micro_batch_tokens
+        if spec.forward != "packed":
+            tokens = max(self.longest, min(budget, rows * self.longest))
+            return MicroBatchSize(tokens, tokens, rows * self.longest <= max(budget, self.longest))
+        # The largest of n draws lies about sqrt(2 ln n) deviations above the mean.
+        luck = math.sqrt(2 * math.log(self.steps(spec) * spec.world_size + 1) * rows) * self.length_deviation
+        computed = self.computed_a_step(spec)
+        most = min(rows * self.longest, max(computed + luck, computed + self.longest - self.mean_length))
+        repeated = rows * self.mean_length - computed
+        cost = most + repeated / SHARED_TOKENS_FOR_ONE
+        if cost <= budget or rows == 1:
+            return MicroBatchSize(max(most, self.longest), max(most + repeated, self.longest), True)
+        if self.longest >= budget:
+            return MicroBatchSize(self.longest, self.longest, False)
+        share = budget / cost if self.length_deviation else (budget // (cost / rows)) / rows
+        return MicroBatchSize(max(self.longest, most * share), max(self.longest, (most + repeated) * share), False)
+
+
+_FROM_THE_REPORT = ("tokens", "trained_tokens", "longest", "length_deviation", "shared_fraction")

@@ -1,0 +1,84 @@
+"""`doctor`: what is wrong with this box, and how to mend it."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from finetune_engine.errors import FinetuneError
+from finetune_engine.hardware import Box
+from finetune_engine.locations import cache_dir, model_cache_dir, nearest_existing
+from finetune_engine.runs.client import Worker
+from finetune_engine.units import GIB, format_bytes, format_duration, plural
+
+_LOW_RAM, _LOW_DISK = 4 * GIB, 10 * GIB
+
+
+class Finding(BaseModel):
+    subject: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+    next_step: str | None = None
+
+
+def examine(box: Box, worker: Worker) -> list[Finding]:
+    return [*_cards(box), *_libraries(box, worker), *_host(box), *_platform(box)]
+
+
+def _judge(subject: str, detail: str, is_amiss: object, next_step: str) -> Finding:
+    if is_amiss:
+        return Finding(subject=subject, status="warning", detail=detail, next_step=next_step)
+    return Finding(subject=subject, status="ok", detail=detail)
+
+
+def _cards(box: Box) -> Iterator[Finding]:
+    for problem in box.problems:
+        yield Finding(subject="GPU", status="problem", detail=problem.cause, next_step=problem.next_step)
+    if not (box.gpus or box.problems):
+        detail = " ".join(["None was found.", *box.notes])
+        yield _judge("GPU", detail, True, "Small models train on the CPU. On a hosted box, switch an accelerator on.")
+    for number, gpu in enumerate(box.gpus):
+        detail = f"{gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}. {gpu.used_by}"
+        is_busy = gpu.free_bytes < gpu.total_bytes * 0.85 and not gpu.is_unified
+        yield _judge(f"GPU {number}", detail.strip(), is_busy, "End what is using it, such as an old notebook kernel.")
+
+
+def _libraries(box: Box, worker: Worker) -> Iterator[Finding]:
+    try:
+        yield Finding(subject="Libraries", status="ok", detail=worker.try_libraries(box.kind))
+    except FinetuneError as error:
+        yield Finding(subject="Libraries", status="problem", detail=error.cause, next_step=error.next_step)
+    if not box.gpus:
+        compiler = shutil.which(os.environ.get("CXX", "g++"))
+        yield _judge("Compiler", compiler or "None was found.", not compiler, "Install g++ for the faster optimizer.")
+    extras = [name for name in ("deepspeed", "gguf", "tensorboard", "wandb") if importlib.util.find_spec(name)]
+    yield Finding(subject="Extras", status="ok", detail=", ".join(extras) or "None is installed.")
+
+
+def _host(box: Box) -> Iterator[Finding]:
+    host = box.host
+    detail = f"{format_bytes(host.ram_free_bytes)} free, and {plural(host.cores, 'core')}."
+    yield _judge("RAM", detail, host.ram_free_bytes < _LOW_RAM, "Close other programs, or choose a very small model.")
+    cache_free = host.disk_free_bytes if host.cache_free_bytes is None else host.cache_free_bytes
+    for subject, path, free, remedy in (
+        ("Runs", Path.cwd(), host.disk_free_bytes, "Give --out a folder elsewhere."),
+        ("Models", model_cache_dir(), cache_free, "Set HF_HOME to a folder elsewhere."),
+        ("Cache", cache_dir(), None, "Set FINETUNE_HOME to a folder elsewhere."),
+    ):
+        if not os.access(nearest_existing(path), os.W_OK):
+            yield Finding(subject=subject, status="problem", detail=f"{path} cannot be written.", next_step=remedy)
+        elif free is not None:
+            yield _judge(subject, f"{format_bytes(free)} free in {path}.", free < _LOW_DISK, remedy)
+
+
+def _platform(box: Box) -> Iterator[Finding]:
+    if (platform := box.platform) is None:
+        return
+    left = f", with up to {format_duration(platform.seconds_left)} for a run" if platform.seconds_left else ""
+    loses = platform.loses(Path.cwd())
+    detail = f"{platform.name}{left}." + " This folder is lost when the box ends." * loses
+    yield _judge("Platform", detail, loses, f"Work under {platform.lasting_folder}.")

@@ -1,0 +1,71 @@
+"""Write the manual's pages on commands, settings and the keyboard from the code: `reference.py [FOLDER]`."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from finetune_engine.presets import key_help, read_table
+from finetune_engine.spec import KEYS, RESUME_KEYS, Spec
+from finetune_tui.app import FinetuneApp
+from finetune_tui.cli import app
+from finetune_tui.draft import as_text
+
+PLANNED = (
+    *("max_length", "eval_fraction", "method", "lora.rank", "lora.alpha", "learning_rate", "warmup_steps", "epochs"),
+    *("batch_size", "precision", "optimizer_state", "strategy", "devices", "main_address", "main_port"),
+    *("micro_batch_tokens", "activation_checkpointing", "gradient_sum", "eval_every_steps"),
+)
+SCREENS = ("home", "hardware", "model", "data", "plan", "review", "training", "result", "chat")
+
+
+def commands(command: Any, path: str = "finetune-tui") -> Iterator[str]:
+    arguments = [p.metavar for p in command.params if p.param_type_name == "argument"]
+    yield from (f"## `{' '.join([path, *arguments])}`", "", command.help, "")
+    if flags := [p for p in command.params if p.param_type_name == "option"]:
+        yield from ("| Option | Means |", "|---|---|", *(f"| `{flag.opts[0]}` | {flag.help} |" for flag in flags), "")
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{path} {name}")
+
+
+def settings() -> Iterator[str]:
+    assert set(key_help()) == set(KEYS)
+    defaults = (
+        Spec(model="any").by_key() | {"model": None, "template_date": "today"} | dict.fromkeys(PLANNED, "planned")
+    )
+    yield "Set a key with `--set KEY=VALUE`, with `s` on the Plan screen, or in `run.yaml` before the start."
+    yield from (
+        "The planner fills in those marked *planned*, and gives its reasons there. What you set is kept, or refused.",
+        "",
+    )
+    for title, lines in read_table("keys.toml").items():
+        yield from (f"## {title}", "")
+        if set(lines) == set(RESUME_KEYS):
+            yield from ("These never change what is learnt beyond rounding, so `resume --set` accepts them.", "")
+        yield from ("| Key | Default | Meaning |", "|---|---|---|")
+        yield from (*(f"| `{key}` | {as_text(defaults[key])} | {line} |" for key, line in lines.items()), "")
+
+
+def keyboard() -> Iterator[str]:
+    owners: dict[str, Any] = {"Everywhere": FinetuneApp}
+    for name in SCREENS:
+        owners[name.title()] = getattr(importlib.import_module(f"finetune_tui.screens.{name}"), f"{name.title()}Screen")
+    yield from ("Enter goes on. Esc goes back, keeps your answers and cancels what is being waited for.", "")
+    yield from ("| Screen | Key | Does |", "|---|---|---|")
+    for name, owner in owners.items():
+        for binding in (binding for binding in owner.BINDINGS if binding.description):
+            yield f"| {name} | `{binding.key}` | {binding.tooltip or binding.description} |"
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).resolve().parents[1] / "docs"
+    for title, page in {
+        "Commands": commands(typer.main.get_command(app)),
+        "Settings": settings(),
+        "Keyboard": keyboard(),
+    }.items():
+        text = "\n".join([f"# {title}", "", "<!-- Written by scripts/reference.py. -->", "", *page])
+        (folder / f"{title.lower()}.md").write_text(text.rstrip() + "\n", encoding="utf-8")

@@ -1,0 +1,71 @@
+"""Checkpoints that are damaged or do not fit, rehearsals, and very long runs."""
+
+import json
+
+import pytest
+
+from finetune_engine import events
+from finetune_engine.errors import InputError
+from finetune_engine.folder import RunFolder
+from finetune_engine.runs import control
+from finetune_engine.runs.state import RunState
+from finetune_engine.train.run import train
+from helpers import CPU_BOX, loop_for, losses, plan_folder, stop_after, train_here
+from live_memory import LiveTensors
+
+
+def flip_a_bit(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("weights-*", flip_a_bit), ("optimizer-*", lambda path: path.unlink()), ("state.json", flip_a_bit)],
+)
+def test_a_damaged_checkpoint_is_skipped_with_a_notice(model, pairs, monkeypatch, name, damage):
+    settings = {"max_steps": 8, "save_every_steps": 2}
+    stop_after(folder := plan_folder("run", model, pairs, **settings), 4, monkeypatch)
+    damage(next(folder.checkpoints()[-1].glob(name)))
+    train(folder)
+    state = RunState.read(folder)
+    assert (state.start.step, "step-00000004 is damaged" in state.notices[-1]) == (2, True)
+    assert losses(state) == losses(train_here("straight", model, pairs, **settings))
+
+
+def test_the_disk_is_checked_before_the_start_and_before_each_save(model, pairs, monkeypatch):
+    stop_after(
+        folder := plan_folder("run", model, pairs, method="full", max_steps=8, save_every_steps=2), 2, monkeypatch
+    )
+    monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 1000}))
+    with pytest.raises(InputError, match="Too little disk"):
+        control.start(folder, CPU_BOX)
+    train(folder)
+    assert "step-00000002 is intact" in RunState.read(folder).failure().cause
+
+
+@pytest.mark.parametrize("optimizer", ["fused", "torch", "8bit"])
+def test_a_rehearsal_reaches_the_runs_peak_and_changes_nothing(model, pairs, optimizer):
+    settings = {"method": "full", "max_steps": 5, "optimizer": optimizer, "micro_batch_tokens": 64}
+    loop = loop_for("run", model, pairs, **settings)
+    with LiveTensors(loop.trainee.loss.parameters()) as live:
+        loop.stepper.rehearse(loop.data.train, loop.updater)
+        rehearsed = live.peak
+        steps = [loop.stepper.train(loop.data.train, step, loop.updater).loss for step in range(1, 6)]
+    assert rehearsed > 0.97 * live.peak
+    assert steps == losses(train_here("plain", model, pairs, **settings))
+
+
+def test_a_very_long_run_is_held_in_bounded_memory_with_its_ends_and_its_rare_events(tmp_path):
+    folder, count = RunFolder.at(tmp_path), 100_000
+    with folder.events_file.open("w") as file:
+        for step in range(1, count + 1):
+            norm = None if step == 777 else 1
+            event = events.Step(step=step, loss=1 / step, learning_rate=1, grad_norm=norm, tokens=1, seconds=1)
+            file.write(event.model_dump_json() + "\n")
+            if step == 500:
+                file.write(json.dumps({"time": 0, "type": "notice", "message": 'a "type":"step"'}) + "\n")
+    state = RunState.read(folder)
+    assert (state.step, state.skipped_steps, state.notices) == (count, 1, ['a "type":"step"'])
+    assert 1000 < len(state.steps) < 5000
+    assert (min(state.steps), list(state.steps)[-20]) == (1, count - 19)

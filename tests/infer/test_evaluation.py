@@ -1,0 +1,131 @@
+"""Evaluation during a run and after it, against plain transformers."""
+
+import shutil
+import threading
+
+import pytest
+import torch
+
+import gradients
+import tiny
+from finetune_engine.errors import InputError
+from finetune_engine.folder import RunFolder
+from finetune_engine.infer.chat import reply
+from finetune_engine.infer.evaluate import evaluate
+from finetune_engine.infer.loading import RunModels, placement
+from finetune_engine.outcome import Outcome, Scores
+from finetune_engine.protocol import Sampling, ignore_progress
+from finetune_engine.spec import Spec
+from helpers import cli_json, inspect, load_result, losses, plain_reply, train_here
+
+LEARNS = {"learning_rate": 3e-3, "max_steps": 80, "method": "full"}
+
+
+def said(models, *turns, **options):
+    pieces, messages = [], [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+    notices = reply(models, messages, pieces.append, threading.Event(), **options).notices
+    return "".join(pieces), notices
+
+
+def test_the_command_counts_exact_replies_and_lists_the_worst_first(tmp_path, finished_run, model):
+    folder = RunFolder(shutil.copytree(finished_run.path, tmp_path / "run"))
+    rows = [*tiny.PAIRS[:3], ("What colour is a lemon?", "blue")]
+    outcome = cli_json("eval", "run", "--data", data := tiny.write_csv(tmp_path / "test.csv", rows))
+    assert (outcome["rows"], outcome["base"]["exact_match"], outcome["tuned"]["exact_match"]) == (4, 0, 0.75)
+    assert {"row": 5, "prompt": rows[3][0], "reference": "blue", "tuned": "yellow"}.items() <= outcome["examples"][
+        0
+    ].items()
+    for name, plain in (("base", model), ("tuned", load_result(folder))):
+        expected, _ = gradients.of_transformers(plain, inspect(model, data).examples)
+        assert outcome[name]["loss"] == pytest.approx(expected, abs=1e-4)
+    assert outcome["tuned"]["stop_rate"] == 1
+    assert "were trained on" in outcome["notices"][0]
+    assert "75%" in (folder.model_dir / "README.md").read_text()
+    with pytest.raises(InputError, match="Nothing was held out"):
+        evaluate(folder, None, None, None, ignore_progress)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "lfm2"])
+def test_batched_replies_are_those_of_one_prompt_at_a_time_and_an_adapter_switches_off(tmp_path, pairs, architecture):
+    model = tiny.build_model(tmp_path / "model", architecture)
+    state = train_here("run", model, pairs, method="lora", max_steps=30, learning_rate=1e-2, eval_fraction=0.3)
+    outcome = evaluate(state.folder, None, None, None, ignore_progress)
+    assert (outcome.base.loss, outcome.tuned.loss) == pytest.approx(
+        (state.evals[0].loss, state.last_eval.loss), abs=1e-4
+    )
+    assert all(one.tuned and plain_reply(state.folder, one.prompt).startswith(one.tuned) for one in outcome.examples)
+    assert outcome.base.general_loss != outcome.tuned.general_loss
+
+
+def test_plain_text_has_a_perplexity_and_no_exact_match(tmp_path, model):
+    (text := tmp_path / "text.txt").write_text("".join(f"{n}: {q} {a}.\n" for n, (q, a) in enumerate(tiny.PAIRS * 9)))
+    state = train_here("run", model, text, max_length=64, eval_fraction=0.1, **LEARNS | {"max_steps": 20})
+    outcome = evaluate(state.folder, None, None, None, ignore_progress)
+    assert outcome.tuned.perplexity < outcome.base.perplexity / 2
+    assert (outcome.tuned.exact_match, outcome.tuned.stop_rate) == (None, None)
+
+
+def test_held_out_prompts_are_answered_beside_their_references_at_no_cost_to_the_result(model, pairs):
+    settings = LEARNS | {"eval_fraction": 0.1, "eval_every_steps": 40, "system_prompt": "Be brief."}
+    state = train_here("run", model, pairs, **settings)
+    assert len(state.samples) == 2
+    for sample in state.samples:
+        assert (sample.step, dict(tiny.PAIRS)[sample.prompt]) == (80, sample.reference)
+        assert sample.reply == said(RunModels(state.folder, None, ignore_progress), sample.prompt)[0]
+    assert losses(state) == losses(train_here("quiet", model, pairs, eval_samples=0, **settings))
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_overfitting_is_noticed_and_early_stopping_takes_the_best(tmp_path, model, pairs, method):
+    contrary = tiny.write_csv(tmp_path / "contrary.csv", [(f"So {q}", "blue") for q, a in tiny.PAIRS if a != "blue"])
+    settings = {"method": method, "learning_rate": 1e-2, "max_steps": 200, "eval_every_steps": 5, "eval_samples": 0}
+    state = train_here("run", model, pairs, eval_data=str(contrary), early_stopping=4, **settings)
+    best = min(state.evals.values(), key=lambda result: result.loss)
+    assert (state.status, state.step) == ("finished", best.step + 20)
+    assert any("overfitting" in notice for notice in state.notices)
+    for checkpoint in (None, "best"):
+        outcome = evaluate(state.folder, None, None, checkpoint, ignore_progress)
+        assert (outcome.step, outcome.tuned.loss) == (best.step, pytest.approx(best.loss, abs=1e-4))
+
+
+def test_chat_forgets_old_turns_samples_on_request_and_is_otherwise_greedy(tmp_path, finished_run):
+    folder = RunFolder(shutil.copytree(finished_run.path, tmp_path / "copy"))
+    (folder.model_dir / "generation_config.json").write_text('{"repetition_penalty": 9.0}')
+    models = RunModels(folder, None, ignore_progress)
+    assert said(models, "What colour is snow?") == ("white", [])
+    assert said(models, "7" * 190, "no", "What colour is snow?") == ("white", ["The first 1 exchange no longer fit."])
+    torch.manual_seed(0)
+    assert len({said(models, "Hi", sampling=Sampling(temperature=5, max_tokens=4))[0] for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize(
+    ("free", "expected"), [([20, 20], ("full", False)), ([10, 10], ("full", True)), ([10], ("qlora", False))]
+)
+def test_a_model_is_loaded_on_one_card_or_across_cards_or_in_4_bits(free, expected):
+    spec, is_spread = placement(Spec(model="m", method="full"), 7, 2, free, may_quantise=True)
+    assert (spec.method, is_spread) == expected
+
+
+def test_the_summary_owns_up_to_a_worse_model_that_rambles_and_forgets():
+    base, tuned = (Scores(loss=n, exact_match=None, stop_rate=1 / n, general_loss=2 * n) for n in (1, 2))
+    summary = Outcome(
+        step=1, data=None, rows=1, generated_rows=1, base=base, tuned=tuned, examples=[], notices=[]
+    ).summary
+    assert all(words in summary for words in ("worse than", "only 50% of its replies stop", "rose by 100%"))
+
+
+def test_trackers_hear_of_a_run_only_when_asked(model, pairs, finished_run, monkeypatch, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "CONFIG_DIR": tmp_path,
+        "CACHE_DIR": tmp_path,
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    state = train_here("run", model, pairs, max_steps=3, report_to="tensorboard,wandb")
+    logged = EventAccumulator(str(state.folder.path / "tensorboard")).Reload().Scalars("train/loss")
+    assert [point.value for point in logged] == pytest.approx(losses(state))
+    assert b"train/loss" in next(state.folder.path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    assert not [*finished_run.path.glob("wandb"), *finished_run.path.glob("tensorboard")]

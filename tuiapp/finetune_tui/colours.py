@@ -1,0 +1,23 @@
+"""What the named colours of the shared views become in each theme, and under NO_COLOR."""
+
+from rich.segment import Segment
+from rich.style import Style
+from rich.terminal_theme import TerminalTheme
+from textual.color import Color
+from textual.filter import LineFilter
+
+
+def _theme(background: str, foreground: str, grey: str, *red_to_cyan: str) -> TerminalTheme:
+    back, fore, dim, *colours = (Color.parse(code).rgb for code in (background, foreground, grey, *red_to_cyan))
+    return TerminalTheme(back, fore, [back, *colours, fore], [dim, *colours, fore])
+
+
+DARK = _theme("#121212", "#e0e0e0", "#5c6370", "#f0717a", "#8ccf7e", "#e9b65c", "#5c9cf5", "#b98ae8", "#56c7d6")
+LIGHT = _theme("#e0e0e0", "#1f1f1f", "#8a8f98", "#b3202c", "#1c6b2a", "#8a5300", "#1a55b8", "#7138a8", "#00687a")
+
+
+class AlwaysStyled(LineFilter):
+    """Textual's filter for NO_COLOR crashes on a segment with no style, which a chart has until it is laid out."""
+
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [Segment(text, style or Style(), control) for text, style, control in segments]

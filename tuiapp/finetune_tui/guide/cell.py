@@ -1,0 +1,101 @@
+"""The guide in a notebook: the platform's token, data and disk, and a monitor that is drawn in the cell."""
+
+import contextlib
+import html
+import importlib
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from finetune_engine.errors import FinetuneError
+from finetune_engine.events import format_number
+from finetune_engine.hardware.platforms import detect_platform
+from finetune_engine.locations import model_cache_dir
+from finetune_engine.runs.state import RunState
+from finetune_tui.guide.dialogue import say
+from finetune_tui.guide.flow import guide
+from finetune_tui.text import harmless
+from finetune_tui.views.curves import Curve, held_out_curve, training_curve
+from finetune_tui.views.runs import memory_text, pace, steps_done
+
+ATTACHED = Path("/kaggle/input")
+_WIDTH, _HEIGHT = 640, 180
+
+
+def notebook() -> str | None:
+    """Guide a run from a notebook cell, or come back to the one that is training. Returns its folder."""
+    suit_the_platform()
+    try:
+        return str(guide(_watch, [ATTACHED]).path)
+    except FinetuneError as error:  # A traceback would bury it.
+        say(error.title, error.cause, error.next_step)
+        return None
+
+
+def suit_the_platform() -> None:
+    """Only the notebook's own kernel can read its secrets, so the token is handed on through the environment."""
+    if "HF_TOKEN" not in os.environ and (token := _stored_token()):
+        os.environ["HF_TOKEN"] = token
+    platform = detect_platform()
+    if platform and platform.quota_bytes and not platform.loses(model_cache_dir()):
+        os.environ["HF_HUB_CACHE"] = str(Path(tempfile.gettempdir(), "huggingface-hub"))
+
+
+def _stored_token() -> str | None:
+    # Each raises errors of its own where there is no such secret, or no leave to read it.
+    with contextlib.suppress(Exception):
+        return str(importlib.import_module("kaggle_secrets").UserSecretsClient().get_secret("HF_TOKEN"))
+    with contextlib.suppress(Exception):
+        return str(importlib.import_module("google.colab.userdata").get("HF_TOKEN"))
+    return None
+
+
+def _watch(state: RunState) -> None:
+    from IPython.display import HTML, display
+
+    state.refresh()
+    shown = display(HTML(monitor_html(state)), display_id=True)
+    while state.status == "running":
+        time.sleep(1)
+        if state.refresh() or state.status != "running":
+            shown.update(HTML(monitor_html(state)))
+
+
+def monitor_html(state: RunState) -> str:
+    def text(line: str) -> str:
+        return html.escape(harmless(line))
+
+    losses = [f"loss {format_number(state.last_step.loss)}"] if state.last_step else []
+    losses += [f"held-out {format_number(state.last_eval.loss)}"] if state.last_eval else []
+    headline = [state.phase.name if state.phase and state.status == "running" else state.status, steps_done(state)]
+    parts = [f"<b>{text(' · '.join(filter(None, [*headline, *losses, *pace(state)])))}</b>", _chart(state)]
+    for device in state.memory:
+        meter = f'<meter value="{device.used_bytes}" max="{device.capacity_bytes}" style="width:14em"></meter>'
+        parts.append(f"{meter} {text(device.name)}: {memory_text(state, device)}")
+    parts += [text(f"{one.prompt} → {one.reply} (wanted: {one.reference})") for one in state.samples]
+    parts += [text(f"! {notice}") for notice in state.notices[-5:]]
+    # Without these classes, a notebook would typeset whatever stands between two dollar signs.
+    return '<div class="tex2jax_ignore mathjax_ignore">' + "".join(f"<div>{part}</div>" for part in parts) + "</div>"
+
+
+def _chart(state: RunState) -> str:
+    training, held_out = training_curve(state), held_out_curve(state)
+    highest = max(training.values.max(initial=0), held_out.values.max(initial=0)) or 1
+    last = state.start.total_steps if state.start else 1
+
+    def places(curve: Curve) -> list[tuple[float, float]]:
+        return list(
+            zip(
+                40 + curve.steps / last * (_WIDTH - 50), (_HEIGHT - 20) * (1 - curve.values / highest) + 10, strict=True
+            )
+        )
+
+    line = " ".join(f"{x:.0f},{y:.0f}" for x, y in places(training))
+    dots = "".join(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="darkorange"/>' for x, y in places(held_out))
+    return (
+        f'<svg width="{_WIDTH}" height="{_HEIGHT}" role="img" aria-label="Loss" font-size="12" fill="currentColor">'
+        f'<text y="14">{highest:.2f}</text><text y="{_HEIGHT - 8}">0</text>'
+        f'<path d="M40 10V{_HEIGHT - 10}H{_WIDTH - 10}" fill="none" stroke="grey"/>'
+        f'<polyline points="{line}" fill="none" stroke="steelblue" stroke-width="2"/>{dots}</svg>'
+    )

@@ -1,0 +1,44 @@
+"""Questions and answers as plain lines, with no colour, bars or cursor movement."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from finetune_engine.protocol import Progress, throttled
+from finetune_tui.text import harmless
+
+Key = TypeVar("Key")
+
+
+def say(*lines: str, end: str = "\n") -> None:
+    print(*map(harmless, lines), sep="\n", end=end, flush=True)
+
+
+def progress_lines() -> Progress:
+    return throttled(lambda name, fraction: say(f"{name}…" + ("" if fraction is None else f" {fraction:.0%}")), 10)
+
+
+def ask(question: str, default: str = "") -> str:
+    return input(harmless(f"{question} [{default}]: " if default else f"{question}: ")).strip() or default
+
+
+def pick_or_type(question: str, labels: Mapping[str, str], default: str = "") -> str:
+    """A number picks that entry's key; anything else is returned as it was typed."""
+    if labels:
+        say(*(f"  {number}. {label}" for number, label in enumerate(labels.values(), 1)))
+    while not (answer := ask(question, default)):
+        pass
+    return list(labels)[int(answer) - 1] if answer.isdecimal() and 1 <= int(answer) <= len(labels) else answer
+
+
+def pick(question: str, labels: Mapping[Key, str]) -> Key:
+    """The first is the default."""
+    say(*(f"  {number}. {label}" for number, label in enumerate(labels.values(), 1)))
+    while not ((answer := ask(question, "1")).isdecimal() and 1 <= int(answer) <= len(labels)):
+        say(f"Answer with a number from 1 to {len(labels)}.")
+    return list(labels)[int(answer) - 1]
+
+
+def confirm(question: str, default: bool) -> bool:
+    while (answer := ask(f"{question} (yes or no)", "yes" if default else "no").lower()) not in ("y", "yes", "n", "no"):
+        pass
+    return answer.startswith("y")

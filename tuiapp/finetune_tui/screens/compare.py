@@ -1,0 +1,63 @@
+"""Several runs on one chart."""
+
+from collections.abc import Sequence
+
+from rich.table import Table
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.widgets import Static
+
+from finetune_engine.errors import FinetuneError
+from finetune_engine.events import format_number
+from finetune_engine.runs.state import RunState
+from finetune_tui.draft import as_text
+from finetune_tui.screens.step import Step
+from finetune_tui.text import literal
+from finetune_tui.views.curves import held_out_curve, training_curve
+from finetune_tui.widgets.charts import Chart
+
+COLOURS = ("cyan", "yellow", "magenta", "green", "red")
+
+
+class CompareScreen(Step):
+    STEP = "Train"
+    HELP = "Lines are training loss, and dots are held-out loss. Losses compare only on the same data and tokenizer."
+
+    def __init__(self, runs: Sequence[RunState]) -> None:
+        super().__init__()
+        self._runs = list(zip(runs, COLOURS, strict=False))
+
+    def compose_body(self) -> ComposeResult:
+        yield Chart("Loss")
+        yield Static(self._legend())
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._draw)
+
+    def _draw(self) -> None:
+        lines, dots = ([(of(state), colour) for state, colour in self._runs] for of in (training_curve, held_out_curve))
+        self.query_one(Chart).draw(max(state.step for state, _ in self._runs), lines, dots)
+
+    def _legend(self) -> Table:
+        settings = [_settings_of(state) for state, _ in self._runs]
+        table = Table("Run", "Loss", "Held-out", "Set differently", box=None, pad_edge=False)
+        for column in table.columns:
+            column.no_wrap, column.max_width = True, 40
+        for (state, colour), own in zip(self._runs, settings, strict=True):
+            differing = [f"{key}={value}" for key, value in own.items() if any(o.get(key) != value for o in settings)]
+            losses = (format_number(event.loss) if event else "" for event in (state.last_step, state.last_eval))
+            table.add_row(
+                Text.assemble(("● ", colour), literal(state.folder.path.name[-28:])),
+                *losses,
+                literal(" ".join(differing)),
+            )
+        return table
+
+
+def _settings_of(state: RunState) -> dict[str, str]:
+    try:
+        spec = state.folder.read_spec()
+    except FinetuneError:
+        return {}
+    values = spec.by_key()
+    return {key: as_text(values[key]).rpartition("/")[2] for key in ("method", *spec.set_by_user) if key in values}

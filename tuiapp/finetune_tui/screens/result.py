@@ -1,0 +1,126 @@
+"""Result: did it work, and how to take the model elsewhere."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual import getters
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from finetune_engine.folder import RunFolder
+from finetune_engine.outcome import Outcome
+from finetune_engine.runs.create import absolute
+from finetune_tui.screens.chat import ChatScreen
+from finetune_tui.screens.dialogs import ChoiceDialog, PromptDialog, TextDialog
+from finetune_tui.screens.step import Step
+from finetune_tui.text import literal
+from finetune_tui.views.outcome import answered_view, scores_view
+from finetune_tui.widgets.completion import Completion
+
+_MOST_ROWS = 200
+_EXPORTS = {
+    "merged": "Merged: one model for transformers or vLLM",
+    "gguf f16": "GGUF in f16, for llama.cpp and Ollama",
+    "gguf q8_0": "GGUF in q8_0, at half the size",
+    "hub": "The Hugging Face Hub, as a private model",
+}
+
+
+class ResultScreen(Step):
+    STEP = "Result"
+    HELP = (
+        "The base model and yours, on examples that were not trained on. A higher loss on general text is forgetting."
+    )
+    AUTO_FOCUS = "#example"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "chat", "Chat"),
+        Binding("left", "turn(-1)", "The example before", show=False, priority=True),
+        Binding("right", "turn(1)", "Examples", key_display="←→", priority=True),
+        Binding("d", "other_data", "Test data"),
+        Binding("x", "export", "Export"),
+    ]
+
+    pane = getters.query_one("#example", VerticalScroll)
+
+    def __init__(self, folder: RunFolder, has_held_out: bool, prompts: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._folder, self._has_held_out, self._prompts, self._at = folder, has_held_out, prompts, 0
+        self.outcome = Outcome.saved_in(folder)
+
+    def compose_body(self) -> ComposeResult:
+        yield Static(id="scores")
+        yield VerticalScroll(Static(), id="example", classes="pane")
+
+    def on_mount(self) -> None:
+        self._draw()
+        if self.outcome is None and self._has_held_out:
+            self._evaluate(None)
+
+    def on_unmount(self) -> None:
+        self.app.release_engine()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "turn" or self.outcome is not None
+
+    def action_chat(self) -> None:
+        self.abandon_request()
+        self._draw()
+        self.app.push_screen(ChatScreen(self._folder, prompts=self._prompts))
+
+    def action_turn(self, by: int) -> None:
+        self._at += by
+        self._draw()
+
+    def action_other_data(self) -> None:
+        dialog = PromptDialog("Which examples should it be tested on?", suggester=Completion())
+        self.app.push_screen(dialog, lambda data: self._evaluate(absolute(data)) if data else None)
+
+    def action_export(self) -> None:
+        def ask_where(choice: str | None) -> None:
+            if choice:
+                kind, _, quantisation = choice.partition(" ")
+                options = {"format": kind, "quantisation": quantisation or "f16"}
+                place = str(self._folder.path / (quantisation or kind))
+                dialog = (
+                    PromptDialog("To which owner/name?") if kind == "hub" else PromptDialog("To which folder?", place)
+                )
+                self.app.push_screen(dialog, lambda out: self._export(options | {"out": out}) if out else None)
+
+        self.app.push_screen(ChoiceDialog("Export it as what?", _EXPORTS), ask_where)
+
+    def _export(self, options: dict[str, str]) -> None:
+        def tell(report: dict[str, Any]) -> None:
+            lines = [literal(f"Exported to {report['out']}", "bold green"), literal(report["next_step"])]
+            self.app.push_screen(TextDialog(Text("\n").join(lines + [literal(n, "yellow") for n in report["notices"]])))
+
+        self.ask("Exporting", lambda engine, progress: engine.export(self._folder, progress, **options), tell)
+
+    def _evaluate(self, data: str | None) -> None:
+        def accept(outcome: Outcome) -> None:
+            self.outcome, self._at = outcome, 0
+            self._draw()
+
+        self.ask(
+            "Evaluating", lambda engine, progress: engine.evaluate(self._folder, progress, data, _MOST_ROWS), accept
+        )
+        self._draw()
+
+    def _draw(self) -> None:
+        outcome, scores = self.outcome, self.query_one("#scores", Static)
+        self.pane.display = bool(outcome and outcome.examples)
+        self.refresh_bindings()
+        if outcome is None:
+            idle = "It has not been tested." if self._has_held_out else "There were too few examples to hold any out."
+            waiting = "The base model and yours are answering the held-out examples."
+            scores.update(f"{waiting if self.is_waiting else idle}\n\nEnter opens the chat, and d tests it on a file.")
+            return
+        scores.update(scores_view(outcome))
+        if outcome.examples:
+            example = outcome.examples[at := self._at % len(outcome.examples)]
+            self.pane.border_title = f"Worst first: {at + 1} of {len(outcome.examples)} · row {example.row}"
+            self.pane.query_one(Static).update(answered_view(example))
+            self.pane.scroll_home(animate=False)
+            self.pane.focus()

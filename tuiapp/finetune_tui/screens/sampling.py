@@ -1,0 +1,46 @@
+"""The chat's system prompt and sampling."""
+
+from typing import ClassVar
+
+from pydantic import ValidationError
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import HorizontalGroup, VerticalGroup
+from textual.screen import ModalScreen
+from textual.widgets import Input, Label, Static
+
+from finetune_engine.protocol import Sampling
+from finetune_tui.text import literal
+
+_FIELDS = {
+    "system_prompt": ("System", "None"),
+    "temperature": ("Temperature", "0 is greedy; 0.7 is lively"),
+    "top_p": ("Top-p", "1 keeps every token"),
+    "max_tokens": ("Most tokens", "1,024; for plain text, 128"),
+}
+
+
+class SamplingDialog(ModalScreen[Sampling | None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Cancel")]
+
+    def __init__(self, sampling: Sampling, trained_with: str | None) -> None:
+        super().__init__()
+        system_prompt = trained_with if sampling.system_prompt is None else sampling.system_prompt
+        self._values = sampling.model_dump(exclude_defaults=True) | {"system_prompt": system_prompt or ""}
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup(classes="dialog") as frame:
+            frame.border_title, frame.border_subtitle = "Chat settings", "Tab moves, Enter applies, Esc cancels"
+            for key, (label, hint) in _FIELDS.items():
+                with HorizontalGroup(classes="field"):
+                    yield Label(label)
+                    yield Input(str(self._values.get(key, "")), hint, id=key, compact=True)
+            yield Static(id="mistake")
+
+    def on_input_submitted(self) -> None:
+        given = {field.id: field.value for field in self.query(Input) if field.value or field.id == "system_prompt"}
+        try:
+            self.dismiss(Sampling.model_validate(given))
+        except ValidationError as error:
+            mistakes = (f"{_FIELDS[str(detail['loc'][0])][0]}: {detail['msg']}." for detail in error.errors())
+            self.query_one("#mistake", Static).update(literal(" ".join(mistakes), "red"))

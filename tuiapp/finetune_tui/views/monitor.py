@@ -1,0 +1,86 @@
+"""The monitor's figures: progress, trends, devices and sample replies."""
+
+import time
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from finetune_engine.events import DeviceMemory
+from finetune_engine.runs.state import RunState
+from finetune_engine.units import format_bytes, format_duration
+from finetune_tui.text import literal
+from finetune_tui.views.bars import Sparkline, bar
+from finetune_tui.views.curves import curve_of
+from finetune_tui.views.runs import memory_text, pace, steps_done
+
+
+def progress_view(state: RunState) -> Table:
+    total = state.start.total_steps if state.start else 1
+    return _line(Text("Steps", "bold"), bar(state.step, total, "cyan"), " · ".join([steps_done(state), *pace(state)]))
+
+
+def trends_view(state: RunState) -> Table:
+    """For a terminal with no room to chart them."""
+    cells: list[RenderableType] = []
+    for label, field, form in (("Rate", "learning_rate", ".1e"), ("Grad norm", "grad_norm", ".2f")):
+        values = curve_of(state.steps, field).values.tolist()
+        cells += [Text(label, "bold"), Sparkline(values, max(values, default=0), "blue")]
+        cells.append(format(values[-1], form) if values else "")
+    return _line(*cells)
+
+
+def devices_view(state: RunState, is_wide: bool) -> Group:
+    table = Table.grid(padding=(0, 1), expand=True)
+    table.add_column(no_wrap=True, style="bold", max_width=30 if is_wide else 12)
+    table.add_column(ratio=1)
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True, justify="right")
+    for number, device in enumerate(state.memory):
+        history = [reading.devices[number].used_bytes for reading in state.readings if len(reading.devices) > number]
+        name = f"{number} " * (len(state.memory) > 1) + device.name.removeprefix("NVIDIA ")
+        table.add_row(
+            literal(name),
+            Sparkline(history, device.capacity_bytes, "magenta"),
+            memory_text(state, device),
+            _sensors(device),
+        )
+    facts = []
+    if state.readings and (host := state.readings[-1].host):
+        facts.append(f"RAM {format_bytes(host.ram_used_bytes)} of {format_bytes(host.ram_total_bytes)}")
+        facts.append(f"disk {format_bytes(host.disk_free_bytes)} free")
+    if saved := state.checkpoint:
+        age = f", {format_duration(max(0, time.time() - saved.time))} ago" * (state.status == "running")
+        facts.append(f"saved step {saved.step:,}{age}")
+    elif state.status == "running":
+        facts.append("no checkpoint yet")
+    return Group(table, Text(" · ".join(facts), "dim", no_wrap=True, overflow="ellipsis"))
+
+
+def samples_view(state: RunState) -> RenderableType:
+    if not state.samples:
+        return Text("Held-out prompts are answered here at each evaluation.", "dim")
+    table = Table(
+        "Prompt", f"Reply at step {state.samples[0].step:,}", "Reference", box=None, expand=True, pad_edge=False
+    )
+    for column in table.columns:
+        column.ratio, column.overflow = 1, "fold"
+    for sample in state.samples:
+        is_right = sample.stopped and sample.reply.strip() == sample.reference.strip()
+        reply = literal("✓ " * is_right + sample.reply + "…" * (not sample.stopped), "green" if is_right else "")
+        table.add_row(literal(sample.prompt, "dim"), reply, literal(sample.reference, "dim"))
+    return table
+
+
+def _sensors(device: DeviceMemory) -> str:
+    readings = ((device.utilisation, "{:.0%}"), (device.celsius, "{:.0f}°C"), (device.watts, "{:.0f}W"))
+    return " ".join(form.format(value) for value, form in readings if value is not None)
+
+
+def _line(*cells: RenderableType) -> Table:
+    """In threes: a label, what stretches, and figures."""
+    table = Table.grid(padding=(0, 1), expand=True)
+    for number in range(len(cells)):
+        table.add_column(no_wrap=True, ratio=1 if number % 3 == 1 else None)
+    table.add_row(*cells)
+    return table

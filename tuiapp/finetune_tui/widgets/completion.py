@@ -1,0 +1,31 @@
+"""Completing a path or a name as it is typed. The right arrow key accepts."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Sequence
+
+from textual.suggester import Suggester
+
+from finetune_engine.locations import expand_home
+
+_MOST_ENTRIES = 5000
+
+
+class Completion(Suggester):
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        super().__init__(use_cache=False, case_sensitive=True)
+        self._names = names
+
+    async def get_suggestion(self, value: str) -> str | None:
+        if name := next((name for name in self._names if name.startswith(value)), None):
+            return name
+        folder, slash, start = value.rpartition("/")
+        with contextlib.suppress(OSError, ValueError), os.scandir(expand_home(folder + slash or ".")) as entries:
+            found = sorted(
+                entry.name + "/" * entry.is_dir()
+                for entry in itertools.islice(entries, _MOST_ENTRIES)
+                if entry.name.startswith(start) and entry.name.isprintable() and (start or entry.name[0] != ".")
+            )
+            return folder + slash + found[0] if found else None
+        return None

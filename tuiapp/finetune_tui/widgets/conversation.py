@@ -1,0 +1,74 @@
+"""The parts of a chat: the box to write in, and a reply as it streams in."""
+
+from typing import ClassVar
+
+from markdown_it import MarkdownIt
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalGroup
+from textual.events import Key
+from textual.message import Message
+from textual.widgets import Markdown, Static, TextArea
+
+from finetune_tui.text import harmless, literal
+
+_REDRAW_SECONDS = 0.05
+
+
+class Composer(TextArea):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "send", "Send"),
+        Binding("ctrl+j,shift+enter", "new_line", "New line", show=False),
+    ]
+
+    class Sent(Message):
+        pass
+
+    def on_key(self, event: Key) -> None:
+        if event.key == "enter":  # Here and not by a priority binding, which would overtake the keys before it.
+            event.stop().prevent_default()
+            self.action_send()
+
+    def action_send(self) -> None:
+        self.post_message(self.Sent())
+
+    def action_new_line(self) -> None:
+        self.insert("\n")
+
+
+class Answer(VerticalGroup):
+    """Markdown is laid out, but nothing in it acts: HTML stays text, links do not open, and escape codes show."""
+
+    def __init__(self, title: str, is_markdown: bool) -> None:
+        super().__init__()
+        self.border_title, self.text = title, ""
+        self._is_markdown, self._drawn = is_markdown, 0
+
+    def compose(self) -> ComposeResult:
+        yield Markdown(parser_factory=_parser, open_links=False) if self._is_markdown else Static()
+
+    def on_mount(self) -> None:
+        self._timer = self.set_interval(_REDRAW_SECONDS, self._draw)
+
+    def add(self, text: str) -> None:
+        self.text += text
+
+    def finish(self, note: str) -> None:
+        self.border_subtitle = note
+        if self.is_attached:
+            self.call_later(self._draw, is_last=True)
+
+    async def _draw(self, is_last: bool = False) -> None:
+        new, self._drawn = self.text[self._drawn :], len(self.text)
+        if is_last:
+            self._timer.stop()
+        if new:
+            for markdown in self.query_children(Markdown):
+                await markdown.append(harmless(new))
+            for plain in self.query_children(Static):
+                plain.update(literal(self.text))
+
+
+def _parser() -> MarkdownIt:
+    # A reference definition would be swallowed whole, and an image would lose its address.
+    return MarkdownIt("commonmark", {"html": False}).enable("table").disable(["reference", "image", "link"])
