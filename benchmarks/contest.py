@@ -39,7 +39,8 @@ class Case:
 
     def settings(self) -> dict[str, Any]:
         keys = ("model", "method", "batch_size", "precision", "max_length", "max_steps")
-        return {key: value for key in keys if (value := getattr(self, key))} | {
+        given = {key: value for key in keys if (value := getattr(self, key))}
+        return given | {
             "data": str(self.data),
             "epochs": 1,
             "eval_fraction": 0,

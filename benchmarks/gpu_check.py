@@ -142,6 +142,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
     names = parser.parse_args().only
+    # The checks run in this process, and so on one card.
+    os.environ["CUDA_VISIBLE_DEVICES"] = next((gpu.uuid for gpu in detect().gpus), "")
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # As a launch sets it.
     if not torch.cuda.is_available():
         sys.exit("torch finds no CUDA device.")

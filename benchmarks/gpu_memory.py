@@ -20,6 +20,7 @@ from finetune_engine.train.strategies.base import Strategy
 from finetune_engine.units import GIB
 from helpers import plan_for
 
+_MOST_UNDER = 0.1
 CONFIGS = {"0.5B": offline.QWEN2_05B, "1B": offline.LLAMA32_1B, "8B": offline.LLAMA3_8B}
 CASES: list[tuple[str, int | None, dict[str, object]]] = [
     ("0.5B", 15, {"method": "full", "precision": "fp16"}),
@@ -37,7 +38,7 @@ CASES: list[tuple[str, int | None, dict[str, object]]] = [
 
 
 def memory_table(scratch: Path) -> tuple[Table, bool]:
-    """Also whether every plan ran as it was made."""
+    """Also whether every plan ran as it was made, in no more memory than a tenth over its estimate."""
     text, draw, passed = "\n\n".join(offline.prose()), random.Random(0), True
     spans = [(draw.randrange(len(text) - 3000), draw.randint(300, 2000)) for _ in range(64)]
     data = offline.save_pairs(
@@ -50,26 +51,32 @@ def memory_table(scratch: Path) -> tuple[Table, bool]:
         name = " ".join(map(str, [size, *settings.values(), *([f"in {cap} GiB"] if cap else [])]))
         model = offline.save_model(CONFIGS[size], scratch / size)
         try:
-            table.add_row(name, *_run(model, data, cap, settings, RunFolder.at(scratch / "measured")))
+            cells, error = _run(model, data, cap, settings, RunFolder.at(scratch / "measured"))
+            table.add_row(name, *cells)
+            passed &= error > -_MOST_UNDER
         except torch.OutOfMemoryError:
             table.add_row(name, "out of memory")
             passed = False
-    torch.cuda.set_per_process_memory_fraction(1.0)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
     return table, passed
 
 
-def _run(model: Path, data: Path, cap: int | None, settings: dict[str, object], folder: RunFolder) -> list[str]:
+def _run(
+    model: Path, data: Path, cap: int | None, settings: dict[str, object], folder: RunFolder
+) -> tuple[list[str], float]:
+    """The table's cells, and the error in the tensors' peak."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     shutil.rmtree(folder.path, ignore_errors=True)
     box, whole = detect(), torch.cuda.get_device_properties(0).total_memory
-    room = cap * GIB if cap else whole
+    room = min(whole, cap * GIB) if cap else whole
     box = box.model_copy(update={"gpus": [box.gpus[0].model_copy(update={"free_bytes": room})]})
     torch.cuda.set_per_process_memory_fraction((room - CONTEXT_BYTES["cuda"]) / whole)
     plan = plan_for(model, data, box, batch_size=16, max_steps=4, eval_fraction=0, **settings)
     if (option := plan.recommended) is None:
-        return ["does not fit"]
+        return ["does not fit"], 0
     create_run(folder, plan, option, box)
     loop = build_loop(folder, option.spec, Strategy(torch.device("cuda", 0)), Reporter(folder, is_silent=True))
     loop.stepper.rehearse(loop.data.train, loop.updater)
@@ -80,4 +87,4 @@ def _run(model: Path, data: Path, cap: int | None, settings: dict[str, object], 
         *(f"{tensors / GIB:.2f}", f"{option.memory.tensors / tensors - 1:+.1%}"),
         *(f"{reserved / GIB:.2f}", f"{(option.memory.total - CONTEXT_BYTES['cuda']) / reserved - 1:+.1%}"),
         *(f"{seconds:.2f}", f"{step_seconds(option.spec, plan.model, plan.workload, box):.2f}"),
-    ]
+    ], option.memory.tensors / tensors - 1

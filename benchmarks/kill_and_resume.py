@@ -1,4 +1,4 @@
-"""`kill -9` at 52 seeded moments. Every run must still end with the uninterrupted run's weights, bit for bit."""
+"""`kill -9` at 56 seeded moments. Every run must still end with the uninterrupted run's weights, bit for bit."""
 
 import itertools
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 import offline  # noqa: F401 - puts the tests' helpers on the path
 import kills
 
-MOMENTS = ["start-up"] * 2 + ["step"] * 4 + ["checkpoint"] * 5
+MOMENTS = ["start-up"] * 2 + ["step"] * 5 + ["checkpoint"] * 5
 
 
 def main() -> None:
@@ -23,6 +23,7 @@ def main() -> None:
             )
             moments = random.Random(seed).sample(MOMENTS, len(MOMENTS)) + ["final save"] * 2
             torn = [kills.kill_at(killed, moment, 100 * seed + number) for number, moment in enumerate(moments)]
+            torn = [was_torn for was_torn in torn if was_torn is not None]
             passed &= (is_same := kills.final_weights(killed) == kills.final_weights(straight))
             print(
                 f"{strategy} {method}: {len(torn)} kills, {sum(torn)} in mid-write, weights",

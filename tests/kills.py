@@ -24,7 +24,9 @@ def plan(scratch, name, method, strategy):
 
 
 def kill_at(folder, moment, seed):
-    """Start the run and kill it. Returns whether a write was cut short."""
+    """Start the run and kill it. Returns whether a write was cut short, or None if the run got to its end first."""
+    if RunState.read(folder).status == "finished":
+        return None
     draw, state = random.Random(seed), RunState.read(folder)
     after = (int(saved[-1].name[5:]) if (saved := folder.checkpoints()) else 0) + draw.randint(1, 12)
     control.start(folder, CPU_BOX)
@@ -37,17 +39,21 @@ def kill_at(folder, moment, seed):
     }[moment]
     while not ((victims or moment == "start-up") and is_due()):
         state.refresh()
-        assert state.status == "running", state.failure()
+        if state.status != "running":
+            assert state.status == "finished", state.failure()
+            return None
         if not victims and state.start and state.start.time > time.time() - (time.monotonic() - began):
             victims = processes_of(folder)
         time.sleep(0.001 if victims else 0.05)
-    time.sleep(draw.uniform(0, 0.02 if moment == "step" else 0.003))
+    time.sleep(draw.uniform(0, {"step": 0.02, "checkpoint": 0.003}.get(moment, 0)))
     while victims := victims or processes_of(folder):
         for process in reversed(victims):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         victims = []
     wait_until(lambda: not folder.is_live())
+    if RunState.read(folder).status == "finished":
+        return None
     return any(folder.path.glob(".*.partial")) or any(folder.checkpoints_dir.glob(".*.partial"))
 
 

@@ -92,8 +92,9 @@ class FusedAdamW(torch.optim.Optimizer):
         """A parameter's state, created if it has none yet."""
         state: dict[str, torch.Tensor] = self.state[parameter]
         if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device=_local(parameter).device)
-            state |= {name: torch.zeros_like(parameter, dtype=self.moment_dtype) for name in _MOMENTS}
+            # All at once, so that running out of memory leaves no half of it.
+            step = torch.zeros((), dtype=torch.float32, device=_local(parameter).device)
+            state |= {"step": step} | {name: torch.zeros_like(parameter, dtype=self.moment_dtype) for name in _MOMENTS}
         return state
 
     def _collect(self) -> tuple[dict[_Kind, list[Slot]], dict[torch.device, list[torch.Tensor]]]:

@@ -56,7 +56,7 @@ class Columns(_Section):
 
 
 class Lora(_Section):
-    rank: PositiveInt = 16
+    rank: int = Field(16, gt=0, le=2**16)
     alpha: float = Field(32, gt=0)
     dropout: float = Field(0, ge=0, lt=1)
     targets: Annotated[tuple[str, ...], BeforeValidator(_comma_separated), Field(min_length=1)] = ("all-linear",)
@@ -93,9 +93,9 @@ class Spec(_Section):
     learning_rate: float = Field(2e-4, gt=0)
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup_steps: NonNegativeInt = 0
-    epochs: float = Field(1, gt=0)
-    max_steps: PositiveInt | None = None
-    batch_size: PositiveInt = 16
+    epochs: float = Field(1, gt=0, le=10**6)
+    max_steps: int | None = Field(None, gt=0, le=10**9)
+    batch_size: int = Field(16, gt=0, le=10**6)
     seed: int = Field(0, ge=0, lt=2**32)
     weight_decay: float = Field(0, ge=0)
     max_grad_norm: float = Field(1, ge=0)
@@ -133,7 +133,7 @@ class Spec(_Section):
     def from_keys(cls, settings: Mapping[str, Any], set_by_user: Iterable[str]) -> Self:
         """Check dotted keys and their values, and report every mistake at once."""
         if unknown := [_name_unknown(key) for key in settings if key not in KEYS]:
-            raise InputError("Unknown setting", " ".join(unknown), "Correct the key; docs/reference.md lists them all.")
+            raise InputError("Unknown setting", " ".join(unknown), "Correct the key; docs/settings.md lists them all.")
         nested: dict[str, Any] = {"set_by_user": tuple(dict.fromkeys(set_by_user))}
         for key, value in settings.items():
             section, _, name = key.rpartition(".")

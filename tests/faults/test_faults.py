@@ -55,9 +55,9 @@ def supervised(folder, command, **variables):
 )
 def test_a_run_that_is_killed_in_its_writes_ends_with_the_same_weights(tmp_path, method, strategy):
     straight, killed = (kills.plan(tmp_path, name, method, strategy) for name in ("straight", "killed"))
-    for seed, moment in enumerate(["checkpoint", "final save"]):
-        kills.kill_at(killed, moment, seed)
-        assert RunState.read(killed).status == "dead"
+    kills.kill_at(killed, "checkpoint", 0)
+    assert RunState.read(killed).status == "dead"
+    kills.kill_at(killed, "final save", 1)
     assert kills.final_weights(killed) == kills.final_weights(straight)
     assert not list(killed.path.rglob("*.partial"))
 

@@ -1,12 +1,17 @@
 """Checkpoints that are damaged or do not fit, rehearsals, and very long runs."""
 
 import json
+import shutil
 
 import pytest
 
+import tiny
 from finetune_engine import events
 from finetune_engine.errors import InputError
 from finetune_engine.folder import RunFolder
+from finetune_engine.infer.loading import RunModels
+from finetune_engine.models.result import ResultNote
+from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.run import train
@@ -69,3 +74,38 @@ def test_a_very_long_run_is_held_in_bounded_memory_with_its_ends_and_its_rare_ev
     assert (state.step, state.skipped_steps, state.notices) == (count, 1, ['a "type":"step"'])
     assert 1000 < len(state.steps) < 5000
     assert (min(state.steps), list(state.steps)[-20]) == (1, count - 19)
+
+
+def test_with_no_room_for_a_checkpoint_the_weights_are_still_saved(model, pairs, monkeypatch):
+    folder = plan_folder("run", model, pairs, method="full", max_steps=8, save_every_steps=2)
+    free = 2**20 + 2 * (model / "model.safetensors").stat().st_size
+    monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": free}))
+    train(folder)
+    assert (RunState.read(folder).failure().title, ResultNote.read(folder.model_dir).step) == ("The disk is full", 2)
+
+
+def test_a_result_that_the_run_has_left_behind_says_so_and_a_changed_base_is_refused(tmp_path, pairs, monkeypatch):
+    base = tiny.build_model(tmp_path / "base")
+    stop_after(folder := plan_folder("run", base, pairs, max_steps=8, save_every_steps=4), 2, monkeypatch)
+    early = shutil.copytree(folder.model_dir, tmp_path / "early")
+    stop_after(folder, 5, monkeypatch)
+    shutil.copytree(early, folder.model_dir, dirs_exist_ok=True)  # As if it had been killed after that checkpoint.
+    models = RunModels(folder, None, ignore_progress)
+    assert models.notices == ["This is the model of step 2, and the run has a later checkpoint, 5."]
+    flip_a_bit(base / "model.safetensors")
+    with pytest.raises(InputError, match="base model has changed"), models.using(base=False):
+        pass
+
+
+def test_early_stopping_owns_up_to_a_damaged_best_and_refuses_other_held_out_data(tmp_path, model, pairs, monkeypatch):
+    held_out = tiny.write_csv(tmp_path / "held-out.csv", [("Hm?", "zzz")])
+    settings = {"max_steps": 5, "eval_every_steps": 2, "early_stopping": 9, "eval_data": str(held_out)}
+    stop_after(folder := plan_folder("run", model, pairs, learning_rate=0.03, **settings), 4, monkeypatch)
+    tiny.write_csv(held_out, [("Hm?", "green")])
+    train(folder)
+    assert "the held-out data" in RunState.read(folder).failure().cause
+    tiny.write_csv(held_out, [("Hm?", "zzz")])
+    monkeypatch.setattr("finetune_engine.train.checkpoints.Checkpoints.save_best", lambda *_: None)
+    flip_a_bit(next(folder.best_checkpoint.glob("weights-*")))
+    train(folder)
+    assert "best checkpoint is damaged" in RunState.read(folder).notices[-1]

@@ -102,7 +102,7 @@ def test_chat_forgets_old_turns_samples_on_request_and_is_otherwise_greedy(tmp_p
     ("free", "expected"), [([20, 20], ("full", False)), ([10, 10], ("full", True)), ([10], ("qlora", False))]
 )
 def test_a_model_is_loaded_on_one_card_or_across_cards_or_in_4_bits(free, expected):
-    spec, is_spread = placement(Spec(model="m", method="full"), 7, 2, free, may_quantise=True)
+    spec, is_spread = placement(Spec(model="m", method="full"), 7, 6, 2, free, may_quantise=True)
     assert (spec.method, is_spread) == expected
 
 

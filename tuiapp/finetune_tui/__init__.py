@@ -1,4 +1,4 @@
-"""Fine-tune a language model. These names are the whole public Python API; docs/python.md describes them."""
+"""Fine-tune a language model. These names are the whole public Python API; docs/reference.md describes them."""
 
 from typing import TYPE_CHECKING, Any
 

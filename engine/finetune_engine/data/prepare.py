@@ -57,6 +57,10 @@ class RunData:
     fingerprint: str
     """Changes whenever the training examples do."""
 
+    @property
+    def held_out_fingerprint(self) -> str:
+        return _fingerprint(self.held_out)
+
 
 def row_keys(store: TokenStore) -> np.typing.NDArray[np.int64]:
     """One number for each sequence that tells the rows of all tables apart."""
@@ -100,10 +104,14 @@ def prepare_run(spec: Spec, renderer: Renderer, model_limit: int | None, progres
             notices.append(f"eval_data loses {plural(len(dropped), 'row')}; {dropped[0].place} {dropped[0].reason}.")
         if seen := len(given.examples) - len(held_out):
             notices.append(f"eval_data loses {plural(seen, 'example')} whose prompt is also trained on.")
-    digest = xxhash.xxh3_128(train.store.sequences["row_hash"].tobytes())
+    return RunData(train, held_out, notices, _fingerprint(train))
+
+
+def _fingerprint(examples: Examples) -> str:
+    digest = xxhash.xxh3_128(examples.store.sequences["row_hash"].tobytes())
     for field in ("sequence", "length"):
-        digest.update(train.index[field].tobytes())
-    return RunData(train, held_out, notices, digest.hexdigest())
+        digest.update(examples.index[field].tobytes())
+    return digest.hexdigest()
 
 
 def _prepare(

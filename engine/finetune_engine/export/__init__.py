@@ -7,6 +7,8 @@ from safetensors import SafetensorError
 from finetune_engine.errors import FinetuneError, InputError, summarise
 from finetune_engine.export.outcome import Quantisation
 from finetune_engine.folder import RunFolder
+from finetune_engine.models.files import check_base
+from finetune_engine.models.result import ResultNote
 from finetune_engine.protocol import Progress
 
 
@@ -21,7 +23,9 @@ def export_run(
 ) -> dict[str, Any]:
     """`out` is a path, or owner/name for the Hub. The result appears whole or not at all."""
     _check_options(format, quantisation, public)
-    folder.require_model()
+    note, spec = ResultNote.read(folder.require_model()), folder.read_spec()
+    if spec.method != "full":
+        check_base(note, spec)
     try:
         if format == "merged":
             from finetune_engine.export.merged import export_merged
@@ -39,7 +43,8 @@ def export_run(
     except (OSError, SafetensorError) as error:
         next_step = "Check the disk and the run's model folder, then export again."
         raise FinetuneError("A file could not be read or written", summarise(error), next_step) from None
-    return {"format": format, **outcome.model_dump(mode="json")}
+    notices = [*note.outdated_in(folder), *outcome.notices]
+    return {"format": format, **outcome.model_dump(mode="json"), "notices": notices}
 
 
 def _check_options(format: str, quantisation: str, public: bool) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from finetune_engine.data import split
@@ -154,10 +155,18 @@ class _Exam:
             self.progress(activity, len(replies) / len(self.questions))
             return have_stopped
 
+        tokens = 8 * self.models.spec.micro_batch_tokens
         while waiting:
             longest = len(self.questions[waiting[0]].prompt)
-            count = max(1, min(_MOST_ROWS_AT_ONCE, 8 * self.models.spec.micro_batch_tokens // (longest + wanted)))
-            numbers, waiting = waiting[:count], waiting[count:]
+            numbers = waiting[: max(1, min(_MOST_ROWS_AT_ONCE, tokens // (longest + wanted)))]
             prompts, room = [self.questions[n].prompt for n in numbers], min(wanted, limit_of(model) - longest)
-            replies |= zip(numbers, greedy_replies(model, prompts, self.models.stop_ids, room, should_end), strict=True)
+            try:
+                written = greedy_replies(model, prompts, self.models.stop_ids, room, should_end)
+            except torch.OutOfMemoryError:
+                if len(numbers) == 1:
+                    raise
+                tokens = len(numbers) // 2 * (longest + wanted)
+                continue
+            replies |= zip(numbers, written, strict=True)
+            del waiting[: len(numbers)]
         return replies

@@ -12,8 +12,9 @@ import transformers
 from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
+from finetune_engine.models.anatomy import linear_groups
 from finetune_engine.models.facts import context_length, load_config
-from finetune_engine.models.files import ModelFiles, fetch_tokenizer, fetch_weights
+from finetune_engine.models.files import ModelFiles, check_base, fetch_tokenizer, fetch_weights
 from finetune_engine.models.result import ResultNote
 from finetune_engine.models.weights import DTYPES, freest_device, load_weights
 from finetune_engine.protocol import Progress
@@ -37,7 +38,7 @@ class RunModels:
         self.stop_ids = self.renderer.stop_ids + self._new_ends
         self.device = freest_device()
         self.dtype = torch.float32 if self.device.type == "cpu" else DTYPES[self.spec.precision]
-        self.notices: list[str] = []
+        self.notices = self.note.outdated_in(folder) if self._is_result else []
         self._loaded: dict[bool, Any] = {}
 
     @property
@@ -60,13 +61,14 @@ class RunModels:
 
     def unload_base(self) -> None:
         self._loaded.pop(True, None)
-        gc.collect()
-        torch.cuda.empty_cache()
+        _give_back_memory()
 
     def _load(self, is_base: bool) -> Any:
         spec, is_full = self.spec, self.spec.method == "full"
         is_saved_whole = is_full and not is_base and self._is_result
         files = ModelFiles(self._source, None) if is_saved_whole else fetch_weights(spec, self._progress)
+        if not is_saved_whole:
+            check_base(self.note, spec)
         config = load_config(spec, files)
         settings, is_spread = self._to_fit(config, may_quantise=is_base or self._is_result or not is_full)
         model = load_weights(settings, str(files.path), config, self.dtype, self.device, self._progress, is_spread)
@@ -86,20 +88,32 @@ class RunModels:
             return self.spec, False
         with torch.device("meta"):
             empty = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=self.spec.trust_remote_code)
+        _give_back_memory()  # What an earlier model left in torch's cache would count as taken.
         free = [torch.cuda.mem_get_info(n)[0] * _USABLE_SHARE for n in range(torch.cuda.device_count())]
-        self.device, spec = freest_device(), self.spec
-        spec, is_spread = placement(spec, empty.num_parameters(), self.dtype.itemsize, free, may_quantise)
+        linear = sum(g.inputs * g.outputs * g.count for g in linear_groups(empty) if g.can_be_quantised)
+        self.device, sizes = freest_device(), (empty.num_parameters(), linear, self.dtype.itemsize)
+        spec, is_spread = placement(self.spec, *sizes, free, may_quantise)
         if spec.method != self.spec.method:
             self.notices.append("The model is loaded in 4 bits to fit, so its replies may differ a little.")
         return spec, is_spread
 
 
-def placement(spec: Spec, parameters: int, width: int, free: list[float], may_quantise: bool) -> tuple[Spec, bool]:
+def placement(
+    spec: Spec, parameters: int, quantisable: int, width: int, free: list[float], may_quantise: bool
+) -> tuple[Spec, bool]:
     """As it was trained if the cards can hold that, and otherwise in 4 bits; on one card if that can."""
-    size = parameters * (spec.quant.bits / 8 + 0.2 if spec.method == "qlora" else width)
-    if size > sum(free) and may_quantise:
-        spec, size = spec.replace({"method": "qlora", "quant.bits": 4}), parameters * 0.7
-    return spec, size > max(free) and len(free) > 1
+
+    def size() -> float:
+        return parameters * width - quantisable * (width - spec.quant.bits / 7.5) * (spec.method == "qlora")
+
+    if size() > sum(free) and may_quantise:
+        spec = spec.replace({"method": "qlora", "quant.bits": 4})
+    return spec, size() > max(free) and len(free) > 1
+
+
+def _give_back_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def limit_of(model: Any) -> int:

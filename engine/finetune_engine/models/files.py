@@ -16,6 +16,7 @@ from tqdm import tqdm
 from finetune_engine.disk import checksum
 from finetune_engine.errors import GatedModelError, InputError, summarise
 from finetune_engine.locations import cache_dir, expand_home
+from finetune_engine.models.result import ResultNote
 from finetune_engine.presets import catalogue
 from finetune_engine.protocol import Progress
 from finetune_engine.reports import no_weights
@@ -91,6 +92,13 @@ def fingerprint(files: ModelFiles) -> str:
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(digest)
     return digest
+
+
+def check_base(note: ResultNote, spec: Spec) -> None:
+    """On another base, an adapter would load and be silently wrong."""
+    if note.base_fingerprint not in (None, fingerprint(fetch_config(spec))):
+        cause = f"{spec.model} no longer holds the weights that this run was trained on."
+        raise InputError("The base model has changed", cause, "Put them back, or train again.")
 
 
 def _download(spec: Spec, files: ModelFiles, patterns: list[str], activity: str, progress: Progress) -> None:

@@ -5,6 +5,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from finetune_engine.folder import RunFolder
+
 _FILE = "finetune.json"
 
 
@@ -13,6 +15,8 @@ class ResultNote(BaseModel):
     data_format: str
     end_ids: list[int] = []
     """The tokens that the trained replies end with."""
+    is_final: bool = False
+    base_fingerprint: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -20,3 +24,10 @@ class ResultNote(BaseModel):
 
     def write(self, folder: Path) -> None:
         (folder / _FILE).write_text(self.model_dump_json(indent=2) + "\n")
+
+    def outdated_in(self, folder: RunFolder) -> list[str]:
+        """A notice, where the run went on after this result was written and has not finished since."""
+        latest = max((int(path.name.removeprefix("step-")) for path in folder.checkpoints()), default=0)
+        if self.is_final or latest <= self.step:
+            return []
+        return [f"This is the model of step {self.step}, and the run has a later checkpoint, {latest}."]

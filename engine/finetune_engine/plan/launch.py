@@ -17,6 +17,8 @@ ZERO2_BUCKET_ELEMENTS = 50_000_000
 _MALLOC = ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
 """Freed tensors are reused, where glibc would give their pages back and fault them in again on every pass. Its caches
 of small blocks are off, since each block in them keeps two large free ones from merging."""
+_MALLOC_UNDER_FSDP = ("hugetlb=1", f"mmap_threshold={2**18}")
+"""In a heap, each gathered layer would leave a hole behind, until every rank held the room for a whole model."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class Launch:
         threads = max(1, self.box.host.cores // self.spec.devices)
         variables = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
         if self.box.kind == "cpu":
-            variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)
+            settings = _MALLOC_UNDER_FSDP if self.spec.strategy == "fsdp" else _MALLOC
+            variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in settings)
         if self.box.kind == "cuda":  # Micro-batches differ in size, which fragments fixed segments.
             variables["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         if self.box.kind == "hpu":

@@ -67,16 +67,16 @@ def _choose_evaluation(choices: Choices, examples: int) -> None:
     affordable = steps * batch_size * _EVAL_SHARE_OF_RUN / _EVAL_COST
     if choices.spec.eval_data:
         choices.choose("eval_fraction", 0, "eval_data is held out instead.")
-        if choices.spec.early_stopping:
-            choices.choose("eval_every_steps", math.ceil(steps / 10), "Ten times, for early stopping to act on.")
-        return
-    if examples < _MIN_EXAMPLES_TO_HOLD_OUT:
+    elif examples < _MIN_EXAMPLES_TO_HOLD_OUT:
         choices.choose("eval_fraction", 0, "There are too few examples to spare any.")
     else:
         held_out = max(1, min(examples / 20, 200, affordable / 2))
         reason = "A twentieth of the examples, 200 at most, and fewer for a short run."
         choices.choose("eval_fraction", float(f"{held_out / examples:.2g}"), reason)
-    if choices.spec.eval_fraction:
+    if patience := choices.spec.early_stopping:
+        reason = "Often enough for early stopping to act."
+        choices.choose("eval_every_steps", math.ceil(steps / max(10, 4 * patience)), reason)
+    elif choices.spec.eval_fraction and not choices.spec.eval_data:
         evaluations = min(10, int(affordable / max(1, examples * choices.spec.eval_fraction)) - 1)
         reason = "As often as a tenth of the run's time allows, and ten times at most."
         choices.choose("eval_every_steps", math.ceil(steps / max(1, evaluations)), reason)

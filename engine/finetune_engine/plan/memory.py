@@ -1,5 +1,6 @@
 """The peak memory of a training step on one device: the fullest of its moments, by part."""
 
+import math
 from typing import NamedTuple
 
 from finetune_engine.hardware import DeviceKind
@@ -54,7 +55,9 @@ def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: Dev
     # Gradients that do not exist yet at the peak take the place of activations afterwards, and are shown so.
     late = min(max(0, state.gradients - peak.gradients), peak.activations + peak.loss)
     activations = max(0, peak.activations - late)
-    passing = sum(peak) - min(peak.gradients, state.gradients)
+    passing = max(moment.activations + moment.loss for moment in moments)
+    if (kind, spec.strategy) == ("cpu", "fsdp"):  # There are no holes, since tensors are mapped, but gloo makes copies.
+        passing = max(moment.communication for moment in moments)
     runtime = (
         CONTEXT_BYTES[kind] + _SLACK[kind] * passing + _COLLECTIVES_BYTES * (spec.is_distributed and kind != "cpu")
     )
@@ -78,7 +81,7 @@ def _moments(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind
     table = model.vocab_size * model.hidden_size
     fsdp = _Gathered.of(spec, model) if spec.strategy == "fsdp" else _Gathered(0, 0, 0, 0, 0)
     head_gradient = table * (narrow if spec.strategy in ("fsdp", "zero2") else trained_width(spec)) * is_full
-    logits, is_chunked = _logit_bytes(spec, model, size.tokens, workload, kind)
+    loss, is_chunked = _loss_bytes(spec, model, size.tokens, workload, kind, head_gradient)
     widest = max((group.inputs * group.outputs for group in model.linears), default=0)
     # A 4-bit weight is unpacked for its product, and a trained one's new gradient stands beside the sum so far.
     unpacked = widest * narrow * (spec.method == "qlora" or (is_full and not size.is_whole_step))
@@ -92,8 +95,10 @@ def _moments(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind
     tables = head_gradient * (2 * model.is_tied + (not model.is_tied)) - head_gradient * (not earlier)
     summing = 4 * min(2 * DDP_BUCKET_ELEMENTS, trainable_parameters(spec, model)) * (spec.strategy == "ddp")
     return [
+        # The head and the embedding are gathered, each through its buffer.
+        _Moment(earlier, 0, 0, 2 * fsdp.root * (1 + (not model.is_tied))),
         # The loss.
-        _Moment(earlier, kept + ending, logits + head_gradient * (1 + is_chunked), fsdp.root + fsdp.layer + buckets),
+        _Moment(earlier, kept + ending, loss, fsdp.root + fsdp.layer + buckets),
         # The head is gathered again.
         _Moment(earlier, kept + ending, head_gradient * is_chunked, 2 * fsdp.root + fsdp.layer),
         # The backward pass of the last layer, and of the first.
@@ -105,18 +110,25 @@ def _moments(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind
     ]
 
 
-def _logit_bytes(
-    spec: Spec, model: ModelFacts, tokens: float, workload: Workload, kind: DeviceKind
+def _loss_bytes(
+    spec: Spec, model: ModelFacts, tokens: float, workload: Workload, kind: DeviceKind, head_gradient: float
 ) -> tuple[float, bool]:
-    """The log-probabilities, their gradient and the logits' gradient, in fp32; and whether they come in chunks."""
-    # One long reply may fill a micro-batch, although most tokens are prompts.
+    """Also whether it is taken in chunks.
+
+    The log-probabilities, their gradient and the logits' gradient are alive at once, in fp32. Only the last of them
+    is left when the head's gradient is made, beside that of the chunks before.
+    """
     share = workload.trained_tokens / workload.tokens / (1 - workload.shared_fraction * (spec.forward == "packed"))
-    trained = tokens * min(1, share * (1 + workload.length_deviation / workload.mean_length)) * model.vocab_size
+    # Long replies may fill a micro-batch although most tokens are prompts, and the fewer its examples the likelier.
+    spread = workload.length_deviation / math.sqrt(workload.mean_length * max(tokens, workload.mean_length))
+    logits = tokens * min(1, share * (1 + spread)) * model.vocab_size
     if spec.forward == "plain":
-        everywhere = tokens * model.vocab_size
-        return max(width(spec) * everywhere + 12 * trained, 2 * width(spec) * everywhere), False
-    chunk = LOGITS_AT_ONCE["cpu" if kind == "cpu" else "card"]
-    return 12 * min(trained, chunk), trained > chunk
+        everywhere = width(spec) * tokens * model.vocab_size
+        return max(everywhere + 12 * logits, 2 * everywhere, everywhere + head_gradient), False
+    first = min(logits, LOGITS_AT_ONCE["cpu" if kind == "cpu" else "card"])
+    second = min(logits - first, first)
+    peaks = [max(12 * size, width(spec) * size + head_gradient) for size in (first, second)]
+    return max(peaks[0], peaks[1] + head_gradient * bool(second)), bool(second)
 
 
 class _Gathered(NamedTuple):
@@ -135,10 +147,11 @@ class _Gathered(NamedTuple):
         trained = (trainable_parameters(spec, model) - model.embedding_parameters * is_full) / model.layers
         frozen = 0 if is_full else (frozen_bytes(spec, model)[0] - model.embedding_parameters * narrow) / model.layers
         gathered_as = narrow if is_full else 4
+        reducing = table * (narrow + trained_width(spec) * (1 + 1 / spec.world_size)) * is_full
         return cls(
             root=table * narrow,
-            embedding=0 if model.is_tied else table * narrow * (1 + is_full),
+            embedding=0 if model.is_tied else table * narrow + reducing,
             layer=frozen + trained * gathered_as,
             layer_gradients=trained * (gathered_as + trained_width(spec)),
-            root_gradients=table * (narrow + trained_width(spec) * (1 + 1 / spec.world_size)) * is_full,
+            root_gradients=reducing,
         )

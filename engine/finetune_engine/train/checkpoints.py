@@ -45,6 +45,8 @@ class Position(BaseModel):
 
 def learnt_from(spec: Spec, data: RunData) -> dict[str, Any]:
     settings, sources = spec.by_key(), {"the data": data.fingerprint, "the base model": fingerprint(fetch_config(spec))}
+    if spec.early_stopping:  # It decides when the run ends, and what its result is.
+        sources["the held-out data"] = data.held_out_fingerprint
     return sources | {key: settings[key] for key in LEARNING_KEYS}
 
 
@@ -68,7 +70,6 @@ class Checkpoints:
 
     def save(self, position: Position) -> Path:
         target, strategy = self.folder.checkpoints_dir / f"step-{position.step:08}", self.strategy
-        self.require_room(self.updater.saved_bytes(), "A checkpoint")
         with strategy.written_together(target) as staged:
             self.updater.save(staged, strategy.shard)
             self._seal(staged, position)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from finetune_engine import events
 from finetune_engine.data.examples import Examples
-from finetune_engine.errors import summarise
+from finetune_engine.errors import FinetuneError, summarise
 from finetune_engine.train.checkpoints import Checkpoints, Position
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.reporter import Reporter
@@ -61,7 +61,8 @@ class Evaluator:
                 self.reporter.emit(sample)
         except Exception as error:  # A model may train although it cannot generate here.
             if self.stepper.spec.is_distributed:  # The ranks may no longer be in step.
-                raise
+                next_step = "Resume with --set eval_samples=0."
+                raise FinetuneError("Writing sample replies failed", summarise(error), next_step) from error
             self._can_sample = False
             self.reporter.notice(f"There are no sample replies, since writing them failed: {summarise(error)}")
 

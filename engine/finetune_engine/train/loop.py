@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import contextlib
 import gc
 import math
 import time
@@ -89,13 +90,10 @@ class Loop:
         is_finished = at.step >= total or evaluator.has_lost_patience(at)
         if not is_finished and saved_step < at.step:
             self._checkpoint()
-        if is_finished and self.spec.early_stopping and (best := self.checkpoints.take_best()):
-            self.reporter.notice(
-                f"Training ended at step {at.step}. The result is step {best}, the best on held-out data."
-            )
-            at.step = best
+        if is_finished and self.spec.early_stopping and at.held_out_losses:
+            self._take_best()
         if at.step > 0:
-            self._save_model()
+            self._save_model(is_finished)
         return "finished" if is_finished else "stopped"
 
     def _begin(self, total: int) -> Position:
@@ -113,6 +111,14 @@ class Loop:
         )
         self.reporter.emit(start)
         return self.position
+
+    def _take_best(self) -> None:
+        ended = f"Training ended at step {self.position.step}."
+        if best := self.checkpoints.take_best():
+            self.reporter.notice(f"{ended} The result is step {best}, the best on held-out data.")
+            self.position.step = best
+        else:
+            self.reporter.notice(f"{ended} The best checkpoint is damaged or gone, so the result is that last step.")
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
         """Out of memory, `work` is thrown away and done again with smaller settings."""
@@ -147,10 +153,17 @@ class Loop:
 
     def _checkpoint(self) -> None:
         self.reporter.emit(events.Phase(name="Saving a checkpoint"))
+        try:
+            self.checkpoints.require_room(self.updater.saved_bytes(), "A checkpoint")
+        except FinetuneError:
+            with contextlib.suppress(FinetuneError):  # The weights alone may still fit, and are worth having.
+                self._save_model(is_final=False)
+                self.reporter.notice(f"No checkpoint fits the disk, but model/ holds step {self.position.step}.")
+            raise
         path = self.checkpoints.save(self.position)
         self.reporter.emit(events.Checkpoint(step=self.position.step, path=str(path.relative_to(self.folder.path))))
 
-    def _save_model(self) -> None:
+    def _save_model(self, is_final: bool) -> None:
         self.reporter.emit(events.Phase(name="Saving the model"))
         strategy = self.stepper.strategy
         self.checkpoints.require_room(self.checkpoints.weight_bytes, "The result")
@@ -158,7 +171,9 @@ class Loop:
         with strategy.written_together(self.folder.model_dir) as staged:
             if strategy.rank == 0:
                 self.trainee.save(staged, state)
-                self.checkpoints.note.model_copy(update={"step": self.position.step}).write(staged)
+                self.checkpoints.note.model_copy(update={"step": self.position.step, "is_final": is_final}).write(
+                    staged
+                )
                 write_card(self.folder, staged, "result")
 
     def _diverged(self, bad_steps: int) -> FinetuneError:

@@ -37,7 +37,11 @@ class Updater:
         """Allocate now what the first step would."""
         for parameter in self.parameters.values():
             if not self.optimizer.state.get(parameter):
-                self._blank_state(parameter)
+                try:
+                    self._blank_state(parameter)
+                except (RuntimeError, MemoryError):  # Half of it would be taken for all on the next try.
+                    del self.optimizer.state[parameter]
+                    raise
 
     def discard_gradients(self) -> None:
         self.optimizer.zero_grad()

@@ -84,7 +84,9 @@ def build_loop(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Repo
     stepper = Stepper(spec, strategy, module, LossScaler.for_precision(spec.precision))
     if fallback := stepper.choose_path(trainee.loss, data.train):
         reporter.notice(fallback)
-    note = ResultNote(step=0, data_format=summary.format, end_ids=summary.end_ids)
+    note = ResultNote(
+        step=0, data_format=summary.format, end_ids=summary.end_ids, base_fingerprint=sources["the base model"]
+    )
     checkpoints = Checkpoints(folder, updater, strategy, note, spec.keep_checkpoints)
     position = Position(scaler=stepper.scaler, learnt_from=sources)
     rehearses = strategy.any(strategy.device.type != "cpu" or _is_tight(folder, spec))

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 
-from finetune_engine.errors import FinetuneError
+from finetune_engine.errors import FinetuneError, summarise
 from finetune_engine.imports import collect_garbage_rarely
 from finetune_engine.protocol import Request, Response
 
@@ -38,7 +38,13 @@ def main() -> None:
             send(Response.of_error(error))
         except Exception as error:
             traceback.print_exc()
-            send(Response.of_error(FinetuneError.unexpected(error, "This is a bug in finetune-tui; please report it.")))
+            send(Response.of_error(_explain(error)))
+
+
+def _explain(error: Exception) -> FinetuneError:
+    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
+        return FinetuneError("Out of memory", summarise(error)[:200], "Close what else uses it, or send less text.")
+    return FinetuneError.unexpected(error, "This is a bug in finetune-tui; please report it.")
 
 
 def _listen(requests: queue.Queue[Request], cancelled: threading.Event) -> None:

@@ -108,7 +108,7 @@ def _choose_data(draft: Draft, worker: Worker, attached: Sequence[Path]) -> None
     data = pick_or_type(
         "Data (a number, path or Hub dataset)", {file: file for file in files}, "1" if len(files) == 1 else ""
     )
-    draft.update({"data": data, "columns.prompt": None, "columns.response": None})
+    draft.update({"data": data, "columns.prompt": None, "columns.response": None, "columns.text": None})
     try:
         report = worker.inspect(draft.request(), 1, progress_lines())
     except ColumnChoiceError as error:

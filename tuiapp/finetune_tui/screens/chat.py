@@ -109,6 +109,8 @@ class ChatScreen(Step):
     def action_checkpoint(self) -> None:
         def use(name: str | None) -> None:
             if name is not None:
+                self.action_stop()  # A message that was waiting for the model may have gone out meanwhile.
+                self._set_replying(False)
                 self._checkpoint, self._loaded_in = name or None, None
                 self._load()
 

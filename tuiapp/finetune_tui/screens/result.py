@@ -56,7 +56,7 @@ class ResultScreen(Step):
 
     def on_mount(self) -> None:
         self._draw()
-        if self.outcome is None and self._has_held_out:
+        if self._has_held_out and (self.outcome is None or self.outcome.data):
             self._evaluate(None)
 
     def on_unmount(self) -> None:

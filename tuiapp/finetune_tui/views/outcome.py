@@ -1,5 +1,7 @@
 """A base model against its tuned self."""
 
+from pathlib import Path
+
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
@@ -18,8 +20,9 @@ _ROWS = (
 
 
 def scores_view(outcome: Outcome) -> Group:
+    source = f"of {Path(outcome.data).name}" if outcome.data else "held out"
     table = Table(box=None, pad_edge=False)
-    table.add_column(plural(outcome.rows, "example"))
+    table.add_column(literal(f"{plural(outcome.rows, 'example')} {source}"))
     table.add_column("Base", justify="right", min_width=10)
     table.add_column("Tuned", justify="right", min_width=10, style="bold")
     for label, field, form in _ROWS:
