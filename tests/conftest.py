@@ -17,15 +17,15 @@ def _own_home(tmp_path_factory):
         patch.setenv("FINETUNE_HOME", str(tmp_path_factory.mktemp("home")))
         if os.environ.get("FINETUNE_TEST_DEVICE") != "cuda":
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        torch.set_num_threads(1)  # Tiny models gain nothing from more, and crawl when threads compete for a core.
+        # Tiny models gain nothing from more, and crawl when threads compete for a core.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
         yield
 
 
 @pytest.fixture(autouse=True)
-def _own_working_folder(tmp_path, monkeypatch, request):
+def _own_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if not request.node.get_closest_marker("slow"):
-        monkeypatch.setenv("OMP_NUM_THREADS", "1")
     yield
     for process in psutil.process_iter(["cmdline"]):  # A failed test may leave a detached run behind.
         if any(part.startswith(f"{tmp_path}/") for part in process.info["cmdline"] or []):

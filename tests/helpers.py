@@ -111,7 +111,10 @@ def launch_of(folder, script):
     launch = plan_launch(folder, folder.read_spec(), CPU_BOX)
     launcher = launch.command()[: launch.command().index("finetune_engine.train") - 1]
     paths = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
-    return [*launcher, str(script), str(folder.path)], launch.environment() | {"PYTHONPATH": paths}
+    return [*launcher, str(script), str(folder.path)], launch.environment() | {
+        "PYTHONPATH": paths,
+        "OMP_NUM_THREADS": "1",
+    }
 
 
 def processes_of(folder):

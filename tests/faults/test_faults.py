@@ -105,11 +105,11 @@ def test_a_failed_write_ends_the_run_with_the_earlier_checkpoint_intact(model, p
     assert cli("chat", "run", "--checkpoint", folder.checkpoints()[-1].name, "--prompt", "Hi").stdout
 
 
-@pytest.mark.parametrize("how", ["time limit", pytest.param("SIGTERM", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["SIGTERM", pytest.param("time limit", marks=pytest.mark.slow)])
 def test_a_nearing_time_limit_and_sigterm_each_checkpoint_first(model, pairs, monkeypatch, how):
     if how == "time limit":
         monkeypatch.setenv("SLURM_JOB_ID", "1")
-        monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 32))
+        monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 45))
     control.start(folder := plan_folder("run", model, pairs, max_steps=10**6), CPU_BOX)
     if how == "SIGTERM":
         wait_until(lambda: RunState.read(folder).step)

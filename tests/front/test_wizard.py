@@ -106,6 +106,7 @@ async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, mo
         assert "row 3 has an empty 'two'" in screen_text(pilot)
 
 
+@pytest.mark.slow
 async def test_the_plan_screen_compares_precisions(model, pairs):
     async with FinetuneApp(lambda: PlanScreen(Draft({"model": str(model), "data": str(pairs)}))).run_test() as pilot:
         await reach(pilot, PlanScreen)
