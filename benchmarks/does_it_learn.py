@@ -15,6 +15,7 @@ from finetune_engine.data.render import Renderer
 from finetune_engine.data.split import sample
 from finetune_engine.folder import RunFolder
 from finetune_engine.protocol import ignore_progress
+from finetune_engine.runs.state import RunState
 from helpers import cli_json, load_result
 
 DATA = Path(os.environ["FINETUNE_CORPUS"], "data")
@@ -31,6 +32,11 @@ def banking77(run: Path) -> None:
     """A fifth of the 10,003 rows, for one epoch."""
     model, settings = "HuggingFaceTB/SmolLM2-135M-Instruct", ["--set=data_fraction=0.2", "--set=epochs=1"]
     timed("train", "--model", model, "--data", DATA / "banking77_train.csv", *settings, "--out", run)
+    state = RunState.read(RunFolder.open(run))
+    stepping = sum(step.seconds for step in state.steps.values()) / (state.end.time - state.start.time)
+    print(
+        f"{state.start.train_examples} examples; evaluating and saving took {1 - stepping:.1%} of the run", flush=True
+    )
     outcome = timed("eval", run, "--data", DATA / "banking77_test.csv")
     print(outcome["rows"], "rows", outcome["summary"], outcome["base"], outcome["tuned"], sep="\n")
 

@@ -6,7 +6,7 @@ import io
 import random
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ def run_trl(job: dict[str, Any], began: float) -> Result:
     return contest.trl_result(trl_side.train(job), began)
 
 
-def comparison_table(scratch: Path) -> Table:
+def comparison_tables(scratch: Path) -> Iterator[Table]:
     model, draw = str(offline.save_model(offline.LLAMA32_1B, scratch / "1B")), random.Random(0)
     text = "\n\n".join(offline.prose())
     # A token is about a character here. The lengths are spread like Dolly's.
@@ -65,13 +65,14 @@ def comparison_table(scratch: Path) -> Table:
     ]
     with Worker() as worker:
         workloads = [Workload(case, worker) for case in cases]
-    table, rate = contest.results_table(), contest.product_rate(torch.device("cuda"), torch.bfloat16)
+    rate = contest.product_rate(torch.device("cuda"), torch.bfloat16)
     candidates = contest.trl_candidates(_BATCH)
     for workload in workloads:
+        table = contest.results_table()
         rivals = {f"TRL, {name}": candidates[name] for name in ("16 a pass, grouped", "16 a pass, padding-free")}
         contenders = {"Ours": partial(afresh, partial(run_ours, workload, RunFolder.at(scratch / "contest")))}
         for name, settings in (rivals | {"TRL defaults": {}}).items():
             contenders[name] = partial(afresh, partial(run_trl, workload.trl_job(settings)))
         with sdpa_kernel(_T4_KERNELS) if workload.case.precision == "fp16" else contextlib.nullcontext():
             contest.add_results(table, workload, contest.take_turns(contenders, 3), rate)
-    return table
+        yield table

@@ -1,4 +1,7 @@
-"""Everything that only a GPU can show, with no network. Exits with 1 if a check fails."""
+"""Everything that only a GPU can show, with no network. Allow it half an hour.
+
+It exits with 1 if a test, a run or a memory estimate fails. Speeds and losses are printed, for you to judge.
+"""
 
 import argparse
 import contextlib
@@ -25,6 +28,7 @@ from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.loading import RunModels
+from finetune_engine.plan.memory import CONTEXT_BYTES
 from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.create import create_run
 from finetune_engine.runs.state import RunState
@@ -49,7 +53,7 @@ console = Console(width=140)
 
 
 def check_tests(_: Path) -> bool:
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     runs = {"Tests on the GPU": [*pytest, "tests/kernels/test_adamw.py", "tests/gpu"]}
     if shutil.which("compute-sanitizer"):
         quick = [*pytest, "tests/kernels/test_adamw.py", "-k", "resumed and compiled"]
@@ -63,10 +67,8 @@ def check_tests(_: Path) -> bool:
         # Without torch's own allocator, every tensor has bounds that the sanitizer can see.
         bounds = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if "memcheck" in name else {}
         environment = os.environ | {"FINETUNE_TEST_DEVICE": "cuda"} | bounds
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
-        lines = (done.stderr + done.stdout).strip().splitlines()
-        console.print(f"{name}:", *lines[-60 if done.returncode else -2 :], sep="\n  ", markup=False)
-        passed &= done.returncode == 0
+        print(name, flush=True)
+        passed &= subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode == 0
     return passed
 
 
@@ -105,7 +107,7 @@ def check_training(scratch: Path) -> bool:
             reply(RunModels(folder, None, ignore_progress), [{"role": "user", "content": "Hi"}], len, cancelled)
             speed = sum(step.tokens for step in steps[2:]) / sum(step.seconds for step in steps[2:])
             numbers = [f"{steps[0].loss:.3f}", f"{steps[-1].loss:.3f}", f"{speed:,.0f}"]
-            memory = [format_bytes(state.end.peak_bytes), format_bytes(option.memory.total)]
+            memory = [format_bytes(state.end.peak_bytes), format_bytes(option.memory.total - CONTEXT_BYTES["cuda"])]
             table.add_row(name, *numbers, *memory, " ".join(n for n in state.notices if "AdamW" in n) or "ok")
         passed &= failure is None and steps[-1].loss < steps[0].loss
         shutil.rmtree(folder.path)
@@ -116,9 +118,10 @@ def check_training(scratch: Path) -> bool:
 
 
 def check_against_trl(scratch: Path) -> bool:
-    from gpu_against_trl import comparison_table  # Only this check needs trl.
+    from gpu_against_trl import comparison_tables  # Only this check needs trl.
 
-    console.print(comparison_table(scratch))
+    for table in comparison_tables(scratch):
+        console.print(table)
     return True
 
 

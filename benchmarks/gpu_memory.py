@@ -53,6 +53,7 @@ def memory_table(scratch: Path) -> tuple[Table, bool]:
         try:
             cells, error = _run(model, data, cap, settings, RunFolder.at(scratch / "measured"))
             table.add_row(name, *cells)
+            print(name, *cells, flush=True)  # In case a time limit ends this before the table is whole.
             passed &= error > -_MOST_UNDER
         except torch.OutOfMemoryError:
             table.add_row(name, "out of memory")

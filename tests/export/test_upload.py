@@ -77,7 +77,7 @@ def test_an_adapter_on_a_local_base_goes_up_merged(tmp_path, hub, adapter_run):
 
 def test_an_adapter_on_a_hub_base_goes_up_as_an_adapter(tmp_path, hub, adapter_run):
     folder = RunFolder.at(shutil.copytree(adapter_run.path, "run"))
-    folder.replace_spec(folder.read_spec().replace({"model": "owner/base"}))
+    folder.replace_spec(folder.read_spec().replace({"model": "owner/base", "revision": "1" * 40}))
     change(folder.model_dir / "adapter_config.json", base_model_name_or_path="owner/base")
     result = export(folder, "hub", "owner/colours")
     assert "adapter_model.safetensors" in result["files"]

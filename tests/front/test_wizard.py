@@ -60,14 +60,16 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
         for screen in (DataScreen, PlanScreen, ReviewScreen):
             await pilot.press("enter")
             await reach(pilot, screen)
-        assert all(word in screen_text(pilot) for word in ("use_cpu: true", "Launch:", "Repeat: finetune-tui train"))
+        assert all(word in screen_text(pilot) for word in ("use_cpu: true", "Repeat: finetune-tui train"))
+        assert "accelerate.commands.launch" in str(pilot.app.screen.query_one("#command Static").content)
 
         await pilot.press("enter")
         state = (await reach(pilot, TrainingScreen)).state
         await until(pilot, lambda: state.status == "finished")
         spec = state.folder.read_spec()
         assert (spec.method, spec.learning_rate) == ("full", 5e-3)
-        assert all(word in screen_text(pilot) for word in ("50/50", "tokens/s", "Loss", "CPU", "The run finished"))
+        for words in ("50/50", "tokens/s", "Loss", "CPU", "planned", "The run finished"):
+            assert words in screen_text(pilot)
 
         await pilot.press("enter", "enter")
         chat = await reach(pilot, ChatScreen)

@@ -95,8 +95,8 @@ def fingerprint(files: ModelFiles) -> str:
 
 
 def check_base(note: ResultNote, spec: Spec) -> None:
-    """On another base, an adapter would load and be silently wrong."""
-    if note.base_fingerprint not in (None, fingerprint(fetch_config(spec))):
+    """On another base, an adapter would load and be silently wrong. A Hub base is pinned by its commit."""
+    if not spec.revision and note.base_fingerprint not in (None, fingerprint(fetch_config(spec))):
         cause = f"{spec.model} no longer holds the weights that this run was trained on."
         raise InputError("The base model has changed", cause, "Put them back, or train again.")
 

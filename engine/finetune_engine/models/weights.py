@@ -1,6 +1,7 @@
 """Loading a base model's weights onto one device."""
 
 import importlib.util
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -125,6 +126,8 @@ def switch_off_dropout(config: Any) -> Callable[[Any], None]:
 
 def _quantization(spec: Spec, dtype: torch.dtype) -> Any:
     if spec.quant.bits == 8:
+        # It would say on every product that it computes in fp16.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,

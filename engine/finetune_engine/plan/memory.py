@@ -93,6 +93,7 @@ def _moments(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind
     in_layers = fsdp.root + 3 * fsdp.layer + fsdp.layer_gradients + buckets
     last_layer = layer * (recomputed == model.layers)
     tables = head_gradient * (2 * model.is_tied + (not model.is_tied)) - head_gradient * (not earlier)
+    tables += 4 * table * (spec.has_bf16_weights and spec.gradient_sum == "fp32")  # Its copy, to be summed.
     summing = 4 * min(2 * DDP_BUCKET_ELEMENTS, trainable_parameters(spec, model)) * (spec.strategy == "ddp")
     return [
         # The head and the embedding are gathered, each through its buffer.

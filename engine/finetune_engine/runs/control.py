@@ -47,7 +47,8 @@ def start(folder: RunFolder, box: Box) -> None:
         folder.clear_requests()
         folder.hold_reserve()
         write_launch_files(launch)
-        folder.emit(Phase(name="Starting the engine", is_launch=True))
+        activity = "Starting the engine" if spec.machines == 1 else "Waiting for the other machines"
+        folder.emit(Phase(name=activity, is_launch=True))
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "finetune_engine.runs.supervisor", str(folder.path), *launch.command()],
             stdin=subprocess.DEVNULL,

@@ -37,6 +37,7 @@ class Supervisor:
         status = self._launch()
         while reason := self._prepare_retry():
             self._folder.emit(Notice(message=reason))
+            self._folder.emit(Phase(name="Starting the engine", is_launch=True))
             status = self._launch()
         if not self._state.end:
             self._folder.release_reserve()
@@ -47,7 +48,6 @@ class Supervisor:
     def _launch(self) -> int:
         folder, state, was_silent = self._folder, self._state, False
         folder.hang_marker.unlink(missing_ok=True)
-        folder.emit(Phase(name="Starting the engine", is_launch=True))
         engine = subprocess.Popen(self._command, env=self._environment, start_new_session=True)
         while engine.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
