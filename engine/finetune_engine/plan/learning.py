@@ -10,7 +10,7 @@ from finetune_engine.spec import Spec
 _MIN_STEPS = 60
 _MAX_EPOCHS = 10
 _MIN_EXAMPLES_TO_HOLD_OUT = 50
-_EVAL_SHARE_OF_RUN = 0.07
+_EVAL_SHARE_OF_RUN = 0.06
 """Sample replies take the rest of a tenth."""
 _EVAL_COST = 1 / 3
 """Of training on the same example: there is no backward pass."""

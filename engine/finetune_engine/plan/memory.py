@@ -7,7 +7,7 @@ from finetune_engine.hardware import DeviceKind
 from finetune_engine.plan.activations import kept_by_a_layer, stream_width, working_set
 from finetune_engine.plan.launch import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.plan.state import State, frozen_bytes, state_of_a_rank, trainable_parameters, trained_width, width
-from finetune_engine.plan.workload import Workload
+from finetune_engine.plan.workload import MicroBatchSize, Workload
 from finetune_engine.reports import ModelFacts
 from finetune_engine.spec import DDP_BUCKET_ELEMENTS, LOGITS_AT_ONCE, Spec
 from finetune_engine.units import MIB
@@ -50,7 +50,8 @@ def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: Dev
     if kind == "hpu":
         spec = spec.model_copy(update={"forward": "plain"})
     state = State(0, 0, 0) if spec.cpu_offload and kind != "cpu" else state_of_a_rank(spec, model)
-    moments = _moments(spec, model, workload, kind, state.gradients)
+    sizes = workload.largest_micro_batches(spec)
+    moments = [moment for size in sizes for moment in _moments(spec, model, workload, size, kind, state.gradients)]
     peak = max(moments, key=sum)
     # Gradients that do not exist yet at the peak take the place of activations afterwards, and are shown so.
     late = min(max(0, state.gradients - peak.gradients), peak.activations + peak.loss)
@@ -65,8 +66,10 @@ def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: Dev
     return MemoryEstimate(state.weights, *map(int, (*parts, peak.communication, runtime)))
 
 
-def _moments(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind, gradients: int) -> list[_Moment]:
-    size, narrow, is_full = workload.largest_micro_batch(spec), width(spec), spec.method == "full"
+def _moments(
+    spec: Spec, model: ModelFacts, workload: Workload, size: MicroBatchSize, kind: DeviceKind, gradients: int
+) -> list[_Moment]:
+    narrow, is_full = width(spec), spec.method == "full"
     layer, recomputed = (
         kept_by_a_layer(spec, model, size, workload.longest, kind),
         spec.checkpointed_layers(model.layers),
@@ -84,10 +87,10 @@ def _moments(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind
     loss, is_chunked = _loss_bytes(spec, model, size.tokens, workload, kind, head_gradient)
     widest = max((group.inputs * group.outputs for group in model.linears), default=0)
     # A 4-bit weight is unpacked for its product, and a trained one's new gradient stands beside the sum so far.
-    unpacked = widest * narrow * (spec.method == "qlora" or (is_full and not size.is_whole_step))
+    unpacked = widest * narrow * (spec.method == "qlora" or (is_full and size.follows_another))
     working = working_set(spec, model, size, workload.longest) + unpacked
     buckets = 2 * ZERO2_BUCKET_ELEMENTS * narrow * (spec.strategy == "zero2")
-    earlier = 0 if size.is_whole_step and spec.strategy != "zero2" else gradients
+    earlier = gradients if size.follows_another or spec.strategy == "zero2" else 0
     # A tied table's gradient from the head waits for the one from the embedding; an untied one's is added at once.
     waiting = head_gradient * (model.is_tied or not earlier or spec.strategy == "fsdp")
     in_layers = fsdp.root + 3 * fsdp.layer + fsdp.layer_gradients + buckets

@@ -16,7 +16,8 @@ class MicroBatchSize(NamedTuple):
     """Those that go through the layers."""
     attended: float
     """Those that attention holds keys for: a shared token counts once for each example."""
-    is_whole_step: bool
+    follows_another: bool = False
+    """Whether the gradients of an earlier one are already there."""
 
 
 class Workload(BaseModel):
@@ -76,11 +77,13 @@ class Workload(BaseModel):
             return self.rows_a_device(spec)
         return min(self.rows_a_device(spec), math.ceil(self.computed_a_step(spec) / spec.micro_batch_tokens))
 
-    def largest_micro_batch(self, spec: Spec) -> MicroBatchSize:
+    def largest_micro_batches(self, spec: Spec) -> list[MicroBatchSize]:
+        """Of those that open a step, and of those that follow, if any do."""
         rows, budget = self.rows_a_device(spec), spec.micro_batch_tokens
         if spec.forward != "packed":
             tokens = max(self.longest, min(budget, rows * self.longest))
-            return MicroBatchSize(tokens, tokens, rows * self.longest <= max(budget, self.longest))
+            later = [MicroBatchSize(tokens, tokens, follows_another=True)] * (rows * self.longest > tokens)
+            return [MicroBatchSize(tokens, tokens), *later]
         # The largest of n draws lies about sqrt(2 ln n) deviations above the mean.
         luck = math.sqrt(2 * math.log(self.steps(spec) * spec.world_size + 1) * rows) * self.length_deviation
         computed = self.computed_a_step(spec)
@@ -88,11 +91,14 @@ class Workload(BaseModel):
         repeated = rows * self.mean_length - computed
         cost = most + repeated / SHARED_TOKENS_FOR_ONE
         if cost <= budget or rows == 1:
-            return MicroBatchSize(max(most, self.longest), max(most + repeated, self.longest), True)
-        if self.longest >= budget:
-            return MicroBatchSize(self.longest, self.longest, False)
+            return [MicroBatchSize(max(most, self.longest), max(most + repeated, self.longest))]
         share = budget / cost if self.length_deviation else (budget // (cost / rows)) / rows
-        return MicroBatchSize(max(self.longest, most * share), max(self.longest, (most + repeated) * share), False)
+        share *= self.longest < budget
+        rest = min(share, 1 - share + 1 / rows)  # The first may close an example short of the budget.
+        return [
+            MicroBatchSize(max(self.longest, most * part), max(self.longest, (most + repeated) * part), follows)
+            for part, follows in ((share, False), (rest, True))
+        ]
 
 
 _FROM_THE_REPORT = ("tokens", "trained_tokens", "longest", "length_deviation", "shared_fraction")

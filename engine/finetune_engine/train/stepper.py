@@ -77,14 +77,13 @@ class Stepper:
         steps = range(1, min(self.spec.total_steps(len(examples)), -(-len(examples) // size)) + 1)
         drawn = [step_examples(len(examples), size, self.spec.seed, step) for step in steps]
         fullest = max(drawn, key=lambda numbers: lengths[numbers].sum())
-        for numbers in (fullest, np.append(np.setdiff1d(fullest, lengths.argmax())[: size - 1], lengths.argmax())):
-            batches = [batch for batch, _ in self._micro_batches(examples, numbers)]
-            if len(batches) == 1:  # Such a step starts with no gradients.
-                updater.discard_gradients()
-            largest = max(batches, key=lambda batch: batch.input_ids.numel())
-            self.strategy.backward(self.module(largest) * 0, self.scaler.scale, is_last=False)
-        self.strategy.end_rehearsal()
-        updater.discard_gradients()
+        with_longest = np.append(lengths.argmax(), np.setdiff1d(fullest, lengths.argmax())[: size - 1])
+        for numbers in (fullest, with_longest):
+            first, *later = (batch for batch, _ in self._micro_batches(examples, numbers))
+            for batch in (first, *sorted(later, key=lambda batch: batch.input_ids.numel())[-1:]):
+                self.strategy.backward(self.module(batch) * 0, self.scaler.scale, is_last=False)
+            self.strategy.end_rehearsal()
+            updater.discard_gradients()
 
     def accumulate(self, examples: Examples, numbers: Numbers) -> torch.Tensor:
         """Leave the scaled gradients of these examples' loss on the parameters, and return that loss."""
