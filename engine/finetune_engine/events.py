@@ -196,7 +196,7 @@ class EventReader:
                 self._offset += len(whole)
                 lines = whole.split(b"\n")[:-1]
                 if stride > 1 and self._offset < end - _CHUNK_BYTES:
-                    lines = _sampled(lines, stride)
+                    lines = _sampled(whole, lines, stride)
                 for line in lines:
                     with contextlib.suppress(ValidationError):
                         events.append(_ADAPTER.validate_json(line))
@@ -205,7 +205,9 @@ class EventReader:
         return events
 
 
-def _sampled(lines: list[bytes], stride: int) -> list[bytes]:
+def _sampled(whole: bytes, lines: list[bytes], stride: int) -> list[bytes]:
+    if sum(map(whole.count, (b'{"type":"step"', b'{"type":"memory"'))) == len(lines) and b'_norm":null' not in whole:
+        return lines[::stride]
     is_routine = _ROUTINE.search
     return [
         line
