@@ -50,7 +50,10 @@ class Evaluator:
 
     def has_lost_patience(self, position: Position) -> bool:
         patience, losses = self.stepper.spec.early_stopping, position.held_out_losses
-        return bool(patience and losses and sum(step > _best_step(losses) for step in losses) >= patience)
+        if not patience:
+            return False
+        best = _best_step(losses)
+        return sum(step > best for step in losses) >= patience
 
     def _sample(self, step: int, seconds: float) -> None:
         strategy = self.stepper.strategy
