@@ -6,10 +6,11 @@ import time
 from finetune_tui.screens.dialogs import ErrorDialog
 
 
-async def until(pilot, condition, seconds=120):
+async def until(pilot, condition, seconds=120, expected=None):
+    """An error dialog ends the wait, unless it is the screen that is `expected`."""
     deadline = time.monotonic() + seconds
     while not condition():
-        assert not isinstance(pilot.app.screen, ErrorDialog), pilot.app.screen.error
+        assert expected is ErrorDialog or not isinstance(pilot.app.screen, ErrorDialog), pilot.app.screen.error
         assert time.monotonic() < deadline, screen_text(pilot)
         await asyncio.sleep(0.1)
     await pilot.pause()
@@ -18,7 +19,7 @@ async def until(pilot, condition, seconds=120):
 async def reach(pilot, screen):
     """Wait for a screen, and for whatever it has asked of the engine."""
     app = pilot.app
-    await until(pilot, lambda: isinstance(app.screen, screen) and app.screen.is_mounted)
+    await until(pilot, lambda: isinstance(app.screen, screen) and app.screen.is_mounted, expected=screen)
     await until(pilot, lambda: not getattr(app.screen, "is_waiting", False))
     return app.screen
 
@@ -33,11 +34,15 @@ def screen_text(pilot):
     return "\n".join(strip.text for strip in pilot.app.screen._compositor.render_strips())
 
 
+async def see(pilot, *words):
+    """Wait until all of these are on the screen. Drawing follows a change a frame or more later."""
+    await until(pilot, lambda: all(word in screen_text(pilot) for word in words))
+
+
 async def ask(pilot, prompt):
     """Send a chat message, and return the replies by speaker."""
     chat = pilot.app.screen
     count, chat.field.text = len(chat.conversation.turns), prompt
     await pilot.press("enter")
     await until(pilot, lambda: len(chat.conversation.turns) > count)
-    await pilot.pause(0.1)
     return chat.conversation.turns[-1].replies

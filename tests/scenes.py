@@ -22,7 +22,7 @@ from finetune_tui.screens.model import ModelScreen
 from finetune_tui.screens.plan import PlanScreen
 from finetune_tui.screens.result import ResultScreen
 from finetune_tui.screens.training import TrainingScreen
-from piloting import ask, enter, reach, screen_text, until
+from piloting import ask, enter, reach, screen_text, see, until
 
 
 def write_run(name, cards, rate, changed):
@@ -65,7 +65,7 @@ async def stage(size):
         mock.patch.dict(os.environ, variables | {"FINETUNE_HOME": str(Path("home").resolve())}),
     ):
         async with FinetuneApp().run_test(size=size) as pilot:
-            await until(pilot, lambda: "one-card" in screen_text(pilot))
+            await see(pilot, "one-card")
             yield pilot
 
 
@@ -77,12 +77,12 @@ async def tour(pilot, finished_run):
     yield "compare"
     await pilot.press("escape", "enter")
     await reach(pilot, TrainingScreen)
-    await until(pilot, lambda: "320/500" in screen_text(pilot))
+    await see(pilot, "320/500")
     yield "monitor-8"
     await pilot.press("f1")
     yield "help"
     await pilot.press("escape", "escape", "end", "enter")
-    await until(pilot, lambda: "320/500" in screen_text(pilot))
+    await see(pilot, "320/500")
     yield "monitor-1"
     await pilot.press("escape", "home", "enter", "o", *"4xL4", "enter")
     yield "hardware"
@@ -109,7 +109,7 @@ async def tour(pilot, finished_run):
     pilot.app.push_screen(ResultScreen(folder, has_held_out=False))
     await reach(pilot, ResultScreen)
     await pilot.press("d", *"test.csv", "enter")
-    await until(pilot, lambda: "Worst first" in screen_text(pilot))
+    await see(pilot, "Worst first")
     yield "result"
     await pilot.press("x")
     yield "export"

@@ -14,7 +14,7 @@ from finetune_tui.screens.dialogs import ErrorDialog, TextDialog
 from finetune_tui.screens.result import ResultScreen
 from finetune_tui.widgets.conversation import Answer
 from helpers import train_here
-from piloting import ask, enter, reach, screen_text, until
+from piloting import ask, enter, reach, screen_text, see, until
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ async def test_compare_retry_save_and_recovery_from_a_refusal_and_from_a_death(r
         next(p for p in psutil.Process().children() if "finetune_engine.worker" in p.cmdline()).kill()
         await until(pilot, lambda: not engine.is_alive)
         assert await ask(pilot, "What colour is a lemon?") == {"tuned": "yellow"}
-        assert all(word in screen_text(pilot) for word in ("yellow", "tokens/s"))
+        await see(pilot, "yellow", "tokens/s")
 
         await pilot.press("f3", "ctrl+r")
         await until(pilot, lambda: chat.conversation.turns)
@@ -70,8 +70,8 @@ async def test_a_reply_is_laid_out_as_markdown_and_nothing_in_it_acts(run):
     async with FinetuneApp(lambda: ChatScreen(run)).run_test() as pilot:
         await pilot.app.screen.transcript.mount(answer := Answer("Tuned", is_markdown=True))
         answer.add("**bold** [red]x[/] <think>hm</think> \x1b[31m [@click=app.quit]q[/] [a](http://b)\n\n- item")
-        await until(pilot, lambda: "item" in screen_text(pilot))
-        assert "bold [red]x[/] <think>hm</think> ␛[31m [@click=app.quit]q[/] [a](http://b)" in screen_text(pilot)
+        await see(pilot, "item")
+        await see(pilot, "bold [red]x[/] <think>hm</think> ␛[31m [@click=app.quit]q[/] [a](http://b)")
         assert "**" not in screen_text(pilot)
 
 

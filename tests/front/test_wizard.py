@@ -24,7 +24,7 @@ from finetune_tui.screens.result import ResultScreen
 from finetune_tui.screens.review import ReviewScreen
 from finetune_tui.screens.training import TrainingScreen
 from helpers import fake_nvml
-from piloting import ask, enter, reach, screen_text, until
+from piloting import ask, enter, reach, screen_text, see, until
 
 
 async def to_data(pilot, model):
@@ -41,26 +41,26 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
         await to_data(pilot, model)
         await enter(pilot, pairs)
         await reach(pilot, DataScreen)
-        assert "20 read, 20 used" in screen_text(pilot)
-        assert "green<|im_end|>" in screen_text(pilot)
+        await see(pilot, "20 read, 20 used")
+        await see(pilot, "green<|im_end|>")
         await pilot.press("right")
-        assert "blue<|im_end|>" in screen_text(pilot)
+        await see(pilot, "blue<|im_end|>")
 
         await pilot.press("enter")
         await reach(pilot, PlanScreen)
-        assert all(word in screen_text(pilot) for word in ("Full", "LoRA", "QLoRA", "best quality"))
+        await see(pilot, "Full", "LoRA", "QLoRA", "best quality")
         await pilot.press("s", *["down"] * 5, *"full", "enter", "s", *"fast", "enter")
-        assert "learning_rate is 'fast'" in screen_text(pilot)
+        await see(pilot, "learning_rate is 'fast'")
         await enter(pilot, "5e-3")
         await reach(pilot, PlanScreen)
-        assert "rate 0.005" in screen_text(pilot)
+        await see(pilot, "rate 0.005")
 
         await pilot.press("escape", "escape")
         assert (await reach(pilot, ModelScreen)).field.value == str(model)
         for screen in (DataScreen, PlanScreen, ReviewScreen):
             await pilot.press("enter")
             await reach(pilot, screen)
-        assert all(word in screen_text(pilot) for word in ("use_cpu: true", "Repeat: finetune-tui train"))
+        await see(pilot, "use_cpu: true", "Repeat: finetune-tui train")
         assert "accelerate.commands.launch" in str(pilot.app.screen.query_one("#command Static").content)
 
         await pilot.press("enter")
@@ -69,7 +69,7 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
         spec = state.folder.read_spec()
         assert (spec.method, spec.learning_rate) == ("full", 5e-3)
         for words in ("50/50", "tokens/s", "Loss", "CPU", "planned", "The run finished"):
-            assert words in screen_text(pilot)
+            await see(pilot, words)
 
         await pilot.press("enter", "enter")
         chat = await reach(pilot, ChatScreen)
@@ -80,7 +80,7 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
 
         await pilot.press("escape", "escape", "escape")
         await reach(pilot, HomeScreen)
-        await until(pilot, lambda: state.folder.path.name in screen_text(pilot))
+        await see(pilot, state.folder.path.name)
 
 
 async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, model):
@@ -91,21 +91,21 @@ async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, mo
         await enter(pilot, "od.csv")
         assert "Did you mean odd.csv?" in (await reach(pilot, ErrorDialog)).error.cause
         await pilot.press("enter", "ctrl+o")
-        await until(pilot, lambda: "odd.csv" in screen_text(pilot))
+        await see(pilot, "odd.csv")
         await pilot.press("end", "enter", "enter")
 
         await reach(pilot, ChoiceDialog)
-        assert "[b]one" in screen_text(pilot)
+        await see(pilot, "[b]one")
         await pilot.press("enter")
-        assert "reply to learn" in screen_text(pilot)
+        await see(pilot, "reply to learn")
         await pilot.press("enter")
         await reach(pilot, DataScreen)
-        assert "[bold]hi[/nothing]" in screen_text(pilot)
-        assert "␛[31mred" in screen_text(pilot)
+        await see(pilot, "[bold]hi[/nothing]")
+        await see(pilot, "␛[31mred")
         await pilot.press("space")
-        assert "← max_length" in screen_text(pilot)
+        await see(pilot, "← max_length")
         await pilot.press("space")
-        assert "row 3 has an empty 'two'" in screen_text(pilot)
+        await see(pilot, "row 3 has an empty 'two'")
 
 
 @pytest.mark.slow
@@ -114,7 +114,7 @@ async def test_the_plan_screen_compares_precisions(model, pairs):
         await reach(pilot, PlanScreen)
         await pilot.press("p")
         await reach(pilot, TextDialog)
-        assert all(word in screen_text(pilot) for word in ("Gradient error", "bf16", "precision="))
+        await see(pilot, "Gradient error", "bf16", "precision=")
 
 
 async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(model, pairs, monkeypatch):
@@ -130,7 +130,7 @@ async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(model, 
         await until(pilot, lambda: screen.state.status == "finished")
 
         await pilot.press("escape")
-        await until(pilot, lambda: screen.state.folder.path.name in screen_text(pilot))
+        await see(pilot, screen.state.folder.path.name)
         await pilot.press("down", "down", "down", "c", "enter")
         assert (await reach(pilot, DataScreen)).path.value == str(pairs)
 
@@ -150,7 +150,7 @@ async def test_mistral_on_four_l4s_is_trained_in_full_with_fsdp(tmp_path, corpus
         assert re.search(r"Full \+ FSDP.*\n.*★ best quality", screen_text(pilot))
         await pilot.press("enter")
         await reach(pilot, ReviewScreen)
-        assert all(line in screen_text(pilot) for line in ("fsdp_config:", "fsdp_version: 2"))
+        await see(pilot, "fsdp_config:", "fsdp_version: 2")
 
 
 async def test_a_gated_model_asks_for_a_token_which_is_masked_and_stored_only_by_the_hubs_library(
