@@ -45,6 +45,20 @@ def test_the_command_counts_exact_replies_and_lists_the_worst_first(tmp_path, fi
         evaluate(folder, None, None, None, ignore_progress)
 
 
+def test_exact_match_is_the_same_when_only_a_few_replies_are_written(tmp_path, finished_run, monkeypatch):
+    folder = RunFolder(shutil.copytree(finished_run.path, tmp_path / "run"))
+    changes = [str, str, "{} ".format, "{}ish".format, lambda reply: reply[:-1], str.upper]
+    rows = [(prompt, changes[n % 6](reply)) for n, (prompt, reply) in enumerate(tiny.PAIRS)]
+    data = str(tiny.write_csv(tmp_path / "test.csv", rows))
+    whole = evaluate(folder, data, None, None, ignore_progress)
+    monkeypatch.setattr("finetune_engine.infer.exam.MOST_LISTED", 2)
+    few = evaluate(folder, data, None, None, ignore_progress)
+    assert few.generated_rows < 10 < whole.generated_rows == len(rows)
+    assert few.tuned.exact_match == whole.tuned.exact_match == sum(one.is_exact for one in whole.examples) / len(rows)
+    assert 0.3 < few.tuned.exact_match < 0.7
+    assert few.examples[:2] == whole.examples[:2]
+
+
 @pytest.mark.parametrize("architecture", ["gpt2", "lfm2"])
 def test_batched_replies_are_those_of_one_prompt_at_a_time_and_an_adapter_switches_off(tmp_path, pairs, architecture):
     model = tiny.build_model(tmp_path / "model", architecture)

@@ -59,8 +59,8 @@ class RunModels:
         with model.disable_adapter() if base and not is_apart else contextlib.nullcontext(), torch.no_grad():
             yield model
 
-    def unload_base(self) -> None:
-        self._loaded.pop(True, None)
+    def unload(self) -> None:
+        self._loaded.clear()
         _give_back_memory()
 
     def _load(self, is_base: bool) -> Any:

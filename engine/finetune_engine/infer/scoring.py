@@ -1,11 +1,10 @@
-"""Each example's loss, through the forward pass that training uses."""
+"""Each example's loss and likeliest tokens, through the forward pass that training uses."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from finetune_engine.reports import UNTRAINED
 from finetune_engine.spec import LOGITS_AT_ONCE, Spec
@@ -16,10 +15,17 @@ from finetune_engine.train.forward.inputs import MicroBatch, Row
 from finetune_engine.train.forward.loss import SummedLoss
 
 
-def summed_losses(
+class Scored(NamedTuple):
+    loss: float
+    """Summed over the trained tokens."""
+    guesses: list[int]
+    """For each of them, the token that the model finds likeliest after the true ones before it."""
+
+
+def score(
     model: Any, spec: Spec, dtype: torch.dtype, rows: Sequence[Row], on_progress: Callable[[float], None]
-) -> NDArray[np.float64]:
-    loss, sums = SummedLoss(model, dtype).eval(), np.zeros(len(rows))
+) -> list[Scored]:
+    loss, scored = SummedLoss(model, dtype).eval(), {}
     is_spread = len({parameter.device for parameter in model.parameters()}) > 1
     try:
         path = "plain" if is_spread or loss.device.type == "hpu" else spec.forward
@@ -35,22 +41,29 @@ def summed_losses(
         for done, numbers in enumerate(batches):
             on_progress(done / len(batches))
             own = [rows[number] for number in numbers]
-            each = _token_losses(loss, (MicroBatch.packed if path == "packed" else MicroBatch.padded)(own, loss.device))
+            batch = (MicroBatch.packed if path == "packed" else MicroBatch.padded)(own, loss.device)
             counts = [np.count_nonzero(labels[1:] != UNTRAINED) for _, labels in own]
-            sums[numbers] = [part.sum().item() for part in each.double().cpu().split(counts)]
+            losses, guesses = (
+                torch.cat(parts).cpu().split(counts) for parts in zip(*_chunks(loss, batch), strict=True)
+            )
+            for number, own_losses, own_guesses in zip(numbers, losses, guesses, strict=True):
+                scored[number] = Scored(own_losses.double().sum().item(), own_guesses.tolist())
     finally:
         loss.take("plain")
-    return sums
+    return [scored[number] for number in range(len(rows))]
 
 
-def _token_losses(loss: SummedLoss, batch: MicroBatch) -> torch.Tensor:
-    def of(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
+def _chunks(loss: SummedLoss, batch: MicroBatch) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The losses and guesses of its trained tokens."""
+
+    def of(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        losses = torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
+        return losses, logits.argmax(-1)
 
     if loss.path == "plain":
         logits = loss.run(batch).logits.flatten(0, 1)
-        return of(logits[batch.places.to(logits.device)], batch.targets)
+        return [of(logits[batch.places.to(logits.device)], batch.targets)]
     hidden, head = loss.run_to_head(batch)[0], loss.model.get_output_embeddings()
     size = max(1, LOGITS_AT_ONCE["cpu" if hidden.is_cpu else "card"] // loss.text_config.vocab_size)
     chunks = zip(hidden.split(size), batch.targets.split(size), strict=True)
-    return torch.cat([of(finish_logits(loss.text_config, head(rows)), targets) for rows, targets in chunks])
+    return [of(finish_logits(loss.text_config, head(rows)), targets) for rows, targets in chunks]
