@@ -6,6 +6,7 @@ from pathlib import Path
 
 from finetune_engine import events
 from finetune_engine.folder import RunFolder
+from finetune_engine.imports import hide_bitsandbytes
 from finetune_engine.train import ranks
 from finetune_engine.train.meters import peak_bytes
 from finetune_engine.train.reporter import Reporter
@@ -21,7 +22,9 @@ class Measuring(Reporter):
 
 
 folder = RunFolder.open(sys.argv[1])
-strategy = ranks.join(spec := folder.read_spec(), folder, "cpu")
+if not (spec := folder.read_spec()).needs_bitsandbytes:
+    hide_bitsandbytes()
+strategy = ranks.join(spec, folder, "cpu")
 loop = build_loop(folder, spec, strategy, reporter := Measuring(folder, is_silent=strategy.rank > 0))
 with LiveTensors(loop.trainee.loss.parameters()) as live:
     status = loop.run()

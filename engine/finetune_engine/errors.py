@@ -52,6 +52,10 @@ class RemoteCodeError(InputError):
     """The wizard asks for a yes; the commands name the key."""
 
 
+class RamError(InputError):
+    """A set-up needs more of the host's RAM than is free. A smaller one may still fit."""
+
+
 class ColumnChoiceError(InputError):
     """The data can be read in more than one way. The wizard asks; the commands name the flags."""
 

@@ -1,6 +1,7 @@
 """Getting the heavy libraries imported sooner."""
 
 import gc
+import sys
 
 
 def collect_garbage_rarely() -> None:
@@ -11,3 +12,8 @@ def collect_garbage_rarely() -> None:
 def collect_garbage_as_usual() -> None:
     """For a process whose imports are done, and whose garbage may now hold tensors."""
     gc.set_threshold(700)
+
+
+def hide_bitsandbytes() -> None:
+    """For a process that will not use it: peft imports it wherever it is installed, and with it torch's compiler."""
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]

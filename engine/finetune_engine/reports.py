@@ -25,6 +25,10 @@ class LinearGroup(_Report):
     can_be_quantised: bool
     """bitsandbytes is not given subclasses of a linear layer, such as Falcon's."""
 
+    @property
+    def is_in_attention(self) -> bool:
+        return "attn" in self.name or "attention" in self.name
+
 
 class Anatomy(_Report):
     """The widths of what an average layer computes for one token."""

@@ -18,7 +18,7 @@ Strategy = Literal["single", "ddp", "fsdp", "zero2"]
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
 STRATEGY_NAMES: dict[Strategy, str] = {"single": "One device", "ddp": "DDP", "fsdp": "FSDP", "zero2": "ZeRO-2"}
-LOGITS_AT_ONCE = {"cpu": 2**23, "card": 2**26}
+LOGITS_AT_ONCE = {"cpu": 2**22, "card": 2**26}
 DDP_BUCKET_ELEMENTS = 2**23
 FILE_BYTES = 2**31
 """Tensors are written in files of about this size, since each file passes through RAM whole."""
@@ -179,6 +179,14 @@ class Spec(_Section):
     def total_steps(self, train_examples: int) -> int:
         steps_per_epoch = -(-train_examples // self.batch_size)
         return self.max_steps or max(1, round(self.epochs * steps_per_epoch))
+
+    @property
+    def needs_bitsandbytes(self) -> bool:
+        return self.method == "qlora" or self.optimizer in ("8bit", "paged_8bit")
+
+    def remakes(self, on_cpu: bool) -> bool:
+        """Whether element-wise results are made again. A card may wait for the host, so there only for lack of room."""
+        return self.forward != "plain" and (on_cpu or bool(self.activation_checkpointing))
 
     def checkpointed_layers(self, layers: int) -> int:
         return layers if self.activation_checkpointing is True else min(layers, int(self.activation_checkpointing))

@@ -12,7 +12,9 @@ from finetune_engine.runs.state import RunState
 from finetune_engine.spec import LOGITS_AT_ONCE
 from finetune_engine.train.batching import share_out_packed
 from finetune_engine.train.forward.inputs import MicroBatch
+from finetune_engine.train.forward.remade import remaking
 from helpers import gpu_box, inspect, loop_for, plan_for
+from live_memory import LiveTensors
 
 CPU = torch.device("cpu")
 
@@ -123,3 +125,31 @@ def test_only_as_many_layers_are_checkpointed_as_memory_needs(tmp_path):
     counts = [option(gib).spec.checkpointed_layers(32) for gib in (80, 26, 22)]
     assert 0 == counts[0] < counts[1] < counts[2] < 32
     assert option(22, activation_checkpointing=counts[2] - 1) is None
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("architecture", "method"), [("llama", "lora"), ("gemma2", "full"), ("gpt_neox", "qlora")])
+def test_remade_results_give_the_very_same_gradients_from_less_memory(tmp_path, data, architecture, method, precision):
+    model = tiny.build_model(tmp_path / "model", architecture)
+    loop = loop_for("run", model, data, method=method, **gradients.SETTINGS | {"precision": precision})
+    loss, batch = loop.trainee.loss, MicroBatch.packed([loop.data.train.tokens(n) for n in range(3)], CPU)
+    parameters = [torch.nn.init.normal_(parameter, std=0.05) for parameter in loop.updater.parameters.values()]
+
+    def run(remakes):
+        loss.remakes = remakes
+        with LiveTensors(loss.parameters()) as live:
+            summed = loss(batch)
+        return live.peak, torch.autograd.grad(summed, parameters)
+
+    (lean, got), (whole, expected) = run(True), run(False)
+    assert lean < whole
+    assert all(map(torch.equal, got, expected))
+
+
+def test_a_result_that_was_changed_in_place_is_kept_as_it_is():
+    weight = torch.tensor([2.0], requires_grad=True)
+    with remaking():
+        product = weight * weight
+        product.detach().add_(1)
+        (product * weight).backward()
+    assert weight.grad.item() == 5 + 2 * 4

@@ -68,6 +68,10 @@ class Host(_Part):
     cache_free_bytes: int | None = None
     """For downloaded models, where they go to another disk than the run."""
 
+    @property
+    def download_room(self) -> int:
+        return self.disk_free_bytes if self.cache_free_bytes is None else self.cache_free_bytes
+
 
 class Platform(_Part):
     name: str

@@ -47,7 +47,7 @@ def describe_anatomy(model: Any) -> Anatomy:
     experts = [p for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name]
     chosen = setting("num_experts_per_tok", "moe_topk", "top_k", default=2) if experts else 0
     active = sum(p.numel() * chosen // len(p) for p in experts)
-    dense = [group for group in linear_groups(model) if not any(w in group.name for w in ("attn", "attention"))]
+    dense = [group for group in linear_groups(model) if not group.is_in_attention]
     inner = sum(g.inputs * g.count for g in dense if g.outputs == hidden and g.inputs != hidden)
     is_gated = bool(experts) or sum(g.outputs * g.count for g in dense if g.inputs == hidden) >= 2 * inner
     return Anatomy(

@@ -16,17 +16,19 @@ def stream_width(spec: Spec) -> int:
     return 4 if is_autocast else width(spec)
 
 
-def kept_by_a_layer(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind) -> float:
-    """From its forward pass until its backward pass."""
+def kept_by_a_layer(
+    spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind, remakes: bool
+) -> float:
+    """From its forward pass until its backward pass. `remakes` leaves out what `forward.remade` makes again."""
     parts, narrow, stream = model.anatomy, width(spec), stream_width(spec)
     # A norm that is written out keeps its input in fp32 and, for its weight's gradient, the normalised copy.
-    norms = parts.plain_norm_width * (4 + stream * (spec.method == "full"))
+    norms = parts.plain_norm_width * (4 + stream * (spec.method == "full" and not remakes))
     norms += parts.fused_norm_width * (4 if kind == "cuda" else stream)
-    # The activation's own needs; a gate adds both factors of its product.
-    inner = parts.inner_width * (parts.activation_copies + 2 * parts.is_gated)
+    # The activation's own needs; a gate adds both factors of its product, of which one is the activation's result.
+    inner = parts.inner_width * (parts.activation_copies + (2 - remakes) * parts.is_gated)
     # Each chosen expert's output, and for its weights' gradients its input and its product too.
     experts = parts.experts_a_token * model.hidden_size * (1 + (spec.method == "full"))
-    per_token = norms + narrow * (inner + experts + _linear_inputs(spec, model))
+    per_token = norms + narrow * (inner + experts + _linear_inputs(spec, model, remakes))
     return size.tokens * per_token + _attention(spec, model, size, longest, kind)
 
 
@@ -38,21 +40,23 @@ def working_set(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: in
     return size.tokens * (widest + model.hidden_size * stream_width(spec))
 
 
-def _linear_inputs(spec: Spec, model: ModelFacts) -> float:
+def _linear_inputs(spec: Spec, model: ModelFacts, remakes: bool) -> float:
     """Kept only by a layer that is trained or adapted. Siblings such as q, k and v keep one copy between them."""
     is_full, parts = spec.method == "full", model.anatomy
     groups = model.linears if is_full else adapted_linears(model, spec.lora.targets)
-    exits = {(g.name.partition(".")[0], g.outputs == model.hidden_size): g.name for g in model.linears}
-    # Autocast and dropout each make a copy for every layer.
-    copies_each = stream_width(spec) != width(spec) or bool(spec.lora.dropout and not is_full)
-    kept: dict[object, int] = {}
+    exits = {g.name.partition(".")[0]: g.name for g in model.linears if g.outputs == model.hidden_size}
+    has_dropout = bool(spec.lora.dropout and not is_full)
+    copies_each = stream_width(spec) != width(spec) or has_dropout  # Autocast makes a copy for every layer too.
+    kept: dict[str, int] = {}
     for group in groups:
         parent = group.name.partition(".")[0]
-        kept[group.name if copies_each or group.name == exits.get((parent, True)) else parent] = (
-            group.inputs * group.count
-        )
+        is_exit = group.name == exits.get(parent)
+        # An exit's input comes from attention or from the activation, and any other's from a norm.
+        is_element_wise = not group.is_in_attention if is_exit else not parts.fused_norm_width
+        if not (remakes and is_element_wise) or has_dropout:
+            kept[group.name if copies_each or is_exit else parent] = group.inputs * group.count
     narrow = 0 if is_full else spec.lora.rank * sum(group.count for group in groups)
-    in_experts = parts.inner_width if is_full and parts.experts_a_token else 0
+    in_experts = parts.inner_width if is_full and parts.experts_a_token and not remakes else 0
     return (sum(kept.values()) + narrow) / model.layers + in_experts
 
 

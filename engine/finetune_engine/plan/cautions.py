@@ -1,6 +1,6 @@
 """What stands against a set-up besides a device's memory: obstacles that rule it out, and cautions that do not."""
 
-from finetune_engine.errors import InputError
+from finetune_engine.errors import InputError, RamError
 from finetune_engine.hardware import GAUDI_UNTESTED, Box
 from finetune_engine.plan import timing
 from finetune_engine.plan.placement import refusal
@@ -24,14 +24,13 @@ def obstacle(spec: Spec, box: Box, model: ModelFacts, host: HostNeeds) -> InputE
     if host.ram > (free := box.host.ram_free_bytes):
         when = "Offloading" if spec.cpu_offload else "Loading" if host.ram == host.ram_at_load else "Saving"
         cause = f"{when} needs {format_bytes(host.ram)} of RAM, and {format_bytes(free)} is free."
-        return InputError("Too little RAM", cause, "Use an adapter, fewer devices or a box with more RAM.")
+        return RamError("Too little RAM", cause, "Use an adapter, fewer devices or a box with more RAM.")
     return None
 
 
 def check_disk(box: Box, host: HostNeeds) -> None:
     """A plan only warns, since the folder may yet be put elsewhere. A start is refused."""
-    cache = box.host.disk_free_bytes if box.host.cache_free_bytes is None else box.host.cache_free_bytes
-    if host.download > cache:
+    if host.download > (cache := box.host.download_room):
         cause = f"The model's download needs {format_bytes(host.download)}, and {format_bytes(cache)} is free."
         raise InputError("Too little disk", cause, "Free some, or set HF_HOME to a folder on a larger disk.")
     if host.result > (room := disk_room(host, box)):

@@ -70,15 +70,13 @@ def _moments(
     spec: Spec, model: ModelFacts, workload: Workload, size: MicroBatchSize, kind: DeviceKind, gradients: int
 ) -> list[_Moment]:
     narrow, is_full = width(spec), spec.method == "full"
-    layer, recomputed = (
-        kept_by_a_layer(spec, model, size, workload.longest, kind),
-        spec.checkpointed_layers(model.layers),
-    )
+    recomputed, remakes = spec.checkpointed_layers(model.layers), spec.remakes(on_cpu=kind == "cpu")
+    layer, lean_layer = (kept_by_a_layer(spec, model, size, workload.longest, kind, lean) for lean in (False, remakes))
     boundary = size.tokens * model.hidden_size * stream_width(spec)
     # Autocast keeps a 16-bit copy of each fp32 weight, for the backward pass or in its cache.
     is_cast = narrow < trained_width(spec) and (spec.strategy not in ("fsdp", "zero2") or not is_full)
     casts = narrow * trainable_parameters(spec, model) * is_cast
-    kept = (model.layers - recomputed) * layer + recomputed * boundary + casts
+    kept = (model.layers - recomputed) * lean_layer + recomputed * boundary + casts
     ending = size.tokens * model.hidden_size * (4 + 2 * stream_width(spec))
 
     table = model.vocab_size * model.hidden_size
@@ -94,7 +92,7 @@ def _moments(
     # A tied table's gradient from the head waits for the one from the embedding; an untied one's is added at once.
     waiting = head_gradient * (model.is_tied or not earlier or spec.strategy == "fsdp")
     in_layers = fsdp.root + 3 * fsdp.layer + fsdp.layer_gradients + buckets
-    last_layer = layer * (recomputed == model.layers)
+    last_layer = layer if recomputed == model.layers else (layer - lean_layer) / 2  # Remade a half at a time.
     tables = head_gradient * (2 * model.is_tied + (not model.is_tied)) - head_gradient * (not earlier)
     tables += 4 * table * (spec.has_bf16_weights and spec.gradient_sum == "fp32")  # Its copy, to be summed.
     summing = 4 * min(2 * DDP_BUCKET_ELEMENTS, trainable_parameters(spec, model)) * (spec.strategy == "ddp")

@@ -4,7 +4,7 @@ import bisect
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune_engine.errors import InputError
+from finetune_engine.errors import InputError, RamError
 from finetune_engine.hardware import Box
 from finetune_engine.plan import timing
 from finetune_engine.plan.cautions import cautions, obstacle
@@ -23,6 +23,8 @@ Goal = Literal["best quality", "fastest", "least memory"]
 USABLE_SHARE = 0.92
 """The rest is headroom for the estimate's own error."""
 _GPU_BUDGETS = (8192, 4096, 2048, 1024, 512)
+_CPU_BUDGET = 384
+"""The tokens that keep a CPU busy."""
 _WORTHWHILE_SPEED_UP = 1.03
 
 
@@ -58,7 +60,7 @@ class Option:
     @property
     def shortfall(self) -> str:
         has_room = self.memory.total <= self.capacity_bytes * USABLE_SHARE
-        if self.refusal and (has_room or not self.refusal.title.startswith("Too little")):
+        if self.refusal and (has_room or not isinstance(self.refusal, RamError)):
             return self.refusal.cause
         each = " a device" * (self.spec.world_size > 1)
         tight = ", which leaves no headroom" * (self.memory.total <= self.capacity_bytes)
@@ -113,9 +115,11 @@ class Search:
             return (self.learning.spec.micro_batch_tokens,)
         if self.box.gpus:
             return _GPU_BUDGETS
-        # A CPU is busy with few tokens. More are only worth it to get several examples beside a long shared opening.
+        # More tokens are only worth it to hold a whole step, or several examples beside a long shared opening.
         shared = self.workload.shared_fraction * self.workload.mean_length
-        return tuple(budget for budget in (16384, *_GPU_BUDGETS) if budget <= max(512, 4 * shared))
+        holds_a_step = self.workload.computed_a_step(self.learning.spec) <= _GPU_BUDGETS[-1]
+        most = max(4 * shared, _GPU_BUDGETS[-1] if holds_a_step else _CPU_BUDGET)
+        return tuple(budget for budget in (16384, *_GPU_BUDGETS, _CPU_BUDGET) if budget <= most)
 
     def _choose(self, frugality: int, budget: int) -> tuple[Choices, Box, list[str]]:
         choices = self.learning.copy()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from finetune_engine.errors import InputError
+from finetune_engine.errors import InputError, RamError
 from finetune_engine.hardware import Box
 from finetune_engine.hardware.cards import cards, imagine
 from finetune_engine.plan.learning import Choices, choose_learning
@@ -116,7 +116,7 @@ def make_plan(request: Spec, box: Box, model: ModelFacts, data: DataReport | Non
     options = [search.best() for search in searches]
     order, reason = _preference(request, box, model, data)
     asked = [option for option in options if option.spec.method in order]
-    if all(option.refusal and not option.refusal.title.startswith("Too little") for option in asked):
+    if all(option.refusal and not isinstance(option.refusal, RamError) for option in asked):
         raise next(option.refusal for option in asked if option.spec.method == order[0] and option.refusal)
 
     winners: dict[Goal, Option] = {}

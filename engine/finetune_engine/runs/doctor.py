@@ -63,10 +63,9 @@ def _host(box: Box) -> Iterator[Finding]:
     host = box.host
     detail = f"{format_bytes(host.ram_free_bytes)} free, and {plural(host.cores, 'core')}."
     yield _judge("RAM", detail, host.ram_free_bytes < _LOW_RAM, "Close other programs, or choose a very small model.")
-    cache_free = host.disk_free_bytes if host.cache_free_bytes is None else host.cache_free_bytes
     for subject, path, free, remedy in (
         ("Runs", Path.cwd(), host.disk_free_bytes, "Give --out a folder elsewhere."),
-        ("Models", model_cache_dir(), cache_free, "Set HF_HOME to a folder elsewhere."),
+        ("Models", model_cache_dir(), host.download_room, "Set HF_HOME to a folder elsewhere."),
         ("Cache", cache_dir(), None, "Set FINETUNE_HOME to a folder elsewhere."),
     ):
         if not os.access(nearest_existing(path), os.W_OK):

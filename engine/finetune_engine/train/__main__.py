@@ -1,13 +1,15 @@
 """The process that `accelerate launch` starts: `python -m finetune_engine.train RUN cpu|cuda|hpu`."""
 
+import contextlib
 import os
 import signal
 import sys
 from typing import cast
 
+from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.imports import collect_garbage_rarely
+from finetune_engine.imports import collect_garbage_rarely, hide_bitsandbytes
 from finetune_engine.train.watchdogs import exit_when_the_run_fails
 
 
@@ -20,6 +22,9 @@ def main() -> None:
             signal.signal(number, lambda *_: folder.request_stop())
 
     collect_garbage_rarely()
+    with contextlib.suppress(FinetuneError):  # `train` reads it again, and records what is wrong with it.
+        if not folder.read_spec().needs_bitsandbytes:
+            hide_bitsandbytes()
     from finetune_engine.train.run import train  # Takes seconds, so it follows the above.
 
     status = train(folder, cast(DeviceKind, sys.argv[2])).status

@@ -45,6 +45,7 @@ class Stepper:
                 )
                 path = fault[0]
         loss.take(path)
+        loss.remakes = self.spec.remakes(on_cpu=self.strategy.device.type == "cpu")
         self.is_packed = path == "packed"
         return notice
 

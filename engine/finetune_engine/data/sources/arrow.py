@@ -1,12 +1,9 @@
-"""Parquet files, `save_to_disk` folders and Hub datasets. `datasets` is slow to import, so only they import it."""
+"""Parquet files, `save_to_disk` folders and Hub datasets. Their libraries are large, so only they import them."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import pyarrow
-import pyarrow.parquet
 
 from finetune_engine.data.records import Row, Table
 from finetune_engine.data.sources.reading import Reading, unreadable
@@ -14,6 +11,8 @@ from finetune_engine.errors import InputError, summarise
 
 
 def read_parquet(path: Path, reading: Reading) -> Table:
+    import pyarrow.parquet
+
     def rows() -> Iterator[Row]:
         with reading.open_binary(path) as binary:
             try:

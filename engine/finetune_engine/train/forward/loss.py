@@ -10,6 +10,7 @@ from finetune_engine.spec import ForwardPath
 from finetune_engine.train.forward import attention
 from finetune_engine.train.forward.head import chunked_loss, summed_cross_entropy
 from finetune_engine.train.forward.inputs import MicroBatch
+from finetune_engine.train.forward.remade import remaking
 
 
 class SummedLoss(torch.nn.Module):
@@ -20,6 +21,7 @@ class SummedLoss(torch.nn.Module):
         self.model, self.compute_dtype = model, compute_dtype
         self.text_config = model.config.get_text_config()
         self.path: ForwardPath = "plain"
+        self.remakes = False
         self._own_attention = self.text_config._attn_implementation
 
     @property
@@ -56,7 +58,8 @@ class SummedLoss(torch.nn.Module):
             output = self.run(batch)
             loss = summed_cross_entropy(output.logits.flatten(0, 1).index_select(0, batch.places), batch.targets)
         else:
-            hidden, output = self.run_to_head(batch)
+            with remaking() if self.remakes else contextlib.nullcontext():
+                hidden, output = self.run_to_head(batch)
             loss = chunked_loss(self.model.get_output_embeddings(), self.text_config, hidden, batch.targets)
         # A mixture of experts has one where its config asks for router logits. It is a mean, hence the count.
         if self.training and (router_loss := getattr(output, "aux_loss", None)) is not None:
