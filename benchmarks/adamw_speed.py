@@ -69,22 +69,25 @@ def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> d
     }
 
 
-def speed_table(device: torch.device) -> Table:
+def speed_table(device: torch.device) -> tuple[Table, bool]:
+    """Also whether every layout beats torch."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(QWEN2_05B if device.type == "cuda" else SMOLLM2_135M)
     shapes = [parameter.shape for parameter in model.parameters()]
     headings = ("Bytes", "Clip + step", "torch", "Ratio", "Copy", "Update, of copy", "Clip + step, of copy")
     caption = "torch keeps moments in the weights' dtype, so its bf16 rows move 8 bytes a parameter."
     table = Table(*headings, title=f"AdamW on {model.num_parameters():,} parameters", caption=caption)
+    is_faster = True
     for size, layout in LAYOUTS.items():
         got = measure(shapes, layout, device)
+        is_faster &= got["ours"] < got["torch"]
         times = [f"{got[name] * 1e3:.2f} ms" for name in ("ours", "torch")]
         shares = [f"{got[name]:.0%}" for name in ("update_share", "step_share")]
         table.add_row(
             str(size), *times, f"{got['torch'] / got['ours']:.2f}×", f"{got['copy_rate'] / 1e9:.0f} GB/s", *shares
         )
-    return table
+    return table, is_faster
 
 
 if __name__ == "__main__":
-    Console(width=120).print(speed_table(freest_device()))
+    Console(width=120).print(speed_table(freest_device())[0])

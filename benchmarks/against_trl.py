@@ -18,8 +18,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from rich.console import Console
 
+import offline
 import contest
 from contest import Case, Result, Workload
 from finetune_engine.folder import RunFolder
@@ -109,11 +111,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--search", action="store_true", help="Try every candidate for TRL's best settings.")
     arguments = parser.parse_args()
+    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])  # The timed runs are offline.
     rate = contest.product_rate(torch.device("cpu"), torch.float32)
     print(f"{detect().host.cores} cores multiply matrices at {rate / 1e9:.0f} GFLOP/s.")
     with tempfile.TemporaryDirectory() as name:
         os.environ["FINETUNE_HOME"], scratch = name, Path(name)
-        cases = write_cases(Path(os.environ["FINETUNE_CORPUS"], "data"), scratch)
+        cases = write_cases(offline.corpus() / "data", scratch)
         with Worker() as worker:
             workloads = [Workload(cases[name], worker) for name in arguments.only if name in cases]
         for workload in workloads:
@@ -126,7 +129,7 @@ def main() -> None:
             contest.add_results(table, workload, contest.take_turns(contenders, arguments.rounds), rate)
             Console(width=130).print(table)
         if "start" in arguments.only:
-            race_from_the_file(Path(os.environ["FINETUNE_CORPUS"], "data"), scratch, arguments.rounds)
+            race_from_the_file(offline.corpus() / "data", scratch, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def held_out_loss(model: torch.nn.Module, data: torch.Tensor) -> float:
     return model.float()(data, labels=data).loss.item()
 
 
-def quality_table(device: torch.device) -> Table:
+def quality_table(device: torch.device) -> tuple[Table, bool]:
+    """Also whether both of our layouts end within 1% of fp32."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 4}
     base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).to(device)
@@ -79,8 +80,8 @@ def quality_table(device: torch.device) -> Table:
         train(model, optimizer(model.parameters(), RATE), training)
         losses.append(held_out_loss(model, held_out))
         table.add_row(name, f"{losses[-1]:.4f}", f"{losses[-1] / losses[0] - 1:+.2%}")
-    return table
+    return table, all(loss < 1.01 * losses[0] for loss in losses[2:])
 
 
 if __name__ == "__main__":
-    Console(width=120).print(quality_table(freest_device()))
+    Console(width=120).print(quality_table(freest_device())[0])

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
-import offline  # noqa: F401 - puts the tests' helpers on the path
+import offline
 from finetune_engine.data.prepare import prepare_eval_data
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.split import sample
@@ -18,7 +18,7 @@ from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.state import RunState
 from helpers import cli_json, load_result
 
-DATA = Path(os.environ["FINETUNE_CORPUS"], "data")
+DATA = offline.corpus() / "data"
 
 
 def timed(*arguments: object) -> dict:

@@ -1,6 +1,6 @@
 """Everything that only a GPU can show, with no network. Allow it half an hour.
 
-It exits with 1 if a test, a run or a memory estimate fails. Speeds and losses are printed, for you to judge.
+It exits with 1 if a check fails. The shares of the copy rate and the race with TRL are printed, for you to judge.
 """
 
 import argparse
@@ -53,7 +53,7 @@ console = Console(width=140)
 
 
 def check_tests(_: Path) -> bool:
-    pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = [sys.executable, "-m", "pytest", "-v", "--durations=5", "--tb=short", "-p", "no:cacheprovider"]
     runs = {"Tests on the GPU": [*pytest, "tests/kernels/test_adamw.py", "tests/gpu"]}
     if shutil.which("compute-sanitizer"):
         quick = [*pytest, "tests/kernels/test_adamw.py", "-k", "resumed and compiled"]
@@ -73,13 +73,11 @@ def check_tests(_: Path) -> bool:
 
 
 def check_speed(_: Path) -> bool:
-    console.print(speed_table(DEVICE))
-    return True
+    return _shown(*speed_table(DEVICE))
 
 
 def check_quality(_: Path) -> bool:
-    console.print(quality_table(DEVICE))
-    return True
+    return _shown(*quality_table(DEVICE))
 
 
 def check_training(scratch: Path) -> bool:
@@ -126,7 +124,10 @@ def check_against_trl(scratch: Path) -> bool:
 
 
 def check_memory(scratch: Path) -> bool:
-    table, passed = memory_table(scratch)
+    return _shown(*memory_table(scratch))
+
+
+def _shown(table: Table, passed: bool) -> bool:
     console.print(table)
     return passed
 

@@ -77,7 +77,7 @@ def _run(
     torch.cuda.set_per_process_memory_fraction((room - CONTEXT_BYTES["cuda"]) / whole)
     plan = plan_for(model, data, box, batch_size=16, max_steps=4, eval_fraction=0, **settings)
     if (option := plan.recommended) is None:
-        return ["does not fit"], 0
+        return ["does not fit"], -1 if room < whole else 0  # Under its cap, every case is meant to.
     create_run(folder, plan, option, box)
     loop = build_loop(folder, option.spec, Strategy(torch.device("cuda", 0)), Reporter(folder, is_silent=True))
     loop.stepper.rehearse(loop.data.train, loop.updater)

@@ -5,7 +5,6 @@ The configs and the figures are in the corpus at FINETUNE_CORPUS.
 
 import csv
 import itertools
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -14,13 +13,13 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-import offline  # noqa: F401 - puts the tests' helpers on the path
+import offline
 from finetune_engine.plan.memory import CONTEXT_BYTES
 from finetune_engine.units import GIB
 from helpers import CPU_BOX, gpu_box, plan_for
 from tracing import traced_peak
 
-CORPUS = Path(os.environ["FINETUNE_CORPUS"])
+CORPUS = offline.corpus()
 TRACED = (
     *("mistralai--Mistral-7B-Instruct-v0.2", "Qwen--Qwen3-8B", "google--gemma-2-9b"),
     *("EleutherAI--gpt-neox-20b", "meta-llama--Llama-3.1-70B"),

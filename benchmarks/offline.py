@@ -1,5 +1,6 @@
 """Model shapes and text that need no network."""
 
+import os
 import pydoc_data.topics
 import sys
 import sysconfig
@@ -43,6 +44,12 @@ LLAMA32_1B = transformers.LlamaConfig(
 LLAMA3_8B = transformers.LlamaConfig(
     vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=8192
 )
+
+
+def corpus() -> Path:
+    if not (path := os.environ.get("FINETUNE_CORPUS")):
+        sys.exit("Set FINETUNE_CORPUS to the corpus's folder. docs/contributing.md says what it holds.")
+    return Path(path)
 
 
 def save_model(config: transformers.PreTrainedConfig, folder: Path) -> Path:

@@ -13,13 +13,18 @@ from finetune_engine.spec import KEYS, RESUME_KEYS, Spec
 from finetune_tui.app import FinetuneApp
 from finetune_tui.cli import app
 from finetune_tui.draft import as_text
+from finetune_tui.widgets.conversation import Composer
+from finetune_tui.widgets.data_report import ReportPage
 
 PLANNED = (
     *("max_length", "eval_fraction", "method", "lora.rank", "lora.alpha", "learning_rate", "warmup_steps", "epochs"),
     *("batch_size", "precision", "optimizer_state", "strategy", "devices", "main_address", "main_port"),
-    *("micro_batch_tokens", "activation_checkpointing", "gradient_sum", "eval_every_steps"),
+    *("micro_batch_tokens", "activation_checkpointing", "gradient_sum", "optimizer"),
+    *("eval_every_steps", "keep_checkpoints"),
 )
 SCREENS = ("home", "hardware", "model", "data", "plan", "review", "training", "result", "chat")
+WIDGETS = {"Data": ReportPage, "Chat": Composer}
+"""Those that bring keys of their own to a screen."""
 
 
 def commands(command: Any, path: str = "finetune-tui") -> Iterator[str]:
@@ -56,7 +61,8 @@ def keyboard() -> Iterator[str]:
     yield from ("Enter goes on. Esc goes back, keeps your answers and cancels what is being waited for.", "")
     yield from ("| Screen | Key | Does |", "|---|---|---|")
     for name, owner in owners.items():
-        for binding in (binding for binding in owner.BINDINGS if binding.description):
+        bindings = [*owner.BINDINGS, *(WIDGETS[name].BINDINGS if name in WIDGETS else [])]
+        for binding in (binding for binding in bindings if binding.description):
             yield f"| {name} | `{binding.key}` | {binding.tooltip or binding.description} |"
 
 

@@ -16,8 +16,9 @@ IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 
 
 async def until(condition: Callable[[], object]) -> None:
-    while not condition():
-        await asyncio.sleep(0.2)
+    async with asyncio.timeout(600):
+        while not condition():
+            await asyncio.sleep(0.2)
     await asyncio.sleep(0.5)
 
 

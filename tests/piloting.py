@@ -6,6 +6,27 @@ import time
 from finetune_tui.screens.dialogs import ErrorDialog
 
 
+async def settle(pilot):
+    """Until no message is under way. Textual goes by CPU time, and so takes a starved process for an idle one."""
+    quiet = 0
+    for _ in range(100):
+        await pilot.pause(0)
+        nodes = [pilot.app, *pilot.app.screen.walk_children(with_self=True)]
+        if (quiet := 0 if any(node.message_queue_size for node in nodes) else quiet + 1) == 3:
+            return
+
+
+def one_key_at_a_time(press):
+    """`Pilot.press`, with each key handled before the next is sent."""
+
+    async def settling(pilot, *keys):
+        for key in keys:
+            await press(pilot, key)
+            await settle(pilot)
+
+    return settling
+
+
 async def until(pilot, condition, seconds=120, expected=None):
     """An error dialog ends the wait, unless it is the screen that is `expected`."""
     deadline = time.monotonic() + seconds
@@ -13,7 +34,7 @@ async def until(pilot, condition, seconds=120, expected=None):
         assert expected is ErrorDialog or not isinstance(pilot.app.screen, ErrorDialog), pilot.app.screen.error
         assert time.monotonic() < deadline, screen_text(pilot)
         await asyncio.sleep(0.1)
-    await pilot.pause()
+    await settle(pilot)
 
 
 async def reach(pilot, screen):
@@ -27,6 +48,7 @@ async def reach(pilot, screen):
 async def enter(pilot, text):
     """Replace what the focused field holds, and press Enter."""
     pilot.app.focused.value = str(text)
+    await settle(pilot)
     await pilot.press("enter")
 
 

@@ -1,6 +1,7 @@
 """Files and folders that are whole or absent, even after a power loss."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -69,8 +70,5 @@ def remove_leftovers(folder: Path) -> None:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -4,6 +4,9 @@ import os
 import re
 from typing import Self
 
+INTERRUPTED = 130
+"""The exit status after Ctrl-C."""
+
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|API_KEY")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 

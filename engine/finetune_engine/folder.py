@@ -19,6 +19,7 @@ from finetune_engine.locations import expand_home
 from finetune_engine.spec import Spec, flatten
 
 FORMAT_VERSION = 1
+NOTE_FILE = "finetune.json"
 
 _RESERVE_BYTES = 2**16
 

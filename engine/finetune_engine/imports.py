@@ -3,6 +3,8 @@
 import gc
 import sys
 
+_USUAL = gc.get_threshold()
+
 
 def collect_garbage_rarely() -> None:
     """Imports make millions of objects that live for ever, and Python would search them for garbage again and again."""
@@ -11,7 +13,7 @@ def collect_garbage_rarely() -> None:
 
 def collect_garbage_as_usual() -> None:
     """For a process whose imports are done, and whose garbage may now hold tensors."""
-    gc.set_threshold(700)
+    gc.set_threshold(*_USUAL)
 
 
 def hide_bitsandbytes() -> None:

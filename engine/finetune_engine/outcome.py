@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, computed_field
 
-from finetune_engine.folder import RunFolder
+from finetune_engine.folder import NOTE_FILE, RunFolder
 
 _CLEAR_CHANGE = 0.02
 _FORGETTING = 0.15
@@ -42,6 +42,7 @@ class Outcome(BaseModel):
     """None for the run's own held-out examples."""
     rows: int
     generated_rows: int
+    """Those whose replies were written out: an even sample, and where replies are short the worst too."""
     base: Scores
     tuned: Scores
     examples: list[Answered]
@@ -52,7 +53,7 @@ class Outcome(BaseModel):
     def saved_in(cls, folder: RunFolder) -> Self | None:
         """The last evaluation of the run's result, unless the run has since gone on."""
         try:
-            is_fresh = folder.eval_file.stat().st_mtime >= (folder.model_dir / "finetune.json").stat().st_mtime
+            is_fresh = folder.eval_file.stat().st_mtime >= (folder.model_dir / NOTE_FILE).stat().st_mtime
             return cls.model_validate_json(folder.eval_file.read_bytes()) if is_fresh else None
         except (OSError, ValueError):
             return None
@@ -72,7 +73,9 @@ class Outcome(BaseModel):
         caveats = []
         if tuned.stop_rate is not None and tuned.stop_rate < 0.8:
             caveats.append(f"only {tuned.stop_rate:.0%} of its replies stop in time")
-        if base.general_loss and tuned.general_loss and tuned.general_loss > base.general_loss * (1 + _FORGETTING):
+        if base.general_loss and tuned.general_loss is None:
+            caveats.append("its loss on general text is not finite")
+        elif base.general_loss and tuned.general_loss and tuned.general_loss > base.general_loss * (1 + _FORGETTING):
             caveats.append(f"its loss on general text rose by {tuned.general_loss / base.general_loss - 1:.0%}")
         ending = f", but {' and '.join(caveats)}" if caveats else ", and it has forgotten little"
         return f"The tuned model is {verdict} its base on these examples: {evidence}{ending}."

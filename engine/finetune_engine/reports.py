@@ -44,6 +44,8 @@ class Anatomy(_Report):
     fused_norm_width: int = 0
     plain_norm_width: int
     """Summed over the norms that are one kernel, and over those that are written out."""
+    has_plain_pre_norms: bool = True
+    """Whether attention and the feed-forward part read a written-out RMS norm's result."""
     holds_scores: bool = False
     """Whether attention keeps its whole matrix of scores."""
     experts_a_token: int = 0

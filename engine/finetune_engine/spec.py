@@ -18,14 +18,6 @@ Strategy = Literal["single", "ddp", "fsdp", "zero2"]
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
 STRATEGY_NAMES: dict[Strategy, str] = {"single": "One device", "ddp": "DDP", "fsdp": "FSDP", "zero2": "ZeRO-2"}
-LOGITS_AT_ONCE = {"cpu": 2**22, "card": 2**26}
-DDP_BUCKET_ELEMENTS = 2**23
-FILE_BYTES = 2**31
-"""Tensors are written in files of about this size, since each file passes through RAM whole."""
-SHARED_TOKENS_FOR_ONE = 8
-"""A shared token still holds a copy of its keys and values, which is about this share of a token's activations."""
-MAX_BF16_SUMS = 32
-"""Gradients summed in bf16 err by about 0.5% over 16 micro-batches, and by 1.6% over 256."""
 
 
 def _digits_as_int(value: object) -> object:
@@ -185,7 +177,7 @@ class Spec(_Section):
         return self.method == "qlora" or self.optimizer in ("8bit", "paged_8bit")
 
     def remakes(self, on_cpu: bool) -> bool:
-        """Whether element-wise results are made again. A card may wait for the host, so there only for lack of room."""
+        """Whether `forward.remade` is used. It costs host time, so on a card only where layers are recomputed too."""
         return self.forward != "plain" and (on_cpu or bool(self.activation_checkpointing))
 
     def checkpointed_layers(self, layers: int) -> int:

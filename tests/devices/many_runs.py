@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 import gradients
 from finetune_engine import events
 from finetune_engine.folder import RunFolder
-from finetune_engine.spec import LOGITS_AT_ONCE
+from finetune_engine.sizes import LOGITS_AT_ONCE
 from finetune_engine.train import ranks
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.run import build_loop, run_to_end

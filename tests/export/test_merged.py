@@ -15,6 +15,7 @@ import tiny
 from finetune_engine.errors import FinetuneError, InputError
 from finetune_engine.events import Eval, EventReader
 from finetune_engine.export import export_run
+from finetune_engine.runs.client import Worker
 from helpers import cli, load_result, plan_folder
 
 IDS = torch.arange(2, 60)[None]
@@ -159,3 +160,16 @@ def test_an_empty_folder_is_used_unless_it_fills_meanwhile(finished_run, format)
         export_run(finished_run, format, "out", lambda *_: Path("out/mine").touch())
     Path("out/mine").unlink()
     assert "README.md" in export(finished_run, format, "out")["files"]
+
+
+def test_an_export_that_is_interrupted_leaves_nothing_behind(tmp_path, pairs):
+    base = tiny.build_model(tmp_path / "base", hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+    folder = trained("run", base, pairs, method="lora", max_steps=1)
+
+    def interrupt(name, _):
+        if name == "Writing the model":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), Worker() as worker:
+        worker.export(folder, interrupt, format="merged", out="out")
+    assert not list(tmp_path.glob(".out*"))

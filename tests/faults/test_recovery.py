@@ -15,7 +15,7 @@ from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.run import train
-from helpers import CPU_BOX, loop_for, losses, plan_folder, stop_after, train_here
+from helpers import CPU_BOX, cli, loop_for, losses, plan_folder, stop_after, train_here
 from live_memory import LiveTensors
 
 
@@ -109,3 +109,12 @@ def test_early_stopping_owns_up_to_a_damaged_best_and_refuses_other_held_out_dat
     flip_a_bit(next(folder.best_checkpoint.glob("weights-*")))
     train(folder)
     assert "best checkpoint is damaged" in RunState.read(folder).notices[-1]
+
+
+def test_a_refused_resume_leaves_the_settings_as_they_were(tmp_path, model, monkeypatch):
+    folder = plan_folder("run", model, data := tiny.write_csv(tmp_path / "pairs.csv", tiny.PAIRS), max_steps=4)
+    stop_after(folder, 2, monkeypatch)
+    tiny.write_csv(data, tiny.PAIRS[1:])
+    before = folder.spec_file.read_text()
+    assert "the data" in cli("resume", "run", "--set", "keep_checkpoints=5", status=2).stderr
+    assert folder.spec_file.read_text() == before

@@ -38,7 +38,7 @@ async def test_compare_retry_save_and_recovery_from_a_refusal_and_from_a_death(r
         await see(pilot, "yellow", "tokens/s")
 
         await pilot.press("f3", "ctrl+r")
-        await until(pilot, lambda: chat.conversation.turns)
+        await until(pilot, lambda: any("base" in turn.replies for turn in chat.conversation.turns))
         (turn,) = chat.conversation.turns
         assert turn.replies["tuned"] == "yellow" != turn.replies["base"] != ""
         await pilot.press("f5")
@@ -52,7 +52,7 @@ async def test_a_reply_streams_can_be_stopped_and_outlives_the_death_of_its_proc
     folder = train_here("run", model, pairs, max_steps=1, save_every_steps=1).folder
     async with FinetuneApp(lambda: ChatScreen(folder, base=True, checkpoint="1")).run_test() as pilot:
         chat = await reach(pilot, ChatScreen)
-        await pilot.press(*"Hi", "enter")
+        await pilot.press("f2", "tab", "tab", "tab", *"30000", "enter", *"Hi", "enter")
         await until(pilot, lambda: chat.query(Answer) and chat.query_one(Answer).text)
         assert chat.conversation.turns == []
         await pilot.press("ctrl+s")

@@ -11,7 +11,7 @@ import pytest
 import tiny
 from finetune_engine.folder import RunFolder
 from finetune_engine.runs.state import RunState
-from helpers import COMMAND, cli, cli_json, plan_folder, wait_until
+from helpers import COMMAND, cli, cli_json, gpu_box, plan_folder, wait_until
 
 
 def test_train_and_chat_work_beside_a_users_own_engine_and_datasets_modules(tmp_path, model, pairs):
@@ -75,6 +75,12 @@ def test_plan_writes_a_folder_without_starting_it(model, pairs):
     assert all(wanted <= option.keys() for option in options)
     assert RunState.read(RunFolder.open("run")).status == "ready"
     assert "no model yet" in cli("chat", "run", "--prompt", "Hello", status=2).stderr
+
+
+def test_a_run_that_was_planned_for_cards_does_not_start_without_any(model, pairs):
+    folder = plan_folder("run", model, pairs, gpu_box(count=4))
+    assert "No GPU was found" in cli("train", "run", status=2).stderr
+    assert RunState.read(folder).status == "ready"
 
 
 def test_inspect_lines_labels_up_with_tokens(tmp_path, model):

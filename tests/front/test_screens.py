@@ -1,6 +1,7 @@
 """How the screens look, and that nothing a user does crashes them. UPDATE_SNAPSHOTS=1 writes the snapshots anew."""
 
 import asyncio
+import contextlib
 import os
 import random
 import shutil
@@ -14,7 +15,7 @@ import scenes
 from finetune_engine.runs.history import past_runs
 from finetune_tui.app import FinetuneApp
 from helpers import COMMAND, processes_of, wait_until
-from piloting import screen_text
+from piloting import screen_text, until
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 HELD = {
@@ -39,20 +40,24 @@ KEYS += [
 ]
 
 
+def lines_of(pilot):
+    return [line.rstrip() for line in screen_text(pilot).splitlines()]
+
+
 @pytest.mark.parametrize("size", HELD, ids=str)
 async def test_the_screens_look_as_they_did(finished_run, size):
     waiting = set(HELD[size])
     async with scenes.stage(size) as pilot:
         async for name in scenes.tour(pilot, finished_run):
             if name in waiting:
-                await pilot.pause()
-                path, seen = (
-                    SNAPSHOTS / f"{name}-{size[0]}.txt",
-                    [line.rstrip() for line in screen_text(pilot).splitlines()],
-                )
+                path = SNAPSHOTS / f"{name}-{size[0]}.txt"
                 if os.environ.get("UPDATE_SNAPSHOTS"):
-                    path.write_text("\n".join(seen) + "\n")
-                assert seen == path.read_text().splitlines(), name
+                    await pilot.pause(1)
+                    path.write_text("\n".join(lines_of(pilot)) + "\n")
+                wanted = path.read_text().splitlines()
+                with contextlib.suppress(AssertionError):  # The comparison below says more.
+                    await until(pilot, lambda wanted=wanted: lines_of(pilot) == wanted, seconds=20)
+                assert lines_of(pilot) == wanted, name
                 waiting.remove(name)
             if not waiting:
                 break

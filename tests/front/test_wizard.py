@@ -5,6 +5,7 @@ import re
 import shutil
 from types import SimpleNamespace
 
+import datasets
 import pytest
 import transformers
 from textual.screen import Screen
@@ -91,7 +92,7 @@ async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, mo
         await enter(pilot, "od.csv")
         assert "Did you mean odd.csv?" in (await reach(pilot, ErrorDialog)).error.cause
         await pilot.press("enter", "ctrl+o")
-        await see(pilot, "odd.csv")
+        await see(pilot, "Choose a data file", "odd.csv")
         await pilot.press("end", "enter", "enter")
 
         await reach(pilot, ChoiceDialog)
@@ -106,6 +107,23 @@ async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, mo
         await see(pilot, "← max_length")
         await pilot.press("space")
         await see(pilot, "row 3 has an empty 'two'")
+
+
+async def test_a_split_is_chosen_on_the_data_screen_and_goes_with_its_data(tmp_path, model, pairs):
+    halves = {name: datasets.Dataset.from_dict({"prompt": [name], "response": ["yes"]}) for name in ("left", "right")}
+    datasets.DatasetDict(halves).save_to_disk("halves")
+    draft = Draft({"model": str(model), "data": "halves"})
+    async with FinetuneApp(lambda: DataScreen(draft)).run_test() as pilot:
+        assert "F3" in (await reach(pilot, ErrorDialog)).error.next_step
+        await pilot.press("enter", "f3", "down", *"right", "enter")
+        await see(pilot, "1 read, 1 used", "right<|im_end|>")
+    draft.update({"data": str(pairs)})
+    assert "data_split" not in draft.settings
+
+
+def test_an_empty_value_is_kept_where_it_was_given_and_unsets_a_key_where_it_is_a_change():
+    draft = Draft({"model": "any", "columns.context": "", "epochs": 2})
+    assert draft.request({"epochs": ""}).set_by_user == ("model", "columns.context")
 
 
 @pytest.mark.slow
@@ -130,7 +148,7 @@ async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(model, 
         await until(pilot, lambda: screen.state.status == "finished")
 
         await pilot.press("escape")
-        await see(pilot, screen.state.folder.path.name)
+        await see(pilot, "Past runs", screen.state.folder.path.name)
         await pilot.press("down", "down", "down", "c", "enter")
         assert (await reach(pilot, DataScreen)).path.value == str(pairs)
 
@@ -147,6 +165,7 @@ async def test_mistral_on_four_l4s_is_trained_in_full_with_fsdp(tmp_path, corpus
         await reach(pilot, DataScreen)
         await pilot.press("enter")
         await reach(pilot, PlanScreen)
+        await see(pilot, "best quality")
         assert re.search(r"Full \+ FSDP.*\n.*★ best quality", screen_text(pilot))
         await pilot.press("enter")
         await reach(pilot, ReviewScreen)
@@ -163,7 +182,7 @@ async def test_a_gated_model_asks_for_a_token_which_is_masked_and_stored_only_by
             await pilot.press("enter")
             await reach(pilot, PromptDialog)
             pilot.app.focused.value = hub_stand_in.TOKEN
-            await pilot.pause()
+            await see(pilot, "••••")
             assert "hf_" not in screen_text(pilot)
             await pilot.press("enter")
             await reach(pilot, DataScreen)

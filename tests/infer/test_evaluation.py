@@ -16,6 +16,7 @@ from finetune_engine.infer.loading import RunModels, placement
 from finetune_engine.outcome import Outcome, Scores
 from finetune_engine.protocol import Sampling, ignore_progress
 from finetune_engine.spec import Spec
+from finetune_engine.train.generation import limit_of, many_replies
 from helpers import cli_json, inspect, load_result, losses, plain_reply, train_here
 
 LEARNS = {"learning_rate": 3e-3, "max_steps": 80, "method": "full"}
@@ -40,7 +41,8 @@ def test_the_command_counts_exact_replies_and_lists_the_worst_first(tmp_path, fi
         assert outcome[name]["loss"] == pytest.approx(expected, abs=1e-4)
     assert outcome["tuned"]["stop_rate"] == 1
     assert "were trained on" in outcome["notices"][0]
-    assert "75%" in (folder.model_dir / "README.md").read_text()
+    card = (folder.model_dir / "README.md").read_text()
+    assert all(words in card for words in ("75%", "rows of test.csv", "flatters the result"))
     with pytest.raises(InputError, match="Nothing was held out"):
         evaluate(folder, None, None, None, ignore_progress)
 
@@ -69,6 +71,22 @@ def test_batched_replies_are_those_of_one_prompt_at_a_time_and_an_adapter_switch
     )
     assert all(one.tuned and plain_reply(state.folder, one.prompt).startswith(one.tuned) for one in outcome.examples)
     assert outcome.base.general_loss != outcome.tuned.general_loss
+
+
+def test_a_prompt_near_the_contexts_end_does_not_cut_off_the_other_replies(finished_run):
+    models = RunModels(finished_run, None, ignore_progress)
+    with models.using(base=False) as model:
+        prompts = {0: [5] * (limit_of(model) - 1), 1: [5, 6, 7]}
+        replies = many_replies(model, prompts, [-5], 6, 10**6, print)
+    assert {number: len(reply) for number, reply in replies.items()} == {0: 1, 1: 6}
+
+
+def test_held_out_rows_are_not_guessed_once_the_data_has_changed(tmp_path, model):
+    data = tiny.write_csv(tmp_path / "pairs.csv", tiny.PAIRS)
+    folder = train_here("run", model, data, max_steps=1, eval_fraction=0.2, eval_samples=0).folder
+    tiny.write_csv(data, tiny.PAIRS[::2])
+    with pytest.raises(InputError, match="The data has changed"):
+        evaluate(folder, None, None, None, ignore_progress)
 
 
 def test_plain_text_has_a_perplexity_and_no_exact_match(tmp_path, model):

@@ -24,9 +24,12 @@ def test_a_real_runs_peak_is_as_predicted(tmp_path, case):
     assert got.predicted_resident == pytest.approx(got.resident, rel=0.25)
 
 
-@pytest.mark.parametrize(("method", "recomputes"), [("full", True), ("lora", False)])
-def test_a_trace_of_a_shortened_7b_model_is_as_predicted(tmp_path, method, recomputes):
-    transformers.MistralConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("family", "method", "recomputes"),
+    [("mistral", "full", True), ("mistral", "lora", False), ("olmo2", "lora", False)],
+)
+def test_a_trace_of_a_shortened_7b_model_is_as_predicted(tmp_path, family, method, recomputes):
+    transformers.AutoConfig.for_model(family, num_hidden_layers=2).save_pretrained(tmp_path)
     settings = {"method": method, "precision": "bf16", "activation_checkpointing": recomputes, "batch_size": 2}
     option = plan_for(tmp_path, box=CPU_BOX, **settings).recommended
     assert option.memory.tensors == pytest.approx(traced_peak(tmp_path, option.spec), rel=0.1)

@@ -35,6 +35,26 @@ def test_what_the_user_sets_is_kept_and_the_rest_has_a_reason(model, pairs):
     assert {"batch_size", "epochs", "precision"} <= option.choices.keys()
 
 
+@pytest.mark.parametrize(("rows", "settings", "size"), [(100, {}, 4), (2000, {"epochs": 1}, 8), (2000, {}, 16)])
+def test_a_short_run_takes_smaller_steps(tmp_path, model, rows, settings, size):
+    data = tiny.write_csv(tmp_path / "rows.csv", [(f"Row {n}", "yes") for n in range(rows)])
+    assert plan_for(model, data, **settings).recommended.spec.batch_size == size
+
+
+@pytest.mark.parametrize("size", [2, 64])
+def test_a_shared_opening_is_counted_once_a_step_whatever_its_size(tmp_path, model, size):
+    data = tiny.write_csv(tmp_path / "rows.csv", [("q" * 100 + chr(33 + n), "blue") for n in range(90)])
+    plan, opening = plan_for(model, data, batch_size=size), 103
+    expected = opening + size * (plan.workload.mean_length - opening)
+    assert plan.workload.computed_a_step(plan.recommended.spec) == pytest.approx(expected, rel=0.01)
+
+
+def test_an_option_is_found_again_in_a_later_plan_although_another_has_its_name(seven_b):
+    before, after = (plan_for(seven_b, box=gpu_box(40), method="lora", seed=seed) for seed in (0, 1))
+    assert [option.name for option in before.options[:2]] == ["LoRA", "LoRA"]
+    assert [after.counterpart(option) for option in before.options] == after.options
+
+
 def test_a_method_that_does_not_fit_is_refused_with_one_that_does(seven_b):
     with pytest.raises(InputError, match="method=lora"):
         plan_for(seven_b, box=gpu_box(40), method="full").require_recommended()

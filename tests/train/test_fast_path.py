@@ -9,7 +9,7 @@ import transformers
 import gradients
 import tiny
 from finetune_engine.runs.state import RunState
-from finetune_engine.spec import LOGITS_AT_ONCE
+from finetune_engine.sizes import LOGITS_AT_ONCE
 from finetune_engine.train.batching import share_out_packed
 from finetune_engine.train.forward.inputs import MicroBatch
 from finetune_engine.train.forward.remade import remaking
@@ -116,6 +116,11 @@ def test_packs_hold_every_example_once_within_the_budget(seed):
         assert MicroBatch.packed([(sequences[at], sequences[at]) for at in pack], CPU).input_ids.numel() <= budget
 
 
+def test_a_short_example_fills_the_gap_in_an_earlier_pack():
+    sequences = [np.full(length, first) for first, length in enumerate([60, 70, 40, 30])]
+    assert share_out_packed(sequences, 1, 100) == [[[0, 2], [1, 3]]]
+
+
 def test_only_as_many_layers_are_checkpointed_as_memory_needs(tmp_path):
     transformers.MistralConfig().save_pretrained(tmp_path)
 
@@ -153,3 +158,10 @@ def test_a_result_that_was_changed_in_place_is_kept_as_it_is():
         product.detach().add_(1)
         (product * weight).backward()
     assert weight.grad.item() == 5 + 2 * 4
+
+
+def test_changing_what_the_backward_pass_needs_is_still_an_error():
+    with remaking():
+        result = torch.ones(1, requires_grad=True).exp().add_(1)
+    with pytest.raises(RuntimeError, match="in place"):
+        result.backward()

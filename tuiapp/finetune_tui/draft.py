@@ -14,12 +14,14 @@ from finetune_engine.protocol import Progress
 from finetune_engine.runs import control
 from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_trainable, create_run, default_folder, make_request, plan_run
-from finetune_engine.spec import Spec, flatten
+from finetune_engine.spec import KEYS, Spec, flatten
 
+NO_COLUMNS: dict[str, str | None] = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
 _READ_BY_THE_WORKER = (
     *("model", "revision", "trust_remote_code", "data", "data_config", "data_split"),
     *("system_prompt", "template_date", "max_length", "eval_data", "eval_split"),
 )
+_ABOUT_THE_DATA = ("data_config", "data_split", *(key for key in KEYS if key.startswith("columns.")))
 _SMALLEST_BY = ("micro_batch_tokens", "activation_checkpointing", "optimizer_state", "gradient_sum")
 
 
@@ -49,7 +51,8 @@ class Draft:
 
     def update(self, changes: Mapping[str, Any]) -> None:
         if changes.get("data", self.settings.get("data")) != self.settings.get("data"):
-            changes, self.recipe_data_keys = dict.fromkeys(self.recipe_data_keys) | dict(changes), frozenset()
+            changes = {**dict.fromkeys((*_ABOUT_THE_DATA, *self.recipe_data_keys)), **changes}
+            self.recipe_data_keys = frozenset()
         if changes.get("model", self.settings.get("model")) != self.settings.get("model"):
             changes = {"trust_remote_code": None, "revision": None, **changes}  # A yes holds for one model only.
         self.settings = self._with(changes)
@@ -85,7 +88,8 @@ class Draft:
         return folder
 
     def _with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in {**self.settings, **changes}.items() if value not in (None, "")}
+        merged = {**self.settings, **{key: None if value == "" else value for key, value in changes.items()}}
+        return {key: value for key, value in merged.items() if value is not None}
 
 
 def pinned(plan: Plan, option: Option) -> Option:

@@ -15,3 +15,7 @@ def harmless(text: str) -> str:
 
 def literal(text: str, style: str = "") -> Text:
     return Text(harmless(text), style)
+
+
+def progress_text(name: str, fraction: float | None) -> str:
+    return name if fraction is None else f"{name} {fraction:.0%}"

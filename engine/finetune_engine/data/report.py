@@ -15,6 +15,7 @@ from finetune_engine.data.render import Renderer
 from finetune_engine.data.scan import Scan
 from finetune_engine.data.shuffle import shuffled
 from finetune_engine.reports import UNTRAINED, DataReport, LengthBin, ShownExample, Span
+from finetune_engine.sizes import SHARING_BATCH
 from finetune_engine.spec import Spec
 
 _BINS = 10
@@ -56,9 +57,10 @@ def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> D
 
 
 def _shared_fraction(examples: Examples, spec: Spec) -> float:
-    drawn = shuffled(np.arange(len(examples)), spec.seed, 0)[: _SAMPLED_STEPS * spec.batch_size]
+    whole_steps = max(1, min(_SAMPLED_STEPS, len(examples) // SHARING_BATCH))
+    drawn = shuffled(np.arange(len(examples)), spec.seed, 0)[: whole_steps * SHARING_BATCH]
     sequences = [examples.tokens(number)[0] for number in drawn]
-    steps = [sequences[at : at + spec.batch_size] for at in range(0, len(drawn), spec.batch_size)]
+    steps = [sequences[at : at + SHARING_BATCH] for at in range(0, len(drawn), SHARING_BATCH)]
     return sum(map(shared_tokens, steps)) / max(1, sum(map(len, sequences)))
 
 

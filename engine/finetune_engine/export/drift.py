@@ -6,6 +6,7 @@ import torch
 
 from finetune_engine.data import split
 from finetune_engine.data.examples import Examples
+from finetune_engine.data.loading import load_data
 from finetune_engine.errors import FinetuneError
 from finetune_engine.events import format_number
 from finetune_engine.folder import RunFolder
@@ -15,7 +16,6 @@ from finetune_engine.models.weights import DTYPES, freest_device, load_weights
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
 from finetune_engine.train.forward.loss import SummedLoss
-from finetune_engine.train.run import load_data
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.stepper import Stepper
 from finetune_engine.train.strategies.base import Strategy

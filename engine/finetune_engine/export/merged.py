@@ -11,8 +11,7 @@ from finetune_engine.export.outcome import Outcome, files_in
 from finetune_engine.folder import RunFolder
 from finetune_engine.models.card import write_card
 from finetune_engine.protocol import Progress
-
-_SHARD_SIZE = "2GB"
+from finetune_engine.sizes import FILE_BYTES
 
 
 def export_merged(folder: RunFolder, out: str, progress: Progress) -> Outcome:
@@ -48,7 +47,7 @@ def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[st
         progress("Writing the model", None)
         # transformers refuses to save sampling settings that it loads with a mere warning.
         model.generation_config = type(model.generation_config)()
-        model.save_pretrained(staged, max_shard_size=_SHARD_SIZE)
+        model.save_pretrained(staged, max_shard_size=FILE_BYTES)
         shutil.copyfile(folder.model_dir / "generation_config.json", staged / "generation_config.json")
         tokenizer.save_pretrained(staged)
         write_card(folder, staged, "merged")

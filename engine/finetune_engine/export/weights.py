@@ -9,6 +9,7 @@ from safetensors import safe_open
 
 from finetune_engine.errors import InputError
 from finetune_engine.folder import RunFolder
+from finetune_engine.hardware.host import ram
 from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import ModelFiles, fetch_config, fetch_weights
 from finetune_engine.models.weights import load_weights
@@ -62,7 +63,7 @@ def fold_in_adapter(model: Any, folder: RunFolder, progress: Progress) -> Any:
 
 
 def _require_memory(needed: int) -> None:
-    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    free = ram()[1] + psutil.swap_memory().free
     if needed > free:
         raise InputError(
             "Not enough memory",

@@ -9,8 +9,9 @@ import transformers
 
 from finetune_engine.data.records import Message
 from finetune_engine.errors import InputError
-from finetune_engine.infer.loading import RunModels, limit_of
+from finetune_engine.infer.loading import RunModels
 from finetune_engine.protocol import Reply, Sampling
+from finetune_engine.train.generation import limit_of
 from finetune_engine.units import plural
 
 _MAX_REPLY_TOKENS = 1024

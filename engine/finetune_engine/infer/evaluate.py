@@ -4,6 +4,7 @@ import contextlib
 
 from finetune_engine.data import split
 from finetune_engine.data.examples import Examples
+from finetune_engine.data.loading import load_data
 from finetune_engine.data.prepare import prepare_eval_data
 from finetune_engine.disk import replace_text
 from finetune_engine.errors import FinetuneError, InputError
@@ -13,7 +14,6 @@ from finetune_engine.infer.loading import RunModels
 from finetune_engine.models.card import write_card
 from finetune_engine.outcome import Answered, Outcome
 from finetune_engine.protocol import Progress
-from finetune_engine.train.run import load_data
 from finetune_engine.units import plural
 
 
@@ -64,9 +64,13 @@ def evaluate(
 def _examples(models: RunModels, data: str | None, progress: Progress) -> tuple[Examples, list[str]]:
     spec = models.spec
     if data is None:
-        if not len(held_out := load_data(spec, progress)[1].held_out):
+        own = load_data(spec, progress)[1]
+        if models.note.data_fingerprint not in (None, own.fingerprint):
+            cause = f"{spec.data} is no longer what was trained on, so which examples were held out is not known."
+            raise InputError("The data has changed", cause, "Put it back as it was, or test on a file with --data.")
+        if not len(own.held_out):
             raise InputError("Nothing was held out", "This run trained on all its examples.", "Give some with --data.")
-        return held_out, []
+        return own.held_out, []
     settings = spec.replace({"eval_data": data} | ({} if data == spec.eval_data else {"eval_split": None}))
     given, notices = prepare_eval_data(settings, models.renderer, spec.max_length or 2048, progress), []
     if dropped := given.dropped():

@@ -3,25 +3,24 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from finetune_engine.data.examples import Examples
-from finetune_engine.infer.loading import RunModels, limit_of
+from finetune_engine.infer.loading import RunModels
 from finetune_engine.infer.scoring import Scored, score
 from finetune_engine.outcome import Scores
 from finetune_engine.presets import general_text
 from finetune_engine.protocol import Progress
-from finetune_engine.train.generation import Question, greedy_replies, question_in
+from finetune_engine.train.generation import Question, limit_of, many_replies, question_in
 
 MOST_LISTED = 200
 _SHORT_REPLY_TOKENS = 32
 _LONG_REPLIES = {"cpu": 8, "card": 64}
 _MOST_REPLY_TOKENS = 512
-_MOST_ROWS_AT_ONCE = 64
 
 
 class Sitting(NamedTuple):
@@ -78,7 +77,7 @@ class Exam:
             loss=loss if math.isfinite(loss) else None,
             exact_match=np.mean(exact) if self.is_short else None,
             stop_rate=np.mean([replies[number][-1] in models.stop_ids for number in self.sample]) if is_chat else None,
-            general_loss=general_loss,
+            general_loss=general_loss if math.isfinite(general_loss) else None,
         )
         return Sitting(scores, losses, replies)
 
@@ -88,7 +87,7 @@ class Exam:
         prose = np.array(models.renderer.text_ids(general_text()))
         general = [part[:size] for part in np.split(prose, range(size, len(prose) - 1, size))]
         rows = [*map(self.examples.tokens, range(count)), *zip(general, general, strict=True)]
-        scored = score(model, models.spec, models.dtype, rows, lambda done: self.progress(activity, done))
+        scored = score(model, models.spec, models.dtype, rows, partial(self.progress, activity))
         return scored[:count], sum(one.loss for one in scored[count:]) / sum(len(ids) - 1 for ids in general)
 
     def _verdict(self, number: int, guesses: list[int]) -> bool | None:
@@ -110,30 +109,10 @@ class Exam:
         return None if any(_squeezed(text).startswith(begun) for text in texts) else False
 
     def _replies(self, model: Any, asked: set[int], activity: str) -> dict[int, list[int]]:
-        """Prompts of like length go together. A reply has room for twice the longest reference."""
+        """A reply has room for twice the longest reference."""
         wanted = min(_MOST_REPLY_TOKENS, 2 * max(len(question.reference) for question in self.questions) + 4)
-        waiting = sorted(asked, key=lambda number: (-len(self.questions[number].prompt), number))
-        replies: dict[int, list[int]] = {}
-
-        def should_end(have_stopped: bool) -> bool:
-            self.progress(activity, len(replies) / len(asked))
-            return have_stopped
-
-        tokens = 8 * self.models.spec.micro_batch_tokens
-        while waiting:
-            longest = len(self.questions[waiting[0]].prompt)
-            numbers = waiting[: max(1, min(_MOST_ROWS_AT_ONCE, tokens // (longest + wanted)))]
-            prompts, room = [self.questions[n].prompt for n in numbers], min(wanted, limit_of(model) - longest)
-            try:
-                written = greedy_replies(model, prompts, self.models.stop_ids, room, should_end)
-            except torch.OutOfMemoryError:
-                if len(numbers) == 1:
-                    raise
-                tokens = len(numbers) // 2 * (longest + wanted)
-                continue
-            replies |= zip(numbers, written, strict=True)
-            del waiting[: len(numbers)]
-        return replies
+        prompts, budget = {n: self.questions[n].prompt for n in asked}, 8 * self.models.spec.micro_batch_tokens
+        return many_replies(model, prompts, self.models.stop_ids, wanted, budget, partial(self.progress, activity))
 
 
 def _squeezed(text: str) -> str:

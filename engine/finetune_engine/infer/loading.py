@@ -13,7 +13,7 @@ from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.models.anatomy import linear_groups
-from finetune_engine.models.facts import context_length, load_config
+from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import ModelFiles, check_base, fetch_tokenizer, fetch_weights
 from finetune_engine.models.result import ResultNote
 from finetune_engine.models.weights import DTYPES, freest_device, load_weights
@@ -114,10 +114,6 @@ def placement(
 def _give_back_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def limit_of(model: Any) -> int:
-    return context_length(model.config) or 2**31
 
 
 def _filled(model: Any, checkpoint: Path) -> Any:

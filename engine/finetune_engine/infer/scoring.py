@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from finetune_engine.reports import UNTRAINED
-from finetune_engine.spec import LOGITS_AT_ONCE, Spec
+from finetune_engine.sizes import logits_at_once
+from finetune_engine.spec import Spec
 from finetune_engine.train.batching import share_out, share_out_packed
-from finetune_engine.train.forward.check import first_fault
+from finetune_engine.train.forward.check import PROBE_TOKENS, first_fault
 from finetune_engine.train.forward.head import finish_logits
 from finetune_engine.train.forward.inputs import MicroBatch, Row
 from finetune_engine.train.forward.loss import SummedLoss
@@ -29,7 +30,7 @@ def score(
     is_spread = len({parameter.device for parameter in model.parameters()}) > 1
     try:
         path = "plain" if is_spread or loss.device.type == "hpu" else spec.forward
-        if path != "plain" and (fault := first_fault(loss, spec, rows[0][0][-32:])):
+        if path != "plain" and (fault := first_fault(loss, spec, rows[0][0][-PROBE_TOKENS:])):
             path = fault[0]
         loss.take(path)
         sequences, budget = [ids for ids, _ in rows], spec.micro_batch_tokens
@@ -64,6 +65,6 @@ def _chunks(loss: SummedLoss, batch: MicroBatch) -> list[tuple[torch.Tensor, tor
         logits = loss.run(batch).logits.flatten(0, 1)
         return [of(logits[batch.places.to(logits.device)], batch.targets)]
     hidden, head = loss.run_to_head(batch)[0], loss.model.get_output_embeddings()
-    size = max(1, LOGITS_AT_ONCE["cpu" if hidden.is_cpu else "card"] // loss.text_config.vocab_size)
+    size = max(1, logits_at_once(hidden.is_cpu) // loss.text_config.vocab_size)
     chunks = zip(hidden.split(size), batch.targets.split(size), strict=True)
     return [of(finish_logits(loss.text_config, head(rows)), targets) for rows, targets in chunks]

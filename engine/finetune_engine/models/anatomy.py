@@ -61,6 +61,8 @@ def describe_anatomy(model: Any) -> Anatomy:
         ),
         fused_norm_width=normed[True] // layers,
         plain_norm_width=normed[False] // layers,
+        has_plain_pre_norms=not normed[True]
+        and any(path.endswith("input_layernorm") and "RMS" in type(m).__name__ for path, m in modules.items()),
         holds_scores=bool(getattr(config, "attn_logit_softcapping", None))
         or any(hasattr(module, "sinks") for module in modules.values())
         or config._attn_implementation == "eager",

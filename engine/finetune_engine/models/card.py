@@ -3,15 +3,16 @@
 import json
 import math
 import re
+import statistics
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 
 from finetune_engine import events
-from finetune_engine.disk import staging_path
+from finetune_engine.disk import replace_text
 from finetune_engine.errors import redact
-from finetune_engine.folder import RunFolder
+from finetune_engine.folder import NOTE_FILE, RunFolder
 from finetune_engine.spec import LEARNING_KEYS, METHOD_NAMES, Spec
 from finetune_engine.units import format_duration, format_parameters
 
@@ -35,11 +36,11 @@ def write_card(folder: RunFolder, target: Path, form: Form) -> None:
     """Write `target`/README.md from whichever of the run's records there are."""
     spec = folder.read_spec() if folder.spec_file.exists() else None
     # While a run saves, model/ still has the note of the result that is about to be replaced.
-    note = _read(target / "finetune.json") or _read(folder.model_dir / "finetune.json")
-    plan, history = _read(folder.path / "plan.json"), events.EventReader(folder.events_file).read()
+    note = _read(target / NOTE_FILE) or _read(folder.model_dir / NOTE_FILE)
+    plan, history = _read(folder.plan_file), events.EventReader(folder.events_file).read()
     start = next((event for event in reversed(history) if isinstance(event, events.Start)), None)
     is_adapter = form == "result" and spec is not None and spec.method != "full"
-    evaluation = _read(folder.path / "eval.json")
+    evaluation = _read(folder.eval_file)
     if "step" not in note or evaluation.get("step") != note["step"]:
         evaluation = {}
     sections = {
@@ -57,9 +58,7 @@ def write_card(folder: RunFolder, target: Path, form: Form) -> None:
         f"Trained with finetune-tui{method}{what}.",
         *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
     ]
-    staged = staging_path(target / "README.md")
-    staged.write_text(redact("\n\n".join(parts)) + "\n", encoding="utf-8")
-    staged.replace(target / "README.md")
+    replace_text(target / "README.md", redact("\n\n".join(parts)) + "\n")
 
 
 def _front_matter(spec: Spec | None, form: Form, is_adapter: bool) -> str:
@@ -109,6 +108,7 @@ def _settings(spec: Spec | None) -> str:
 
 
 def _training(history: list[events.Event], start: events.Start | None, step: int | None) -> str:
+    """Of a long run, `history` holds only a sample of the steps."""
     steps = {e.step: e for e in history if isinstance(e, events.Step) and (step is None or e.step <= step)}
     held_out = {e.step: e.loss for e in history if isinstance(e, events.Eval) and (step is None or e.step <= step)}
     if not steps:
@@ -121,7 +121,7 @@ def _training(history: list[events.Event], start: events.Start | None, step: int
     return _list(
         {
             "Steps": f"{max(steps):,}" + (f" of {start.total_steps:,}" if start else ""),
-            "Time in those steps": format_duration(sum(event.seconds for event in steps.values())),
+            "Time in those steps": format_duration(max(steps) * statistics.fmean(e.seconds for e in steps.values())),
             "Training loss": ends({at: event.loss for at, event in steps.items()}),
             "Held-out loss": ends(held_out),
         }
@@ -137,10 +137,17 @@ def _evaluation(report: dict[str, Any]) -> str:
             rows.append(f"| {label} | {' | '.join(cells)} |")
     if not rows:
         return ""
-    summary = re.sub(r"(?<![\w/])~?/(?:[^/\s]+/)+", "", " ".join((report.get("summary") or "").split()))
-    summary = re.sub(r"[\\`*_\[\]<>#|&~]", r"\\\g<0>", summary)
-    heading = f"On {report['rows']:,} rows" if report.get("rows") else "Measure"
-    return "\n".join([summary, "", f"| {heading} | Base | Tuned |", "|---|---|---|", *rows]).lstrip()
+    source = f" of {_prose(_name(report['data']))}" if report.get("data") else ""
+    heading = f"On {report['rows']:,} rows{source}" if report.get("rows") else "Measure"
+    table = "\n".join([f"| {heading} | Base | Tuned |", "|---|---|---|", *rows])
+    parts = [_prose(report.get("summary") or ""), table, *map(_prose, report.get("notices") or [])]
+    return "\n\n".join(filter(None, parts))
+
+
+def _prose(text: str) -> str:
+    """Without folders, and with nothing that Markdown would obey."""
+    text = re.sub(r"(?<![\w/])~?/(?:[^/\s]+/)+", "", " ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>#|&~]", r"\\\g<0>", text)
 
 
 def _loading(spec: Spec | None, form: Form, is_adapter: bool, is_text: bool) -> str:

@@ -5,9 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from finetune_engine.folder import RunFolder
-
-_FILE = "finetune.json"
+from finetune_engine.folder import NOTE_FILE, RunFolder
 
 
 class ResultNote(BaseModel):
@@ -17,13 +15,14 @@ class ResultNote(BaseModel):
     """The tokens that the trained replies end with."""
     is_final: bool = False
     base_fingerprint: str | None = None
+    data_fingerprint: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls.model_validate_json((folder / _FILE).read_bytes())
+        return cls.model_validate_json((folder / NOTE_FILE).read_bytes())
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(self.model_dump_json(indent=2) + "\n")
+        (folder / NOTE_FILE).write_text(self.model_dump_json(indent=2) + "\n")
 
     def outdated_in(self, folder: RunFolder) -> list[str]:
         """A notice, where the run went on after this result was written and has not finished since."""

@@ -52,7 +52,7 @@ def _linear_inputs(spec: Spec, model: ModelFacts, remakes: bool) -> float:
         parent = group.name.partition(".")[0]
         is_exit = group.name == exits.get(parent)
         # An exit's input comes from attention or from the activation, and any other's from a norm.
-        is_element_wise = not group.is_in_attention if is_exit else not parts.fused_norm_width
+        is_element_wise = not group.is_in_attention if is_exit else parts.has_plain_pre_norms
         if not (remakes and is_element_wise) or has_dropout:
             kept[group.name if copies_each or is_exit else parent] = group.inputs * group.count
     narrow = 0 if is_full else spec.lora.rank * sum(group.count for group in groups)

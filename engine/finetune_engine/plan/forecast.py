@@ -18,6 +18,8 @@ class PlanFacts(BaseModel):
     model: ModelFacts
     workload: Workload
     data: str | None
+    kind: DeviceKind | None = None
+    """Of the devices that it was planned for."""
 
     @classmethod
     def read(cls, folder: RunFolder, spec: Spec) -> Self | None:

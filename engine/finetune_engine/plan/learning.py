@@ -53,9 +53,9 @@ def choose_learning(choices: Choices, model: ModelFacts, data: Workload, max_len
 
     examples = choices.spec.sampled(data.examples)
     usual_epochs = 3 if examples < 1000 else 2 if examples < 5000 else 1
-    seen = examples * (choices.spec.epochs if "epochs" in choices.spec.set_by_user else usual_epochs)
+    seen = examples * min(usual_epochs, choices.spec.epochs if "epochs" in choices.spec.set_by_user else math.inf)
     batch_size = 4 if seen < 600 else 8 if seen < 3000 else 16
-    choices.choose("batch_size", batch_size, "A short run learns more from more steps, of fewer examples each.")
+    choices.choose("batch_size", batch_size, "Little data, or few passes over it, teach more in smaller steps.")
     enough_epochs = math.ceil(_MIN_STEPS / math.ceil(examples / choices.spec.batch_size))
     choices.choose("epochs", min(_MAX_EPOCHS, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
     _choose_evaluation(choices, examples)

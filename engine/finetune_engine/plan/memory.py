@@ -9,7 +9,8 @@ from finetune_engine.plan.launch import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.plan.state import State, frozen_bytes, state_of_a_rank, trainable_parameters, trained_width, width
 from finetune_engine.plan.workload import MicroBatchSize, Workload
 from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import DDP_BUCKET_ELEMENTS, LOGITS_AT_ONCE, Spec
+from finetune_engine.sizes import DDP_BUCKET_ELEMENTS, logits_at_once
+from finetune_engine.spec import Spec
 from finetune_engine.units import MIB
 
 CONTEXT_BYTES: dict[DeviceKind, int] = {"cpu": 500 * MIB, "cuda": 600 * MIB, "hpu": 2048 * MIB}
@@ -127,7 +128,7 @@ def _loss_bytes(
     if spec.forward == "plain":
         everywhere = width(spec) * tokens * model.vocab_size
         return max(everywhere + 12 * logits, 2 * everywhere, everywhere + head_gradient), False
-    first = min(logits, LOGITS_AT_ONCE["cpu" if kind == "cpu" else "card"])
+    first = min(logits, logits_at_once(kind == "cpu"))
     second = min(logits - first, first)
     peaks = [max(12 * size, width(spec) * size + head_gradient) for size in (first, second)]
     return max(peaks[0], peaks[1] + head_gradient * bool(second)), bool(second)

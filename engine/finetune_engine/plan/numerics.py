@@ -5,7 +5,7 @@ from finetune_engine.hardware import Box
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.workload import Workload
 from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import MAX_BF16_SUMS
+from finetune_engine.sizes import MAX_BF16_SUMS
 
 _OVERFLOW_FP16 = ("Gemma3",)
 """Architectures whose activations pass 65,504, which no loss scale can mend."""

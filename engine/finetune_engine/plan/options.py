@@ -23,7 +23,7 @@ Goal = Literal["best quality", "fastest", "least memory"]
 USABLE_SHARE = 0.92
 """The rest is headroom for the estimate's own error."""
 _GPU_BUDGETS = (8192, 4096, 2048, 1024, 512)
-_CPU_BUDGET = 384
+_CPU_BUDGET = 448
 """The tokens that keep a CPU busy."""
 _WORTHWHILE_SPEED_UP = 1.03
 

@@ -43,6 +43,11 @@ class Plan:
     def best_for(self, goal: Goal) -> Option | None:
         return next((option for option in self.options if goal in option.goals), None)
 
+    def counterpart(self, option: Option) -> Option:
+        """Of an earlier plan's option. The smallest one may share its name with another."""
+        namesakes = [own for own in self.options if own.name == option.name] or self.options[:1]
+        return min(namesakes, key=lambda own: ("least memory" in own.goals) != ("least memory" in option.goals))
+
     def steps(self, option: Option) -> int | None:
         return self.workload.steps(option.spec) if self.data else None
 
@@ -94,12 +99,7 @@ class Plan:
             length //= 2
         if box.kind == "cuda" and "strategy" not in request.set_by_user:
             yield "Use --set cpu_offload=true, which is slow.", asking({"cpu_offload": True}), box, workload
-        known = sorted(
-            (name for name, card in cards().items() if card.tflops > 50), key=lambda name: cards()[name].total
-        )
-        boxes = [
-            (count, name) for name in known if name in ("T4", "L4", "L40S", "H100", "H200") for count in (1, 2, 4, 8)
-        ]
+        boxes = [(count, name) for name in ("T4", "L4", "L40S", "H100", "H200") for count in (1, 2, 4, 8)]
         for count, name in sorted(boxes, key=lambda entry: entry[0] * cards()[entry[1]].total):
             advice = f"Choose a smaller model, or a larger box: it fits {count}×{name}."
             yield advice, asking({"devices": None}), imagine(f"{count}x{name}"), workload

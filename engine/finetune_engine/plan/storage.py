@@ -5,7 +5,8 @@ from typing import NamedTuple
 from finetune_engine.hardware import Box
 from finetune_engine.plan.state import optimizer_bytes, state_of_a_rank, trainable_parameters, trained_width
 from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import FILE_BYTES, Spec
+from finetune_engine.sizes import FILE_BYTES
+from finetune_engine.spec import Spec
 from finetune_engine.units import GIB, format_bytes
 
 _PROCESS_BYTES = 3 * GIB // 2

@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, ConfigDict
 
 from finetune_engine.reports import DataReport
-from finetune_engine.spec import SHARED_TOKENS_FOR_ONE, Spec
+from finetune_engine.sizes import SHARED_TOKENS_FOR_ONE, SHARING_BATCH
+from finetune_engine.spec import Spec
 
 _EXAMPLES_WITHOUT_DATA = 10_000
 
@@ -67,8 +68,9 @@ class Workload(BaseModel):
 
     def computed_a_step(self, spec: Spec) -> float:
         """The tokens that one device runs in a typical step. Its first example shares with nothing."""
-        rows = self.rows_a_device(spec)
-        shared = min(0.99, self.shared_fraction * 16 / 15) * (rows - 1) / rows if spec.forward == "packed" else 0
+        rows, measured = self.rows_a_device(spec), max(2, min(self.examples, SHARING_BATCH))
+        of_an_example = min(0.99, self.shared_fraction * measured / (measured - 1))
+        shared = of_an_example * (rows - 1) / rows if spec.forward == "packed" else 0
         return rows * self.mean_length * (1 - shared)
 
     def micro_batches(self, spec: Spec) -> int:

@@ -18,6 +18,9 @@ from finetune_engine.reports import DataReport, ModelFacts
 from finetune_engine.runs.processes import child_environment
 from finetune_engine.spec import Spec
 
+_SECONDS_TO_CLEAN_UP = 5
+"""Only an export needs any, to remove what it has half written."""
+
 
 class Worker:
     """Calls block, and are answered one at a time. `cancel` and `close` may come from any thread."""
@@ -104,6 +107,9 @@ class Worker:
         self._send(Request(operation="cancel"))
 
     def close(self) -> None:
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_CLEAN_UP)
         self._process.kill()
         self._process.wait()
         with self._one_call:

@@ -34,6 +34,9 @@ def start(folder: RunFolder, box: Box) -> None:
     _require_startable(folder)
     check_launchable(spec, box)
     launch, facts = plan_launch(folder, spec, box), PlanFacts.read(folder, spec)
+    if facts and facts.kind in ("cuda", "hpu") and not box.gpus:
+        next_step = "Switch the accelerator on, or see `finetune-tui doctor`. For the CPU, plan a new run."
+        raise InputError("No GPU was found", "This run was planned for one, and would crawl on the CPU.", next_step)
     # The supervisor inherits the lock, so there is no moment at which the run looks dead.
     with _writing_to(folder), folder.lock("supervisor") as lock, folder.log_file.open("ab") as log:
         for parent in (folder.path, folder.checkpoints_dir):
@@ -62,11 +65,15 @@ def start(folder: RunFolder, box: Box) -> None:
     history.remember(folder)
 
 
-def resume(folder: RunFolder, box: Box, worker: Worker, progress: Progress) -> None:
-    """`start`, unless what the run has learnt from is no longer the same."""
-    _require_startable(folder)
+def resume(
+    folder: RunFolder, box: Box, worker: Worker, progress: Progress, settings: Mapping[str, str] | None = None
+) -> None:
+    """`start` with these `settings` amended, unless what the run has learnt from is no longer the same."""
     if folder.checkpoints():
+        _require_startable(folder)  # Before the slow part.
         worker.check_unchanged(folder, progress)
+    if settings:
+        amend(folder, settings, box)
     start(folder, box)
 
 

@@ -72,7 +72,7 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, box: Box) -> None:
         folder.control_dir.mkdir(parents=True)
         with folder.spec_file.open("x", encoding="utf-8") as file:
             file.write(spec_to_yaml(option.spec, option.choices))
-        facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data)
+        facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data, kind=box.kind)
         folder.plan_file.write_text(facts.model_dump_json(), encoding="utf-8")
         write_launch_files(plan_launch(folder, option.spec, box))
     except OSError as error:

@@ -73,6 +73,10 @@ class RunState:
         return self.last_step.step if self.last_step else 0
 
     @property
+    def has_held_out(self) -> bool:
+        return bool(self.start and self.start.eval_examples)
+
+    @property
     def skipped_steps(self) -> int:
         return len(self._skipped)
 

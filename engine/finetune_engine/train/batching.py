@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 
 from finetune_engine.data.prefixes import in_prefix_order, shared_length
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.spec import SHARED_TOKENS_FOR_ONE, Spec
+from finetune_engine.sizes import SHARED_TOKENS_FOR_ONE
+from finetune_engine.spec import Spec
 
 Numbers = NDArray[np.intp]
 Shares = list[list[list[int]]]
 """For each rank, its micro-batches as positions among a step's examples."""
 
 _SHORTEST_FIXED_LENGTH = 64
+_SHARING_GIVEN_UP = 32
+"""To fill a gap in another pack, an example may forgo sharing up to one part in this many of the budget."""
 
 
 def step_examples(count: int, batch_size: int, seed: int, step: int) -> Numbers:
@@ -45,21 +48,29 @@ def share_out(lengths: list[int], world_size: int, budget: int) -> Shares:
 
 def share_out_packed(sequences: list[NDArray[np.int64]], world_size: int, budget: int) -> Shares:
     """Examples that open alike go side by side, and what they share counts little against the budget."""
-    shares: Shares = []
-    for own in _deal([len(ids) for ids in sequences], world_size):
-        share: list[list[int]] = []
-        shares.append(share)
-        used = 0
-        for at in (own[number] for number in in_prefix_order([sequences[at] for at in own])):
-            shared = shared_length(sequences[share[-1][-1]], sequences[at]) if share else 0
-            cost = len(sequences[at]) - shared + shared // SHARED_TOKENS_FOR_ONE
-            if share and used + cost <= budget:
-                share[-1].append(at)
-                used += cost
-            else:
-                share.append([at])
-                used = len(sequences[at])
-    return _evened(shares)
+    hands = _deal([len(ids) for ids in sequences], world_size)
+    return _evened(
+        [_pack(sequences, [own[n] for n in in_prefix_order([sequences[at] for at in own])], budget) for own in hands]
+    )
+
+
+def _pack(sequences: list[NDArray[np.int64]], order: list[int], budget: int) -> list[list[int]]:
+    """Of the packs with room, an example joins the one where it shares most, and of those the fullest."""
+    packs: list[list[int]] = []
+    used, shared = np.empty(0, np.int64), np.empty(0, np.int64)
+    for before, at in zip([None, *order], order, strict=False):
+        length, most = len(sequences[at]), 0 if before is None else shared_length(sequences[before], sequences[at])
+        shared = np.minimum(shared, most)  # With each pack's last example, since they come in order.
+        totals = used + length - shared + shared // SHARED_TOKENS_FOR_ONE
+        can_take = (totals <= budget) & (shared >= most - budget // _SHARING_GIVEN_UP)
+        if can_take.any():
+            number = int(np.where(can_take, used + shared * budget, -1).argmax())
+            packs[number].append(at)
+            used[number], shared[number] = totals[number], length
+        else:
+            packs.append([at])
+            used, shared = np.append(used, length), np.append(shared, length)
+    return packs
 
 
 def _deal(lengths: list[int], world_size: int) -> list[list[int]]:

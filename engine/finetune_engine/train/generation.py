@@ -1,6 +1,6 @@
 """Replies to held-out examples, several at once, from the tokens that training sees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +8,11 @@ import torch
 import transformers
 
 from finetune_engine.data.examples import Examples
+from finetune_engine.models.facts import context_length
 from finetune_engine.reports import UNTRAINED
 
 _OPENING_TOKENS = 32
+_MOST_ROWS_AT_ONCE = 64
 
 
 class Question(NamedTuple):
@@ -27,6 +29,44 @@ def question_in(examples: Examples, number: int) -> Question:
     else:
         start = int(np.flatnonzero(labels == UNTRAINED)[-1]) + 1
     return Question(ids[:start].tolist(), ids[start:].tolist())
+
+
+def limit_of(model: Any) -> int:
+    return context_length(model.config) or 2**31
+
+
+def many_replies(
+    model: Any,
+    prompts: Mapping[int, list[int]],
+    stop_ids: list[int],
+    most_tokens: int,
+    budget: int,
+    on_progress: Callable[[float], None],
+) -> dict[int, list[int]]:
+    """Prompts of like length go together, in batches of up to `budget` tokens."""
+    waiting = sorted(prompts, key=lambda number: (-len(prompts[number]), number))
+    replies: dict[int, list[int]] = {}
+
+    def should_end(have_stopped: bool) -> bool:
+        on_progress(len(replies) / len(prompts))
+        return have_stopped
+
+    while waiting:
+        longest = len(prompts[waiting[0]])
+        room = min(most_tokens, limit_of(model) - longest)
+        numbers = waiting[: max(1, min(_MOST_ROWS_AT_ONCE, budget // (longest + room)))]
+        if room < most_tokens:  # The context's end must not cut off the replies to shorter prompts.
+            numbers = [number for number in numbers if len(prompts[number]) == longest]
+        try:
+            written = greedy_replies(model, [prompts[number] for number in numbers], stop_ids, room, should_end)
+        except torch.OutOfMemoryError:
+            if len(numbers) == 1:
+                raise
+            budget = len(numbers) // 2 * (longest + room)
+            continue
+        replies |= zip(numbers, written, strict=True)
+        del waiting[: len(numbers)]
+    return replies
 
 
 def greedy_replies(

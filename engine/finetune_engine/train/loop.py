@@ -16,7 +16,8 @@ from finetune_engine.data.prepare import RunData
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.models.card import write_card
-from finetune_engine.spec import MAX_BF16_SUMS, Spec
+from finetune_engine.sizes import MAX_BF16_SUMS
+from finetune_engine.spec import Spec
 from finetune_engine.train.checkpoints import Checkpoints, Position
 from finetune_engine.train.evaluator import Evaluator
 from finetune_engine.train.meters import host_now, memory_now

@@ -17,7 +17,8 @@ from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import fetch_weights
 from finetune_engine.models.weights import DTYPES, load_weights, storage_dtype, switch_off_dropout
 from finetune_engine.protocol import Progress
-from finetune_engine.spec import FILE_BYTES, Spec
+from finetune_engine.sizes import FILE_BYTES
+from finetune_engine.spec import Spec
 from finetune_engine.train.forward.lora import fuse_adapters
 from finetune_engine.train.forward.loss import SummedLoss
 

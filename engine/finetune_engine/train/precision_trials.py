@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from finetune_engine.data.examples import Examples
+from finetune_engine.data.loading import load_data
 from finetune_engine.errors import FinetuneError
 from finetune_engine.models.weights import DTYPES, freest_device
 from finetune_engine.precision import PrecisionReport, Trial
@@ -16,7 +17,6 @@ from finetune_engine.protocol import Progress
 from finetune_engine.spec import Precision, Spec
 from finetune_engine.train.batching import Numbers, step_examples
 from finetune_engine.train.model import Trainee
-from finetune_engine.train.run import load_data
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.stepper import Stepper
 from finetune_engine.train.strategies.base import Strategy

@@ -5,19 +5,15 @@ import os
 import traceback
 
 from finetune_engine import events
-from finetune_engine.data.prepare import RunData, prepare_run
-from finetune_engine.data.render import Renderer
+from finetune_engine.data.loading import load_data
 from finetune_engine.errors import FinetuneError, redact
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.host import ram
 from finetune_engine.imports import collect_garbage_as_usual
-from finetune_engine.models.facts import context_length, load_config
-from finetune_engine.models.files import fetch_tokenizer
 from finetune_engine.models.result import ResultNote
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.memory import estimate_memory
-from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
 from finetune_engine.train import ranks
 from finetune_engine.train.checkpoints import Checkpoints, Position, check_unchanged, learnt_from
@@ -64,12 +60,6 @@ def run_to_end(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Repo
     return end
 
 
-def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
-    files = fetch_tokenizer(spec, progress)
-    renderer = Renderer.load(files.path, spec)
-    return renderer, prepare_run(spec, renderer, context_length(load_config(spec, files)), progress)
-
-
 def build_loop(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Reporter) -> Loop:
     renderer, data = load_data(spec, reporter.progress)
     for notice in data.notices:
@@ -85,7 +75,11 @@ def build_loop(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Repo
     if fallback := stepper.choose_path(trainee.loss, data.train):
         reporter.notice(fallback)
     note = ResultNote(
-        step=0, data_format=summary.format, end_ids=summary.end_ids, base_fingerprint=sources["the base model"]
+        step=0,
+        data_format=summary.format,
+        end_ids=summary.end_ids,
+        base_fingerprint=sources["the base model"],
+        data_fingerprint=data.fingerprint,
     )
     checkpoints = Checkpoints(folder, updater, strategy, note, spec.keep_checkpoints)
     position = Position(scaler=stepper.scaler, learnt_from=sources)

@@ -8,8 +8,7 @@ import torch
 
 from finetune_engine.data.examples import Examples
 from finetune_engine.events import Sample
-from finetune_engine.models.facts import context_length
-from finetune_engine.train.generation import greedy_replies, question_in
+from finetune_engine.train.generation import greedy_replies, limit_of, question_in
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.stepper import Stepper
 
@@ -25,7 +24,7 @@ def sample_replies(
     strategy, loss, renderer, count = stepper.strategy, trainee.loss, trainee.renderer, stepper.spec.eval_samples
     shorter_half = np.argsort(examples.index["length"], kind="stable")[: max(count, len(examples) // 2)]
     questions = [question_in(examples, n) for n in shorter_half[:: max(1, len(shorter_half) // count)][:count]]
-    room = (context_length(loss.model.config) or 2**31) - max(len(question.prompt) for question in questions)
+    room = limit_of(loss.model) - max(len(question.prompt) for question in questions)
     most = min(_MOST_TOKENS, room, 8 + max(len(question.reference) for question in questions))
     deadline, path, replies = time.monotonic() + seconds, loss.path, []
 

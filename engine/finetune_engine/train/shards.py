@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
-from finetune_engine.spec import FILE_BYTES
+from finetune_engine.sizes import FILE_BYTES
 
 
 def write_shard(folder: Path, kind: str, shard: int, tensors: Mapping[str, torch.Tensor]) -> None:

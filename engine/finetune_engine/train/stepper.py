@@ -1,5 +1,6 @@
 """One optimizer step, and one evaluation."""
 
+import heapq
 import math
 import time
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.schedule import learning_rate
 from finetune_engine.train.strategies.base import Strategy
+
+_STEPS_SEARCHED = 16
 
 
 @dataclass
@@ -77,12 +80,14 @@ class Stepper:
         size, lengths = self.spec.batch_size, examples.index["length"]
         steps = range(1, min(self.spec.total_steps(len(examples)), -(-len(examples) // size)) + 1)
         drawn = [step_examples(len(examples), size, self.spec.seed, step) for step in steps]
-        fullest = max(drawn, key=lambda numbers: lengths[numbers].sum())
-        with_longest = np.append(lengths.argmax(), np.setdiff1d(fullest, lengths.argmax())[: size - 1])
-        for numbers in (fullest, with_longest):
-            first, *later = (batch for batch, _ in self._micro_batches(examples, numbers))
-            for batch in (first, *sorted(later, key=lambda batch: batch.input_ids.numel())[-1:]):
-                self.strategy.backward(self.module(batch) * 0, self.scaler.scale, is_last=False)
+        fullest = heapq.nlargest(_STEPS_SEARCHED, drawn, key=lambda numbers: lengths[numbers].sum())
+        with_longest = np.append(lengths.argmax(), np.setdiff1d(fullest[0], lengths.argmax())[: size - 1])
+        for searched in (fullest, [with_longest]):
+            batches = [[batch for batch, _ in self._micro_batches(examples, numbers)] for numbers in searched]
+            firsts, later = [own[0] for own in batches], [batch for own in batches for batch in own[1:]]
+            for group in filter(None, (firsts, later)):  # The ranks agree on whether there are later ones.
+                largest = max(group, key=lambda batch: (batch.input_ids.numel(), len(batch.targets)))
+                self.strategy.backward(self.module(largest) * 0, self.scaler.scale, is_last=False)
             self.strategy.end_rehearsal()
             updater.discard_gradients()
 

@@ -7,7 +7,7 @@ import threading
 import traceback
 
 from finetune_engine.errors import FinetuneError, summarise
-from finetune_engine.imports import collect_garbage_rarely
+from finetune_engine.imports import collect_garbage_as_usual, collect_garbage_rarely
 from finetune_engine.protocol import Request, Response
 
 
@@ -39,6 +39,7 @@ def main() -> None:
         except Exception as error:
             traceback.print_exc()
             send(Response.of_error(_explain(error)))
+        collect_garbage_as_usual()
 
 
 def _explain(error: Exception) -> FinetuneError:

@@ -4,18 +4,19 @@ The trainer takes seconds to import, so only the requests that need it do so.
 """
 
 import gc
+import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from finetune_engine.data.loading import load_data, load_renderer
 from finetune_engine.data.prepare import prepare, prepare_eval_data
-from finetune_engine.data.render import Renderer
 from finetune_engine.data.report import describe
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.models.facts import context_length, describe_model, load_config
-from finetune_engine.models.files import fetch_tokenizer
+from finetune_engine.models.facts import describe_model
 from finetune_engine.models.token import log_in
 from finetune_engine.protocol import Response, Sampling, throttled
 from finetune_engine.spec import Spec
@@ -40,9 +41,7 @@ class Operations:
 
     def inspect(self, spec: dict[str, Any], show: int, preview: bool) -> dict[str, Any]:
         settings = Spec.model_validate(spec)
-        files = fetch_tokenizer(settings, self._progress)
-        limit = context_length(load_config(settings, files))
-        renderer = Renderer.load(files.path, settings)
+        renderer, limit = load_renderer(settings, self._progress)
         prepared = prepare(settings, renderer, limit, self._progress, preview=preview)
         if settings.eval_data and not preview:  # So that a mistake in it is found before a run starts.
             prepare_eval_data(settings, renderer, prepared.max_length, self._progress)
@@ -63,7 +62,6 @@ class Operations:
 
     def check_unchanged(self, run: str) -> None:
         from finetune_engine.train.checkpoints import check_unchanged, learnt_from
-        from finetune_engine.train.run import load_data
 
         spec = (folder := RunFolder.open(run)).read_spec()
         check_unchanged(folder, learnt_from(spec, load_data(spec, self._progress)[1]))
@@ -76,7 +74,11 @@ class Operations:
     def export(self, run: str, **options: Any) -> dict[str, Any]:
         from finetune_engine.export import export_run
 
-        return export_run(RunFolder.open(run), progress=self._progress, **options)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Unwinds, which removes what is half written.
+        try:
+            return export_run(RunFolder.open(run), progress=self._progress, **options)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def load_chat(self, run: str, base: bool, checkpoint: str | None) -> bool:
         from finetune_engine.infer.loading import RunModels

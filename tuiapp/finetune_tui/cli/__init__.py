@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from finetune_engine.errors import FinetuneError, InputError
+from finetune_engine.errors import INTERRUPTED, FinetuneError, InputError
 from finetune_tui.cli import chat, doctor, planning, results, running
 from finetune_tui.cli.follow import print_lines
-from finetune_tui.cli.output import INTERRUPTED, has_terminal, print_error, require_terminal
+from finetune_tui.cli.output import has_terminal, print_error, require_screen
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -45,7 +45,7 @@ def _root(
         except EOFError:
             raise typer.Abort from None
     elif context.invoked_subcommand is None:
-        require_terminal(
+        require_screen(
             "The wizard",
             "Use `finetune-tui --plain` or `finetune-tui train`; `finetune-tui --help` lists the commands.",
         )

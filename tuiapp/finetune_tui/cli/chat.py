@@ -9,7 +9,7 @@ from finetune_engine.errors import InputError
 from finetune_engine.folder import RunFolder
 from finetune_engine.runs.client import Worker
 from finetune_tui.cli import options
-from finetune_tui.cli.output import require_terminal, say
+from finetune_tui.cli.output import require_screen, say
 from finetune_tui.text import harmless
 
 
@@ -23,7 +23,7 @@ def chat(
     folder = RunFolder.open(run)
     folder.require_model(checkpoint)
     if prompt is None:
-        require_terminal("The chat screen", "Add --prompt TEXT for one reply.")
+        require_screen("The chat screen", "Add --prompt TEXT for one reply.")
         from finetune_tui.app import FinetuneApp
         from finetune_tui.screens.chat import ChatScreen
 

@@ -1,6 +1,5 @@
 """Following a run from a command: the monitor on a terminal, and plain lines elsewhere."""
 
-import os
 import shlex
 import signal
 import sys
@@ -9,8 +8,9 @@ import time
 import typer
 
 from finetune_engine import events
+from finetune_engine.errors import INTERRUPTED
 from finetune_engine.runs.state import RunState
-from finetune_tui.cli.output import INTERRUPTED, has_terminal, print_json, say
+from finetune_tui.cli.output import has_screen, print_json, say
 from finetune_tui.text import harmless
 from finetune_tui.views.runs import pace
 
@@ -32,7 +32,7 @@ def follow(state: RunState, owns_run: bool, as_json: bool) -> None:
 
     previous = {number: signal.signal(number, request_stop) for number in (signal.SIGINT, signal.SIGTERM) if owns_run}
     try:
-        if has_terminal() and not as_json and os.environ.get("TERM") != "dumb":
+        if has_screen() and not as_json:
             interrupted = _show_monitor(state, owns_run) == INTERRUPTED or interrupted
         else:
             print_lines(state, as_json)

@@ -1,6 +1,7 @@
 """Results go to stdout. Progress and errors go to stderr."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,18 +12,20 @@ from rich.console import Console, RenderableType
 
 from finetune_engine.errors import FinetuneError, InputError
 from finetune_engine.protocol import Progress, throttled
-from finetune_tui.text import harmless, literal
+from finetune_tui.text import harmless, literal, progress_text
 from finetune_tui.views.errors import error_view
-
-INTERRUPTED = 130
 
 
 def has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 
-def require_terminal(what: str, next_step: str) -> None:
-    if not has_terminal():
+def has_screen() -> bool:
+    return has_terminal() and os.environ.get("TERM") != "dumb"
+
+
+def require_screen(what: str, next_step: str) -> None:
+    if not has_screen():
         raise InputError("No terminal", f"{what} needs a full-screen terminal, and none is attached.", next_step)
 
 
@@ -50,12 +53,8 @@ def print_error(error: FinetuneError, as_json: bool) -> None:
 @contextmanager
 def progress_display() -> Iterator[Progress]:
     """A spinner on a terminal; elsewhere, a line now and then."""
-
-    def line(name: str, fraction: float | None) -> str:
-        return name if fraction is None else f"{name} {fraction:.0%}"
-
     if not sys.stderr.isatty():
-        yield throttled(lambda name, fraction: say(line(name, fraction)), seconds=5)
+        yield throttled(lambda name, fraction: say(progress_text(name, fraction)), seconds=5)
         return
     with Console(stderr=True).status("Starting") as status:
-        yield lambda name, fraction: status.update(literal(line(name, fraction)))
+        yield lambda name, fraction: status.update(literal(progress_text(name, fraction)))

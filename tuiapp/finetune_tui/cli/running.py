@@ -68,10 +68,7 @@ def resume(
     as_json: options.AsJson = False,
 ) -> None:
     """Continue a run from its last checkpoint."""
-    folder = RunFolder.open(run)
-    if assignments:
-        control.amend(folder, parse_assignments(assignments), detect())
-    _start(folder, detach, as_json)
+    _start(RunFolder.open(run), detach, as_json, parse_assignments(assignments or []))
 
 
 def watch(run: options.Run, as_json: options.AsJson = False) -> None:
@@ -114,16 +111,13 @@ def runs(as_json: options.AsJson = False) -> None:
     show(table if states else "No runs yet.")
 
 
-def _start(folder: RunFolder, detach: bool, as_json: bool) -> None:
+def _start(folder: RunFolder, detach: bool, as_json: bool, settings: dict[str, str] | None = None) -> None:
     state = RunState.read(folder)
     if state.status == "ready":  # Otherwise they were shown by the command that started it.
         for notice in state.notices:
             say(f"Notice: {notice}")
-    if folder.checkpoints():
-        with Worker() as worker, progress_display() as progress:
-            control.resume(folder, detect(), worker, progress)
-    else:
-        control.start(folder, detect())
+    with Worker() as worker, progress_display() as progress:
+        control.resume(folder, detect(), worker, progress, settings)
     say(f"Run folder: {shlex.quote(str(folder.path))}")
     for machine, command in enumerate(start_commands(folder, folder.read_spec())[1:], 1):
         say(f"On machine {machine}, run: {command}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from finetune_engine.protocol import Progress, throttled
-from finetune_tui.text import harmless
+from finetune_tui.text import harmless, progress_text
 
 Key = TypeVar("Key")
 
@@ -14,7 +14,7 @@ def say(*lines: str, end: str = "\n") -> None:
 
 
 def progress_lines() -> Progress:
-    return throttled(lambda name, fraction: say(f"{name}…" + ("" if fraction is None else f" {fraction:.0%}")), 10)
+    return throttled(lambda name, fraction: say(progress_text(name, fraction)), 10)
 
 
 def ask(question: str, default: str = "") -> str:

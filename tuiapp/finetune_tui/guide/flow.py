@@ -13,10 +13,11 @@ from finetune_engine.presets import catalogue, default_model
 from finetune_engine.reports import no_weights
 from finetune_engine.runs import control
 from finetune_engine.runs.client import Worker
+from finetune_engine.runs.conversation import Conversation
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.state import RunState
-from finetune_engine.spec import parse_assignments
-from finetune_tui.draft import Draft
+from finetune_engine.spec import KEYS, parse_assignments
+from finetune_tui.draft import NO_COLUMNS, Draft
 from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, say
 from finetune_tui.views.data import example_view, summary_rows
 from finetune_tui.views.hardware import hardware_lines
@@ -50,7 +51,7 @@ def guide(watch: Watch, attached: Sequence[Path] = ()) -> RunFolder:
     if failure := state.failure():
         raise failure
     if folder.model_dir.is_dir():
-        _try_the_model(folder, has_held_out=bool(state.start and state.start.eval_examples))
+        _try_the_model(folder, state.has_held_out)
     return folder
 
 
@@ -62,15 +63,15 @@ def _earlier_run() -> RunFolder | None:
     if not states:
         return None
     last = states[0]
-    again = "Talk to" if last.status == "finished" else "Resume"
-    if not pick(
-        "What now", {False: "Start a new run", True: f"{again} {last.folder.path.name}, which is {last.status}"}
-    ):
-        return None
+    which, labels = f"{last.folder.path.name}, which is {last.status}", {"new": "Start a new run"}
     if last.status != "finished":
+        labels["resume"] = f"Resume {which}"
+    if last.status in ("finished", "stopped") and last.folder.model_dir.is_dir():
+        labels["talk"] = f"Talk to {which}"
+    if (choice := pick("What now", labels)) == "resume":
         with Worker() as worker:
             control.resume(last.folder, detect(), worker, progress_lines())
-    return last.folder
+    return None if choice == "new" else last.folder
 
 
 def _until_it_works(step: Callable[[], None]) -> None:
@@ -104,11 +105,14 @@ def _choose_model(draft: Draft, worker: Worker) -> None:
 
 def _choose_data(draft: Draft, worker: Worker, attached: Sequence[Path]) -> None:
     found = [*(path for root in attached for path in sorted(root.rglob("*"))), *sorted(Path().glob("*"))]
-    files = [str(path) for path in found if path.suffix.lower() in _DATA_SUFFIXES][:_MOST_FILES_OFFERED]
-    data = pick_or_type(
-        "Data (a number, path or Hub dataset)", {file: file for file in files}, "1" if len(files) == 1 else ""
-    )
-    draft.update({"data": data, "columns.prompt": None, "columns.response": None, "columns.text": None})
+    files = [name for name in map(str, found) if name.lower().removesuffix(".gz").endswith(_DATA_SUFFIXES)]
+    labels = {file: file for file in files[:_MOST_FILES_OFFERED]}
+    or_a_setting = ", or KEY=VALUE for the last one" * ("data" in draft.settings)
+    answer = pick_or_type(f"Data (a number, path or Hub dataset{or_a_setting})", labels, "1" * (len(files) == 1))
+    key, equals, value = answer.partition("=")
+    changes = {key: value} if equals and key in KEYS else {"data": answer, **NO_COLUMNS}
+    draft.request(changes)  # So that a refused value is not kept.
+    draft.update(changes)
     try:
         report = worker.inspect(draft.request(), 1, progress_lines())
     except ColumnChoiceError as error:
@@ -146,8 +150,7 @@ def _plan_and_start(draft: Draft, worker: Worker) -> RunFolder | None:
 
 
 def _try_the_model(folder: RunFolder, has_held_out: bool) -> None:
-    messages: list[dict[str, str]] = []
-    pieces: list[str] = []
+    conversation, pieces = Conversation(), list[str]()
 
     def write(text: str) -> None:
         pieces.append(text)
@@ -158,11 +161,10 @@ def _try_the_model(folder: RunFolder, has_held_out: bool) -> None:
             say(worker.evaluate(folder, progress_lines()).summary)
         worker.load_chat(folder, progress=progress_lines())
         while prompt := ask("You (an empty line ends the chat)"):
-            asked = [*messages, {"role": "user", "content": prompt}]
             pieces.clear()
             try:
                 say("Model: ", end="")
-                say("", *worker.reply(asked, write).notices)
-                messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+                say("", *worker.reply(conversation.asking(prompt, "tuned"), write).notices)
+                conversation.add(prompt, {"tuned": "".join(pieces)})
             except FinetuneError as error:
                 say(str(error))

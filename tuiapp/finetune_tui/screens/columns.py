@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from textual.app import App
 
+from finetune_tui.draft import NO_COLUMNS
 from finetune_tui.screens.dialogs import ChoiceDialog
 
 ColumnKeys = dict[str, str | None]
 
-NO_COLUMNS: ColumnKeys = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
 _PLAIN_TEXT = ""
 """No column has this name."""
 

@@ -1,5 +1,6 @@
 """Data: a file, and exactly what the model would learn from it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -9,18 +10,20 @@ from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup
 from textual.widgets import Input, Label, Static
 
-from finetune_engine.errors import ColumnChoiceError, FinetuneError
+from finetune_engine.errors import ColumnChoiceError, FinetuneError, InputError
 from finetune_engine.locations import expand_home
 from finetune_engine.reports import DataReport, nothing_to_train_on
 from finetune_tui.draft import Draft
-from finetune_tui.screens.columns import NO_COLUMNS, ColumnKeys, ask_for_columns
+from finetune_tui.screens.columns import ask_for_columns
 from finetune_tui.screens.plan import PlanScreen
+from finetune_tui.screens.settings import SettingsDialog
 from finetune_tui.screens.step import Step
 from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.data_report import DataReportPanel
 from finetune_tui.widgets.field import Field
 
 _EXAMPLES_TO_BROWSE = 50
+_DATA_KEYS = ("data_config", "data_split", "max_length", "columns.header", "columns.context", "eval_data")
 _HELP = """\
 Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, a folder of files, or a Hub dataset.
 
@@ -34,8 +37,9 @@ class DataScreen(Step):
     AUTO_FOCUS = "#path"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
-        Binding("ctrl+o", "browse", "Open a file"),
+        Binding("ctrl+o", "browse", "Open", tooltip="Open a file"),
         Binding("f2", "columns", "Columns"),
+        Binding("f3", "settings", "Settings", tooltip="The split, the sheet, the length limit and more"),
     ]
 
     path = getters.query_one("#path", Input)
@@ -69,7 +73,7 @@ class DataScreen(Step):
         answers = {"data": self.path.value.strip(), "system_prompt": self.system_prompt.value}
         changed = {key: value for key, value in answers.items() if value != self._draft.settings.get(key, "")}
         if changed:
-            self._draft.update(changed | (NO_COLUMNS if "data" in changed else {}))
+            self._draft.update(changed)
             self.abandon_request()
             self._show(None)
 
@@ -94,7 +98,7 @@ class DataScreen(Step):
         def use(path: Path | None) -> None:
             if path:
                 self.path.value = str(path)
-                self._use({"data": str(path)} | NO_COLUMNS)
+                self._use({"data": str(path)})
 
         beside = expand_home(self.path.value).parent
         self.app.push_screen(FileOpen(beside if beside.is_dir() else ".", "Choose a data file"), use)
@@ -104,10 +108,16 @@ class DataScreen(Step):
             prompt, response = ([report.roles[r]] if r in report.roles else [] for r in ("prompt", "response"))
             ask_for_columns(self.app, report.columns, (prompt, response), self._use)
 
+    def action_settings(self) -> None:
+        dialog = SettingsDialog(self._draft, None, None, first=_DATA_KEYS)
+        self.app.push_screen(dialog, lambda change: self._use(change) if change else None)
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "settings":
+            return "data" in self._draft.settings
         return action != "columns" or bool(self.panel.report and self.panel.report.columns)
 
-    def _use(self, answers: ColumnKeys) -> None:
+    def _use(self, answers: Mapping[str, str | None]) -> None:
         self._draft.update(answers)
         self._show(None)
         self._read()
@@ -137,6 +147,8 @@ class DataScreen(Step):
         self.path.focus()
         if isinstance(error, ColumnChoiceError):
             ask_for_columns(self.app, error.columns, (error.prompts, error.responses), self._use)
+        elif any(key in error.next_step for key in _DATA_KEYS):
+            self.show_error(InputError(error.title, error.cause, f"{error.next_step} Here, F3 opens the settings."))
         else:
             self.show_error(error)
 

@@ -89,9 +89,14 @@ class HomeScreen(Screen[None]):
             self.app.push_screen(ErrorDialog(error))
 
     def action_mark(self) -> None:
+        from finetune_tui.screens.compare import COLOURS
+
         if run := self._highlighted_run():
-            self._marked ^= {run.folder.path}
-            self._list_runs(self._runs)
+            if len(marked := self._marked ^ {run.folder.path}) > len(COLOURS):
+                self.notify(f"A chart holds {len(COLOURS)} runs at most.")
+            else:
+                self._marked = marked
+                self._list_runs(self._runs)
 
     def action_compare(self) -> None:
         from finetune_tui.screens.compare import CompareScreen

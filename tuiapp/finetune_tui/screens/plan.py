@@ -119,10 +119,10 @@ class PlanScreen(Step):
     def _replan(self, change: dict[str, str]) -> None:
         def accept(plan: Plan) -> None:
             draft.update(change)  # Only now, so that a refused value is not kept.
-            kept = self.option.name if self.option and self.plan and self.option is not self.plan.recommended else None
-            self.plan, names = plan, [option.name for option in plan.options]
+            kept = self.option if self.plan and self.option is not self.plan.recommended else None
+            self.plan = plan
             self.choices.set_options([option_view(plan, option, is_brief=True) for option in plan.options])
-            self.choices.highlighted = names.index(kept) if kept in names else 0
+            self.choices.highlighted = plan.options.index(plan.counterpart(kept)) if kept else 0
             self.on_option_list_option_highlighted()
 
         draft = self._draft

@@ -48,7 +48,7 @@ class ResultScreen(Step):
     def __init__(self, folder: RunFolder, has_held_out: bool, prompts: Sequence[str] = ()) -> None:
         super().__init__()
         self._folder, self._has_held_out, self._prompts, self._at = folder, has_held_out, prompts, 0
-        self.outcome = Outcome.saved_in(folder)
+        self.outcome, self._is_exporting = Outcome.saved_in(folder), False
 
     def compose_body(self) -> ComposeResult:
         yield Static(id="scores")
@@ -56,7 +56,7 @@ class ResultScreen(Step):
 
     def on_mount(self) -> None:
         self._draw()
-        if self._has_held_out and (self.outcome is None or self.outcome.data):
+        if self._has_held_out and self.outcome is None:
             self._evaluate(None)
 
     def on_unmount(self) -> None:
@@ -66,6 +66,9 @@ class ResultScreen(Step):
         return action != "turn" or self.outcome is not None
 
     def action_chat(self) -> None:
+        if self._is_exporting and self.is_waiting:
+            self.notify("The export is still being written. Esc cancels it.")
+            return
         self.abandon_request()
         self._draw()
         self.app.push_screen(ChatScreen(self._folder, prompts=self._prompts))
@@ -96,6 +99,7 @@ class ResultScreen(Step):
             lines = [literal(f"Exported to {report['out']}", "bold green"), literal(report["next_step"])]
             self.app.push_screen(TextDialog(Text("\n").join(lines + [literal(n, "yellow") for n in report["notices"]])))
 
+        self._is_exporting = True
         self.ask("Exporting", lambda engine, progress: engine.export(self._folder, progress, **options), tell)
 
     def _evaluate(self, data: str | None) -> None:
@@ -103,6 +107,7 @@ class ResultScreen(Step):
             self.outcome, self._at = outcome, 0
             self._draw()
 
+        self._is_exporting = False
         self.ask(
             "Evaluating", lambda engine, progress: engine.evaluate(self._folder, progress, data, _MOST_ROWS), accept
         )

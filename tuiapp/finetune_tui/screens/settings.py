@@ -1,5 +1,6 @@
 """Changing one spec key."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from rich.text import Text
@@ -15,18 +16,11 @@ from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.presets import key_help
 from finetune_engine.spec import KEYS
-from finetune_tui.draft import Draft, as_text
+from finetune_tui.draft import NO_COLUMNS, Draft, as_text
 from finetune_tui.text import literal
 from finetune_tui.views.plan import option_view
 
-_ASKED_ON_OTHER_SCREENS = (
-    "model",
-    "data",
-    "system_prompt",
-    "columns.prompt",
-    "columns.response",
-    "columns.text",
-)
+_ASKED_ON_OTHER_SCREENS = ("model", "data", "system_prompt", *NO_COLUMNS)
 _FIRST = ("learning_rate", "epochs", "max_steps", "batch_size", "max_length", "method", "lora.rank", "precision")
 
 
@@ -44,12 +38,12 @@ class SettingsDialog(ModalScreen[dict[str, str] | None]):
     choices = getters.query_one(OptionList)
     reason = getters.query_one("#reason", Static)
 
-    def __init__(self, draft: Draft, plan: Plan | None, option: Option | None) -> None:
+    def __init__(self, draft: Draft, plan: Plan | None, option: Option | None, first: Sequence[str] = _FIRST) -> None:
         super().__init__()
         self._draft, self._plan, self._option, self._help = draft, plan, option, key_help()
         self._values = (option.spec if option else draft.request()).by_key()
         self._reasons = option.choices if option else {}
-        self._keys = [key for key in dict.fromkeys((*_FIRST, *KEYS)) if key not in _ASKED_ON_OTHER_SCREENS]
+        self._keys = [key for key in dict.fromkeys((*first, *KEYS)) if key not in _ASKED_ON_OTHER_SCREENS]
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog") as frame:
@@ -91,10 +85,9 @@ class SettingsDialog(ModalScreen[dict[str, str] | None]):
         why = f" Chosen for you: {self._reasons[key]}" if key in self._reasons and not value else ""
         self.reason.update(Text.assemble(self._help[key].replace("`", ""), literal(why, "dim")))
         if plan and self._option:
-            option = next((option for option in plan.options if option.name == self._option.name), plan.options[0])
-            self.query_one("#preview", Static).update(option_view(plan, option, is_brief=True))
+            self.query_one("#preview", Static).update(option_view(plan, plan.counterpart(self._option), is_brief=True))
         return change
 
     def _label(self, key: str) -> Text:
-        shown = as_text(self._values[key])
+        shown = as_text(self._values[key]) if self._option or key in self._draft.settings else ""
         return Text.assemble(f"{key:26}", literal(shown), ("  set by you" * (key in self._draft.settings), "dim"))

@@ -1,5 +1,6 @@
 """Training: a run as it goes, or as it went. All of it is read from the run folder."""
 
+import time
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Static
 
 from finetune_engine import events
+from finetune_engine.errors import INTERRUPTED
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.runs import control
@@ -29,7 +31,8 @@ from finetune_tui.widgets.charts import Chart, LossChart
 from finetune_tui.widgets.log_tail import LogTail
 
 _POLL_SECONDS = 1
-_INTERRUPTED = 130
+_CHART_SECONDS = 5
+"""Drawing the charts takes time from a CPU that trains, so mere steps wait this long to be drawn."""
 
 
 class TrainingScreen(Step):
@@ -57,6 +60,7 @@ class TrainingScreen(Step):
         self.state = RunState(folder)
         self._exit_at_end, self._prompts = exit_at_end, prompts
         self._drawn_status: str | None = None
+        self._charted_step, self._charted_at = 0, 0.0
         self._exit_status, self._is_smoothed = 0, True
 
     def compose_body(self) -> ComposeResult:
@@ -94,8 +98,7 @@ class TrainingScreen(Step):
         }.get(action, True)
 
     def action_result(self) -> None:
-        has_held_out = bool(self.state.start and self.state.start.eval_examples)
-        self.app.push_screen(ResultScreen(self.state.folder, has_held_out, self._prompts))
+        self.app.push_screen(ResultScreen(self.state.folder, self.state.has_held_out, self._prompts))
 
     def action_chat(self) -> None:
         folder = self.state.folder
@@ -119,7 +122,7 @@ class TrainingScreen(Step):
         elif self._exit_status:
             self.app.exit(self._exit_status)
         else:
-            self._exit_status = _INTERRUPTED
+            self._exit_status = INTERRUPTED
             self._stop(by_force=False)
 
     def action_resume(self) -> None:
@@ -149,11 +152,11 @@ class TrainingScreen(Step):
     def _poll(self) -> None:
         state, new = self.state, self.state.refresh()
         self.query_one(LogTail).catch_up()
-        if self._drawn_status is None or any(
-            isinstance(e, events.Start | events.Step | events.Eval | events.Sample) for e in new
-        ):
+        has_news = any(isinstance(event, events.Start | events.Eval | events.Sample) for event in new)
+        is_due = state.step != self._charted_step and time.monotonic() - self._charted_at >= _CHART_SECONDS
+        if has_news or is_due or state.status != self._drawn_status:
             self._draw_all()
-        elif new or state.status != self._drawn_status:
+        elif new:
             self._draw_figures()
         if state.status != self._drawn_status:
             self._drawn_status = state.status
@@ -168,6 +171,7 @@ class TrainingScreen(Step):
 
     def _draw_all(self) -> None:
         state = self.state
+        self._charted_step, self._charted_at = state.step, time.monotonic()
         self.query_one(LossChart).show(state, self._is_smoothed)
         if self.has_class("wide"):
             for chart in self.query("#side-charts Chart").results(Chart):
@@ -199,4 +203,5 @@ class TrainingScreen(Step):
             parts.insert(1, Text("the engine has fallen silent", "bold red"))
         self.query_one("#headline", Static).update(Text(" · ").join(parts), layout=False)
         self.query_one("#progress", Static).update(progress_view(state), layout=False)
-        self.query_one("#devices", Static).update(devices_view(state, self.has_class("wide")))
+        devices = self.query_one("#devices", Static)
+        devices.update(devices_view(state, self.has_class("wide")), layout=devices.size.height != len(state.memory) + 1)

@@ -8,7 +8,7 @@ from finetune_engine.hardware import Box
 from finetune_engine.runs.doctor import Finding
 from finetune_engine.units import format_bytes, format_duration, plural
 from finetune_tui.text import literal
-from finetune_tui.views.bars import bar
+from finetune_tui.views.bars import Part, StackedBar
 
 _MARKS = {"ok": ("ok", "green"), "warning": ("warning", "yellow"), "problem": ("problem", "bold red")}
 
@@ -17,7 +17,7 @@ def hardware_view(box: Box) -> Group:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     for label, name, free, total in _memories(box):
-        table.add_row(label, literal(name), bar(free, total, "green", width=12), _amount(free, total))
+        table.add_row(label, literal(name), StackedBar([Part(free, "green", "▆")], total, 12), _amount(free, total))
     if not box.gpus:
         table.add_row("GPU", "none")
     table.add_row("Cores", str(box.host.cores))

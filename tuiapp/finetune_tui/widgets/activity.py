@@ -4,7 +4,7 @@ from textual.app import ComposeResult
 from textual.containers import HorizontalGroup
 from textual.widgets import Label, ProgressBar
 
-from finetune_tui.text import literal
+from finetune_tui.text import literal, progress_text
 
 
 class Activity(HorizontalGroup):
@@ -14,7 +14,7 @@ class Activity(HorizontalGroup):
 
     def show(self, name: str, fraction: float | None) -> None:
         self.visible = True
-        self.query_one(Label).update(literal(name if fraction is None else f"{name} {fraction:.0%}"))
+        self.query_one(Label).update(literal(progress_text(name, fraction)))
         self.query_one(ProgressBar).update(total=None if fraction is None else 1, progress=fraction or 0)
 
     def clear(self) -> None:

@@ -18,13 +18,13 @@ _PAGES = ("examples", "lengths", "notices")
 _MAX_LISTED_ROWS = 500
 
 
-class _Page(VerticalScroll):
+class ReportPage(VerticalScroll):
     """Leaves the left and right keys to the report."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left", "turn(-1)", show=False),
-        Binding("right", "turn(1)", "Browse", key_display="←→"),
-        Binding("space", "next_page", "View"),
+        Binding("left", "turn(-1)", "The example before", show=False),
+        Binding("right", "turn(1)", "Browse", key_display="←→", tooltip="The next example"),
+        Binding("space", "next_page", "View", tooltip="Examples, lengths or notices"),
     ]
 
     def action_turn(self, by: int) -> None:
@@ -40,7 +40,7 @@ class DataReportPanel(Vertical):
 
     def compose(self) -> ComposeResult:
         yield Static(id="summary")
-        yield _Page(Static(id="page"))
+        yield ReportPage(Static(id="page"))
 
     def show(self, report: DataReport | None) -> None:
         if report is None or self.report is None:
@@ -51,7 +51,7 @@ class DataReportPanel(Vertical):
             self._draw()
 
     def focus_page(self) -> None:
-        self.query_one(_Page).focus()
+        self.query_one(ReportPage).focus()
 
     def turn(self, by: int) -> None:
         self._page, self._example = 0, self._example + by
@@ -64,7 +64,7 @@ class DataReportPanel(Vertical):
     def _draw(self) -> None:
         if (report := self.report) is None:
             return
-        frame, content, notices = self.query_one(_Page), self.query_one("#page", Static), report.notices()
+        frame, content, notices = self.query_one(ReportPage), self.query_one("#page", Static), report.notices()
         names = ["Examples", "Lengths", plural(len(notices), "notice")]
         styles = ["", "", "yellow" if notices else ""]
         styles[self._page] += " bold reverse"

@@ -2,6 +2,7 @@
 
 That covers an activation function's output, a gate's product and a written-out norm's output: two fifths of what a
 Llama layer would keep, for a few cheap passes. The recipes are read from autograd's graph, so no architecture is named.
+They cannot know of a change to an intermediate result that is hidden from autograd, as through `.data`.
 """
 
 import weakref
@@ -12,15 +13,28 @@ from typing import Any
 import torch
 
 
+class _Kept:
+    """Hooks switch off autograd's own check for changes in place."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._version = tensor.detach(), tensor._version
+
+    @property
+    def result(self) -> torch.Tensor:
+        if self._tensor._version != self._version:
+            raise RuntimeError("The model changed a tensor in place that its backward pass needs.")
+        return self._tensor
+
+
 class _Recipe:
     """Its result is shared by all that saved it, and freed with the last of them."""
 
-    def __init__(self, function: Callable[..., torch.Tensor], operands: list["torch.Tensor | _Recipe"]) -> None:
+    def __init__(self, function: Callable[..., torch.Tensor], operands: list["_Kept | _Recipe"]) -> None:
         self._function, self._operands = function, operands
 
     @cached_property
     def result(self) -> torch.Tensor:
-        return self._function(*map(_unpack, self._operands))
+        return self._function(*(operand.result for operand in self._operands))
 
 
 def remaking() -> torch.autograd.graph.saved_tensors_hooks:
@@ -28,13 +42,12 @@ def remaking() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
-def _pack(tensor: torch.Tensor) -> torch.Tensor | _Recipe:
-    is_as_made = tensor.grad_fn is not None and tensor._version == 0
-    return (is_as_made and _recipe_for(tensor.grad_fn)) or tensor.detach()
+def _pack(tensor: torch.Tensor) -> _Kept | _Recipe:
+    return (tensor._version == 0 and _recipe_for(tensor.grad_fn)) or _Kept(tensor)
 
 
-def _unpack(packed: torch.Tensor | _Recipe) -> torch.Tensor:
-    return packed.result if isinstance(packed, _Recipe) else packed
+def _unpack(packed: _Kept | _Recipe) -> torch.Tensor:
+    return packed.result
 
 
 def _recipe_for(node: Any) -> _Recipe | None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from finetune_engine.spec import DDP_BUCKET_ELEMENTS, Spec
+from finetune_engine.sizes import DDP_BUCKET_ELEMENTS
+from finetune_engine.spec import Spec
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.strategies.group import Group

@@ -46,10 +46,9 @@ class Fsdp(Group):
             )
         # The root takes what is left: the head and the last norm, and the embeddings if they are the head's.
         embedding = model.get_input_embeddings()
-        is_tied = embedding.weight is model.get_output_embeddings().weight or not type(embedding).__name__.endswith(
-            "Embedding"
-        )
-        for module in (*layers, *([] if is_tied else [embedding]), trainee.loss):
+        is_tied = embedding.weight is model.get_output_embeddings().weight
+        stays_in_root = is_tied or not type(embedding).__name__.endswith("Embedding")
+        for module in (*layers, *([] if stays_in_root else [embedding]), trainee.loss):
             if self.load_device is None:
                 materialise(module, model.get_output_embeddings(), spec, self.device)
             shard(module)
