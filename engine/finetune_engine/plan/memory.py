@@ -13,8 +13,9 @@ from finetune_engine.sizes import DDP_BUCKET_ELEMENTS, logits_at_once
 from finetune_engine.spec import Spec
 from finetune_engine.units import MIB
 
-CONTEXT_BYTES: dict[DeviceKind, int] = {"cpu": 500 * MIB, "cuda": 600 * MIB, "hpu": 2048 * MIB}
+CONTEXT_BYTES: dict[DeviceKind, int] = {"cpu": 400 * MIB, "cuda": 600 * MIB, "hpu": 2048 * MIB}
 """What no tensor accounts for: a card's context and kernels; on a CPU, Python and its libraries."""
+_BITSANDBYTES_ON_A_CPU_BYTES = 100 * MIB
 _COLLECTIVES_BYTES = 300 * MIB
 _SLACK: dict[DeviceKind, float] = {"cpu": 0.5, "cuda": 0.15, "hpu": 0.3}
 """What an allocator holds and cannot use, as a share of the memory that comes and goes within a step."""
@@ -60,9 +61,11 @@ def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: Dev
     passing = max(moment.activations + moment.loss for moment in moments)
     if (kind, spec.strategy) == ("cpu", "fsdp"):  # There are no holes, since tensors are mapped, but gloo makes copies.
         passing = max(moment.communication for moment in moments)
-    runtime = (
-        CONTEXT_BYTES[kind] + _SLACK[kind] * passing + _COLLECTIVES_BYTES * (spec.is_distributed and kind != "cpu")
-    )
+    runtime = CONTEXT_BYTES[kind] + _SLACK[kind] * passing
+    if kind == "cpu":
+        runtime += _BITSANDBYTES_ON_A_CPU_BYTES * spec.needs_bitsandbytes
+    else:
+        runtime += _COLLECTIVES_BYTES * spec.is_distributed
     parts = (peak.gradients + late, state.optimizer, activations, peak.activations + peak.loss - late - activations)
     return MemoryEstimate(state.weights, *map(int, (*parts, peak.communication, runtime)))
 
