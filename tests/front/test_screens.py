@@ -14,8 +14,10 @@ import pytest
 import scenes
 from finetune_engine.runs.history import past_runs
 from finetune_tui.app import FinetuneApp
+from finetune_tui.screens.training import TrainingScreen
+from finetune_tui.widgets.log_tail import LogTail
 from helpers import COMMAND, processes_of, wait_until
-from piloting import screen_text, until
+from piloting import screen_text, see, until
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 HELD = {
@@ -62,6 +64,38 @@ async def test_the_screens_look_as_they_did(finished_run, size):
             if not waiting:
                 break
     assert not waiting
+
+
+async def test_the_log_follows_its_end_through_a_resize_until_it_is_scrolled_back():
+    folder = scenes.write_run("logged", 1, 5e-5, changed=1)
+
+    def write(name):
+        with folder.log_file.open("a") as log:
+            log.writelines(f"{name} {n} {'-' * 100}\n" for n in range(60))
+
+    write("first")
+    async with FinetuneApp(lambda: TrainingScreen(folder)).run_test(size=(160, 50)) as pilot:
+        await see(pilot, "first 59")
+        await pilot.press("l")
+        await pilot.resize_terminal(80, 24)
+        await pilot.pause()
+        write("second")
+        await see(pilot, "second 59")
+
+        await pilot.press("home")
+        await see(pilot, "Step 300")
+        write("third")
+        await until(pilot, lambda: "third 59" in pilot.app.screen.query_one(LogTail).lines[-1])
+        await pilot.pause(0.3)
+        assert "Step 300" in screen_text(pilot)
+
+
+async def test_the_theme_changes_under_a_dialog_and_the_palette_offers_each_command_once():
+    async with FinetuneApp().run_test() as pilot:
+        titles = [command.title for command in pilot.app.get_system_commands(pilot.app.screen)]
+        assert titles.count("Quit") == 1
+        await pilot.press("f1", "f9")
+        assert not pilot.app.current_theme.dark
 
 
 @pytest.mark.slow

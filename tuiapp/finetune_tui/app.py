@@ -26,7 +26,7 @@ class FinetuneApp(App[int]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("f1", "help", "Help", priority=True),
         Binding("ctrl+p", "command_palette", "Search the commands", show=False, priority=True),
-        Binding("f9", "toggle_theme", "Light or dark", show=False),
+        Binding("f9", "toggle_theme", "Light or dark", show=False, priority=True),
         Binding("ctrl+q", "quit", "Quit", show=False, priority=True),
     ]
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (120, "wide")]  # noqa: RUF012 - Textual declares it so
@@ -92,7 +92,8 @@ class FinetuneApp(App[int]):
         for node, binding, *_ in actions_of(screen):
             if binding.action != "command_palette":
                 run = partial(self.run_action, binding.action, node)
-                yield SystemCommand(binding.description, f"{binding.tooltip} ({binding.key})".strip(), run)
+                keys = f"Key: {binding.key_display or binding.key}"
+                yield SystemCommand(binding.description, ". ".join(filter(None, (binding.tooltip, keys))), run)
 
     def run_to_status(self) -> int:
         try:

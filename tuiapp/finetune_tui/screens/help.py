@@ -15,8 +15,9 @@ def actions_of(screen: Screen[Any]) -> Iterator[ActiveBinding]:
     for active in screen.active_bindings.values():
         declared = [cls for cls in type(active.node).__mro__ if cls.__module__.startswith("finetune_tui")]
         is_ours = any(b.action == active.binding.action for cls in declared for b in vars(cls).get("BINDINGS", ()))
-        if is_ours and active.binding.description and active.binding.action not in seen:
-            seen.add(active.binding.action)
+        action = active.binding.action.removeprefix("app.")
+        if is_ours and active.binding.description and action not in seen:
+            seen.add(action)
             yield active
 
 

@@ -14,9 +14,12 @@ _STYLE_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 class LogTail(Log):
     def __init__(self, path: Path) -> None:
-        super().__init__(max_lines=1000)
+        super().__init__(max_lines=1000, auto_scroll=False)
         self._path, self._read_to = path, 0
         self.border_title = "Log"
+
+    def on_mount(self) -> None:
+        self.anchor()  # `auto_scroll` loses the end for good when the pane is resized.
 
     def catch_up(self) -> None:
         """Show the lines written since the last call; or only the last of them, after a flood."""
