@@ -1,10 +1,12 @@
 """The chat and result screens, with a real tiny model."""
 
+import asyncio
 import json
 import shutil
 
 import psutil
 import pytest
+from textual.widgets import Markdown
 
 import tiny
 from finetune_engine.folder import RunFolder
@@ -73,6 +75,19 @@ async def test_a_reply_is_laid_out_as_markdown_and_nothing_in_it_acts(run):
         await see(pilot, "item")
         await see(pilot, "bold [red]x[/] <think>hm</think> ␛[31m [@click=app.quit]q[/] [a](http://b)")
         assert "**" not in screen_text(pilot)
+
+
+async def test_a_reply_that_ends_while_it_is_being_drawn_is_shown_whole(run):
+    async with FinetuneApp(lambda: ChatScreen(run)).run_test() as pilot:
+        await pilot.app.screen.transcript.mount(answer := Answer("Tuned", is_markdown=True))
+        markdown = answer.query_one(Markdown)
+        async with markdown.lock:  # Holds the drawing up, as a busy machine does.
+            answer.add("yellow")
+            while not markdown.source:
+                await asyncio.sleep(0.01)
+            answer.finish("done")
+            await asyncio.sleep(0.2)
+        await see(pilot, "yellow", "done")
 
 
 async def test_the_result_screen_exports(run):

@@ -48,7 +48,8 @@ class Answer(VerticalGroup):
         yield Markdown(parser_factory=_parser, open_links=False) if self._is_markdown else Static()
 
     def on_mount(self) -> None:
-        self._timer = self.set_interval(_REDRAW_SECONDS, self._draw)
+        # Through the message queue: stopping a timer cancels its callback, which would lose the text being drawn.
+        self._timer = self.set_interval(_REDRAW_SECONDS, lambda: self.call_later(self._draw))
 
     def add(self, text: str) -> None:
         self.text += text
