@@ -37,6 +37,20 @@ def test_after_a_resume_the_later_step_and_the_last_end_win(tmp_path):
     assert state.status == "stopped"
 
 
+def test_samples_stay_until_those_of_the_next_evaluation_arrive(tmp_path):
+    state = RunState(RunFolder(tmp_path))
+
+    def replies_after(number, *replies):
+        state.folder.emit(events.Eval(step=number, loss=1))
+        for reply in replies:
+            state.folder.emit(events.Sample(step=number, prompt="", reference="", reply=reply, stopped=True))
+        state.refresh()
+        return [sample.reply for sample in state.samples]
+
+    assert replies_after(1, "a", "b") == replies_after(2) == ["a", "b"]
+    assert replies_after(3, "c", "d") == ["c", "d"]
+
+
 def test_a_run_is_live_only_while_its_lock_is_held(tmp_path):
     folder = RunFolder(tmp_path)
     assert RunState.read(folder).status == "ready"

@@ -35,7 +35,8 @@ class RunState:
         self.steps: dict[int, events.Step] = {}
         self.evals: dict[int, events.Eval] = {}
         self.samples: list[events.Sample] = []
-        """Of the last evaluation."""
+        """Of the last evaluation that has any, so that they stay while the next ones are written."""
+        self._next_samples: list[events.Sample] = []
         self.readings: deque[events.Memory] = deque(maxlen=_MOST_READINGS)
         self.checkpoint: events.Checkpoint | None = None
         self.notices: list[str] = []
@@ -159,8 +160,9 @@ class RunState:
                 if event.grad_norm is None:
                     self._skipped.append(event.step)
             case events.Eval():
-                self.evals[event.step], self.phase, self.samples = event, None, []
+                self.evals[event.step], self.phase, self._next_samples = event, None, []
             case events.Sample():
+                self.samples = self._next_samples
                 self.samples.append(event)
             case events.Memory():
                 self.readings.append(event)
