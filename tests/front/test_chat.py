@@ -88,6 +88,7 @@ async def test_a_reply_that_ends_while_it_is_being_drawn_is_shown_whole(run):
             answer.finish("done")
             await asyncio.sleep(0.2)
         await see(pilot, "yellow", "done")
+        await until(pilot, lambda: answer.size.height == 1)
 
 
 async def test_the_result_screen_exports(run):
