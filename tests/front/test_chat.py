@@ -68,6 +68,14 @@ async def test_a_reply_streams_can_be_stopped_and_outlives_the_death_of_its_proc
         assert chat.field.text == "Hi"
 
 
+async def test_beside_its_base_a_notice_says_whose_reply_it_is_about(run):
+    async with FinetuneApp(lambda: ChatScreen(run)).run_test() as pilot:
+        await reach(pilot, ChatScreen)
+        await pilot.press("f3", "f2", "tab", "tab", "tab", "1", "enter")
+        await ask(pilot, "What colour is a lemon?")
+        await see(pilot, "Tuned: The reply was cut off", "Base: The reply was cut off")
+
+
 async def test_a_reply_is_laid_out_as_markdown_and_nothing_in_it_acts(run):
     async with FinetuneApp(lambda: ChatScreen(run)).run_test() as pilot:
         await pilot.app.screen.transcript.mount(answer := Answer("Tuned", is_markdown=True))

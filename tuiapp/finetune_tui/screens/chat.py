@@ -188,8 +188,9 @@ class ChatScreen(Step):
                     f"{replies[speaker].tokens / replies[speaker].seconds:.0f} tokens/s" if speaker in replies else ""
                 )
                 answer.finish("stopped" if self._is_stopped else speed)
-            notices = dict.fromkeys(notice for reply in replies.values() for notice in reply.notices)
-            turn.mount_all(Static(literal(notice), classes="notice") for notice in notices)
+                notices = replies[speaker].notices if speaker in replies else []
+                whose = f"{speaker.capitalize()}: " * (len(answers) > 1)
+                turn.mount_all(Static(literal(whose + notice), classes="notice") for notice in notices)
             self._set_replying(False)
 
         def fail(error: FinetuneError) -> None:
