@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import datasets
 import pytest
 from jupyter_client.manager import start_new_kernel
 
@@ -76,10 +75,8 @@ def test_plain_asks_about_columns_prints_no_escape_code_and_ends_on_the_end_of_i
     assert not (tmp_path / "runs").exists()
 
 
-def test_plain_takes_a_setting_for_data_that_was_refused(tmp_path, model):
-    halves = {name: datasets.Dataset.from_dict({"prompt": [name], "response": ["yes"]}) for name in ("left", "right")}
-    datasets.DatasetDict(halves).save_to_disk("halves")
-    printed = cli("--plain", input=f"{model}\nhalves\ndata_split=right\n", status=130).stdout
+def test_plain_takes_a_setting_for_data_that_was_refused(model, halves):
+    printed = cli("--plain", input=f"{model}\n{halves}\ndata_split=right\n", status=130).stdout
     assert all(words in printed for words in ("Which split?", "right<|im_end|>", "best quality"))
 
 

@@ -5,7 +5,6 @@ import re
 import shutil
 from types import SimpleNamespace
 
-import datasets
 import pytest
 import transformers
 from textual.screen import Screen
@@ -109,10 +108,8 @@ async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, mo
         await see(pilot, "row 3 has an empty 'two'")
 
 
-async def test_a_split_is_chosen_on_the_data_screen_and_goes_with_its_data(tmp_path, model, pairs):
-    halves = {name: datasets.Dataset.from_dict({"prompt": [name], "response": ["yes"]}) for name in ("left", "right")}
-    datasets.DatasetDict(halves).save_to_disk("halves")
-    draft = Draft({"model": str(model), "data": "halves"})
+async def test_a_split_is_chosen_on_the_data_screen_and_goes_with_its_data(model, pairs, halves):
+    draft = Draft({"model": str(model), "data": halves})
     async with FinetuneApp(lambda: DataScreen(draft)).run_test() as pilot:
         assert "F3" in (await reach(pilot, ErrorDialog)).error.next_step
         await pilot.press("enter", "f3", "down", *"right", "enter")
