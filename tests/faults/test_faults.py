@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pexpect
@@ -65,9 +66,11 @@ def test_a_run_that_is_killed_in_its_writes_ends_with_the_same_weights(tmp_path,
 def test_a_run_outlives_a_hang_up_saves_on_request_is_missed_when_silent_and_never_shows_the_token(model, pairs):
     folder = plan_folder("run", model, pairs, max_steps=10**6)
     environment = os.environ | {"HF_TOKEN": TOKEN, "FINETUNE_SILENCE_SECONDS": "1", "TERM": "xterm"}
-    terminal = pexpect.spawn(COMMAND[0], [*COMMAND[1:], "train", "run"], env=environment)
+    heed_hang_ups = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # Even if the tests run under nohup.
+    terminal = pexpect.spawn(COMMAND[0], [*COMMAND[1:], "train", "run"], env=environment, preexec_fn=heed_hang_ups)
     terminal.expect("tokens/s", timeout=120)
-    terminal.close()  # The kernel hangs up on everything that the terminal controls.
+    terminal.ptyproc.fileobj.close()  # The kernel hangs up. pexpect's own close would follow that with a Ctrl-C.
+    wait_until(lambda: not terminal.isalive())
     step, heard = (state := RunState.read(folder)).step, len(state.notices)
     wait_until(lambda: RunState.read(folder).step > step + 20)
 
