@@ -40,6 +40,16 @@ def of_transformers(model, examples):
     return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
+def one_by_one(folder, examples):
+    """With no padding, and no loss function of the model's own."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    logits = [model(torch.tensor([example.input_ids]), use_cache=False).logits[0, :-1] for example in examples]
+    targets = torch.tensor([label for example in examples for label in example.labels[1:]])
+    loss = torch.nn.functional.cross_entropy(torch.cat(logits).float(), targets)
+    loss.backward()
+    return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
 def of_engine(loop):
     loss = loop.stepper.accumulate(loop.data.train, torch.arange(len(loop.data.train)).numpy()).item()
     gradients = {name: parameter.grad for name, parameter in loop.updater.parameters.items()}

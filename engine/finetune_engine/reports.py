@@ -24,6 +24,8 @@ class LinearGroup(_Report):
     count: int
     can_be_quantised: bool
     """bitsandbytes is not given subclasses of a linear layer, such as Falcon's."""
+    can_be_adapted: bool = True
+    """A picture encoder's cannot, for one."""
 
     @property
     def is_in_attention(self) -> bool:

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 import gradients
+import shrinking
 import tiny
 from finetune_engine.errors import InputError
 from finetune_engine.runs import control
@@ -34,6 +35,8 @@ EXACT = {
         "neox-qlora": {"model": "gpt_neox", "method": "qlora", "activation_checkpointing": 1},
         "new-end-token": {"model": "base", "method": "lora"},
         "stored-in-bf16": {"model": "bf16", "method": "lora"},
+        "with-pictures": FULL | {"model": "gemma3"},
+        "with-pictures-qlora": {"model": "gemma3", "method": "qlora"},
         "offload": FULL | {"cpu_offload": True},
     },
     "zero2": METHODS | {"lora-halves": METHODS["lora"], "full-halves": FULL},
@@ -75,6 +78,8 @@ class Runs:
     def _model(self, name):
         if name == "base":
             return tiny.build_model(self._root / name, "qwen2", tiny.build_tokenizer(eos="</s>"))
+        if name == "gemma3":
+            return shrinking.build_model(self._root / name, name)
         if name == "bf16":
             return tiny.build_model(self._root / name, dtype=torch.bfloat16)
         if name == "large":

@@ -12,9 +12,9 @@ import transformers
 from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
-from finetune_engine.models.anatomy import linear_groups
 from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import ModelFiles, check_base, fetch_tokenizer, fetch_weights
+from finetune_engine.models.linears import linear_groups
 from finetune_engine.models.result import ResultNote
 from finetune_engine.models.weights import DTYPES, freest_device, load_weights
 from finetune_engine.protocol import Progress

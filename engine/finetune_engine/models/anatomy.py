@@ -1,53 +1,35 @@
 """What a model's layers keep for the backward pass, read from its modules and config."""
 
-from collections import Counter
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
-from finetune_engine.reports import Anatomy, LinearGroup
-
-
-def linear_layers(model: Any) -> dict[str, Any]:
-    """What `all-linear` means, by path: neither the output head nor a mixture's fused experts."""
-    head = model.get_output_embeddings()
-    return {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
-
-
-def linear_groups(model: Any) -> list[LinearGroup]:
-    shapes: Counter[tuple[str, int, int, bool]] = Counter()
-    for path, module in linear_layers(model).items():
-        outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-        name = ".".join(part for part in path.split(".")[-2:] if not part.isdigit())
-        shapes[name, inputs, outputs, type(module) in (torch.nn.Linear, Conv1D)] += 1
-    return [
-        LinearGroup(name=name, inputs=inputs, outputs=outputs, count=count, can_be_quantised=is_plain)
-        for (name, inputs, outputs, is_plain), count in shapes.items()
-    ]
+from finetune_engine.models.linears import fused_experts, linear_groups
+from finetune_engine.reports import Anatomy
 
 
 def describe_anatomy(model: Any) -> Anatomy:
     config, hidden = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
     layers, modules = config.num_hidden_layers, dict(model.named_modules())
 
-    def setting(*names: str, default: Any) -> Any:
-        found = (getattr(config, name, None) for name in names)
-        return next((value for value in found if value and isinstance(value, int | str)), default)
+    # Where layers differ, as Gemma 4's do, transformers refuses to give one value for them all.
+    of_layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
-    heads = setting("num_attention_heads", default=0)
-    head_size = setting("head_dim", default=hidden // max(1, heads))
-    queries, keys = heads * head_size, setting("num_key_value_heads", default=heads) * head_size
+    def setting(*names: str, default: Any) -> Any:
+        return _setting(of_layers[0], *names, default=default)
+
+    widths = [_attention_widths(layer, hidden) for layer in of_layers]
+    heads, queries, keys = (sum(column) // len(widths) for column in zip(*widths, strict=True))
     normed = {True: 0, False: 0}
     for path, module in modules.items():
         if "Norm" in type(module).__name__:
             is_fused = isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm)
             normed[is_fused] += {"q_norm": queries, "k_norm": keys}.get(path.rpartition(".")[2], hidden)
 
-    experts = [p for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name]
+    experts = fused_experts(model)
     chosen = setting("num_experts_per_tok", "moe_topk", "top_k", default=2) if experts else 0
     active = sum(p.numel() * chosen // len(p) for p in experts)
-    dense = [group for group in linear_groups(model) if not group.is_in_attention]
+    dense = [group for group in linear_groups(model) if group.can_be_adapted and not group.is_in_attention]
     inner = sum(g.inputs * g.count for g in dense if g.outputs == hidden and g.inputs != hidden)
     is_gated = bool(experts) or sum(g.outputs * g.count for g in dense if g.inputs == hidden) >= 2 * inner
     return Anatomy(
@@ -69,6 +51,18 @@ def describe_anatomy(model: Any) -> Anatomy:
         experts_a_token=chosen,
         idle_parameters=sum(p.numel() for p in experts) - active,
     )
+
+
+def _setting(config: Any, *names: str, default: Any) -> Any:
+    found = (getattr(config, name, None) for name in names)
+    return next((value for value in found if value and isinstance(value, int | str)), default)
+
+
+def _attention_widths(config: Any, hidden: int) -> tuple[int, int, int]:
+    """The number of heads, and the widths of the queries and of the keys."""
+    heads = _setting(config, "num_attention_heads", default=0)
+    head_size = _setting(config, "head_dim", default=hidden // max(1, heads))
+    return heads, heads * head_size, _setting(config, "num_key_value_heads", default=heads) * head_size
 
 
 def _copies_kept_by(activation: str) -> int:

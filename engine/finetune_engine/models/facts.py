@@ -7,8 +7,9 @@ import torch
 import transformers
 
 from finetune_engine.errors import InputError, RemoteCodeError, summarise
-from finetune_engine.models.anatomy import describe_anatomy, linear_groups
+from finetune_engine.models.anatomy import describe_anatomy
 from finetune_engine.models.files import ModelFiles, fetch_config, fetch_license, has_weights
+from finetune_engine.models.linears import linear_groups
 from finetune_engine.reports import ModelFacts
 from finetune_engine.spec import Spec
 
@@ -67,6 +68,8 @@ def _empty_model(spec: Spec, config: Any) -> Any:
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if is_encoder or getattr(config, "is_encoder_decoder", False):
         raise InputError("Not a causal language model", f"{spec.model} is a {config.model_type} model.", choose_another)
+    if not hasattr(config.get_text_config(), "num_hidden_layers"):
+        raise InputError("Unsupported architecture", f"{spec.model} is not one stack of layers.", choose_another)
     if getattr(config, "quantization_config", None):
         raise InputError(
             "The model is already quantised",

@@ -113,12 +113,12 @@ def _keep_trainable(model: torch.nn.Module) -> None:
 
 
 def switch_off_dropout(config: Any) -> Callable[[Any], None]:
-    """Zero every source of training noise in a config. Returns the function that puts the values back into a copy."""
+    """Zero every kind of dropout in a config. Returns the function that puts the values back into a copy."""
     text_config = config.get_text_config()
     noisy = {
         name: value
         for name, value in vars(text_config).items()
-        if isinstance(value, float) and re.search(r"dropout|pdrop|layerdrop|drop_path|jitter_noise", name)
+        if isinstance(value, float) and re.search(r"dropout|pdrop|layerdrop|drop_path", name)
     }
     text_config.update(dict.fromkeys(noisy, 0.0))
     return lambda copy: copy.get_text_config().update(noisy)

@@ -193,7 +193,8 @@ def _check(request: Spec, model: ModelFacts) -> None:
         )
     for target in request.lora.targets:
         if not adapted_linears(model, request.lora.targets if target == "all-linear" else (target,)):
-            known = ", ".join(dict.fromkeys(group.name.rpartition(".")[2] for group in model.linears))
+            groups = adapted_linears(model, ("all-linear",))
+            known = ", ".join(dict.fromkeys(group.name.rpartition(".")[2] for group in groups))
             raise InputError(
                 "Unknown LoRA target",
                 f"The model has no linear layer '{target}'; it has {known}.",

@@ -24,9 +24,10 @@ def trained_width(spec: Spec) -> int:
 
 
 def adapted_linears(model: ModelFacts, targets: tuple[str, ...]) -> list[LinearGroup]:
+    groups = [group for group in model.linears if group.can_be_adapted]
     if targets == ("all-linear",):
-        return model.linears
-    return [group for group in model.linears if any(f".{group.name}".endswith(f".{name}") for name in targets)]
+        return groups
+    return [group for group in groups if any(f".{group.name}".endswith(f".{name}") for name in targets)]
 
 
 def trainable_parameters(spec: Spec, model: ModelFacts) -> int:

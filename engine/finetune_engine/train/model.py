@@ -12,9 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
-from finetune_engine.models.anatomy import linear_layers
 from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import fetch_weights
+from finetune_engine.models.linears import peft_targets
 from finetune_engine.models.weights import DTYPES, load_weights, storage_dtype, switch_off_dropout
 from finetune_engine.protocol import Progress
 from finetune_engine.sizes import FILE_BYTES
@@ -88,16 +88,14 @@ class Trainee:
 def with_adapter(model: Any, spec: Spec, new_ends: list[int]) -> Any:
     import peft  # Full fine-tuning starts sooner without it.
 
-    # peft's own "all-linear" would also adapt every fused expert, at many times the planned memory.
-    every_linear = sorted({path.rpartition(".")[2] for path in linear_layers(model)})
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=spec.lora.rank,
         lora_alpha=spec.lora.alpha,
         lora_dropout=spec.lora.dropout,
-        target_modules=every_linear if spec.lora.targets == ("all-linear",) else list(spec.lora.targets),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=_output_rows(model, new_ends),
+        **peft_targets(model, spec.lora.targets),
     )
     adapted = peft.get_peft_model(model, config, revision=spec.revision)
     adapted.peft_config["default"].base_model_name_or_path = spec.model

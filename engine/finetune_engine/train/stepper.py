@@ -3,23 +3,24 @@
 import heapq
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from finetune_engine.data.examples import Examples
+from finetune_engine.errors import FinetuneError
 from finetune_engine.events import Step
 from finetune_engine.spec import Spec
 from finetune_engine.train.batching import FixedShapes, Numbers, share_out, share_out_packed, step_examples
-from finetune_engine.train.forward.check import PROBE_TOKENS, first_fault
+from finetune_engine.train.forward.check import PROBE_TOKENS, first_fault, own_fault
 from finetune_engine.train.forward.inputs import FILLER, MicroBatch
 from finetune_engine.train.forward.loss import SummedLoss
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.schedule import learning_rate
-from finetune_engine.train.strategies.base import Strategy
+from finetune_engine.train.strategies.base import Strategy, Value
 
 _STEPS_SEARCHED = 16
 
@@ -36,21 +37,29 @@ class Stepper:
     @torch.no_grad()
     def choose_path(self, loss: SummedLoss, examples: Examples) -> str | None:
         """Take the fastest forward path that every rank finds sound. Returns a notice if that is a fallback."""
-        path, faults, notice = "plain" if self.strategy.has_fixed_shapes else self.spec.forward, [], None
+        path, notice = "plain" if self.strategy.has_fixed_shapes else self.spec.forward, None
+        tokens = np.concatenate([examples.tokens(n)[0][-PROBE_TOKENS // 2 :] for n in range(min(4, len(examples)))])
         if path != "plain":
-            tokens = np.concatenate([examples.tokens(n)[0][-PROBE_TOKENS // 2 :] for n in range(min(4, len(examples)))])
-            self.module.eval()
-            self.module(lambda: faults.append(first_fault(loss, self.spec, tokens)))
-            self.module.train()
-            if fault := next(filter(None, self.strategy.gather(faults[0])), None):
+            if fault := self._on_any_rank(lambda: first_fault(loss, self.spec, tokens)):
                 notice = (
                     f"This model cannot take forward={path}: {fault[1]}. It runs as forward={fault[0]}, more slowly."
                 )
                 path = fault[0]
+            # Packed attention is causal, so a model that agrees with it needs no asking.
+            if path != "packed" and (words := self._on_any_rank(lambda: own_fault(loss, self.spec, tokens))):
+                raise FinetuneError(*words)
         loss.take(path)
         loss.remakes = self.spec.remakes(on_cpu=self.strategy.device.type == "cpu")
         self.is_packed = path == "packed"
         return notice
+
+    def _on_any_rank(self, check: Callable[[], Value]) -> Value | None:
+        """The first finding of a check that runs the model."""
+        found: list[Value] = []
+        self.module.eval()
+        self.module(lambda: found.append(check()))
+        self.module.train()
+        return next(filter(None, self.strategy.gather(found[0])), None)
 
     def train(self, examples: Examples, step: int, updater: Updater) -> Step:
         """The loss is the sum over the step's trained tokens, divided by their count, however they are batched."""

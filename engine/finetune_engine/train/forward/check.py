@@ -13,6 +13,7 @@ from finetune_engine.train.forward.inputs import MicroBatch, Row
 from finetune_engine.train.forward.loss import SummedLoss
 
 PROBE_TOKENS = 32
+_OPENING_TOKENS = 5
 
 
 class _DisagreementError(Exception):
@@ -36,6 +37,36 @@ def first_fault(loss: SummedLoss, spec: Spec, tokens: np.typing.NDArray[np.int64
     return None
 
 
+def own_fault(loss: SummedLoss, spec: Spec, tokens: np.typing.NDArray[np.int64]) -> tuple[str, str, str] | None:
+    """The words of an error, if not even the model's own forward can be trained on."""
+    try:
+        looks_ahead = _looks_ahead(loss, spec, np.resize(tokens, PROBE_TOKENS))
+    except Exception as error:  # As when a model reads a layer's packed weight, where it should call the layer.
+        if spec.method != "qlora" or isinstance(error, torch.OutOfMemoryError):
+            raise
+        return "No QLoRA for this model", f"Quantised, it fails: {summarise(error)[:120]}", "Use --set method=lora."
+    cause = f"In {spec.model}, a token sees the ones after it, so it would only learn to copy them."
+    return ("Not a causal language model", cause, "Choose a text-generation model.") if looks_ahead else None
+
+
+def _looks_ahead(loss: SummedLoss, spec: Spec, tokens: np.typing.NDArray[np.int64]) -> bool:
+    opening, rest = np.split(tokens, [_OPENING_TOKENS])
+    rows = [np.append(opening, ending) for ending in (rest, np.full_like(rest, rest[0]))]
+    loss.take("plain")
+    one, other = (loss.run(MicroBatch.padded([(ids, ids)], loss.device)).logits[0, : len(opening)] for ids in rows)
+    changes = (one - other).float().std(dim=1) / one.float().std(dim=1)
+    return float(changes.median()) > _tolerance(spec)  # The median, since rounding may send a token to another expert.
+
+
+def _is_8_bit(spec: Spec) -> bool:
+    """Such a base picks its outlier columns from the whole micro-batch."""
+    return (spec.method, spec.quant.bits) == ("qlora", 8)
+
+
+def _tolerance(spec: Spec) -> float:
+    return 1e-3 if spec.precision == "fp32" and not _is_8_bit(spec) else 0.06
+
+
 def _probe(tokens: np.typing.NDArray[np.int64]) -> list[Row]:
     """An example alone, then three that share an opening: one mostly its own, and one mostly shared."""
     opening = tokens[8:14]
@@ -48,7 +79,7 @@ def _check_head(loss: SummedLoss, spec: Spec, rows: list[Row]) -> None:
     ramp, calls = torch.linspace(-200, 200, loss.text_config.vocab_size, device=loss.device), []
 
     def swap(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        calls.append(inputs[0].shape[:2])
+        calls.append(inputs[0].shape[:-1])
         return ramp.expand_as(output).clone()
 
     loss.take("plain")
@@ -75,10 +106,8 @@ def _check_packing(loss: SummedLoss, spec: Spec, rows: list[Row]) -> None:
     def error(got: torch.Tensor, wanted: torch.Tensor) -> float:
         return float(((got.float() - wanted.float()).norm(dim=1) / wanted.float().norm(dim=1)).mean())
 
-    # An 8-bit base picks its outlier columns from the whole micro-batch.
-    is_8_bit = (spec.method, spec.quant.bits) == ("qlora", 8)
-    tolerance = 1e-3 if spec.precision == "fp32" and not is_8_bit else 0.06
-    if error(after_another, packed) > (tolerance if is_8_bit else tolerance / 20):
+    tolerance = _tolerance(spec)
+    if error(after_another, packed) > (tolerance if _is_8_bit(spec) else tolerance / 20):
         raise _DisagreementError("one example would leak into the next")
     if error(packed, expected) > tolerance:
         raise _DisagreementError(f"its results would change by {error(packed, expected):.1%}")

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -28,6 +28,14 @@ class SummedLoss(torch.nn.Module):
     def device(self) -> torch.device:
         device: torch.device = self.model.get_output_embeddings().weight.device
         return device
+
+    def train(self, mode: bool = True) -> Self:
+        """Experts are chosen as at inference. Zeroing the jitter would not do: Phi-MoE also takes it as a threshold."""
+        super().train(mode)
+        for module in self.modules():
+            if any("jitter" in name for name in vars(module)):
+                module.training = False
+        return self
 
     def take(self, path: ForwardPath) -> None:
         self.path = path

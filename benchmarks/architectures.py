@@ -1,0 +1,141 @@
+"""Every causal architecture that transformers knows, from planning to a merged model. Name some to try only those.
+
+Each is planned at its default size. Cut down, it then has one step's gradients compared with those of its examples run
+one by one in plain transformers, and is trained with each adapter method, chatted with and merged.
+"""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import offline  # noqa: F401  # Puts the tests' helpers on the path.
+
+# isort: split
+import gradients
+import shrinking
+from finetune_engine.errors import FinetuneError, summarise
+from finetune_engine.export import export_run
+from finetune_engine.infer.chat import reply
+from finetune_engine.infer.loading import RunModels
+from finetune_engine.protocol import Sampling, ignore_progress
+from helpers import gpu_box, inspect, loop_for, plan_for, train_here
+
+TOLERANCE = 1e-4
+
+
+class SilentlyWrongError(Exception):
+    pass
+
+
+def require_close(what: str, got: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
+    got_flat, expected_flat = (torch.cat([tensor.flatten() for tensor in tensors]) for tensors in (got, expected))
+    if not (error := (got_flat - expected_flat).norm() / expected_flat.norm()) < TOLERANCE:
+        raise SilentlyWrongError(f"{what} differ by {error:.1e}")
+
+
+def train_in_full(model: Path, data: Path, expected: dict[str, torch.Tensor | None]) -> str:
+    """Returns the forward path that the engine took."""
+    loop = loop_for("full", model, data, method="full", **gradients.SETTINGS)
+    got = gradients.of_engine(loop)[1]
+
+    def filled(found: dict[str, torch.Tensor | None]) -> list[torch.Tensor]:
+        weights = loop.updater.parameters.items()
+        return [torch.zeros_like(weight) if found[name] is None else found[name] for name, weight in weights]
+
+    require_close("gradients", filled(got), filled(expected))
+    return loop.trainee.loss.path
+
+
+def logits_written_by(model: Any) -> list[torch.Tensor]:
+    """Through the cache, where some architectures compute in another way."""
+    options = {"max_new_tokens": 3, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    ids = torch.arange(3, 60)[None]
+    return list(model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=False, **options).logits)
+
+
+def train_adapter(model: Path, data: Path, method: str) -> None:
+    state = train_here(method, model, data, method=method, max_steps=2, learning_rate=1e-2)
+    if failure := state.failure():
+        raise failure
+    models, asked = RunModels(state.folder, None, ignore_progress), [{"role": "user", "content": "Grass?"}]
+    reply(models, asked, len, threading.Event(), Sampling(max_tokens=4))
+    if method == "lora":
+        export_run(state.folder, "merged", "merged", ignore_progress)
+        merged = transformers.AutoModelForCausalLM.from_pretrained("merged").eval()
+        with models.using(base=False) as adapted:
+            require_close("merged logits", logits_written_by(merged), logits_written_by(adapted))
+
+
+def save_default_config(model_type: str, folder: Path) -> bool:
+    """False where transformers itself cannot build a model from it."""
+    try:
+        transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
+        with torch.device("meta"):
+            transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    except Exception:
+        return False
+    return True
+
+
+def try_one(model_type: str) -> tuple[str, str]:
+    """The outcome, and a word on it."""
+    stage, is_ours = "planning", True
+    try:
+        if save_default_config(model_type, large := Path.cwd() / "large"):
+            plan_for(large, box=gpu_box(80))
+        stage, is_ours = "cutting down", False
+        model, data = shrinking.build_model(Path.cwd() / "tiny", model_type), gradients.write_rows(Path("rows.jsonl"))
+        logits_written_by(transformers.AutoModelForCausalLM.from_pretrained(model))  # Or the cut has broken it.
+        expected = gradients.one_by_one(model, inspect(model, data).examples)[1]
+        stage, is_ours = "full", True
+        path = train_in_full(model, data, expected)
+        for stage in ("lora", "qlora"):
+            train_adapter(model, data, stage)
+    except SilentlyWrongError as error:
+        return "WRONG", f"{stage}: {error}"
+    except Exception as error:
+        is_foreseen = isinstance(error, FinetuneError) and error.title != "Unexpected error"
+        outcome = "not tried" if not is_ours else "refused" if is_foreseen else "crashed"
+        return outcome, f"{stage}: {summarise(error)[:200]}"
+    return f"right, {path}", ""
+
+
+def in_a_scratch_folder(model_type: str) -> tuple[str, str, str]:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), contextlib.redirect_stdout(io.StringIO()):
+        return model_type, *try_one(model_type)
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    print(f"transformers {transformers.__version__}, peft {peft.__version__}")
+    names = sys.argv[1:] or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    outcomes: Counter[str] = Counter()
+    with tempfile.TemporaryDirectory() as home:
+        os.environ |= {"FINETUNE_HOME": home, "CUDA_VISIBLE_DEVICES": ""}
+        in_a_scratch_folder("llama")  # So that each forked process finds the libraries imported.
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+            for name, outcome, word in pool.imap(in_a_scratch_folder, names):
+                outcomes[outcome] += 1
+                print(f"{name:28} {outcome:14} {word}", flush=True)
+    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
+    sys.exit(outcomes["WRONG"] > 0)
+
+
+if __name__ == "__main__":
+    main()

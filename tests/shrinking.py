@@ -1,0 +1,68 @@
+"""Any architecture that transformers knows, cut down to a tiny real model."""
+
+import torch
+import transformers
+
+import tiny
+
+_MOST_PARAMETERS = 3e7
+_VALUES = {
+    64: "hidden_size n_embd d_model emb_dim embed_dim embedding_size word_embed_proj_dim out_hidden_size "
+    "vision_output_dim projector_input_dim projector_output_dim output_proj_dims mm_embed_dim",
+    128: "intermediate_size ffn_dim n_inner decoder_ffn_dim ffn_hidden_size dff intermediate_size_mlp mamba_d_ssm",
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers depth num_attention_heads n_head n_heads "
+    "num_heads attention_heads decoder_attention_heads num_experts num_local_experts n_routed_experts "
+    "moe_num_experts linear_num_value_heads",
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk linear_num_key_heads",
+    1: "n_group topk_group first_k_dense_replace",
+    0: "num_kv_shared_layers",
+    8: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_n_heads mamba_d_state",
+    16: "head_dim kv_lora_rank q_lora_rank v_head_dim index_head_dim mamba_d_head mamba_chunk_size "
+    "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size index_n_heads",
+    # Longer than the start-up check's examples and shorter than the data's, as in a real run.
+    48: "sliding_window sliding_window_size attention_chunk_size attention_window_size window_size index_topk "
+    "floor_scale",
+}
+_SIZES = {key: value for value, keys in _VALUES.items() for key in keys.split()}
+_OFTEN_UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
+_LAYER_PATTERNS = {
+    "attention_types": [[["global", "local"], 2]],
+    "attn_layer_indices": [1],
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+}
+
+
+def build_model(folder, model_type, **overrides):
+    """A model that also takes pictures is saved whole, as its makers publish it."""
+    tokenizer = tiny.build_tokenizer()
+    text = {"vocab_size": 512, "vocab_size_per_layer_input": 512, "is_decoder": True}
+    text |= {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": tokenizer.eos_token_id, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(model_type)
+    config = type(config)(**_shrunk(config, config.get_text_config(), text | overrides))
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    maker = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        if maker.from_config(config).num_parameters() > _MOST_PARAMETERS:
+            raise ValueError("It has sizes that are not known here.")
+    torch.manual_seed(0)
+    maker.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _shrunk(config, text_config, text_settings):
+    given = config.to_dict()
+    settings = {key: value for key, value in _SIZES.items() if isinstance(given.get(key), int)}
+    settings |= {key: _SIZES[key] for key in _OFTEN_UNSET if key in given}
+    settings |= {key: value for key, value in _LAYER_PATTERNS.items() if key in given}
+    if "kv_lora_rank" in given:  # Latent attention has no grouped heads, and works out their width.
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+        settings.pop("head_dim", None)
+    if config is text_config:
+        settings |= {key: value for key, value in text_settings.items() if key in given}
+    for name, kind in config.sub_configs.items():
+        if part := getattr(config, name, None) or (name == "vision_config" and kind()):
+            settings[name] = {"model_type": part.model_type} | _shrunk(part, text_config, text_settings)
+    return settings
