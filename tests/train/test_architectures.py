@@ -1,12 +1,15 @@
 """Architectures that are unlike Llama in some way that matters. `benchmarks/architectures.py` tries them all."""
 
 import pytest
+import torch
 import transformers
 
 import gradients
 import shrinking
+from finetune_engine.export import export_run
 from finetune_engine.models.facts import describe_model
 from finetune_engine.plan.state import trainable_parameters
+from finetune_engine.protocol import ignore_progress
 from helpers import gpu_box, inspect, load_result, loop_for, plan_for, request_for, train_here
 
 
@@ -71,3 +74,19 @@ def test_a_model_that_reads_its_weights_directly_is_sent_from_qlora_to_lora(tmp_
     model = shrinking.build_model(tmp_path / "model", "mamba")
     assert train_here("a", model, data, method="qlora", max_steps=2).failure().next_step == "Use --set method=lora."
     assert train_here("b", model, data, method="lora", max_steps=2).failure() is None
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_every_adapter_of_gemma_3n_learns(tmp_path, data, method):
+    model = shrinking.build_model(tmp_path / "model", "gemma3n_text")
+    found = gradients.of_engine(loop_for("run", model, data, method=method, **gradients.SETTINGS))[1]
+    assert [name for name, gradient in found.items() if gradient is None] == []
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_the_text_half_of_a_picture_model_is_written_so_that_it_loads(tmp_path, data, method):
+    model = shrinking.build_model(tmp_path / "model", "mllama")
+    folder = train_here("run", model, data, method=method, max_steps=2, learning_rate=1e-2).folder
+    export_run(folder, "merged", str(tmp_path / "merged"), ignore_progress)
+    merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(3, 30)[None]
+    torch.testing.assert_close(merged(ids).logits, load_result(folder)(ids).logits, atol=1e-4, rtol=1e-4)

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
-from finetune_engine.models.facts import load_config
+from finetune_engine.models.facts import load_config, save_config
 from finetune_engine.models.files import fetch_weights
 from finetune_engine.models.linears import peft_targets
 from finetune_engine.models.weights import DTYPES, load_weights, storage_dtype, switch_off_dropout
@@ -79,7 +79,7 @@ class Trainee:
             model.generation_config = generation
             config = copy.deepcopy(model.config)
             self.restore_dropout(config)
-            config.save_pretrained(folder)
+            save_config(config, folder)
         generation._from_model_config = False
         generation.to_json_file(folder / "generation_config.json")
         self.renderer.tokenizer.save_pretrained(folder)

@@ -30,10 +30,9 @@ class SummedLoss(torch.nn.Module):
         return device
 
     def train(self, mode: bool = True) -> Self:
-        """Experts are chosen as at inference. Zeroing the jitter would not do: Phi-MoE also takes it as a threshold."""
         super().train(mode)
         for module in self.modules():
-            if any("jitter" in name for name in vars(module)):
+            if _computes_otherwise_in_training(module):
                 module.training = False
         return self
 
@@ -85,3 +84,11 @@ def _intercepted(head: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
 
     with head.register_forward_pre_hook(keep):
         yield given
+
+
+def _computes_otherwise_in_training(module: torch.nn.Module) -> bool:
+    """A router adds jitter, which cannot just be zeroed: Phi-MoE also takes it as a threshold.
+
+    Gemma 3n's AltUp clips its layers' weights directly, which passes an adapter by and fails on packed ones.
+    """
+    return any("jitter" in name for name in vars(module)) or "AltUp" in type(module).__name__
