@@ -32,6 +32,27 @@ _LAYER_PATTERNS = {
     "attn_layer_period": 2,
     "attn_layer_offset": 1,
 }
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_LINEAR_HEADS = {"linear_num_heads": 4, "linear_head_dim": 16}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_OWN_SETTINGS = {
+    "bailing_hybrid": _HYBRID | _LINEAR_HEADS | {"num_expert_group": 1},
+    "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2, "num_hidden_layers": 6},
+    "dots1": {"n_shared_experts": 1},
+    "granitemoehybrid": _HYBRID,
+    "inkling2_loop_text": {"unpadded_vocab_size": 500},
+    "inkling2_text": {"unpadded_vocab_size": 500},
+    "kimi_linear": _HYBRID | _LINEAR_HEADS,
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 16, "expert_ffn_hidden_size": 32},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "chunk_size": 16},
+    "qwen4_exp_text": _INDEXER | {"indexer_budget": 48, "indexer_compress_ratio": 4},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 4, "num_heads": 2},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "chunk_size": 16},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def build_model(folder, model_type, **overrides):
@@ -62,6 +83,7 @@ def _shrunk(config, text_config, text_settings):
         settings.pop("head_dim", None)
     if config is text_config:
         settings |= {key: value for key, value in text_settings.items() if key in given}
+    settings |= _OWN_SETTINGS.get(config.model_type, {})
     for name, kind in config.sub_configs.items():
         if part := getattr(config, name, None) or (name == "vision_config" and kind()):
             settings[name] = {"model_type": part.model_type} | _shrunk(part, text_config, text_settings)

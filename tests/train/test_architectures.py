@@ -45,6 +45,7 @@ def test_experts_are_chosen_and_weighed_as_at_inference(tmp_path, data, architec
         ("gemma4", "q_proj,v_proj", "vision"),
         ("phimoe", "all-linear", "router"),
         ("falcon_h1", "all-linear", "out_proj"),
+        ("zamba2", "all-linear", "shared_transformer"),
         ("ctrl", "all-linear", "lm_head"),  # Its feed-forward layers are named by numbers, as its blocks are.
     ],
 )

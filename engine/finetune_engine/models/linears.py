@@ -55,10 +55,14 @@ def _linear_layers(model: Any) -> dict[str, Any]:
 
 def _adaptable(model: Any) -> set[str]:
     prefix = _text_prefix(model)
+    # Zamba's blocks share weights, and merging would give each block all the others' adapters too.
+    pairs = getattr(model, "all_tied_weights_keys", {}).items()
+    tied = {name.removesuffix(".weight") for pair in pairs for name in pair}
     return {
         path
         for path, module in _linear_layers(model).items()
-        if path.startswith(prefix) and not (_NOT_ONE_PRODUCT.search(type(module).__name__) or _ends_a_scan(model, path))
+        if path.startswith(prefix)
+        and not (path in tied or _NOT_ONE_PRODUCT.search(type(module).__name__) or _ends_a_scan(model, path))
     }
 
 
