@@ -137,6 +137,8 @@ def make_plan(request: Spec, box: Box, model: ModelFacts, data: DataReport | Non
     def judged(option: Option) -> Option:
         goals = tuple(goal for goal, winner in winners.items() if winner is option)
         verdict = reason if "best quality" in goals else _why_not(option, winners.get("best quality"), order, reason)
+        if "least memory" in goals and sum(other.name == option.name for other in options) > 1:
+            verdict = f"{option.name} at its smallest. {verdict}"
         return replace(option, verdict=verdict, goals=goals, choices=option.choices | {"method": verdict})
 
     def place(option: Option) -> tuple[int, bool]:
