@@ -91,3 +91,9 @@ def test_the_text_half_of_a_picture_model_is_written_so_that_it_loads(tmp_path, 
     export_run(folder, "merged", str(tmp_path / "merged"), ignore_progress)
     merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(3, 30)[None]
     torch.testing.assert_close(merged(ids).logits, load_result(folder)(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "inner_width"), [("mamba", 1536), ("gemma3", 9216)])
+def test_the_layers_that_text_runs_through_are_planned_whether_or_not_adapted(tmp_path, architecture, inner_width):
+    transformers.AutoConfig.for_model(architecture).save_pretrained(tmp_path)
+    assert describe_model(request_for(tmp_path)).anatomy.inner_width == inner_width

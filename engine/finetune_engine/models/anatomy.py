@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from finetune_engine.models.linears import fused_experts, linear_groups
+from finetune_engine.models.linears import fused_experts, linear_groups, text_part
 from finetune_engine.reports import Anatomy
 
 
@@ -29,7 +29,7 @@ def describe_anatomy(model: Any) -> Anatomy:
     experts = fused_experts(model)
     chosen = setting("num_experts_per_tok", "moe_topk", "top_k", default=2) if experts else 0
     active = sum(p.numel() * chosen // len(p) for p in experts)
-    dense = [group for group in linear_groups(model) if group.can_be_adapted and not group.is_in_attention]
+    dense = [group for group in linear_groups(text_part(model)) if not group.is_in_attention]
     inner = sum(g.inputs * g.count for g in dense if g.outputs == hidden and g.inputs != hidden)
     is_gated = bool(experts) or sum(g.outputs * g.count for g in dense if g.inputs == hidden) >= 2 * inner
     return Anatomy(

@@ -26,6 +26,11 @@ def linear_groups(model: Any) -> list[LinearGroup]:
     ]
 
 
+def text_part(model: Any) -> Any:
+    """Without its picture and sound encoders."""
+    return model.get_submodule(_text_prefix(model).removesuffix("."))
+
+
 def fused_experts(model: Any) -> list[torch.nn.Parameter]:
     return [parameter for name, parameter in model.named_parameters() if parameter.ndim == 3 and "expert" in name]
 
