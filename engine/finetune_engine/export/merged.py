@@ -10,9 +10,8 @@ from finetune_engine.export.drift import drift_notices
 from finetune_engine.export.outcome import Outcome, files_in
 from finetune_engine.folder import RunFolder
 from finetune_engine.models.card import write_card
-from finetune_engine.models.facts import save_config
+from finetune_engine.models.saving import save_model
 from finetune_engine.protocol import Progress
-from finetune_engine.sizes import FILE_BYTES
 
 
 def export_merged(folder: RunFolder, out: str, progress: Progress) -> Outcome:
@@ -46,10 +45,7 @@ def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[st
 
     with written_whole(target) as staged:
         progress("Writing the model", None)
-        # transformers refuses to save sampling settings that it loads with a mere warning.
-        model.generation_config = type(model.generation_config)()
-        model.save_pretrained(staged, max_shard_size=FILE_BYTES)
-        save_config(model.config, staged)
+        save_model(model, staged)
         shutil.copyfile(folder.model_dir / "generation_config.json", staged / "generation_config.json")
         tokenizer.save_pretrained(staged)
         write_card(folder, staged, "merged")

@@ -1,12 +1,10 @@
 """Facts about a model from its config alone: no weights are fetched."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from finetune_engine.errors import InputError, RemoteCodeError, summarise
 from finetune_engine.models.anatomy import describe_anatomy
@@ -28,16 +26,6 @@ def load_config(spec: Spec, files: ModelFiles) -> Any:
             raise _needs_remote_code(spec) from None
         next_step = "Check config.json; a very new architecture may need a newer transformers."
         raise InputError(f"Cannot read the config of {spec.model}", summarise(error), next_step) from None
-
-
-def save_config(config: Any, folder: Path) -> None:
-    """No Auto class takes the config of Llama 3.2 Vision's text half alone, so such a one goes inside its family's."""
-    family = model_type_to_module_name(config.model_type)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and family in transformers.CONFIG_MAPPING:
-        whole = transformers.CONFIG_MAPPING[family]
-        if whole.sub_configs.get("text_config") is type(config):
-            config = whole(text_config=config, dtype=config.dtype)
-    config.save_pretrained(folder)
 
 
 def context_length(config: Any) -> int | None:

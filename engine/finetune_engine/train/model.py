@@ -12,12 +12,12 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
-from finetune_engine.models.facts import load_config, save_config
+from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import fetch_weights
 from finetune_engine.models.linears import peft_targets
+from finetune_engine.models.saving import save_model
 from finetune_engine.models.weights import DTYPES, load_weights, storage_dtype, switch_off_dropout
 from finetune_engine.protocol import Progress
-from finetune_engine.sizes import FILE_BYTES
 from finetune_engine.spec import Spec
 from finetune_engine.train.forward.lora import fuse_adapters
 from finetune_engine.train.forward.loss import SummedLoss
@@ -73,13 +73,7 @@ class Trainee:
         if hasattr(model, "peft_config"):
             model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         else:
-            # transformers refuses to save sampling settings that it loads with a mere warning.
-            model.generation_config = type(generation)()
-            model.save_pretrained(folder, state_dict=state, max_shard_size=FILE_BYTES)
-            model.generation_config = generation
-            config = copy.deepcopy(model.config)
-            self.restore_dropout(config)
-            save_config(config, folder)
+            save_model(model, folder, state, self.restore_dropout)
         generation._from_model_config = False
         generation.to_json_file(folder / "generation_config.json")
         self.renderer.tokenizer.save_pretrained(folder)
