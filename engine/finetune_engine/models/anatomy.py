@@ -1,5 +1,6 @@
 """What a model's layers keep for the backward pass, read from its modules and config."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,7 @@ def describe_anatomy(model: Any) -> Anatomy:
 
     # Where layers differ, as Gemma 4's do, transformers refuses to give one value for them all.
     of_layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
-
-    def setting(*names: str, default: Any) -> Any:
-        return _setting(of_layers[0], *names, default=default)
-
+    setting = partial(_setting, of_layers[0])
     widths = [_attention_widths(layer, hidden) for layer in of_layers]
     heads, queries, keys = (sum(column) // len(widths) for column in zip(*widths, strict=True))
     normed = {True: 0, False: 0}

@@ -38,8 +38,8 @@ class Stepper:
     def choose_path(self, loss: SummedLoss, examples: Examples) -> str | None:
         """Take the fastest forward path that every rank finds sound. Returns a notice if that is a fallback."""
         path, notice = "plain" if self.strategy.has_fixed_shapes else self.spec.forward, None
-        tokens = np.concatenate([examples.tokens(n)[0][-PROBE_TOKENS // 2 :] for n in range(min(4, len(examples)))])
         if path != "plain":
+            tokens = np.concatenate([examples.tokens(n)[0][-PROBE_TOKENS // 2 :] for n in range(min(4, len(examples)))])
             if fault := self._on_any_rank(lambda: first_fault(loss, self.spec, tokens)):
                 notice = (
                     f"This model cannot take forward={path}: {fault[1]}. It runs as forward={fault[0]}, more slowly."
