@@ -1,7 +1,7 @@
 """What the worker finds out about a model and about data, in a form that needs no heavy library to read."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -72,6 +72,8 @@ class ModelFacts(_Report):
     stored_width: int = 2
     """The bytes of a weight in the model's files."""
     can_checkpoint: bool = True
+    fastest_forward: Literal["packed", "padded", "plain"] = "packed"
+    """The fastest forward path that the architecture is expected to take. The start-up probe has the last word."""
     license: str | None = None
     lacks_weights: bool = False
     needs_download: bool = False

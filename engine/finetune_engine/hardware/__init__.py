@@ -6,7 +6,8 @@ from finetune_engine.hardware.box import GAUDI_UNTESTED, Box, DeviceKind, Gpu, H
 from finetune_engine.hardware.gaudi import detect_gaudis
 from finetune_engine.hardware.host import detect_host
 from finetune_engine.hardware.nvidia import detect_gpus
-from finetune_engine.hardware.platforms import detect_platform
+from finetune_engine.hardware.platforms import detect_platform, is_wsl
+from finetune_engine.hardware.torch_build import installed_torch_version
 
 __all__ = ["GAUDI_UNTESTED", "Box", "DeviceKind", "Gpu", "Host", "Platform", "Problem", "detect"]
 
@@ -18,4 +19,12 @@ def detect(run_folder: Path = Path()) -> Box:
         gpus, gaudi_notes = detect_gaudis()
         notes += gaudi_notes
     notes += [f"{problem.cause} {problem.next_step}" for problem in problems]
-    return Box(gpus=gpus, host=detect_host(run_folder), platform=detect_platform(), notes=notes, problems=problems)
+    return Box(
+        gpus=gpus,
+        host=detect_host(run_folder),
+        platform=detect_platform(),
+        notes=notes,
+        problems=problems,
+        torch_version=installed_torch_version(),
+        is_wsl=is_wsl(),
+    )

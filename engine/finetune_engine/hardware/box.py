@@ -96,6 +96,10 @@ class Box(_Part):
     platform: Platform | None = None
     notes: list[str] = []
     problems: list[Problem] = []
+    torch_version: tuple[int, int] | None = None
+    """The major and minor version of the installed torch. It is None for a machine from the GPU table."""
+    is_wsl: bool = False
+    """Whether Linux runs under Windows, whose GPU driver manages memory differently."""
     is_imagined: bool = False
     """Whether it comes from the card table, to plan for."""
 

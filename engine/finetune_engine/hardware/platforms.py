@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import time
 
 import psutil
@@ -29,6 +30,11 @@ def detect_platform() -> Platform | None:
         end = os.environ.get("SLURM_JOB_END_TIME", "")
         return Platform(name="SLURM", ends_at=int(end) if end.isdecimal() else None)
     return None
+
+
+def is_wsl() -> bool:
+    """Return whether this is the Windows Subsystem for Linux, which names itself in its kernel's release."""
+    return "microsoft" in platform.release().lower()
 
 
 def _after_boot(seconds: int) -> float | None:

@@ -7,10 +7,19 @@ from pathlib import Path
 from finetune_engine.hardware.box import Gpu, Problem
 
 
+def installed_torch_version() -> tuple[int, int] | None:
+    return _read_version("__version__")
+
+
 def built_for_cuda() -> tuple[int, int] | None:
+    return _read_version("cuda")
+
+
+def _read_version(name: str) -> tuple[int, int] | None:
+    """Return the major and minor number of a variable in torch/version.py, without importing torch."""
     found = importlib.util.find_spec("torch")
     text = Path(found.origin).with_name("version.py").read_text() if found and found.origin else ""
-    version = re.search(r"(?m)^cuda\b[^=]*= *['\"](\d+)\.(\d+)", text)
+    version = re.search(rf"(?m)^{name}\b[^=]*= *['\"](\d+)\.(\d+)", text)
     return (int(version[1]), int(version[2])) if version else None
 
 
