@@ -2,6 +2,7 @@
 
 Each is planned at its default size. Cut down, it then has one step's gradients compared with those of its examples run
 one by one in plain transformers, and is trained with each adapter method, chatted with and merged.
+The forward path that the planner predicts is compared with the one that the start-up probe chooses.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ import threading
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import peft
 import torch
@@ -30,14 +31,23 @@ from finetune_engine.errors import FinetuneError, summarise
 from finetune_engine.export import export_run
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.loading import RunModels
+from finetune_engine.models.facts import describe_model
 from finetune_engine.protocol import Sampling, ignore_progress
-from helpers import gpu_box, inspect, loop_for, plan_for, train_here
+from helpers import gpu_box, inspect, loop_for, plan_for, request_for, train_here
 
 TOLERANCE = 1e-4
 
 
 class SilentlyWrongError(Exception):
     pass
+
+
+class Result(NamedTuple):
+    outcome: str
+    detail: str = ""
+    predicted_path: str | None = None
+    probed_path: str | None = None
+    """Both paths are None for an architecture that did not get as far as the start-up probe's verdict."""
 
 
 def require_close(what: str, got: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
@@ -47,8 +57,8 @@ def require_close(what: str, got: list[torch.Tensor], expected: list[torch.Tenso
 
 
 def train_in_full(model: Path, data: Path, expected: dict[str, torch.Tensor | None]) -> str:
-    """Returns the forward path that the engine took."""
-    loop = loop_for("full", model, data, method="full", **gradients.SETTINGS)
+    """Return the forward path that the start-up probe chooses when it is asked for the fastest."""
+    loop = loop_for("full", model, data, method="full", forward="packed", **gradients.SETTINGS)
     got = gradients.of_engine(loop)[1]
 
     def filled(found: dict[str, torch.Tensor | None]) -> list[torch.Tensor]:
@@ -90,9 +100,9 @@ def save_default_config(model_type: str, folder: Path) -> bool:
     return True
 
 
-def try_one(model_type: str) -> tuple[str, str]:
-    """The outcome, and a word on it."""
+def try_one(model_type: str) -> Result:
     stage, is_ours = "planning", True
+    predicted = probed = None
     try:
         if save_default_config(model_type, large := Path.cwd() / "large"):
             plan_for(large, box=gpu_box(80))
@@ -101,21 +111,32 @@ def try_one(model_type: str) -> tuple[str, str]:
         logits_written_by(transformers.AutoModelForCausalLM.from_pretrained(model))  # Or the cut has broken it.
         expected = gradients.one_by_one(model, inspect(model, data).examples)[1]
         stage, is_ours = "full", True
-        path = train_in_full(model, data, expected)
+        probed = train_in_full(model, data, expected)
+        predicted = describe_model(request_for(model)).fastest_forward
         for stage in ("lora", "qlora"):
             train_adapter(model, data, stage)
     except SilentlyWrongError as error:
-        return "WRONG", f"{stage}: {error}"
+        return Result("WRONG", f"{stage}: {error}", predicted, probed)
     except Exception as error:
         is_foreseen = isinstance(error, FinetuneError) and error.title != "Unexpected error"
         outcome = "not tried" if not is_ours else "refused" if is_foreseen else "crashed"
-        return outcome, f"{stage}: {summarise(error)[:200]}"
-    return f"right, {path}", ""
+        return Result(outcome, f"{stage}: {summarise(error)[:200]}", predicted, probed)
+    return Result(f"right, {probed}", "", predicted, probed)
 
 
-def in_a_scratch_folder(model_type: str) -> tuple[str, str, str]:
+def in_a_scratch_folder(model_type: str) -> Result:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), contextlib.redirect_stdout(io.StringIO()):
-        return model_type, *try_one(model_type)
+        return try_one(model_type)
+
+
+def report_agreement(results: dict[str, Result]) -> bool:
+    """Print how often the planner predicted the probe's forward path, and return whether it always did."""
+    probed = {name: result for name, result in results.items() if result.probed_path}
+    missed = {name: result for name, result in probed.items() if result.predicted_path != result.probed_path}
+    print(f"The predicted forward path is the probe's for {len(probed) - len(missed)} of {len(probed)}.")
+    for name, result in missed.items():
+        print(f"{name:28} predicted {result.predicted_path}, but the probe chose {result.probed_path}")
+    return not missed
 
 
 def main() -> None:
@@ -125,16 +146,18 @@ def main() -> None:
     torch.set_num_threads(1)
     print(f"transformers {transformers.__version__}, peft {peft.__version__}")
     names = sys.argv[1:] or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    outcomes: Counter[str] = Counter()
+    results: dict[str, Result] = {}
     with tempfile.TemporaryDirectory() as home:
         os.environ |= {"FINETUNE_HOME": home, "CUDA_VISIBLE_DEVICES": ""}
         in_a_scratch_folder("llama")  # So that each forked process finds the libraries imported.
         with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
-            for name, outcome, word in pool.imap(in_a_scratch_folder, names):
-                outcomes[outcome] += 1
-                print(f"{name:28} {outcome:14} {word}", flush=True)
+            for name, result in zip(names, pool.imap(in_a_scratch_folder, names), strict=True):
+                results[name] = result
+                print(f"{name:28} {result.outcome:14} {result.detail}", flush=True)
+    outcomes = Counter(result.outcome for result in results.values())
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
-    sys.exit(outcomes["WRONG"] > 0)
+    paths_agree = report_agreement(results)
+    sys.exit(outcomes["WRONG"] > 0 or not paths_agree)
 
 
 if __name__ == "__main__":

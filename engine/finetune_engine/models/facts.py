@@ -9,6 +9,7 @@ import transformers
 from finetune_engine.errors import InputError, RemoteCodeError, summarise
 from finetune_engine.models.anatomy import describe_anatomy
 from finetune_engine.models.files import ModelFiles, fetch_config, fetch_license, has_weights
+from finetune_engine.models.forward_paths import predict_forward_path
 from finetune_engine.models.linears import linear_groups
 from finetune_engine.reports import ModelFacts
 from finetune_engine.spec import Spec
@@ -56,6 +57,7 @@ def describe_model(spec: Spec) -> ModelFacts:
         is_tied=all(end.weight is ends[0].weight for end in filter(None, ends)),
         stored_width=stored_as.itemsize,
         can_checkpoint=model.supports_gradient_checkpointing,
+        fastest_forward=predict_forward_path(model),
         license=fetch_license(spec, files),
         lacks_weights=files.revision is None and not has_weights(files),
         needs_download=files.revision is not None and not has_weights(files),
