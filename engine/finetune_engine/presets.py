@@ -1,17 +1,20 @@
-"""The catalogue, the recipes and the demo, read from the data files in `finetune_presets`."""
+"""The catalogue, the recipes, the demo and the support table, read from the data files in `finetune_presets`."""
 
 import tomllib
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 import finetune_presets
 from finetune_engine.errors import InputError
-from finetune_engine.spec import flatten
+from finetune_engine.spec import Strategy, flatten
 
 _FOLDER = Path(finetune_presets.__file__).parent
+
+SupportStatus = Literal["yes", "partly", "no", "refused"]
 
 
 class CatalogueModel(BaseModel):
@@ -35,6 +38,45 @@ class Recipe(BaseModel):
             names_columns = any(key.startswith("columns.") for key in overrides)
             settings |= {k: v for k, v in flatten(self.default_data).items() if not (names_columns and "columns." in k)}
         return settings | dict(overrides)
+
+
+class HardwareSupport(BaseModel):
+    """Which strategies have run on one kind of device. support.toml explains the fields."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    noun: str
+    kind: Literal["cpu", "cuda", "hpu", "rocm"]
+    match: str | None = None
+    only_wsl: bool = False
+    single: SupportStatus = "no"
+    ddp: SupportStatus = "no"
+    fsdp: SupportStatus = "no"
+    zero2: SupportStatus = "no"
+    machines: SupportStatus = "no"
+    evidence: str
+
+    def status_of(self, strategy: Strategy) -> SupportStatus:
+        return {"single": self.single, "ddp": self.ddp, "fsdp": self.fsdp, "zero2": self.zero2}[strategy]
+
+
+class FeatureSupport(BaseModel):
+    """Whether a feature has run on the real service, program or device that it is for."""
+
+    name: str
+    status: SupportStatus
+    evidence: str
+
+
+class SupportTable(BaseModel):
+    hardware: list[HardwareSupport]
+    features: list[FeatureSupport]
+
+
+@cache
+def support_table() -> SupportTable:
+    return SupportTable.model_validate(read_table("support.toml"))
 
 
 def catalogue() -> list[CatalogueModel]:

@@ -1,11 +1,12 @@
 """What stands against a set-up besides a device's memory: obstacles that rule it out, and cautions that do not."""
 
 from finetune_engine.errors import InputError, RamError
-from finetune_engine.hardware import GAUDI_UNTESTED, Box
+from finetune_engine.hardware import Box
 from finetune_engine.plan import timing
 from finetune_engine.plan.placement import refusal
 from finetune_engine.plan.state import quantised_parameters
 from finetune_engine.plan.storage import HostNeeds, disk_room, disk_warning
+from finetune_engine.plan.support import untested_notice
 from finetune_engine.plan.workload import Workload
 from finetune_engine.reports import ModelFacts
 from finetune_engine.spec import Spec
@@ -40,8 +41,6 @@ def check_disk(box: Box, host: HostNeeds) -> None:
 
 def cautions(spec: Spec, box: Box, model: ModelFacts, workload: Workload, host: HostNeeds, seconds: float) -> list[str]:
     found = [f"{problem.cause} {problem.next_step}" for problem in box.problems]
-    if box.kind == "hpu":
-        found.append(GAUDI_UNTESTED)
     if spec.lora.dropout and spec.method != "full" and spec.forward == "packed" and workload.shared_fraction:
         found.append("An opening that examples share is computed once, and so has one dropout mask for them all.")
     if spec.batch_size < spec.world_size and not workload.is_assumed:
@@ -59,4 +58,4 @@ def cautions(spec: Spec, box: Box, model: ModelFacts, workload: Workload, host: 
             f"The run {'is likely to' if seconds > limit else 'may'} pass the {format_duration(limit)} that "
             f"{box.platform.name} allows. Resume it afterwards, or lower epochs or data_fraction."
         )
-    return found + list(filter(None, [disk_warning(host, box)]))
+    return found + list(filter(None, [disk_warning(host, box), untested_notice(spec, box)]))

@@ -1,0 +1,34 @@
+"""The notice for a set-up that has not run on such hardware, according to the support table."""
+
+import re
+
+from finetune_engine.hardware import Box
+from finetune_engine.presets import HardwareSupport, support_table
+from finetune_engine.spec import STRATEGY_NAMES, Spec
+
+
+def untested_notice(spec: Spec, box: Box) -> str | None:
+    """Return a sentence if the set-up has not run in full on the kind of device that `box` holds."""
+    device_names = [gpu.name for gpu in box.gpus] or ["CPU"]
+    for name in device_names:
+        support = _support_for(name, box)
+        status = support.status_of(spec.strategy)
+        subject = "Training" if spec.strategy == "single" else STRATEGY_NAMES[spec.strategy]
+        if status == "yes" and spec.machines > 1:
+            status = support.machines
+            subject = "Training on several machines"
+        if status in ("no", "partly"):
+            finding = "has not run" if status == "no" else "is only partly tested"
+            return f"{subject} {finding} on {support.noun}; `finetune-tui doctor --full` checks a box in two minutes."
+    return None
+
+
+def _support_for(device_name: str, box: Box) -> HardwareSupport:
+    """Return the first entry that covers the device. Each kind of device has a last entry that takes any name."""
+    return next(
+        entry
+        for entry in support_table().hardware
+        if entry.kind == box.kind
+        and (box.is_wsl or not entry.only_wsl)
+        and (entry.match is None or re.search(rf"\b{entry.match}\b", device_name))
+    )
