@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from finetune_engine.errors import FinetuneError
 from finetune_engine.hardware import Box
+from finetune_engine.installation import check_numpy_companions, check_torch_version
 from finetune_engine.locations import cache_dir, model_cache_dir, nearest_existing
 from finetune_engine.runs.client import Worker
 from finetune_engine.units import GIB, format_bytes, format_duration, plural
@@ -26,7 +27,7 @@ class Finding(BaseModel):
 
 
 def examine(box: Box, worker: Worker) -> list[Finding]:
-    return [*_cards(box), *_libraries(box, worker), *_host(box), *_platform(box)]
+    return [*_cards(box), *_versions(), *_libraries(box, worker), *_host(box), *_platform(box)]
 
 
 def _judge(subject: str, detail: str, is_amiss: object, next_step: str) -> Finding:
@@ -45,6 +46,13 @@ def _cards(box: Box) -> Iterator[Finding]:
         detail = f"{gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}. {gpu.used_by}"
         is_busy = gpu.free_bytes < gpu.total_bytes * 0.85 and not gpu.is_unified
         yield _judge(f"GPU {number}", detail.strip(), is_busy, "End what is using it, such as an old notebook kernel.")
+
+
+def _versions() -> Iterator[Finding]:
+    if too_old := check_torch_version():
+        yield Finding(subject="torch", status="problem", detail=too_old.cause, next_step=too_old.next_step)
+    if outdated := check_numpy_companions():
+        yield Finding(subject="numpy", status="warning", detail=outdated.cause, next_step=outdated.next_step)
 
 
 def _libraries(box: Box, worker: Worker) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ import traceback
 
 from finetune_engine.errors import FinetuneError, summarise
 from finetune_engine.imports import collect_garbage_as_usual, collect_garbage_rarely
+from finetune_engine.installation import explain_broken_installation, hide_outdated_libraries
 from finetune_engine.protocol import Request, Response
 
 
@@ -27,7 +28,13 @@ def main() -> None:
     threading.Thread(target=_listen, args=(requests, cancelled), daemon=True).start()
 
     collect_garbage_rarely()
-    from finetune_engine.worker.operations import Operations  # Takes seconds, so it follows the listener.
+    hide_outdated_libraries()
+    try:
+        from finetune_engine.worker.operations import Operations  # Takes seconds, so it follows the listener.
+    except Exception as error:
+        traceback.print_exc()
+        while requests.get():  # Nothing can be done, so every request gets the reason.
+            send(Response.of_error(_explain(error)))
 
     operations = Operations(send, cancelled)
     while True:
@@ -35,7 +42,7 @@ def main() -> None:
         try:
             send(Response(kind="result", value=getattr(operations, request.operation)(**request.arguments)))
         except FinetuneError as error:
-            send(Response.of_error(error))
+            send(Response.of_error(explain_broken_installation(error) or error))
         except Exception as error:
             traceback.print_exc()
             send(Response.of_error(_explain(error)))
@@ -43,6 +50,8 @@ def main() -> None:
 
 
 def _explain(error: Exception) -> FinetuneError:
+    if broken := explain_broken_installation(error):
+        return broken
     if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
         return FinetuneError("Out of memory", summarise(error)[:200], "Close what else uses it, or send less text.")
     return FinetuneError.unexpected(error, "This is a bug in finetune-tui; please report it.")

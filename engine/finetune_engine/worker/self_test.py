@@ -1,25 +1,29 @@
 """A real product on each device, since a card that torch cannot use may still report as available."""
 
 import importlib
+import importlib.util
 from importlib.metadata import version
 
 import torch
 
 from finetune_engine.errors import FinetuneError, summarise
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.installation import TORCH_COMPANIONS, explain_broken_installation
 from finetune_engine.models.weights import freest_device
 
 _LIBRARIES = ("transformers", "accelerate", "peft", "bitsandbytes")
 
 
 def try_libraries(kind: DeviceKind) -> str:
-    """Returns their versions."""
-    for name in _LIBRARIES:
+    """Imports the libraries, multiplies two matrices on each device, and returns the libraries' versions."""
+    companions = [name for name in TORCH_COMPANIONS if importlib.util.find_spec(name)]
+    for name in (*companions, *_LIBRARIES):
         try:
             importlib.import_module(name)
         except Exception as error:  # A broken install fails in any way.
             cause = f"{name} cannot be imported: {summarise(error)}"
-            raise FinetuneError("A library is broken", cause, f"Run `pip install --upgrade {name}`.") from None
+            unexplained = FinetuneError("A library is broken", cause, f"Run `pip install --upgrade {name}`.")
+            raise explain_broken_installation(error) or unexplained from None
     try:
         if kind != "cpu" and freest_device().type != kind:
             raise RuntimeError("it finds none")
