@@ -14,7 +14,7 @@ from rich.table import Table
 
 from offline import QWEN2_05B, SMOLLM2_135M
 from finetune_engine.locations import cache_dir
-from finetune_engine.models.weights import freest_device
+from finetune_engine.models.device import select_device
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
 from finetune_kernels.table import Layout
@@ -90,4 +90,4 @@ def speed_table(device: torch.device) -> tuple[Table, bool]:
 
 
 if __name__ == "__main__":
-    Console(width=120).print(speed_table(freest_device())[0])
+    Console(width=120).print(speed_table(select_device())[0])

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 import offline
-from finetune_engine.models.weights import freest_device
+from finetune_engine.models.device import select_device
 from finetune_kernels.optimizer import FusedAdamW
 
 RATE, STEPS, BATCH, LENGTH = 2e-5, 500, 8, 128
@@ -84,4 +84,4 @@ def quality_table(device: torch.device) -> tuple[Table, bool]:
 
 
 if __name__ == "__main__":
-    Console(width=120).print(quality_table(freest_device())[0])
+    Console(width=120).print(quality_table(select_device())[0])

@@ -7,8 +7,8 @@ from pathlib import Path
 from finetune_engine import events
 from finetune_engine.folder import RunFolder
 from finetune_engine.imports import hide_bitsandbytes
+from finetune_engine.models.device import peak_memory_bytes
 from finetune_engine.train import ranks
-from finetune_engine.train.meters import peak_bytes
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.run import build_loop
 from live_memory import LiveTensors
@@ -28,6 +28,6 @@ strategy = ranks.join(spec, folder, "cpu")
 loop = build_loop(folder, spec, strategy, reporter := Measuring(folder, is_silent=strategy.rank > 0))
 with LiveTensors(loop.trainee.loss.parameters()) as live:
     status = loop.run()
-reporter.emit(events.End(status=status, peak_bytes=max(strategy.gather(peak_bytes(strategy.device)))))
+reporter.emit(events.End(status=status, peak_bytes=max(strategy.gather(peak_memory_bytes(strategy.device)))))
 strategy.close()
 os._exit(0)  # As the engine does.

@@ -32,11 +32,16 @@ class Phase(_Event):
 
 
 class Forecast(_Event):
-    """The planner's estimate for the fullest device, in the terms that `memory` and `end` measure."""
+    """The peak memory of the fullest device, in the terms that `memory` and `end` measure, and a step's time.
+
+    The planner's estimates come first. What the start-up dry run measures then replaces them.
+    """
 
     type: Literal["forecast"] = "forecast"
     peak_bytes: int
     capacity_bytes: int
+    step_seconds: float | None = None
+    is_measured: bool = False
 
 
 class Start(_Event):
@@ -143,6 +148,8 @@ def describe(event: Event) -> str | None:
     match event:
         case Phase():
             return event.name + ("" if event.fraction is None else f" {event.fraction:.0%}")
+        case Forecast(is_measured=True, step_seconds=float(seconds)):
+            return f"The dry run peaked at {format_bytes(event.peak_bytes)}, and a step takes about {seconds:.2g} s"
         case Start():
             return (
                 f"Training {format_parameters(event.trainable_parameters)} parameters on "

@@ -1,6 +1,7 @@
-"""Getting the heavy libraries imported sooner."""
+"""How the heavy libraries are imported: sooner, and without code from the Hub."""
 
 import gc
+import logging
 import sys
 
 _USUAL = gc.get_threshold()
@@ -14,6 +15,16 @@ def collect_garbage_rarely() -> None:
 def collect_garbage_as_usual() -> None:
     """For a process whose imports are done, and whose garbage may now hold tensors."""
     gc.set_threshold(*_USUAL)
+
+
+def block_hub_kernels() -> None:
+    """Make the `kernels` package look absent, so that no library downloads code from the Hub and runs it.
+
+    transformers would do so for norms and activations on a GPU, for an attention implementation that a config names,
+    and for RWKV. bitsandbytes would on some CPUs, when it is imported. Call this before importing either.
+    """
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It would advise installing it.
 
 
 def hide_bitsandbytes() -> None:

@@ -1,6 +1,9 @@
 """Gaudi, as far as it can be tested without one: a stand-in for hl-smi, and what is written for a launch."""
 
+import math
 import os
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +13,6 @@ from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.runs.launching import plan_launch
 from finetune_engine.runs.state import RunState
-from finetune_engine.train.meters import memory_now
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.run import build_loop
 from finetune_engine.train.strategies.base import Strategy
@@ -48,11 +50,9 @@ def test_cards_go_by_module_id_and_are_labelled_untested(hl_smi):
     assert "not run on Gaudi hardware" in box.notes[0]
 
 
-def test_visible_modules_choose_the_cards_and_each_ranks_live_memory(hl_smi, monkeypatch):
+def test_visible_modules_choose_the_cards(hl_smi, monkeypatch):
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "2,1")
-    monkeypatch.setenv("LOCAL_RANK", "1")
     assert [gpu.module_id for gpu in detect().gpus] == [2, 1]
-    assert memory_now(torch.device("hpu")).used_bytes == 1768 * MIB
 
 
 def test_a_failing_hl_smi_is_noted(hl_smi):
@@ -79,3 +79,32 @@ def test_fixed_shapes_are_few_and_change_no_loss(tmp_path, model):
     assert shapes == {(4, 64), (2, 128), (1, 192)}
     fixed = [step.loss for step in RunState.read(folder).steps.values()]
     assert fixed == pytest.approx(losses(train_here("plain", model, data, **settings)), abs=1e-4)
+
+
+class IntelsZero2Optimizer:
+    """As in Intel's DeepSpeed, for bf16: a step obeys `overflow`, and never looks for one by itself."""
+
+    def __init__(self, weight):
+        self.weight, self.param_groups, self.overflow = weight, [], False
+
+    def check_overflow(self):
+        self.overflow = not self.weight.grad.isfinite().all()
+
+    def step(self):
+        if not self.overflow:
+            self.weight.data -= self.weight.grad
+
+    def zero_grad(self):
+        self.weight.grad = None
+
+
+def test_intels_deepspeed_skips_a_step_whose_gradients_are_not_finite(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", sys.modules.get("deepspeed", SimpleNamespace()))
+    from finetune_engine.train.strategies.zero2 import _DeepSpeedUpdater
+
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.grad = torch.tensor([1, math.nan])
+    optimizer = IntelsZero2Optimizer(weight)
+    engine = SimpleNamespace(optimizer=optimizer, step=optimizer.step, gradient_clipping=lambda: 1)
+    assert math.isnan(_DeepSpeedUpdater(engine, {"weight": weight}).step(0.1, 1))
+    assert weight.tolist() == [1, 1]

@@ -10,9 +10,10 @@ from finetune_engine.data.loading import load_data
 from finetune_engine.errors import FinetuneError
 from finetune_engine.events import format_number
 from finetune_engine.folder import RunFolder
+from finetune_engine.models.device import select_device
 from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import fetch_weights
-from finetune_engine.models.weights import DTYPES, freest_device, load_weights
+from finetune_engine.models.weights import DTYPES, load_weights
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
 from finetune_engine.train.forward.loss import SummedLoss
@@ -49,7 +50,7 @@ def drift_notices(merged: Any, folder: RunFolder, spec: Spec, progress: Progress
 def _loss_as_trained(folder: RunFolder, spec: Spec, examples: Examples, progress: Progress) -> float:
     import peft
 
-    device, files = freest_device(), fetch_weights(spec, progress)
+    device, files = select_device(), fetch_weights(spec, progress)
     dtype = torch.float32 if device.type == "cpu" else DTYPES[spec.precision]
     base = load_weights(spec, str(files.path), load_config(spec, files), dtype, device, progress)
     progress("Measuring the loss before merging", None)
@@ -60,7 +61,7 @@ def _loss_as_trained(folder: RunFolder, spec: Spec, examples: Examples, progress
 def _loss_as_merged(model: Any, spec: Spec, examples: Examples, progress: Progress) -> float:
     progress("Measuring the loss after merging", None)
     try:
-        device = freest_device()
+        device = select_device()
         return _loss(model.to(device), model.dtype, device, spec, examples)
     except torch.OutOfMemoryError:  # Not fitting the card is the usual reason for QLoRA.
         return _loss(model.to("cpu"), model.dtype, torch.device("cpu"), spec, examples)

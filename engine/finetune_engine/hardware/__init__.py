@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from finetune_engine.hardware.box import GAUDI_UNTESTED, Box, DeviceKind, Gpu, Host, Platform, Problem
+from finetune_engine.hardware.amd import detect_amd_problems
+from finetune_engine.hardware.box import GAUDI_UNTESTED, Box, Gpu, Host, Platform, Problem
+from finetune_engine.hardware.capabilities import DeviceKind
 from finetune_engine.hardware.gaudi import detect_gaudis
 from finetune_engine.hardware.host import detect_host
 from finetune_engine.hardware.nvidia import detect_gpus
@@ -18,6 +20,8 @@ def detect(run_folder: Path = Path()) -> Box:
     if not gpus:
         gpus, gaudi_notes = detect_gaudis()
         notes += gaudi_notes
+    if not gpus:
+        problems += detect_amd_problems()
     notes += [f"{problem.cause} {problem.next_step}" for problem in problems]
     return Box(
         gpus=gpus,

@@ -6,9 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from finetune_engine.hardware.capabilities import Capabilities, DeviceKind
 from finetune_engine.units import format_bytes
-
-DeviceKind = Literal["cpu", "cuda", "hpu"]
 
 GAUDI_UNTESTED = "Gaudi support has not run on Gaudi hardware."
 
@@ -44,6 +43,8 @@ class Gpu(_Part):
     is_unified: bool = False
     """Whether its memory is the host's RAM."""
     users: list[GpuUser] = []
+    problem: Problem | None = None
+    """Why the installed torch cannot use it."""
 
     @property
     def used_by(self) -> str:
@@ -55,8 +56,7 @@ class Gpu(_Part):
 
     @property
     def has_bf16(self) -> bool:
-        """In hardware. torch also reports bf16 on a T4, where it is emulated."""
-        return self.capability is None or self.capability >= (8, 0)
+        return Capabilities(self.kind, self.capability).has_bf16
 
 
 class Host(_Part):
@@ -108,8 +108,14 @@ class Box(_Part):
         return self.gpus[0].kind if self.gpus else "cpu"
 
     @property
+    def capabilities(self) -> Capabilities:
+        """What every one of its GPUs can do, or else its CPU."""
+        oldest = min((gpu.capability for gpu in self.gpus if gpu.capability), default=None)
+        return Capabilities(self.kind, oldest, self.is_wsl)
+
+    @property
     def has_bf16(self) -> bool:
-        return bool(self.gpus) and all(gpu.has_bf16 for gpu in self.gpus)
+        return self.capabilities.has_bf16
 
     @property
     def peers(self) -> int:

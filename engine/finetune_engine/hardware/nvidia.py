@@ -44,7 +44,8 @@ def detect_gpus() -> Found:
     finally:
         pynvml.nvmlShutdown()
     visible = _visible(installed, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    problems += dict.fromkeys(filter(None, (build_problem(gpu, driver) for gpu in visible)))
+    visible = [gpu.model_copy(update={"problem": build_problem(gpu, driver)}) for gpu in visible]
+    problems += dict.fromkeys(gpu.problem for gpu in visible if gpu.problem)
     if slices := [gpu for gpu in visible if "MIG" in gpu.name]:
         return Found(slices[:1], ["Slices of a MIG card cannot work together, so one is used."], problems)
     notes = [f"{gpu.name} shares the host's RAM." for gpu in visible if gpu.is_unified]

@@ -38,6 +38,7 @@ def reply(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             use_cache=True,
+            disable_compile=True,
             max_new_tokens=room,
             eos_token_id=models.stop_ids,
             pad_token_id=models.stop_ids[0],

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from finetune_engine.data.examples import Examples
 from finetune_engine.infer.loading import RunModels
 from finetune_engine.infer.scoring import Scored, score
+from finetune_engine.models.device import capabilities
 from finetune_engine.outcome import Scores
 from finetune_engine.presets import general_text
 from finetune_engine.protocol import Progress
@@ -45,7 +46,7 @@ class Exam:
         questions = [question_in(examples, number) for number in range(len(examples))]
         usual = np.quantile([len(question.reference) for question in questions], 0.9)
         is_short = bool(usual <= _SHORT_REPLY_TOKENS) and examples.store.summary.format != "text"
-        most = MOST_LISTED if is_short else _LONG_REPLIES["cpu" if models.device.type == "cpu" else "card"]
+        most = MOST_LISTED if is_short else _LONG_REPLIES["cpu" if capabilities(models.device).is_cpu else "card"]
         return cls(models, examples, questions, range(0, len(examples), -(-len(examples) // most)), is_short, progress)
 
     def text(self, ids: list[int]) -> str:

@@ -1,7 +1,6 @@
 """A run's tuned model and its base, each loaded when it is first wanted, and in a form that fits."""
 
 import contextlib
-import gc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,16 @@ import transformers
 from finetune_engine.data.render import Renderer
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import detect
+from finetune_engine.models.device import capabilities, release_cached_memory, select_device
 from finetune_engine.models.facts import load_config
 from finetune_engine.models.files import ModelFiles, check_base, fetch_tokenizer, fetch_weights
 from finetune_engine.models.linears import linear_groups
 from finetune_engine.models.result import ResultNote
-from finetune_engine.models.weights import DTYPES, freest_device, load_weights
+from finetune_engine.models.weights import DTYPES, load_weights
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
+from finetune_engine.train.forward.trainable_tokens import avoid_matrix_copies
 from finetune_engine.train.model import with_adapter
 from finetune_engine.train.shards import open_shards
 
@@ -36,8 +38,8 @@ class RunModels:
         self.renderer = Renderer.load(files.path, self.spec)
         self._new_ends = [token for token in self.note.end_ids if token not in self.renderer.stop_ids]
         self.stop_ids = self.renderer.stop_ids + self._new_ends
-        self.device = freest_device()
-        self.dtype = torch.float32 if self.device.type == "cpu" else DTYPES[self.spec.precision]
+        self.device = select_device()
+        self.dtype = torch.float32 if capabilities(self.device).is_cpu else DTYPES[self.spec.precision]
         self.notices = self.note.outdated_in(folder) if self._is_result else []
         self._loaded: dict[bool, Any] = {}
 
@@ -61,7 +63,7 @@ class RunModels:
 
     def unload(self) -> None:
         self._loaded.clear()
-        _give_back_memory()
+        release_cached_memory()
 
     def _load(self, is_base: bool) -> Any:
         spec, is_full = self.spec, self.spec.method == "full"
@@ -79,19 +81,21 @@ class RunModels:
         if self._is_result:
             import peft
 
-            return peft.PeftModel.from_pretrained(model, str(self._source), torch_device=str(self.device))
+            adapted = peft.PeftModel.from_pretrained(model, str(self._source), torch_device=str(self.device))
+            avoid_matrix_copies(adapted)
+            return adapted
         return _filled(model if is_full else with_adapter(model, spec, self._new_ends), self._source)
 
     def _to_fit(self, config: Any, may_quantise: bool) -> tuple[Spec, bool]:
         """The settings to load with, and whether to spread the layers over the cards."""
-        if self.device.type != "cuda":
+        if capabilities(self.device).kind != "cuda":
             return self.spec, False
         with torch.device("meta"):
             empty = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=self.spec.trust_remote_code)
-        _give_back_memory()  # What an earlier model left in torch's cache would count as taken.
-        free = [torch.cuda.mem_get_info(n)[0] * _USABLE_SHARE for n in range(torch.cuda.device_count())]
+        release_cached_memory()  # What an earlier model left in torch's cache would count as taken.
+        free = [gpu.free_bytes * _USABLE_SHARE for gpu in detect().gpus]
         linear = sum(g.inputs * g.outputs * g.count for g in linear_groups(empty) if g.can_be_quantised)
-        self.device, sizes = freest_device(), (empty.num_parameters(), linear, self.dtype.itemsize)
+        self.device, sizes = select_device(), (empty.num_parameters(), linear, self.dtype.itemsize)
         spec, is_spread = placement(self.spec, *sizes, free, may_quantise)
         if spec.method != self.spec.method:
             self.notices.append("The model is loaded in 4 bits to fit, so its replies may differ a little.")
@@ -109,11 +113,6 @@ def placement(
     if size() > sum(free) and may_quantise:
         spec = spec.replace({"method": "qlora", "quant.bits": 4})
     return spec, size() > max(free) and len(free) > 1
-
-
-def _give_back_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _filled(model: Any, checkpoint: Path) -> Any:

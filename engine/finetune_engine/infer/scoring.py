@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from finetune_engine.models.device import capabilities
 from finetune_engine.reports import UNTRAINED
 from finetune_engine.sizes import logits_at_once
 from finetune_engine.spec import Spec
@@ -29,7 +30,7 @@ def score(
     loss, scored = SummedLoss(model, dtype).eval(), {}
     is_spread = len({parameter.device for parameter in model.parameters()}) > 1
     try:
-        path = "plain" if is_spread or loss.device.type == "hpu" else spec.forward
+        path = "plain" if is_spread or capabilities(loss.device).needs_fixed_shapes else spec.forward
         if path != "plain" and (fault := first_fault(loss, spec, rows[0][0][-PROBE_TOKENS:])):
             path = fault[0]
         loss.take(path)
@@ -65,6 +66,6 @@ def _chunks(loss: SummedLoss, batch: MicroBatch) -> list[tuple[torch.Tensor, tor
         logits = loss.run(batch).logits.flatten(0, 1)
         return [of(logits[batch.places.to(logits.device)], batch.targets)]
     hidden, head = loss.run_to_head(batch)[0], loss.model.get_output_embeddings()
-    size = max(1, logits_at_once(hidden.is_cpu) // loss.text_config.vocab_size)
+    size = max(1, logits_at_once(capabilities(hidden.device).is_cpu) // loss.text_config.vocab_size)
     chunks = zip(hidden.split(size), batch.targets.split(size), strict=True)
     return [of(finish_logits(loss.text_config, head(rows)), targets) for rows, targets in chunks]

@@ -1,6 +1,5 @@
 """Loading a base model's weights onto one device."""
 
-import importlib.util
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -22,16 +21,6 @@ DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
-
-
-def freest_device() -> torch.device:
-    if importlib.util.find_spec("habana_frameworks"):
-        importlib.import_module("habana_frameworks.torch")
-        if torch.get_device_module("hpu").is_available():
-            return torch.device("hpu")
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", max(range(torch.cuda.device_count()), key=torch.cuda.mem_get_info))
 
 
 def load_weights(
@@ -60,6 +49,7 @@ def load_weights(
             device_map="balanced" if is_spread else {"": device or "cpu"},
             quantization_config=_quantization(spec, dtype) if spec.method == "qlora" and device else None,
             trust_remote_code=spec.trust_remote_code,
+            use_kernels=False,  # transformers 5.27 would swap in layers from the Hub, and fail without it.
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):

@@ -88,8 +88,9 @@ class Launch:
         if self.box.kind == "cpu":
             settings = _MALLOC_UNDER_FSDP if self.spec.strategy == "fsdp" else _MALLOC
             variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in settings)
-        if self.box.kind == "cuda":  # Micro-batches differ in size, which fragments fixed segments.
-            variables["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        if self.box.capabilities.has_expandable_segments:  # Micro-batches differ in size, which fragments fixed ones.
+            is_old_torch = self.box.torch_version is not None and self.box.torch_version < (2, 10)
+            variables["PYTORCH_CUDA_ALLOC_CONF" if is_old_torch else "PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         if self.box.kind == "hpu":
             # accelerate and transformers take an unset mode for the lazy one, which this loop does not drive.
             variables |= {"PT_HPU_LAZY_MODE": "0", "PT_ENABLE_INT64_SUPPORT": "1"}

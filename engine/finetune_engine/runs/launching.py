@@ -31,6 +31,9 @@ def start_commands(folder: RunFolder, spec: Spec) -> list[str]:
 def check_launchable(spec: Spec, box: Box) -> None:
     if refused := refusal(spec, box):
         raise refused
+    if problem := next((gpu.problem for gpu in box.using(spec.devices).gpus if gpu.problem), None):
+        next_step = f"{problem.next_step} Or train on the CPU, with CUDA_VISIBLE_DEVICES=''."
+        raise InputError("torch cannot use the GPU", problem.cause, next_step)
     if spec.machines > 1 and not (spec.main_address and spec.main_port):
         cause = "Several machines need main_address and main_port."
         raise InputError("The machines have nowhere to meet", cause, "Set both to the first machine's.")

@@ -97,9 +97,13 @@ class RunState:
 
     @property
     def seconds_left(self) -> float | None:
-        if not (self._live and self.start and (recent := self._recent())):
+        """The time that the remaining steps take, by the latest steps or, before the first, by the forecast."""
+        if not (self._live and self.start):
             return None
-        return (self.start.total_steps - recent[0].step) * sum(step.seconds for step in recent) / len(recent)
+        if recent := self._recent():
+            return (self.start.total_steps - recent[0].step) * sum(step.seconds for step in recent) / len(recent)
+        step_seconds = self.forecast and self.forecast.step_seconds
+        return (self.start.total_steps - self.start.step) * step_seconds if step_seconds else None
 
     @property
     def silence(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import cast
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.imports import collect_garbage_rarely, hide_bitsandbytes
+from finetune_engine.imports import block_hub_kernels, collect_garbage_rarely, hide_bitsandbytes
 from finetune_engine.train.watchdogs import exit_when_the_run_fails
 
 
@@ -22,6 +22,7 @@ def main() -> None:
             signal.signal(number, lambda *_: folder.request_stop())
 
     collect_garbage_rarely()
+    block_hub_kernels()
     with contextlib.suppress(FinetuneError):  # `train` reads it again, and records what is wrong with it.
         if not folder.read_spec().needs_bitsandbytes:
             hide_bitsandbytes()

@@ -10,6 +10,7 @@ import transformers
 from finetune_engine.data.examples import Examples
 from finetune_engine.models.facts import context_length
 from finetune_engine.reports import UNTRAINED
+from finetune_engine.train.forward.trainable_tokens import stored_weight
 
 _OPENING_TOKENS = 32
 _MOST_ROWS_AT_ONCE = 64
@@ -76,7 +77,7 @@ def greedy_replies(
 
     After every token, `should_end` is told whether all have stopped. It alone decides, so that ranks can agree.
     """
-    device, longest = model.get_output_embeddings().weight.device, max(map(len, prompts))
+    device, longest = stored_weight(model.get_output_embeddings()).device, max(map(len, prompts))
     ids = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
     stops = torch.tensor(stop_ids, device=device)
 
@@ -92,6 +93,7 @@ def greedy_replies(
             input_ids=ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
             use_cache=True,
+            disable_compile=True,  # On a GPU, transformers compiles models with a static cache, which takes minutes.
             max_new_tokens=most_tokens,
             stopping_criteria=[is_over],
             synced_gpus=False,

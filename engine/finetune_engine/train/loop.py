@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import contextlib
-import gc
 import math
 import time
 from collections.abc import Callable
@@ -9,18 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeVar
 
-import torch
-
 from finetune_engine import events
 from finetune_engine.data.prepare import RunData
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
+from finetune_engine.hardware.host import ram
+from finetune_engine.locations import free_bytes
 from finetune_engine.models.card import write_card
+from finetune_engine.models.device import peak_memory_bytes, read_memory, release_cached_memory
 from finetune_engine.sizes import MAX_BF16_SUMS
 from finetune_engine.spec import Spec
 from finetune_engine.train.checkpoints import Checkpoints, Position
 from finetune_engine.train.evaluator import Evaluator
-from finetune_engine.train.meters import host_now, memory_now
 from finetune_engine.train.model import Trainee, checkpoint_layers
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.out_of_memory import is_out_of_memory, next_retreat
@@ -67,8 +66,7 @@ class Loop:
             self.reporter.emit(result)
             self._check_gradient_sums()
             if strategy.any(time.monotonic() - measured_at >= _MEMORY_EVERY_SECONDS):
-                devices = strategy.gather(memory_now(strategy.device))
-                self.reporter.emit(events.Memory(devices=devices, host=host_now(self.folder.path)))
+                self._report_memory()
                 measured_at = time.monotonic()
 
             if result.grad_norm is None or not math.isfinite(result.grad_norm):
@@ -102,7 +100,7 @@ class Loop:
         self.stepper.scaler = self.position.scaler
         if self.rehearses:
             self.reporter.emit(events.Phase(name="Trying the largest micro-batch"))
-            self._within_memory(partial(self.stepper.rehearse, self.data.train, self.updater))
+            self._report_dry_run(self._within_memory(partial(self.stepper.rehearse, self.data.train, self.updater)))
         start = events.Start(
             step=self.position.step,
             total_steps=total,
@@ -112,6 +110,23 @@ class Loop:
         )
         self.reporter.emit(start)
         return self.position
+
+    def _report_dry_run(self, step_seconds: float) -> None:
+        strategy = self.stepper.strategy
+        measured = events.Forecast(
+            peak_bytes=max(strategy.gather(peak_memory_bytes(strategy.device))),
+            capacity_bytes=min(strategy.gather(read_memory(strategy.device).capacity_bytes)),
+            step_seconds=max(strategy.gather(step_seconds)),
+            is_measured=True,
+        )
+        self.reporter.emit(measured)
+
+    def _report_memory(self) -> None:
+        strategy = self.stepper.strategy
+        total, free = ram()
+        disk = free_bytes(self.folder.path)
+        host = events.HostUse(ram_used_bytes=total - free, ram_total_bytes=total, disk_free_bytes=disk)
+        self.reporter.emit(events.Memory(devices=strategy.gather(read_memory(strategy.device)), host=host))
 
     def _take_best(self) -> None:
         ended = f"Training ended at step {self.position.step}."
@@ -136,8 +151,7 @@ class Loop:
                     raise
             # Outside the handler, whose traceback holds the activations.
             self.updater.discard_gradients()
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_cached_memory()
             self.stepper.spec = self.folder.retreat(retreat)
             self.stepper.module.train()
             checkpoint_layers(self.trainee.loss.model, self.spec)

@@ -21,6 +21,7 @@ from finetune_engine.protocol import Progress
 from finetune_engine.spec import Spec
 from finetune_engine.train.forward.lora import fuse_adapters
 from finetune_engine.train.forward.loss import SummedLoss
+from finetune_engine.train.forward.trainable_tokens import avoid_matrix_copies
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def with_adapter(model: Any, spec: Spec, new_ends: list[int]) -> Any:
         **peft_targets(model, spec.lora.targets),
     )
     adapted = peft.get_peft_model(model, config, revision=spec.revision)
+    avoid_matrix_copies(adapted)
     adapted.peft_config["default"].base_model_name_or_path = spec.model
     draw = torch.Generator().manual_seed(spec.seed)
     for name, parameter in adapted.named_parameters():

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from finetune_engine.locations import cache_dir
+from finetune_engine.models.device import capabilities
 from finetune_engine.models.weights import DTYPES
 from finetune_engine.spec import Spec
 from finetune_engine.train.shards import open_shards, write_shard
@@ -127,7 +128,9 @@ def make_updater(
     groups, max_norm = parameter_groups(spec, parameters, embeddings), spec.max_grad_norm or math.inf
     device = next(iter(parameters.values())).device
     if spec.optimizer == "torch":
-        return Updater(torch.optim.AdamW(groups, fused=device.type != "hpu"), parameters, max_norm)
+        return Updater(
+            torch.optim.AdamW(groups, fused=capabilities(device).has_fused_torch_adamw), parameters, max_norm
+        )
     if spec.optimizer != "fused":
         return _EightBitUpdater(_eight_bit_adamw(groups, spec.optimizer == "paged_8bit"), parameters, max_norm)
     backend, fallback = choose_backend(device, cache_dir() / "kernels")

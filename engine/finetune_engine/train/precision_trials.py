@@ -1,6 +1,5 @@
 """`doctor precision`: the same few batches in each precision, through the code that trains."""
 
-import gc
 import math
 import time
 from typing import NamedTuple
@@ -11,7 +10,8 @@ import torch
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.loading import load_data
 from finetune_engine.errors import FinetuneError
-from finetune_engine.models.weights import DTYPES, freest_device
+from finetune_engine.models.device import capabilities, device_name, release_cached_memory, select_device
+from finetune_engine.models.weights import DTYPES
 from finetune_engine.precision import PrecisionReport, Trial
 from finetune_engine.protocol import Progress
 from finetune_engine.spec import Precision, Spec
@@ -36,9 +36,9 @@ class _Sample(NamedTuple):
 
 
 def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
-    device, (renderer, data) = freest_device(), load_data(spec, progress)
+    device, (renderer, data) = select_device(), load_data(spec, progress)
     batches = _batches(spec, data.train, device)
-    has_tf32 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    has_tf32 = capabilities(device).has_tf32
     precisions: list[Precision] = ["fp32", "tf32", "bf16", "fp16"] if has_tf32 else ["fp32", "bf16", "fp16"]
     trials, reference = [], None
     for number, precision in enumerate(precisions):
@@ -53,8 +53,7 @@ def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
         except torch.OutOfMemoryError:
             trial, sample = Trial(precision=precision, fits=False), None
         trainee = None  # type: ignore[assignment]
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_cached_memory()
         if sample:
             reference = reference or sample
             trial = trial.model_copy(update=_against(reference, sample, settings))
@@ -65,13 +64,12 @@ def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
             "Each one overflowed, or did not fit one device.",
             "Try with --set method=qlora, or with a smaller model.",
         )
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-    return PrecisionReport.judge(spec, name, _tokens(data.train, batches), trials)
+    return PrecisionReport.judge(spec, device_name(device), _tokens(data.train, batches), trials)
 
 
 def _batches(spec: Spec, examples: Examples, device: torch.device) -> list[Numbers]:
     """The run's first steps; on a CPU, only their shortest examples."""
-    is_cpu, lengths, batches = device.type == "cpu", examples.index["length"], []
+    is_cpu, lengths, batches = capabilities(device).is_cpu, examples.index["length"], []
     for step in range(1, (_CPU_BATCHES if is_cpu else _GPU_BATCHES) + 1):
         numbers = step_examples(len(examples), spec.batch_size, spec.seed, step)
         numbers = numbers[np.argsort(lengths[numbers])]
@@ -89,7 +87,7 @@ def _try(
 ) -> tuple[Trial, _Sample | None]:
     stepper = Stepper(spec, strategy, trainee.loss, LossScaler.for_precision(spec.precision))
     stepper.choose_path(trainee.loss, examples)
-    passes = 2 if strategy.device.type == "cuda" else 1  # A GPU's first pass over a shape is spent choosing kernels.
+    passes = 1 if capabilities(strategy.device).is_cpu else 2  # A GPU's first pass is spent choosing kernels.
     while True:
         for _ in range(passes):
             trainee.loss.zero_grad()

@@ -1,6 +1,5 @@
 """Joining a launch."""
 
-import importlib
 import os
 
 import torch
@@ -10,6 +9,7 @@ from accelerate import PartialState
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.models.device import CPU, is_available, set_up
 from finetune_engine.spec import Spec
 from finetune_engine.train.strategies.base import Strategy
 from finetune_engine.train.strategies.ddp import Ddp
@@ -22,33 +22,39 @@ _LAUNCHER_FLAGS = {"fsdp": "ACCELERATE_USE_FSDP", "zero2": "ACCELERATE_USE_DEEPS
 
 def join(spec: Spec, folder: RunFolder, kind: DeviceKind) -> Strategy:
     """Take this process's place in the launch, and check that it is the launch that was asked for."""
-    if kind == "hpu":
-        importlib.import_module("habana_frameworks.torch")
-    state = PartialState(cpu=kind == "cpu")
-    if state.device.type != kind:
+    if not is_available(kind):
         raise FinetuneError(
-            "torch cannot use the card",
+            "torch cannot use the GPU",
             f"The driver shows one, but torch {torch.__version__} finds none.",
-            "Install a build of torch that suits the driver, or hide the card with CUDA_VISIBLE_DEVICES=''.",
+            "Run `finetune-tui doctor`, or train on the CPU with CUDA_VISIBLE_DEVICES=''.",
         )
-    launched = next((name for name, flag in _LAUNCHER_FLAGS.items() if os.environ.get(flag) == "true"), None)
-    if state.num_processes != spec.world_size or launched != (
-        spec.strategy if spec.strategy in _LAUNCHER_FLAGS else None
-    ):
-        raise FinetuneError(
-            "The launch is not the planned one",
-            f"run.yaml asks for {spec.strategy} on {spec.world_size}, "
-            f"and accelerate started {launched or 'plain processes'} on {state.num_processes}.",
-            f"`finetune-tui resume {folder.path}` writes accelerate.yaml again from run.yaml.",
-        )
-    device = torch.device("cpu") if kind == "cpu" else state.device
+    _check_launch(spec, folder)
     if not spec.is_distributed:
+        # accelerate is not asked, since it refuses even one process beside several RTX 40s on an older driver.
+        device = CPU if kind == "cpu" else torch.device(kind, 0)
+        set_up(device)
         return Strategy(device)
+    state = PartialState(cpu=kind == "cpu")  # This starts the process group.
+    device = CPU if kind == "cpu" else state.device
+    set_up(device)
     strategy = group_for(spec, folder, device)
     strategy.gather("here")
     with exit_if_it_hangs(folder, _PROBE_SECONDS):
         strategy.sum(torch.ones(2**20, device=device))[0].item()
     return strategy
+
+
+def _check_launch(spec: Spec, folder: RunFolder) -> None:
+    launched = next((name for name, flag in _LAUNCHER_FLAGS.items() if os.environ.get(flag) == "true"), None)
+    expected = spec.strategy if spec.strategy in _LAUNCHER_FLAGS else None
+    processes = int(os.environ["WORLD_SIZE"]) if "LOCAL_RANK" in os.environ else 1
+    if processes != spec.world_size or launched != expected:
+        raise FinetuneError(
+            "The launch is not the planned one",
+            f"run.yaml asks for {spec.strategy} on {spec.world_size}, "
+            f"and accelerate started {launched or 'plain processes'} on {processes}.",
+            f"`finetune-tui resume {folder.path}` writes accelerate.yaml again from run.yaml.",
+        )
 
 
 def group_for(spec: Spec, folder: RunFolder, device: torch.device) -> Strategy:

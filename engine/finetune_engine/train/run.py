@@ -11,6 +11,7 @@ from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.host import ram
 from finetune_engine.imports import collect_garbage_as_usual
+from finetune_engine.models.device import capabilities, peak_memory_bytes
 from finetune_engine.models.result import ResultNote
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.memory import estimate_memory
@@ -19,7 +20,6 @@ from finetune_engine.train import ranks
 from finetune_engine.train.checkpoints import Checkpoints, Position, check_unchanged, learnt_from
 from finetune_engine.train.failures import explain, explain_for_rank
 from finetune_engine.train.loop import Loop
-from finetune_engine.train.meters import peak_bytes
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.scaler import LossScaler
@@ -41,7 +41,7 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
             folder.release_reserve()
             with contextlib.suppress(OSError):
                 print(redact(traceback.format_exc()), flush=True)
-            end = events.End(status="failed", peak_bytes=peak_bytes(strategy.device) if strategy else None)
+            end = events.End(status="failed", peak_bytes=peak_memory_bytes(strategy.device) if strategy else None)
             if rank is None:
                 folder.emit(events.Error.of(explain(error, folder, kind)))
                 reporter.emit(end)
@@ -55,7 +55,7 @@ def run_to_end(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Repo
     collect_garbage_as_usual()
     with reporter.tracking(spec):
         status = loop.run()
-    end = events.End(status=status, peak_bytes=max(strategy.gather(peak_bytes(strategy.device))))
+    end = events.End(status=status, peak_bytes=max(strategy.gather(peak_memory_bytes(strategy.device))))
     reporter.emit(end)
     return end
 
@@ -83,7 +83,7 @@ def build_loop(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Repo
     )
     checkpoints = Checkpoints(folder, updater, strategy, note, spec.keep_checkpoints)
     position = Position(scaler=stepper.scaler, learnt_from=sources)
-    rehearses = strategy.any(strategy.device.type != "cpu" or _is_tight(folder, spec))
+    rehearses = strategy.any(not capabilities(strategy.device).is_cpu or _is_tight(folder, spec))
     return Loop(folder, data, trainee, stepper, updater, checkpoints, reporter, position, rehearses)
 
 

@@ -12,6 +12,7 @@ import torch
 from finetune_engine.data.examples import Examples
 from finetune_engine.errors import FinetuneError
 from finetune_engine.events import Step
+from finetune_engine.models.device import capabilities, synchronize
 from finetune_engine.spec import Spec
 from finetune_engine.train.batching import FixedShapes, Numbers, share_out, share_out_packed, step_examples
 from finetune_engine.train.forward.check import PROBE_TOKENS, first_fault, own_fault
@@ -49,7 +50,7 @@ class Stepper:
             if path != "packed" and (words := self._on_any_rank(lambda: own_fault(loss, self.spec, tokens))):
                 raise FinetuneError(*words)
         loss.take(path)
-        loss.remakes = self.spec.remakes(on_cpu=self.strategy.device.type == "cpu")
+        loss.remakes = self.spec.remakes(on_cpu=capabilities(self.strategy.device).is_cpu)
         self.is_packed = path == "packed"
         return notice
 
@@ -83,8 +84,8 @@ class Stepper:
         seconds = time.perf_counter() - began
         return Step(step=step, loss=loss, learning_rate=rate, grad_norm=grad_norm, tokens=tokens, seconds=seconds)
 
-    def rehearse(self, examples: Examples, updater: Updater) -> None:
-        """Reach the run's peak of memory now: its largest micro-batches, beside gradients and optimizer state."""
+    def rehearse(self, examples: Examples, updater: Updater) -> float:
+        """Reach the run's peak of memory now, and return the seconds that a typical step's passes take."""
         updater.claim_state()
         size, lengths = self.spec.batch_size, examples.index["length"]
         steps = range(1, min(self.spec.total_steps(len(examples)), -(-len(examples) // size)) + 1)
@@ -99,6 +100,15 @@ class Stepper:
                 self.strategy.backward(self.module(largest) * 0, self.scaler.scale, is_last=False)
             self.strategy.end_rehearsal()
             updater.discard_gradients()
+        typical = sorted(drawn, key=lambda numbers: lengths[numbers].sum())[len(drawn) // 2]
+        synchronize(self.strategy.device)
+        began = time.perf_counter()
+        for batch, _ in self._micro_batches(examples, typical):
+            self.strategy.backward(self.module(batch) * 0, self.scaler.scale, is_last=False)
+        synchronize(self.strategy.device)
+        self.strategy.end_rehearsal()
+        updater.discard_gradients()
+        return time.perf_counter() - began
 
     def accumulate(self, examples: Examples, numbers: Numbers) -> torch.Tensor:
         """Leave the scaled gradients of these examples' loss on the parameters, and return that loss."""

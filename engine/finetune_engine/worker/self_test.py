@@ -9,7 +9,7 @@ import torch
 from finetune_engine.errors import FinetuneError, summarise
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.installation import TORCH_COMPANIONS, explain_broken_installation
-from finetune_engine.models.weights import freest_device
+from finetune_engine.models.device import select_device
 
 _LIBRARIES = ("transformers", "accelerate", "peft", "bitsandbytes")
 
@@ -25,7 +25,7 @@ def try_libraries(kind: DeviceKind) -> str:
             unexplained = FinetuneError("A library is broken", cause, f"Run `pip install --upgrade {name}`.")
             raise explain_broken_installation(error) or unexplained from None
     try:
-        if kind != "cpu" and freest_device().type != kind:
+        if kind != "cpu" and select_device().type != kind:
             raise RuntimeError("it finds none")
         for number in range(torch.cuda.device_count() if kind == "cuda" else 1):
             ones = torch.ones(8, 8, device=torch.device(kind, number))

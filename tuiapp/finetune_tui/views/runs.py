@@ -30,5 +30,8 @@ def pace(state: RunState) -> list[str]:
 
 
 def memory_text(state: RunState, device: DeviceMemory) -> str:
-    planned = f", planned {format_bytes(state.forecast.peak_bytes)}" if state.forecast else ""
-    return f"{format_bytes(device.used_bytes)} of {format_bytes(device.capacity_bytes)}{planned}"
+    used = f"{format_bytes(device.used_bytes)} of {format_bytes(device.capacity_bytes)}"
+    if state.forecast is None:
+        return used
+    label = "measured peak" if state.forecast.is_measured else "planned"
+    return f"{used}, {label} {format_bytes(state.forecast.peak_bytes)}"

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.integrations.sdpa_attention import sdpa_attention_forward, use_gqa_in_sdpa
 
+from finetune_engine.models.device import capabilities
 from finetune_engine.train.forward.inputs import Pack
 
 NAME = "within_examples"
@@ -91,10 +93,28 @@ def _gather(states: torch.Tensor, places: torch.Tensor, shapes: list[tuple[int, 
 
 def _takes_grouped_heads(query: torch.Tensor, mask: torch.Tensor | None) -> bool:
     """On a GPU only the flash kernel does. Asking elsewhere, as on a T4, gets the one whose memory is quadratic."""
-    if not query.is_cuda:
+    abilities = capabilities(query.device)
+    if abilities.kind != "cuda":
         return True
-    has_flash = torch.backends.cuda.flash_sdp_enabled() and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    has_flash = abilities.has_flash_attention and torch.backends.cuda.flash_sdp_enabled()
     return has_flash and mask is None and query.dtype != torch.float32
+
+
+def _sdpa_in_linear_memory(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Run transformers' SDPA, but repeat the keys and values where grouped heads would get the quadratic kernel."""
+    groups = query.shape[1] // key.shape[1]
+    asks_for_grouped_heads = groups > 1 and attention_mask is None and use_gqa_in_sdpa(None, key, value)
+    if asks_for_grouped_heads and not _takes_grouped_heads(value, None):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)  # type: ignore[no-any-return]
 
 
 def _by_hand(
@@ -116,5 +136,6 @@ def _by_hand(
     return scores.softmax(-1)[..., : k.shape[2]].to(v.dtype) @ v
 
 
+transformers.AttentionInterface.register("sdpa", _sdpa_in_linear_memory)
 transformers.AttentionInterface.register(NAME, _attend)
 transformers.AttentionMaskInterface.register(NAME, _Rule)

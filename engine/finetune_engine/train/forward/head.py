@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from finetune_engine.models.device import capabilities
 from finetune_engine.reports import UNTRAINED
 from finetune_engine.sizes import logits_at_once
 
@@ -28,7 +29,7 @@ def chunked_loss(head: torch.nn.Module, config: Any, hidden: torch.Tensor, targe
     def loss_of(rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         return summed_cross_entropy(finish_logits(config, head(rows)), wanted)
 
-    size = max(1, logits_at_once(hidden.is_cpu) // config.vocab_size)
+    size = max(1, logits_at_once(capabilities(hidden.device).is_cpu) // config.vocab_size)
     if len(hidden) <= size or not hidden.requires_grad:
         return torch.stack(list(map(loss_of, hidden.split(size), targets.split(size)))).sum()
     trained = [parameter for parameter in head.parameters() if parameter.requires_grad]

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from finetune_engine.data.prefixes import shared_length
+from finetune_engine.models.device import capabilities
 from finetune_engine.reports import UNTRAINED
 
 Row = tuple[NDArray[np.int64], NDArray[np.int64]]
@@ -52,7 +53,8 @@ class Pack:
         self.masks: dict[Any, torch.Tensor] = {}
         """Kept by the attention function, so that the layers share them."""
         queries, keys, results, done = [], [], np.empty(size, np.int64), 0
-        for group in _group([path for path in paths if path.shared < len(path.places)], _FREE_AREA.get(device.type, 0)):
+        free_area = _FREE_AREA.get(capabilities(device).kind, 0)
+        for group in _group([path for path in paths if path.shared < len(path.places)], free_area):
             width, height = _extent(group)
             positions = [np.minimum(np.arange(height) + path.skipped, len(path.places) - 1) for path in group]
             for path, at in zip(group, positions, strict=True):

@@ -11,6 +11,7 @@ from finetune_engine.train.forward import attention
 from finetune_engine.train.forward.head import chunked_loss, summed_cross_entropy
 from finetune_engine.train.forward.inputs import MicroBatch
 from finetune_engine.train.forward.remade import remaking
+from finetune_engine.train.forward.trainable_tokens import stored_weight
 
 
 class SummedLoss(torch.nn.Module):
@@ -26,8 +27,7 @@ class SummedLoss(torch.nn.Module):
 
     @property
     def device(self) -> torch.device:
-        device: torch.device = self.model.get_output_embeddings().weight.device
-        return device
+        return stored_weight(self.model.get_output_embeddings()).device
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

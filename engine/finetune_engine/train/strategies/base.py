@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from finetune_engine.disk import written_whole
+from finetune_engine.models.device import capabilities
 from finetune_engine.spec import Spec
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.optimizer import Updater, make_updater
@@ -24,8 +25,7 @@ class Strategy:
         self.device = device
         self.load_device: torch.device | None = device
         """None leaves the weights in their files, for `prepare` to take piece by piece."""
-        self.has_fixed_shapes = device.type == "hpu"
-        """Gaudi compiles each new shape."""
+        self.has_fixed_shapes = capabilities(device).needs_fixed_shapes
 
     def prepare(self, spec: Spec, trainee: Trainee, notice: Callable[[str], None]) -> tuple[torch.nn.Module, Updater]:
         """The module to call for training and evaluation, and what steps its weights."""

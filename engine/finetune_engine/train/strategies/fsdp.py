@@ -11,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from finetune_engine.models.weights import DTYPES, materialise
 from finetune_engine.spec import Spec
+from finetune_engine.train.forward.trainable_tokens import stored_weight
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.strategies.group import Group
@@ -46,7 +47,7 @@ class Fsdp(Group):
             )
         # The root takes what is left: the head and the last norm, and the embeddings if they are the head's.
         embedding = model.get_input_embeddings()
-        is_tied = embedding.weight is model.get_output_embeddings().weight
+        is_tied = stored_weight(embedding) is stored_weight(model.get_output_embeddings())
         stays_in_root = is_tied or not type(embedding).__name__.endswith("Embedding")
         for module in (*layers, *([] if stays_in_root else [embedding]), trainee.loss):
             if self.load_device is None:

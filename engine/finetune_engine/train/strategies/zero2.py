@@ -9,6 +9,7 @@ from typing import Any
 import deepspeed
 import torch
 
+from finetune_engine.models.device import capabilities
 from finetune_engine.spec import Spec
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.optimizer import Parameters, Updater, parameter_groups
@@ -25,7 +26,8 @@ class Zero2(Group):
 
     def prepare(self, spec: Spec, trainee: Trainee, notice: Callable[[str], None]) -> tuple[torch.nn.Module, Updater]:
         parameters = trainee.trainable()
-        optimizer = torch.optim.AdamW(parameter_groups(spec, parameters, set()), fused=self.device.type != "hpu")
+        is_fused = capabilities(self.device).has_fused_torch_adamw
+        optimizer = torch.optim.AdamW(parameter_groups(spec, parameters, set()), fused=is_fused)
         buffers = [
             (module, name, b) for module in trainee.loss.modules() for name, b in module.named_buffers(recurse=False)
         ]
@@ -66,5 +68,8 @@ class _DeepSpeedUpdater(Updater):
             raise FileNotFoundError(f"It holds no {_TAG} folder.")
 
     def _step(self, loss_scale: float) -> float:
+        if not hasattr(self.optimizer, "check_grad_overflow"):
+            # Intel's fork checks only fp16 gradients by itself, but skips a step whenever this has found an overflow.
+            self.optimizer.check_overflow()
         self._engine.step()
         return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
