@@ -3,8 +3,11 @@
 import os
 import sys
 
+from finetune_tui.old_python import exit_if_python_is_too_old
+
 
 def main() -> None:
+    exit_if_python_is_too_old()
     # The wizard skips the commands' imports, so that its first frame comes sooner.
     if len(sys.argv) == 1 and sys.stdin.isatty() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from finetune_tui.app import FinetuneApp

@@ -6,10 +6,12 @@ import signal
 import sys
 from typing import cast
 
+from finetune_engine import events
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.imports import block_hub_kernels, collect_garbage_rarely, hide_bitsandbytes
+from finetune_engine.installation import explain_broken_installation, hide_outdated_libraries
 from finetune_engine.train.watchdogs import exit_when_the_run_fails
 
 
@@ -26,7 +28,13 @@ def main() -> None:
     with contextlib.suppress(FinetuneError):  # `train` reads it again, and records what is wrong with it.
         if not folder.read_spec().needs_bitsandbytes:
             hide_bitsandbytes()
-    from finetune_engine.train.run import train  # Takes seconds, so it follows the above.
+    hide_outdated_libraries()
+    try:
+        from finetune_engine.train.run import train  # Takes seconds, so it follows the above.
+    except Exception as error:
+        if broken := explain_broken_installation(error):
+            folder.emit(events.Error.of(broken))  # The supervisor records the end.
+        raise
 
     status = train(folder, cast(DeviceKind, sys.argv[2])).status
     # A lone engine has recorded its failure, and an exit status would only add the launcher's traceback.

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from finetune_engine.errors import FinetuneError, summarise
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.installation import explain_broken_installation
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.train.checkpoints import disk_full
 from finetune_engine.train.out_of_memory import is_out_of_memory
@@ -20,6 +21,8 @@ _SECONDS_FOR_THE_REAL_CAUSE = 5
 
 def explain(error: Exception, folder: RunFolder, kind: DeviceKind) -> FinetuneError:
     resume = f"`finetune-tui resume {folder.path}`"
+    if broken := explain_broken_installation(error):
+        return broken
     if isinstance(error, FinetuneError):
         return error
     if is_out_of_memory(error):

@@ -7,7 +7,7 @@ import threading
 import traceback
 
 from finetune_engine.errors import FinetuneError, summarise
-from finetune_engine.imports import collect_garbage_as_usual, collect_garbage_rarely
+from finetune_engine.imports import block_hub_kernels, collect_garbage_as_usual, collect_garbage_rarely
 from finetune_engine.installation import explain_broken_installation, hide_outdated_libraries
 from finetune_engine.protocol import Request, Response
 
@@ -28,6 +28,7 @@ def main() -> None:
     threading.Thread(target=_listen, args=(requests, cancelled), daemon=True).start()
 
     collect_garbage_rarely()
+    block_hub_kernels()
     hide_outdated_libraries()
     try:
         from finetune_engine.worker.operations import Operations  # Takes seconds, so it follows the listener.
