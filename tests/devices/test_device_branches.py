@@ -1,5 +1,7 @@
 """The branches that a T4, an L4, an H100, WSL and a Gaudi take, ours and the libraries', with tensors on the CPU."""
 
+import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -161,6 +163,14 @@ def test_an_amd_gpu_is_named_and_chat_stays_on_the_cpu_with_training(monkeypatch
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # A ROCm build of torch says so.
     assert device.select_device() == device.CPU
     assert any("AMD GPU" in warning for warning in plan_for(model, box=detect()).recommended.warnings)
+
+
+@pytest.mark.parametrize("attention", ["flash_attention_2", "kernels-community/flash-attn2"])
+def test_a_config_that_names_a_kernel_trains_with_torchs_own(monkeypatch, tmp_path, model, pairs, attention):
+    config = shutil.copytree(model, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": attention}))
+    state, _ = train_as("L4", monkeypatch, config.parent, pairs, max_steps=1)
+    assert state.status == "finished"
 
 
 def test_no_library_can_fetch_a_kernel_in_our_processes():

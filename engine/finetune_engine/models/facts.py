@@ -19,7 +19,7 @@ def load_config(spec: Spec, files: ModelFiles) -> Any:
     # Remote code is resolved against its repository, which transformers then pins to the same commit.
     source = spec.model if spec.trust_remote_code and files.revision else files.path
     try:
-        return transformers.AutoConfig.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(
             source, revision=files.revision, trust_remote_code=spec.trust_remote_code
         )
     except Exception as error:  # Each architecture validates its config in its own way.
@@ -27,6 +27,10 @@ def load_config(spec: Spec, files: ModelFiles) -> Any:
             raise _needs_remote_code(spec) from None
         next_step = "Check config.json; a very new architecture may need a newer transformers."
         raise InputError(f"Cannot read the config of {spec.model}", summarise(error), next_step) from None
+    if config._attn_implementation not in ("eager", "sdpa"):
+        # A config may name flash-attn, which few machines have, or a kernel to download from the Hub.
+        config._attn_implementation = None
+    return config
 
 
 def context_length(config: Any) -> int | None:
