@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+IMAGES ?= lightning kaggle colab
 
-.PHONY: run check test test-slow test-all
+.PHONY: run check test test-slow test-all hosted
 
 run: $(VENV)/.installed
 	@$(BIN)/finetune-tui
@@ -22,6 +23,10 @@ test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+# It builds environments of its own. OPTIONS are those of the script, such as --keep FOLDER.
+hosted:
+	$(PYTHON) scripts/hosted.py $(IMAGES) $(OPTIONS)
 
 # torch goes in first and alone, so that no other package gets to choose its build.
 $(VENV)/.installed: pyproject.toml constraints.txt

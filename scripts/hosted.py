@@ -1,0 +1,223 @@
+"""Rebuilds a hosted platform's Python environment, installs our wheel into it, and runs a whole job there.
+
+    python scripts/hosted.py lightning
+    python scripts/hosted.py kaggle colab --keep ~/images --model HuggingFaceTB/SmolLM2-135M-Instruct --data faq.csv
+
+Each file in hosted/ lists the versions that matter in one platform's image, and names its Python on the first line.
+uv installs those, because it is fast. Our wheel is then installed by pip with no constraints, as a user would do it.
+This script needs only the standard library.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+IMAGES = {path.stem: path for path in sorted((ROOT / "hosted").glob("*.txt"))}
+
+_TORCH_BUILD = re.compile(r"torch(vision|audio)?|triton|nvidia-(?!ml-py).*")
+"""The packages that were built to go together, and that installing ours must leave alone."""
+
+_BUILD_TINY_JOB = """
+from pathlib import Path
+from finetune_engine.installation import hide_outdated_libraries
+hide_outdated_libraries()
+import tiny
+tiny.build_model("tiny")
+tiny.write_csv(Path("data.csv"), tiny.PAIRS)
+"""
+_TINY_SETTINGS = ["method=lora", "learning_rate=1e-2", "max_steps=1000"]
+"""Far more steps than it needs, so that the run is still under way when `stop` has started up."""
+
+
+class CheckFailed(Exception):
+    """A command failed, or its result was wrong."""
+
+
+class Package(NamedTuple):
+    version: str
+    files_hash: str
+    """The hash of the package's RECORD. It names the installer, so even a reinstall of the same version changes it."""
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str | None
+    """With no model, a tiny one and its data are built on the spot."""
+    data: str | None
+    settings: list[str]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("images", nargs="+", choices=IMAGES)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the environments here, and reuse them")
+    parser.add_argument("--model", type=_absolute_if_local, help="a Hub id or a folder, in place of a tiny model")
+    parser.add_argument("--data", type=_absolute_if_local, help="the examples to train that model on")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a spec key; repeatable")
+    arguments = parser.parse_args()
+    if (arguments.model is None) != (arguments.data is None):
+        parser.error("--model and --data go together")
+    job = Job(arguments.model, arguments.data, arguments.set)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (arguments.keep or Path(scratch)).resolve()
+        try:
+            uv = install_uv(folder / "uv")
+            run(uv, "build", "--quiet", "--wheel", "--python", sys.executable, "--out-dir", scratch, ROOT)
+            for name in arguments.images:
+                print(f"== {name}", flush=True)
+                image = folder / name
+                build_image(uv, IMAGES[name], image)
+                install_wheel(next(Path(scratch).glob("*.whl")), image)
+                run_job(job, image)
+                print(f"== {name} passed", flush=True)
+        except CheckFailed as failure:
+            sys.exit(f"Failed: {failure}")
+
+
+def install_uv(environment: Path) -> Path:
+    """Returns the uv program, which is installed into an environment of its own the first time."""
+    uv = environment / "bin/uv"
+    if not uv.exists():
+        run(sys.executable, "-m", "venv", environment)
+        run(environment / "bin/python", "-m", "pip", "install", "--quiet", "uv<1")
+    return uv
+
+
+def build_image(uv: Path, versions: Path, image: Path) -> None:
+    """Builds the environment that the file `versions` describes, unless `image` was already built from that file."""
+    wanted = versions.read_text()
+    built_from = image / "built-from.txt"
+    if built_from.exists() and built_from.read_text() == wanted:
+        return
+    python = wanted.splitlines()[0].removeprefix("# python==")
+    # pyenv's shims hide the versions that are not selected. uv downloads a Python if it still finds none.
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    python_or_path = min(pyenv.glob(f"versions/{python}.*/bin/python"), default=python)
+    run(uv, "venv", "--quiet", "--clear", "--seed", "--python", python_or_path, image / "env")
+    run(uv, "pip", "install", "--quiet", "--python", image / "env", "--requirement", versions)
+    (image / "packages.json").write_text(json.dumps(installed_packages(image / "env")))
+    built_from.write_text(wanted)
+
+
+def install_wheel(wheel: Path, image: Path) -> None:
+    """Installs the wheel with pip, prints what that replaced, and fails if it touched the image's build of torch."""
+    pip = [image / "env/bin/python", "-m", "pip", "--quiet"]
+    if "finetune-tui" in installed_packages(image / "env"):  # pip would skip a wheel of the same version.
+        run(*pip, "uninstall", "--yes", "finetune-tui")
+    run(*pip, "install", wheel)
+
+    before = {name: Package(*fields) for name, fields in json.loads((image / "packages.json").read_text()).items()}
+    after = installed_packages(image / "env")
+    for name, package in sorted(before.items()):
+        if after.get(name) != package:
+            print(f"{name} {package.version} was replaced by {after[name].version if name in after else 'nothing'}")
+        elif name.startswith("torch"):
+            print(f"{name} {package.version} is untouched")
+    require_torch_untouched(before, after)
+
+
+def require_torch_untouched(before: dict[str, Package], after: dict[str, Package]) -> None:
+    touched = [name for name in before if _TORCH_BUILD.fullmatch(name) and after.get(name) != before[name]]
+    require(not touched, f"Installing the wheel replaced the image's {', '.join(sorted(touched))}.")
+
+
+def installed_packages(environment: Path) -> dict[str, Package]:
+    packages = {}
+    for found in distributions(path=[str(path) for path in environment.glob("lib/*/site-packages")]):
+        files_hash = hashlib.sha256((found.read_text("RECORD") or "").encode()).hexdigest()
+        packages[found.name.lower().replace("_", "-")] = Package(found.version, files_hash)
+    return packages
+
+
+def run_job(job: Job, image: Path) -> None:
+    """Trains, stops, resumes, evaluates, chats and exports with the installed commands, in the folder `image`/job."""
+    folder = image / "job"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    programs = image / "env/bin"
+    variables = {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "FINETUNE_HOME": str(folder / "home")}
+    command = partial(run, programs / "finetune-tui", cwd=folder, variables=variables)
+
+    def report(*arguments: str, is_shown: bool = True) -> Any:
+        return json.loads(command(*arguments, "--json", is_shown=is_shown))
+
+    model, data, settings = job.model, job.data, job.settings
+    eval_options = []
+    if model is None or data is None:
+        tests = {"PYTHONPATH": str(ROOT / "tests")}
+        run(programs / "python", "-c", _BUILD_TINY_JOB, cwd=folder, variables=tests, is_shown=False)
+        model = "./tiny"
+        data = "data.csv"
+        settings = [*_TINY_SETTINGS, *settings]
+        eval_options = ["--data", data]  # There are too few rows to hold any out.
+
+    report("doctor")
+    report("train", "--model", model, "--data", data, *(f"--set={key}" for key in settings), "--out=run", "--detach")
+    # A stop before the first step would leave no checkpoint to resume from.
+    while (started := report("runs", is_shown=False)["runs"][0])["step"] == 0:
+        if started["status"] != "running":
+            report("watch", "run")  # It fails with the run's own error.
+            raise CheckFailed(f"The run ended before its first step: {started}")
+        time.sleep(0.5)
+    stopped = report("stop", "run")
+    print(f"Stopped at step {stopped['step']} of {stopped['total_steps']}.")
+    require(stopped["status"] == "stopped" and stopped["step"] > 0, f"The run did not stop part-way: {stopped}")
+
+    finished = report("resume", "run")
+    print(f"Resumed, and ended at step {finished['step']} with a loss of {finished['loss']}.")
+    require(finished["status"] == "finished", f"The run did not finish: {finished}")
+
+    scores = report("eval", "run", *eval_options)
+    print(f"On {scores['rows']} rows, the base model scores {scores['base']}, and the tuned one {scores['tuned']}.")
+    require(scores["tuned"]["loss"] < scores["base"]["loss"], "Training did not lower the loss.")
+
+    example = scores["examples"][0]
+    reply = command("chat", "run", "--prompt", example["prompt"]).strip()
+    print(f"Asked {example['prompt']!r}, it replies {reply!r}. The reference is {example['reference']!r}.")
+    require(reply != "", "The reply is empty.")
+
+    exported = report("export", "run", "--format=merged", "--out=merged")
+    print(f"Exported {exported['bytes']:,} bytes.")
+    require(any((folder / "merged").glob("*.safetensors")), "The export has no weights.")
+
+
+def run(
+    *command: str | Path, cwd: Path | None = None, variables: dict[str, str] | None = None, is_shown: bool = True
+) -> str:
+    """Runs a command and returns its stdout. PYTHONPATH is left out, since it could put a checkout before the wheel."""
+    shown = shlex.join([Path(command[0]).name, *map(str, command[1:])])
+    if is_shown:
+        print(f"[{time.strftime('%H:%M:%S')}] $ {shown}", flush=True)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | (variables or {})
+    done = subprocess.run(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True, check=False)
+    require(done.returncode == 0, f"`{shown}` ended with status {done.returncode}.\n{done.stdout}")
+    return done.stdout
+
+
+def require(condition: bool, failure: str) -> None:
+    if not condition:
+        raise CheckFailed(failure)
+
+
+def _absolute_if_local(name: str) -> str:
+    """Returns a path in full, since the job runs in another folder, and a Hub id as it is."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+if __name__ == "__main__":
+    main()
