@@ -22,7 +22,7 @@ PLANNED = (
     *("micro_batch_tokens", "activation_checkpointing", "gradient_sum", "optimizer"),
     *("eval_every_steps", "keep_checkpoints"),
 )
-SCREENS = ("home", "hardware", "model", "data", "plan", "review", "training", "result", "chat")
+SCREENS = ("home", "hardware", "model", "data", "plan", "review", "training", "check", "result", "chat")
 WIDGETS = {"Data": ReportPage, "Chat": Composer}
 """Those that bring keys of their own to a screen."""
 

@@ -1,11 +1,13 @@
 """The front end's side of the worker process, which holds the heavy libraries and the chat model."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 
 from finetune_engine.errors import FinetuneError
@@ -47,6 +49,14 @@ class Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    def read_log(self) -> str:
+        """Return what the process has printed so far, which includes the traceback of any unexpected error."""
+        if self._stderr.closed:
+            return ""
+        descriptor = self._stderr.fileno()
+        # The process shares this file's offset, which `pread` leaves alone.
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
     def model_facts(self, spec: Spec, progress: Progress = ignore_progress) -> ModelFacts:
         progress("Reading the model's config", None)
         return ModelFacts.model_validate(self._call("model_facts", progress, spec=spec))
@@ -59,6 +69,13 @@ class Worker:
 
     def try_libraries(self, kind: DeviceKind) -> str:
         return str(self._call("try_libraries", kind=kind))
+
+    def build_tiny_model(self, folder: Path) -> None:
+        self._call("build_tiny_model", folder=folder)
+
+    def reply_from_export(self, folder: Path, prompt: str) -> str:
+        """Return the greedy reply of a merged export that is loaded by transformers alone."""
+        return str(self._call("reply_from_export", folder=folder, prompt=prompt))
 
     def log_in(self, token: str) -> None:
         self._call("log_in", token=token)
@@ -148,10 +165,8 @@ class Worker:
             raise self._death()
 
     def _death(self) -> FinetuneError:
-        status, last_words = self._process.wait(), ""
-        if not self._stderr.closed:
-            self._stderr.seek(0)
-            last_words = self._stderr.read().decode(errors="replace").strip().rpartition("\n")[2][-300:]
+        status = self._process.wait()
+        last_words = self.read_log().strip().rpartition("\n")[2][-300:]
         return FinetuneError(
             "The helper process ended",
             "It was killed, most likely for lack of RAM." if status == -9 else f"Its status was {status}. {last_words}",

@@ -26,8 +26,11 @@ from finetune_engine.runs.state import RunState
 from finetune_engine.spec import RESUME_KEYS, Spec
 
 
-def start(folder: RunFolder, box: Box) -> None:
-    """Launch the engine, detached, from the run's last checkpoint if it has one."""
+def start(folder: RunFolder, box: Box, stop_at_checkpoint: int | None = None) -> None:
+    """Launch the engine, detached, from the run's last checkpoint if it has one.
+
+    With `stop_at_checkpoint`, the run is asked to stop as soon as it has saved the checkpoint of that step.
+    """
     spec = folder.read_spec()
     if spec.data is None:
         raise no_data()
@@ -48,6 +51,9 @@ def start(folder: RunFolder, box: Box) -> None:
             )
             folder.emit(facts.forecast(spec, box))
         folder.clear_requests()
+        if stop_at_checkpoint is not None:
+            # A request is a file that exists, and a link exists once its target does. So no polling can come too late.
+            (folder.control_dir / "stop").symlink_to(folder.checkpoints_dir / f"step-{stop_at_checkpoint:08}")
         folder.hold_reserve()
         write_launch_files(launch)
         activity = "Starting the engine" if spec.machines == 1 else "Waiting for the other machines"

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune_engine.data.loading import load_data, load_renderer
@@ -16,6 +17,7 @@ from finetune_engine.data.report import describe
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.models import tiny
 from finetune_engine.models.facts import describe_model
 from finetune_engine.models.token import log_in
 from finetune_engine.protocol import Response, Sampling, throttled
@@ -56,6 +58,14 @@ class Operations:
         from finetune_engine.worker.self_test import try_libraries
 
         return try_libraries(kind)
+
+    def build_tiny_model(self, folder: str) -> None:
+        tiny.build_model(Path(folder))
+
+    def reply_from_export(self, folder: str, prompt: str) -> str:
+        from finetune_engine.worker.exported import reply_from_export
+
+        return reply_from_export(folder, prompt)
 
     def log_in(self, token: str) -> None:
         log_in(token)

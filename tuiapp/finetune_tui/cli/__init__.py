@@ -38,10 +38,15 @@ def _root(
         print(version("finetune-tui"))
         raise typer.Exit
     if context.invoked_subcommand is None and (plain or has_terminal()):  # Only a dumb terminal gets here.
+        from finetune_tui.guide.check import FailedRunError, offer_full_check
         from finetune_tui.guide.flow import guide
 
         try:
             guide(lambda state: print_lines(state, as_json=False))
+        except FailedRunError as error:
+            print_error(error, as_json=False)
+            offer_full_check()
+            raise typer.Exit(error.exit_status) from None
         except EOFError:
             raise typer.Abort from None
     elif context.invoked_subcommand is None:

@@ -1,33 +1,58 @@
 """The commands that find what is wrong, or what a setting costs."""
 
+from typing import Annotated
+
 import typer
 
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.runs.client import Worker
-from finetune_engine.runs.doctor import examine
+from finetune_engine.runs.doctor import Finding, examine
+from finetune_engine.runs.full_check import FullCheck
 from finetune_tui.cli import options
-from finetune_tui.cli.output import print_json, progress_display, show
+from finetune_tui.cli.output import print_json, progress_display, say, show
 from finetune_tui.views.hardware import findings_view
 from finetune_tui.views.precision import precision_view
 
 app = typer.Typer(rich_markup_mode=None)
 
+Full = Annotated[
+    bool,
+    typer.Option(
+        "--full",
+        help="Also train, stop, resume, evaluate, chat with and export a tiny model here, and write a report. "
+        "It takes about two minutes and downloads nothing.",
+    ),
+]
+
 
 @app.callback(invoke_without_command=True)
-def doctor(context: typer.Context, as_json: options.AsJson = False) -> None:
+def doctor(context: typer.Context, full: Full = False, as_json: options.AsJson = False) -> None:
     """Check this box, and say how to mend what is amiss. Exits with 1 if something would stop a run."""
     if context.invoked_subcommand:
         return
-    with Worker() as worker, progress_display() as progress:
-        progress("Trying the libraries", None)
-        findings = examine(detect(), worker)
+    if not full:
+        with Worker() as worker, progress_display() as progress:
+            progress("Trying the libraries", None)
+            findings = examine(detect(), worker)
+        raise typer.Exit(_print_findings(findings, as_json))
+    with FullCheck() as check, progress_display() as progress:
+        result = check.wait(progress)
+    status = _print_findings(result.findings, as_json, report=result.report_file)
+    say(f"{result.verdict} {result.whereabouts}")
+    if result.report_file is None:
+        say(result.report)
+    raise typer.Exit(status)
+
+
+def _print_findings(findings: list[Finding], as_json: bool, **more_fields: object) -> int:
+    """Print the findings, and return the exit status that they call for."""
     is_ready = all(finding.status != "problem" for finding in findings)
     if as_json:
-        print_json({"ok": is_ready, "findings": findings})
+        print_json({"ok": is_ready, "findings": findings, **more_fields})
     else:
         show(findings_view(findings))
-    raise typer.Exit(0 if is_ready else 1)
+    return 0 if is_ready else 1
 
 
 @app.command()

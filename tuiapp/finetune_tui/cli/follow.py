@@ -10,7 +10,7 @@ import typer
 from finetune_engine import events
 from finetune_engine.errors import INTERRUPTED
 from finetune_engine.runs.state import RunState
-from finetune_tui.cli.output import has_screen, print_json, say
+from finetune_tui.cli.output import has_screen, print_error, print_json, say
 from finetune_tui.text import harmless
 from finetune_tui.views.runs import pace
 
@@ -48,7 +48,9 @@ def conclude(state: RunState, as_json: bool) -> None:
     """Say where the run stands, and which command comes next."""
     state.refresh()
     if failure := state.failure():
-        raise failure
+        print_error(failure, as_json)
+        say("To find out whether this box is at fault, run: finetune-tui doctor --full")
+        raise typer.Exit(failure.exit_status)
     if as_json:
         print_json(state.as_json())
     advice = {

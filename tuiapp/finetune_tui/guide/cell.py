@@ -13,6 +13,7 @@ from finetune_engine.events import format_number
 from finetune_engine.hardware.platforms import detect_platform
 from finetune_engine.locations import model_cache_dir
 from finetune_engine.runs.state import RunState
+from finetune_tui.guide.check import FailedRunError, offer_full_check
 from finetune_tui.guide.dialogue import say
 from finetune_tui.guide.flow import guide
 from finetune_tui.text import harmless
@@ -30,6 +31,8 @@ def notebook() -> str | None:
         return str(guide(_watch, [ATTACHED]).path)
     except FinetuneError as error:  # A traceback would bury it.
         say(error.title, error.cause, error.next_step)
+        if isinstance(error, FailedRunError):
+            offer_full_check()
         return None
 
 

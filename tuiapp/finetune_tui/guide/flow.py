@@ -18,6 +18,7 @@ from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.state import RunState
 from finetune_engine.spec import KEYS, parse_assignments
 from finetune_tui.draft import NO_COLUMNS, Draft
+from finetune_tui.guide.check import FailedRunError
 from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, say
 from finetune_tui.views.data import example_view, summary_rows
 from finetune_tui.views.hardware import hardware_lines
@@ -49,7 +50,7 @@ def guide(watch: Watch, attached: Sequence[Path] = ()) -> RunFolder:
         say(f"Training goes on. Start this again to come back to it, or end it with: finetune-tui stop {place}")
         return folder
     if failure := state.failure():
-        raise failure
+        raise FailedRunError(**failure.as_dict())
     if folder.model_dir.is_dir():
         _try_the_model(folder, state.has_held_out)
     return folder

@@ -17,7 +17,7 @@ from finetune_tui.text import literal
 from finetune_tui.views.errors import error_view
 
 
-class TextDialog(ModalScreen[bool | None]):
+class TextDialog(ModalScreen[str | None]):
     hint = "Enter closes"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter", "dismiss", "Close")]
 
@@ -32,18 +32,19 @@ class TextDialog(ModalScreen[bool | None]):
 
 
 class ErrorDialog(TextDialog):
-    """Returns true if the log was asked for."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("l", "log", "Log")]
-
-    def __init__(self, error: FinetuneError, has_log: bool = False) -> None:
+    def __init__(self, error: FinetuneError) -> None:
         super().__init__(error_view(error))
-        self.error, self._has_log = error, has_log
-        self.hint += ", l shows the log" * has_log
+        self.error = error
 
-    def action_log(self) -> None:
-        if self._has_log:
-            self.dismiss(True)
+
+class FailedRunDialog(ErrorDialog):
+    """Says why a run failed. Returns "log" or "check" if one of those was asked for."""
+
+    hint = "Enter closes, l shows the log, d checks this box"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("l", "dismiss('log')", "Log"),
+        Binding("d", "dismiss('check')", "Check this box"),
+    ]
 
 
 class ChoiceDialog(ModalScreen[str | None]):

@@ -18,7 +18,8 @@ from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
 from finetune_engine.units import plural
 from finetune_tui.screens.chat import ChatScreen
-from finetune_tui.screens.dialogs import ChoiceDialog, ErrorDialog, TextDialog
+from finetune_tui.screens.check import CheckScreen
+from finetune_tui.screens.dialogs import ChoiceDialog, FailedRunDialog, TextDialog
 from finetune_tui.screens.result import ResultScreen
 from finetune_tui.screens.step import Step
 from finetune_tui.text import literal
@@ -50,6 +51,7 @@ class TrainingScreen(Step):
         Binding("c", "chat", "Chat"),
         Binding("n", "notices", "Notices"),
         Binding("l", "toggle_log", "Log"),
+        Binding("d", "check_box", "Check this box", tooltip="After a failure, check this box with a tiny model"),
         Binding("m", "toggle_smoothing", "Smoothing on or off", show=False),
         Binding("ctrl+c", "interrupt", show=False),
     ]
@@ -94,6 +96,7 @@ class TrainingScreen(Step):
             "stop": status == "running",
             "save": status == "running",
             "resume": status not in ("running", "finished"),
+            "check_box": status in ("failed", "dead"),
             "notices": bool(self.state.notices),
         }.get(action, True)
 
@@ -144,6 +147,15 @@ class TrainingScreen(Step):
         self._is_smoothed = not self._is_smoothed
         self._draw_all()
 
+    def action_check_box(self) -> None:
+        self.app.push_screen(CheckScreen())
+
+    def _follow_up(self, choice: str | None) -> None:
+        if choice == "log":
+            self.action_toggle_log()
+        elif choice == "check":
+            self.action_check_box()
+
     def _stop(self, by_force: bool) -> None:
         if self.state.folder.is_live():
             control.stop(self.state.folder, by_force)
@@ -164,8 +176,7 @@ class TrainingScreen(Step):
             if self._exit_at_end and state.status != "running":
                 self.app.exit(self._exit_status)
             elif failure := state.failure():
-                dialog = ErrorDialog(failure, has_log=True)
-                self.app.push_screen(dialog, lambda wants_log: self.action_toggle_log() if wants_log else None)
+                self.app.push_screen(FailedRunDialog(failure), self._follow_up)
         elif any(isinstance(event, events.Notice) for event in new):
             self.refresh_bindings()
 

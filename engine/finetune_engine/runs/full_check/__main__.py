@@ -1,0 +1,64 @@
+"""The full check's process. It writes the worker protocol's responses, and ends when its input is closed."""
+
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import Future
+
+from finetune_engine.errors import INTERRUPTED, FinetuneError
+from finetune_engine.hardware import Box, detect
+from finetune_engine.protocol import Response
+from finetune_engine.runs.full_check.report import conclude
+from finetune_engine.runs.full_check.scratch import ENDING_SIGNALS, copy_deepspeed_extension, scratch_folder
+from finetune_engine.runs.full_check.steps import Steps
+
+_DETECTION_SECONDS = 120
+
+
+def main() -> None:
+    for number in ENDING_SIGNALS:
+        signal.signal(number, lambda *_: sys.exit(INTERRUPTED))  # Unwinds, which cleans up.
+    threading.Thread(target=_end_with_the_front_end, daemon=True).start()
+    try:
+        box = _detect_in_time()
+        with scratch_folder() as scratch:
+            copy_deepspeed_extension(scratch)
+            steps = Steps(box, scratch, lambda *update: _send(Response(kind="progress", value=update)))
+            steps.run_all()
+        _send(Response(kind="result", value=conclude(box, steps.findings, steps.logs)))
+    except FinetuneError as error:
+        _send(Response.of_error(error))
+
+
+def _detect_in_time() -> Box:
+    """Detect the box on a thread, because no signal interrupts a call into a driver that hangs."""
+    detected: Future[Box] = Future()
+
+    def look() -> None:
+        try:
+            detected.set_result(detect())
+        except Exception as error:
+            detected.set_exception(error)
+
+    threading.Thread(target=look, daemon=True).start()
+    try:
+        return detected.result(_DETECTION_SECONDS)
+    except TimeoutError:
+        cause = f"Listing the devices did not end within {_DETECTION_SECONDS} seconds."
+        raise FinetuneError("The driver does not answer", cause, "Restart the box.") from None
+
+
+def _send(response: Response) -> None:
+    print(response.model_dump_json(ensure_ascii=True), flush=True)
+
+
+def _end_with_the_front_end() -> None:
+    os.read(sys.stdin.fileno(), 1)  # Nothing is ever sent, so this returns when the pipe is closed.
+    main_thread = threading.main_thread().ident
+    assert main_thread is not None
+    signal.pthread_kill(main_thread, signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Which runs the full check makes on a box, and what their results must be."""
+
+import importlib.util
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from finetune_engine.errors import FinetuneError
+from finetune_engine.events import Step
+from finetune_engine.hardware import Box
+from finetune_engine.plan.placement import refusal
+from finetune_engine.spec import METHOD_NAMES, STRATEGY_NAMES, Method, Precision, Spec, Strategy
+
+LEARNING_STEPS = 100
+COMPARED_STEPS = 12
+"""Rounding errors grow from step to step, so set-ups are compared on the first few only."""
+STOP_STEP = 6
+
+_LEARNING_RATES: dict[Method, float] = {"lora": 4e-3, "full": 2e-3, "qlora": 4e-3}
+_BATCH_SIZE = 10
+_CPU_PROCESSES = 2
+_AVERAGED_STEPS = 4
+_MAX_SHARE_OF_LOSS_LEFT = 0.5
+_TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "tf32": 0.05, "bf16": 0.05, "fp16": 0.05}
+
+
+class WrongResultError(FinetuneError):
+    """A step ran to its end, and its result is not the right one."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("The result is wrong", cause, "Do not rely on this set-up here, and please report it.")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of the tiny model. The planner chooses what is not set here, such as the precision."""
+
+    name: str
+    method: Method = "lora"
+    strategy: Strategy = "single"
+    devices: int = 1
+    steps: int = COMPARED_STEPS
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "method": self.method,
+            "strategy": self.strategy,
+            "devices": self.devices,
+            "max_steps": self.steps,
+            "batch_size": _BATCH_SIZE,
+            # With a constant rate, a short run's steps are the first steps of a long one.
+            "learning_rate": _LEARNING_RATES[self.method],
+            "schedule": "constant",
+            "warmup_steps": 0,
+            "save_every_steps": STOP_STEP if self.steps == COMPARED_STEPS else None,
+        }
+
+
+def method_trials() -> list[Trial]:
+    """Return a trial of each method on one device. The first is the reference for all the strategies."""
+    return [Trial(METHOD_NAMES[method], method, steps=LEARNING_STEPS) for method in _LEARNING_RATES]
+
+
+def strategy_trials(box: Box) -> list[Trial]:
+    """Return a trial of each strategy that the box allows, on as many of its devices as work together."""
+    strategies: list[Strategy] = ["ddp", "fsdp"]
+    if importlib.util.find_spec("deepspeed"):
+        strategies.append("zero2")
+    trials = []
+    for strategy in strategies:
+        for devices in range(box.peers if box.gpus else _CPU_PROCESSES, 0, -1):
+            spec = Spec(model="tiny", strategy=strategy, devices=devices, optimizer="torch")
+            if spec.is_distributed and refusal(spec, box) is None:
+                trials.append(Trial(STRATEGY_NAMES[strategy], strategy=strategy, devices=devices))
+                break
+    return trials
+
+
+def require_learning(steps: Mapping[int, Step]) -> str:
+    """Check that the loss fell, and return a sentence that says how far."""
+    losses = [math.nan if step.loss is None else step.loss for step in steps.values()]
+    first = losses[0]
+    last = statistics.fmean(losses[-_AVERAGED_STEPS:])
+    change = f"from {first:.2f} to {last:.2f} in {len(losses)} steps"
+    if not last < first * _MAX_SHARE_OF_LOSS_LEFT:
+        raise WrongResultError(f"The loss went {change}, and should have fallen by more than half.")
+    return f"The loss fell {change}."
+
+
+def require_agreement(steps: Mapping[int, Step], reference: Mapping[int, Step], precision: Precision) -> None:
+    """Check each step's loss, and the first step's gradient norm, against the run on one device.
+
+    AdamW is blind to the gradient's scale, so only the norm shows gradients that were averaged in place of summed.
+    """
+    require_close("The gradient norm of step 1", steps[1].grad_norm, reference[1].grad_norm, "on one device", precision)
+    for number, step in steps.items():
+        require_close(f"The loss of step {number}", step.loss, reference[number].loss, "on one device", precision)
+
+
+def require_close(what: str, value: float | None, expected: float | None, where: str, precision: Precision) -> None:
+    """Check that two figures differ by no more than rounding in `precision` explains. None is not finite."""
+    value = math.nan if value is None else value
+    expected = math.nan if expected is None else expected
+    if not math.isclose(value, expected, rel_tol=_TOLERANCES[precision]):
+        raise WrongResultError(f"{what} is {value:.4f}, against {expected:.4f} {where}.")
