@@ -85,7 +85,7 @@ def steps_with(losses, grad_norm=1.0):
 @pytest.mark.slow
 def test_it_passes_here_and_leaves_only_its_report(tmp_path, temp):
     result = cli_json("doctor", "--full")
-    steps = ("LoRA", "Full", "QLoRA", "DDP", "Resume", "FSDP", "ZeRO-2", "Evaluation", "Chat", "Export")
+    steps = ("LoRA", "Full", "QLoRA", "DDP", "Resume", "FSDP", "Evaluation", "Chat", "Export")
     assert {step: by_subject(result)[step]["status"] for step in steps} == dict.fromkeys(steps, "ok")
     assert result["ok"]
     assert [str(path) for path in tmp_path.rglob("*") if path.is_file()] == [result["report"]]

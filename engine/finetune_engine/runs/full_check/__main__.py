@@ -10,7 +10,7 @@ from finetune_engine.errors import INTERRUPTED, FinetuneError
 from finetune_engine.hardware import Box, detect
 from finetune_engine.protocol import Response
 from finetune_engine.runs.full_check.report import conclude
-from finetune_engine.runs.full_check.scratch import ENDING_SIGNALS, copy_deepspeed_extension, scratch_folder
+from finetune_engine.runs.full_check.scratch import ENDING_SIGNALS, scratch_folder
 from finetune_engine.runs.full_check.steps import Steps
 
 _DETECTION_SECONDS = 120
@@ -23,7 +23,6 @@ def main() -> None:
     try:
         box = _detect_in_time()
         with scratch_folder() as scratch:
-            copy_deepspeed_extension(scratch)
             steps = Steps(box, scratch, lambda *update: _send(Response(kind="progress", value=update)))
             steps.run_all()
         _send(Response(kind="result", value=conclude(box, steps.findings, steps.logs)))

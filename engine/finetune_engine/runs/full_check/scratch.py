@@ -52,8 +52,8 @@ def scratch_folder() -> Iterator[Path]:
     finally:
         for number in ENDING_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
+        kill_processes_under(scratch)
         _kill(psutil.Process().children(recursive=True))
-        kill_processes_under(scratch)  # A rank whose launcher has died is no longer a descendant.
         shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -77,14 +77,17 @@ def confined_to(scratch: Path) -> Iterator[None]:
         os.environ.update(previous)
 
 
-def copy_deepspeed_extension(scratch: Path) -> None:
-    """Copy the extension that DeepSpeed needs on a CPU from torch's cache, if it is there, to save compiling it.
+def copy_deepspeed_extension(scratch: Path) -> bool:
+    """Copy the extension that DeepSpeed needs on a CPU from torch's cache, and return whether it was there.
 
     The cache itself is not used, since a build that is killed leaves a lock on which every later one waits for ever.
     """
-    for built in platformdirs.user_cache_path("torch_extensions").glob("*/deepspeed_shm_comm"):
+    for library in platformdirs.user_cache_path("torch_extensions").glob("*/deepspeed_shm_comm/*.so"):
         with contextlib.suppress(OSError):
-            shutil.copytree(built, scratch / "extensions" / built.name, ignore=shutil.ignore_patterns("lock"))
+            copy = scratch / "extensions" / library.parent.name
+            shutil.copytree(library.parent, copy, ignore=shutil.ignore_patterns("lock"))
+            return True
+    return False
 
 
 def kill_processes_under(scratch: Path) -> None:
@@ -98,6 +101,9 @@ def kill_processes_under(scratch: Path) -> None:
         ]
         if not processes:
             return
+        for process in list(processes):
+            with contextlib.suppress(psutil.Error):
+                processes += process.children(recursive=True)  # Such as a compiler.
         _kill(processes)
         time.sleep(0.05)
 

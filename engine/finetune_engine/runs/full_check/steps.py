@@ -16,7 +16,13 @@ from finetune_engine.runs import control
 from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_trainable, create_run, make_request, plan_run
 from finetune_engine.runs.doctor import Finding, examine
-from finetune_engine.runs.full_check.scratch import TimeLimitReached, confined_to, kill_processes_under, time_limit
+from finetune_engine.runs.full_check.scratch import (
+    TimeLimitReached,
+    confined_to,
+    copy_deepspeed_extension,
+    kill_processes_under,
+    time_limit,
+)
 from finetune_engine.runs.full_check.trials import (
     STOP_STEP,
     Trial,
@@ -88,7 +94,12 @@ class Steps:
         else:
             self._skip("Resume", f"the run of '{stopped.name}'")
         for trial in others:
-            self._attempt(trial.name, partial(self._compare, trial))
+            if trial.strategy == "zero2" and not self._box.gpus and not copy_deepspeed_extension(self._scratch):
+                detail = "This was not tried, because on a CPU DeepSpeed first spends minutes compiling an extension."
+                next_step = "It is tried once a run with strategy=zero2 has compiled that."
+                self.findings.append(Finding(subject=trial.name, status="warning", detail=detail, next_step=next_step))
+            else:
+                self._attempt(trial.name, partial(self._compare, trial))
 
     def _use_the_results(self) -> None:
         learnt = [trial for trial in self._methods if trial in self._finished]

@@ -22,7 +22,8 @@ _BATCH_SIZE = 10
 _CPU_PROCESSES = 2
 _AVERAGED_STEPS = 4
 _MAX_SHARE_OF_LOSS_LEFT = 0.5
-_TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "tf32": 0.05, "bf16": 0.05, "fp16": 0.05}
+_TOLERANCES: dict[Precision, float] = {"fp32": 1e-3, "tf32": 0.03, "bf16": 0.03, "fp16": 0.03}
+"""On a CPU, the losses in bf16 are within 0.2% of those in fp32."""
 
 
 class WrongResultError(FinetuneError):
@@ -102,5 +103,6 @@ def require_close(what: str, value: float | None, expected: float | None, where:
     """Check that two figures differ by no more than rounding in `precision` explains. None is not finite."""
     value = math.nan if value is None else value
     expected = math.nan if expected is None else expected
-    if not math.isclose(value, expected, rel_tol=_TOLERANCES[precision]):
+    tolerance = _TOLERANCES[precision]
+    if not math.isclose(value, expected, rel_tol=tolerance, abs_tol=tolerance):
         raise WrongResultError(f"{what} is {value:.4f}, against {expected:.4f} {where}.")
