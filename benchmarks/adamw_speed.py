@@ -47,7 +47,9 @@ def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> d
     assert notice is None, notice
     ours = FusedAdamW(weights, 1e-5, max_grad_norm=1, moment_dtype=layout.moment, backend=backend)
     theirs = torch.optim.AdamW(weights, 1e-5, fused=True)
-    source, target = (torch.ones(2**28 if device.type == "cuda" else 2**27, device=device) for _ in range(2))
+    count = sum(weight.numel() for weight in weights)
+    copied = min(count, 2**28 if device.type == "cuda" else 2**27)
+    source, target = (torch.ones(copied, device=device) for _ in range(2))
     (slots,) = ours._collect()[0].values()
     batch, one = backend(layout, slots), torch.ones((), device=device)
     seconds = medians(
@@ -59,7 +61,6 @@ def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> d
         },
         device,
     )
-    count = sum(weight.numel() for weight in weights)
     updated = count * (2 * layout.weight.itemsize + layout.gradient.itemsize + 4 * layout.moment.itemsize)
     copy_rate = 2 * source.nbytes / seconds["copy"]
     return seconds | {
@@ -69,25 +70,26 @@ def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> d
     }
 
 
-def speed_table(device: torch.device) -> tuple[Table, bool]:
-    """Also whether every layout beats torch."""
+def parameter_shapes(device: torch.device) -> list[torch.Size]:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(QWEN2_05B if device.type == "cuda" else SMOLLM2_135M)
-    shapes = [parameter.shape for parameter in model.parameters()]
+    return [parameter.shape for parameter in model.parameters()]
+
+
+def speed_table(device: torch.device) -> Table:
+    shapes = parameter_shapes(device)
     headings = ("Bytes", "Clip + step", "torch", "Ratio", "Copy", "Update, of copy", "Clip + step, of copy")
     caption = "torch keeps moments in the weights' dtype, so its bf16 rows move 8 bytes a parameter."
-    table = Table(*headings, title=f"AdamW on {model.num_parameters():,} parameters", caption=caption)
-    is_faster = True
+    table = Table(*headings, title=f"AdamW on {sum(shape.numel() for shape in shapes):,} parameters", caption=caption)
     for size, layout in LAYOUTS.items():
         got = measure(shapes, layout, device)
-        is_faster &= got["ours"] < got["torch"]
         times = [f"{got[name] * 1e3:.2f} ms" for name in ("ours", "torch")]
         shares = [f"{got[name]:.0%}" for name in ("update_share", "step_share")]
         table.add_row(
             str(size), *times, f"{got['torch'] / got['ours']:.2f}×", f"{got['copy_rate'] / 1e9:.0f} GB/s", *shares
         )
-    return table, is_faster
+    return table
 
 
 if __name__ == "__main__":
-    Console(width=120).print(speed_table(select_device())[0])
+    Console(width=120).print(speed_table(select_device()))

@@ -20,8 +20,9 @@ from finetune_kernels.optimizer import FusedAdamW
 
 RATE, STEPS, BATCH, LENGTH = 2e-5, 500, 8, 128
 Optimizer = Callable[[Iterable[torch.Tensor], float], torch.optim.Optimizer]
+REFERENCE = "fp32, torch's AdamW"
 CONTENDERS: dict[str, tuple[torch.dtype, Optimizer]] = {
-    "fp32, torch's AdamW": (torch.float32, torch.optim.AdamW),
+    REFERENCE: (torch.float32, torch.optim.AdamW),
     "bf16, torch's AdamW": (torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
     "bf16, fused, 12 bytes": (torch.bfloat16, FusedAdamW),
     "bf16, fused, 8 bytes": (torch.bfloat16, partial(FusedAdamW, moment_dtype=torch.bfloat16)),
@@ -43,9 +44,9 @@ def windows(text: str, device: torch.device) -> torch.Tensor:
     return data[: len(data) // LENGTH * LENGTH].view(-1, LENGTH).long().to(device)
 
 
-def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, data: torch.Tensor) -> None:
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / STEPS))
-    for rows in torch.randint(len(data), (STEPS, BATCH), generator=torch.Generator().manual_seed(0)):
+def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, data: torch.Tensor, steps: int) -> None:
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / steps))
+    for rows in torch.randint(len(data), (steps, BATCH), generator=torch.Generator().manual_seed(0)):
         with Bf16ProductsThroughFp32():
             loss = model(data[rows], labels=data[rows]).loss
         loss.backward()
@@ -59,29 +60,34 @@ def held_out_loss(model: torch.nn.Module, data: torch.Tensor) -> float:
     return model.float()(data, labels=data).loss.item()
 
 
-def quality_table(device: torch.device) -> tuple[Table, bool]:
-    """Also whether both of our layouts end within 1% of fp32."""
+def held_out_losses(device: torch.device, steps: int = STEPS, held_out_windows: int | None = None) -> dict[str, float]:
+    """Return the held-out loss before fine-tuning, and after it for each contender."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "num_attention_heads": 4}
     base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).to(device)
-    train(base, torch.optim.AdamW(base.parameters(), 2e-3), windows(offline.code(), device))
+    train(base, torch.optim.AdamW(base.parameters(), 2e-3), windows(offline.code(), device), steps)
     base = base.bfloat16().float()  # As published weights are.
     paragraphs = offline.prose()
-    held_out = windows("\n\n".join(paragraphs[::10]), device)
+    held_out = windows("\n\n".join(paragraphs[::10]), device)[:held_out_windows]
     training = windows("\n\n".join(text for at, text in enumerate(paragraphs) if at % 10), device)
 
-    table = Table("Weights and optimizer", "Held-out loss", "Against fp32", title=f"{STEPS} steps at {RATE:g}")
-    table.add_row("Before", f"{held_out_loss(base, held_out):.4f}")
-    losses = []
+    losses = {"Before": held_out_loss(base, held_out)}
     for name, (dtype, optimizer) in CONTENDERS.items():
         model = copy.deepcopy(base)
         for parameter in model.parameters():  # Not the rotary frequencies, which stay fp32 in a loaded model too.
             parameter.data = parameter.data.to(dtype)
-        train(model, optimizer(model.parameters(), RATE), training)
-        losses.append(held_out_loss(model, held_out))
-        table.add_row(name, f"{losses[-1]:.4f}", f"{losses[-1] / losses[0] - 1:+.2%}")
-    return table, all(loss < 1.01 * losses[0] for loss in losses[2:])
+        train(model, optimizer(model.parameters(), RATE), training, steps)
+        losses[name] = held_out_loss(model, held_out)
+    return losses
+
+
+def quality_table(device: torch.device) -> Table:
+    table = Table("Weights and optimizer", "Held-out loss", "Against fp32", title=f"{STEPS} steps at {RATE:g}")
+    losses = held_out_losses(device)
+    for name, loss in losses.items():
+        table.add_row(name, f"{loss:.4f}", f"{loss / losses[REFERENCE] - 1:+.2%}")
+    return table
 
 
 if __name__ == "__main__":
-    Console(width=120).print(quality_table(select_device())[0])
+    Console(width=120).print(quality_table(select_device()))

@@ -1,173 +1,102 @@
-"""Everything that only a GPU can show, with no network. Allow it half an hour.
+"""Check what only a GPU can show, with no network, in three commands of under nine minutes each.
 
-It exits with 1 if a check fails. The shares of the copy rate and the race with TRL are printed, for you to judge.
+`works` asks whether it works, `speed` how fast it is, and `memory` how much memory it takes. The exit status is 1 if a
+probe failed, timed out or was not reached. docs/gpu-check.md has the details.
 """
 
+# Only the standard library is imported here, because the other packages may come from the bundle.
 import argparse
-import contextlib
-import gc
-import io
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from collections import Counter
 from pathlib import Path
 
-import torch
-import transformers
-from rich.console import Console
-from rich.table import Table
-
-import offline
-from adamw_speed import speed_table
-from bf16_quality import quality_table
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware import detect
-from finetune_engine.infer.chat import reply
-from finetune_engine.infer.loading import RunModels
-from finetune_engine.plan.memory import CONTEXT_BYTES
-from finetune_engine.protocol import ignore_progress
-from finetune_engine.runs.create import create_run
-from finetune_engine.runs.state import RunState
-from finetune_engine.train.precision_trials import compare_precisions
-from finetune_engine.train.run import train
-from finetune_engine.units import format_bytes
-from finetune_tui.views.precision import precision_view
-from gpu_memory import memory_table
-from helpers import plan_for
+from probes.catalog import COMMANDS
 
 ROOT = Path(__file__).resolve().parents[1]
-DEVICE = torch.device("cuda", 0)
-SET_UPS: list[dict[str, object]] = [
-    *({"method": method, "precision": p} for method in ("full", "lora", "qlora") for p in ("fp32", "bf16", "fp16")),
-    {"method": "full", "precision": "tf32"},
-    {"method": "full", "optimizer_state": "bf16"},
-    {"method": "full", "gradient_sum": "fp32", "activation_checkpointing": True},
-    *({"method": "full", "optimizer": optimizer} for optimizer in ("torch", "8bit", "paged_8bit")),
-    {"method": "qlora", "quant.bits": 8},
-]
-console = Console(width=140)
+SOURCE_FOLDERS = ("engine", "tuiapp", "csrc", "presets", "benchmarks", "tests")
+DEADLINE_SECONDS = 520
 
 
-def check_tests(_: Path) -> bool:
-    pytest = [sys.executable, "-m", "pytest", "-v", "--durations=5", "--tb=short", "-p", "no:cacheprovider"]
-    runs = {"Tests on the GPU": [*pytest, "tests/kernels/test_adamw.py", "tests/gpu"]}
-    if shutil.which("compute-sanitizer"):
-        quick = [*pytest, "tests/kernels/test_adamw.py", "-k", "resumed and compiled"]
-        for tool in ("memcheck", "racecheck"):
-            options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name=regex=^(update|sum_squares)_"]
-            runs[f"compute-sanitizer {tool}"] = ["compute-sanitizer", *options, *quick]
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commands", nargs="+", choices=COMMANDS)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses on small shapes.")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="Run the probes whose names start like this.")
+    parser.add_argument("--bundle", type=Path, help="The folder that scripts/gpu_bundle.py wrote.")
+    parser.add_argument("--results", type=Path, default=Path("gpu-check.jsonl"), help="The file to append to.")
+    parser.add_argument("--deadline", type=float, default=DEADLINE_SECONDS, help="Seconds for the whole call.")
+    parser.add_argument("--time-factor", type=float, default=1, help="Multiplies the deadline and every time limit.")
+    parser.add_argument("--jobs", type=int, help="How many probes may run side by side.")
+    arguments = parser.parse_args()
+
+    probes = [probe for command in arguments.commands for probe in COMMANDS[command]]
+    for prefix in arguments.only or []:
+        if not any(probe.name.startswith(prefix) for probe in probes):
+            parser.error(f"No probe starts with {prefix}. Choose from: {' '.join(probe.name for probe in probes)}")
+    arguments.probes = [probe for probe in probes if probe.name.startswith(tuple(arguments.only or [""]))]
+    if arguments.bundle and not any(arguments.bundle.glob("*.whl")):
+        parser.error(f"There are no wheels in {arguments.bundle}. Run scripts/gpu_bundle.py, and copy its folder here.")
+    if arguments.jobs is not None and arguments.jobs < 1:
+        parser.error("--jobs must be at least 1.")
+    return arguments
+
+
+def install_bundle(bundle: Path, target: Path) -> None:
+    """Install the bundle's wheels into a folder of their own, which leaves the machine's packages as they are."""
+    options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir", "--root-user-action=ignore"]
+    command = [sys.executable, "-m", "pip", "install", *options, "--target", target, *sorted(bundle.glob("*.whl"))]
+    if subprocess.run(command, check=False).returncode:
+        sys.exit("The bundle could not be installed. Check that it was made for this machine's Python version.")
+
+
+def set_environment(device: str, scratch: Path) -> None:
+    """Set what every probe inherits: this checkout ahead of installed packages, no Hub, and one GPU or none."""
+    paths = [*(str(ROOT / name) for name in SOURCE_FOLDERS), str(scratch / "packages")]
+    sys.path[:0] = paths
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
+    os.environ |= {"HF_HUB_OFFLINE": "1", "FINETUNE_HOME": str(scratch / "home"), "PYTHONUNBUFFERED": "1"}
+    if device == "cpu":
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     else:
-        console.print("compute-sanitizer is not installed, so it was not run.")
-    passed = True
-    for name, command in runs.items():
-        # Without torch's own allocator, every tensor has bounds that the sanitizer can see.
-        bounds = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if "memcheck" in name else {}
-        environment = os.environ | {"FINETUNE_TEST_DEVICE": "cuda"} | bounds
-        print(name, flush=True)
-        passed &= subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode == 0
-    return passed
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        os.environ.setdefault("OMP_NUM_THREADS", "2")
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # A launch sets this too.
 
 
-def check_speed(_: Path) -> bool:
-    return _shown(*speed_table(DEVICE))
-
-
-def check_quality(_: Path) -> bool:
-    return _shown(*quality_table(DEVICE))
-
-
-def check_training(scratch: Path) -> bool:
-    """Real steps on a model of Qwen2-0.5B's shape with random weights, and then a reply from each result."""
-    model = offline.save_model(offline.QWEN2_05B, scratch / "model")
-    data = offline.save_pairs([(text[:60], text[60:400]) for text in offline.prose()], scratch / "data.jsonl")
-    box, passed = detect(), True
-    table = Table("Set-up", "First loss", "Last loss", "Tokens/s", "Peak", "Predicted", "Result", title="8 steps")
-    for set_up in SET_UPS:
-        plan = plan_for(model, data, box, max_steps=8, learning_rate=1e-4, eval_fraction=0, **set_up)
-        option, folder = plan.require_recommended(), RunFolder.at(scratch / "run")
-        create_run(folder, plan, option, box)
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        with contextlib.redirect_stdout(io.StringIO()):
-            train(folder, "cuda")
-        state, name = RunState.read(folder), " ".join(f"{key}={value}" for key, value in set_up.items())
-        steps = list(state.steps.values())
-        if failure := state.failure():
-            table.add_row(name, *[""] * 5, failure.cause)
-        else:
-            cancelled = threading.Event()
-            cancelled.set()  # One token shows that the result loads and runs.
-            reply(RunModels(folder, None, ignore_progress), [{"role": "user", "content": "Hi"}], len, cancelled)
-            speed = sum(step.tokens for step in steps[2:]) / sum(step.seconds for step in steps[2:])
-            numbers = [f"{steps[0].loss:.3f}", f"{steps[-1].loss:.3f}", f"{speed:,.0f}"]
-            memory = [format_bytes(state.end.peak_bytes), format_bytes(option.memory.total - CONTEXT_BYTES["cuda"])]
-            table.add_row(name, *numbers, *memory, " ".join(n for n in state.notices if "AdamW" in n) or "ok")
-        passed &= failure is None and steps[-1].loss < steps[0].loss
-        shutil.rmtree(folder.path)
-    console.print(table)
-    spec = plan_for(model, data, box, method="full").require_recommended().spec
-    console.print(precision_view(compare_precisions(spec, ignore_progress)))
-    return passed
-
-
-def check_against_trl(scratch: Path) -> bool:
-    from gpu_against_trl import comparison_tables  # Only this check needs trl.
-
-    for table in comparison_tables(scratch):
-        console.print(table)
-    return True
-
-
-def check_memory(scratch: Path) -> bool:
-    return _shown(*memory_table(scratch))
-
-
-def _shown(table: Table, passed: bool) -> bool:
-    console.print(table)
-    return passed
-
-
-CHECKS = {
-    "tests": check_tests,
-    "speed": check_speed,
-    "quality": check_quality,
-    "training": check_training,
-    "memory": check_memory,
-    "trl": check_against_trl,
-}
+def default_jobs(device: str) -> int:
+    """Return how many probes run side by side. On a GPU each takes about two cores and a CUDA context."""
+    cores = len(os.sched_getaffinity(0))
+    return cores if device == "cpu" else min(8, max(2, cores // 2))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
-    names = parser.parse_args().only
-    # The checks run in this process, and so on one card.
-    os.environ["CUDA_VISIBLE_DEVICES"] = next((gpu.uuid for gpu in detect().gpus), "")
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # As a launch sets it.
-    if not torch.cuda.is_available():
-        sys.exit("torch finds no CUDA device.")
-    transformers.logging.disable_progress_bar()
-    console.print(f"{torch.cuda.get_device_name(DEVICE)}, torch {torch.__version__}")
-    results = Table("Check", "Result", "Seconds")
-    passed = True
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["FINETUNE_HOME"] = scratch
-        for name in names:
-            began = time.monotonic()
-            try:
-                result = CHECKS[name](Path(scratch))
-            except Exception:  # The later checks are still worth their results.
-                console.print_exception(max_frames=4)
-                result = False
-            results.add_row(name, "passed" if result else "FAILED", f"{time.monotonic() - began:.0f}")
-            passed &= result
-    console.print(results)
-    sys.exit(0 if passed else 1)
+    started_at = time.monotonic()
+    arguments = parse_arguments()
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as name, arguments.results.open("a") as results_file:
+        scratch = Path(name).resolve()
+        if arguments.bundle:
+            install_bundle(arguments.bundle, scratch / "packages")
+        set_environment(arguments.device, scratch)
+        from probes.runner import Runner
+
+        runner = Runner(
+            device=arguments.device,
+            scratch=scratch,
+            results_file=results_file,
+            deadline=started_at + arguments.deadline * arguments.time_factor,
+            time_factor=arguments.time_factor,
+            jobs=arguments.jobs or default_jobs(arguments.device),
+        )
+        counts = Counter(result.status for result in runner.run(arguments.probes))
+    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+    print(f"{summary}, in {time.monotonic() - started_at:.0f} s. The results are in {arguments.results}.")
+    sys.exit(0 if counts.keys() <= {"passed", "skipped"} else 1)
 
 
 if __name__ == "__main__":

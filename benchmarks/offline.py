@@ -7,7 +7,6 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))  # Benchmarks use the tests' helpers too.
@@ -50,15 +49,6 @@ def corpus() -> Path:
     if not (path := os.environ.get("FINETUNE_CORPUS")):
         sys.exit("Set FINETUNE_CORPUS to the corpus's folder. docs/contributing.md says what it holds.")
     return Path(path)
-
-
-def save_model(config: transformers.PreTrainedConfig, folder: Path) -> Path:
-    """Random bf16 weights, and a tokenizer that gives about one token a character."""
-    if not folder.exists():
-        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        tiny.build_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def save_pairs(rows: Iterable[tuple[str, str]], path: Path) -> Path:

@@ -5,6 +5,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ class Clock(transformers.TrainerCallback):
         self.times.append(time.time())
 
 
-def train(job: dict[str, Any]) -> dict[str, float]:
-    """Examples that are already tokens and labels make both sides train on exactly the same."""
+def train(job: dict[str, Any], callbacks: Sequence[transformers.TrainerCallback] = ()) -> dict[str, Any]:
+    """Train with TRL, and return its figures. Examples that are already tokens and labels are taken as they are."""
     precision, clock = job["precision"], Clock()
     # Full training in fp16 needs fp32 weights, on either side.
     stored = "fp32" if (precision, job["method"]) == ("fp16", "full") else precision
@@ -43,19 +44,31 @@ def train(job: dict[str, Any]) -> dict[str, float]:
         "disable_tqdm": True,
     } | job["settings"]
     settings["gradient_accumulation_steps"] = job["batch_size"] // settings["per_device_train_batch_size"]
-    adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if job["method"] == "lora" else None
+    adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if job["method"] != "full" else None
+    quantization = None
+    if job["method"] == "qlora":
+        quantization = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=settings["model_init_kwargs"]["dtype"],
+        )
     with tempfile.TemporaryDirectory() as scratch:
-        trl.SFTTrainer(
+        trainer = trl.SFTTrainer(
             job["model"],
             trl.SFTConfig(scratch, **settings),
             train_dataset=datasets.Dataset.from_list(job["examples"]),
             peft_config=adapter,
-            callbacks=[clock],
-        ).train()
+            quantization_config=quantization,
+            callbacks=[clock, *callbacks],
+        )
+        trainer.train()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {
         "seconds": clock.times[-1] - clock.times[0],
         "first_step_at": clock.times[1],
+        "steps_ended_at": clock.times[1:],
+        "logs": trainer.state.log_history,
         "peak_bytes": torch.cuda.max_memory_reserved() if torch.cuda.is_available() else resident,
     }
 

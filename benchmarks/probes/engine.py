@@ -1,0 +1,119 @@
+"""The probes' only way into the engine, other than its commands."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import helpers
+from finetune_engine.folder import RunFolder
+from finetune_engine.hardware import detect
+from finetune_engine.hardware.cards import imagine
+from finetune_engine.infer.chat import reply
+from finetune_engine.infer.loading import RunModels
+from finetune_engine.plan.memory import CONTEXT_BYTES
+from finetune_engine.plan.timing import step_seconds
+from finetune_engine.protocol import ignore_progress
+from finetune_engine.runs.create import create_run
+from finetune_engine.runs.state import RunState
+from finetune_engine.train import run as training
+from finetune_engine.train.batching import step_examples
+from probes.probe import Settings, SkipError
+
+CUDA_CONTEXT_BYTES = CONTEXT_BYTES["cuda"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, with the planner's settings and estimates."""
+
+    path: Path
+    settings: Settings
+    tensor_bytes: int
+    total_bytes: int
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    grad_norm: float
+    tokens: int
+    ended_at: float
+
+
+class _AbandonedError(BaseException):
+    """Ends a run at once. The engine would record an ordinary exception as a failure."""
+
+
+def plan(path: Path, model: Path, data: Path, settings: Settings, gpu: str | None = None) -> Run:
+    """Write a run folder with no held-out data, planned for one `gpu` of the GPU table or for this machine."""
+    box = imagine(f"1x{gpu}") if gpu else detect()
+    made = helpers.plan_for(model, data, box, eval_fraction=0, **settings)
+    if made.recommended is None and gpu is None and box.gpus:
+        raise SkipError("It does not fit this GPU.")
+    option = made.require_recommended()
+    create_run(RunFolder.at(path), made, option, box)
+    seconds = step_seconds(option.spec, made.model, made.workload, box)
+    return Run(path, option.spec.by_key(), option.memory.tensors, option.memory.total, seconds)
+
+
+def train(run: Run, device: str, on_step: Callable[[int], None] | None = None, save: bool = True) -> list[Step]:
+    """Train in this process, and return the run's steps. Without `save`, no weights are written at the end."""
+    folder = RunFolder.open(run.path)
+    folder.clear_requests()
+    emit = RunFolder.emit
+
+    def emit_and_call(self: RunFolder, event: object) -> None:
+        emit(self, event)
+        if event.type != "step":
+            return
+        if on_step:
+            on_step(event.step)
+        if not save and event.step == run.settings["max_steps"]:
+            raise _AbandonedError
+
+    with mock.patch.object(RunFolder, "emit", emit_and_call), contextlib.suppress(_AbandonedError):
+        if training.train(folder, device).status == "failed":
+            raise RunState.read(folder).failure()
+    return read_steps(run.path)
+
+
+def request_stop(run: Run) -> None:
+    RunFolder.open(run.path).request_stop()
+
+
+def read_steps(path: Path) -> list[Step]:
+    steps = RunState.read(RunFolder.open(path)).steps.values()
+    return [Step(step.loss, step.grad_norm, step.tokens, step.time) for step in steps]
+
+
+def read_notices(path: Path) -> list[str]:
+    return list(RunState.read(RunFolder.open(path)).notices)
+
+
+def changed_settings(run: Run) -> Settings:
+    """Return the settings that the engine has changed since the plan, as it does when it runs out of memory."""
+    now = RunFolder.open(run.path).read_spec().by_key()
+    return {key: value for key, value in now.items() if value != run.settings[key]}
+
+
+def batches(run: Run) -> list[list[dict[str, list[int]]]]:
+    """Return the `input_ids` and `labels` of each step's examples."""
+    settings = run.settings
+    report = helpers.inspect(Path(settings["model"]), settings["data"], show=10**6, eval_fraction=0)
+    examples = [example.model_dump(include={"input_ids", "labels"}) for example in report.examples]
+    return [
+        [examples[index] for index in step_examples(len(examples), settings["batch_size"], settings["seed"], step)]
+        for step in range(1, settings["max_steps"] + 1)
+    ]
+
+
+def generate_one_token(run: Run) -> None:
+    """Load a run's result as `chat` does, and start a reply."""
+    cancelled = threading.Event()
+    cancelled.set()
+    models = RunModels(RunFolder.open(run.path), None, ignore_progress)
+    reply(models, [{"role": "user", "content": "Hi"}], len, cancelled)

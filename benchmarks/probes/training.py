@@ -1,0 +1,59 @@
+"""Probes that train a tiny model in each set-up."""
+
+import torch
+
+import offline
+import tiny
+from probes import engine, inputs
+from probes.commands import finetune_tui
+from probes.probe import Context, Figures, Settings
+
+_SHORT_RUN = {"max_steps": 6, "learning_rate": 1e-3}
+
+
+def learns_and_replies(context: Context, settings: Settings) -> Figures:
+    """Check that the loss falls, that no step is skipped, and that the result loads and generates."""
+    # bitsandbytes pages only tensors of 100,000 elements or more.
+    model = tiny.build_model(context.folder / "model", intermediate_size=1600)
+    # Every step takes the same examples, so that their losses can be compared.
+    data = offline.save_pairs(tiny.PAIRS[:5], context.folder / "five.jsonl")
+    run = engine.plan(context.folder / "run", model, data, {**_SHORT_RUN, "batch_size": 5, **settings})
+    notices_of_plan = engine.read_notices(run.path)
+    steps = engine.train(run, context.device)
+    assert all(step.grad_norm for step in steps), f"A step was skipped: {steps}"
+    assert steps[-1].loss < steps[0].loss, f"The loss went from {steps[0].loss} to {steps[-1].loss}."
+    engine.generate_one_token(run)
+    notices = [notice for notice in engine.read_notices(run.path) if notice not in notices_of_plan]
+    return {"first_loss": round(steps[0].loss, 3), "last_loss": round(steps[-1].loss, 3), "notices": notices}
+
+
+def fsdp_matches_one_process(context: Context, settings: Settings) -> Figures:
+    """Check that a real launch of FSDP on one rank gives the losses of a run without it."""
+    model, data = inputs.tiny_model_and_data(context)
+    common = {**_SHORT_RUN, **settings, "devices": 1}
+    sharded = engine.plan(context.folder / "fsdp", model, data, common | {"strategy": "fsdp", "save_every_steps": 3})
+    finetune_tui("train", sharded.path)
+    single = engine.plan(context.folder / "single", model, data, common | {"cpu_offload": False})
+    return _compare_losses(engine.read_steps(sharded.path), engine.train(single, context.device), rtol=0.01, atol=0)
+
+
+def resume_matches_unbroken_run(context: Context, optimizer: str) -> Figures:
+    """Check that a run which is stopped halfway and resumed gives the losses of one that is not."""
+    model, data = inputs.tiny_model_and_data(context)
+    settings = _SHORT_RUN | {"method": "full", "optimizer": optimizer}
+    unbroken = engine.train(engine.plan(context.folder / "unbroken", model, data, settings), context.device)
+    run = engine.plan(context.folder / "resumed", model, data, settings)
+
+    def stop_halfway(step: int) -> None:
+        if step == 3:
+            engine.request_stop(run)
+
+    assert len(engine.train(run, context.device, stop_halfway)) == 3
+    return _compare_losses(engine.train(run, context.device), unbroken, rtol=0, atol=1e-4)
+
+
+def _compare_losses(actual: list[engine.Step], expected: list[engine.Step], rtol: float, atol: float) -> Figures:
+    actual_losses = torch.tensor([step.loss for step in actual])
+    expected_losses = torch.tensor([step.loss for step in expected])
+    torch.testing.assert_close(actual_losses, expected_losses, rtol=rtol, atol=atol)
+    return {"largest_loss_difference": round((actual_losses - expected_losses).abs().max().item(), 6)}

@@ -1,0 +1,193 @@
+"""Gather the wheels that an offline GPU machine lacks, and print the commands to run there.
+
+The machine is taken to be x86-64 Linux. docs/gpu-check.md has the details.
+"""
+
+import argparse
+import email
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+ROOT = Path(__file__).resolve().parents[1]
+BUNDLE = ROOT / ".gpu-bundle"
+MIB = 2**20
+PEERS = ["trl"]
+ALWAYS_BUNDLED = {"transformers", "peft", "accelerate", "bitsandbytes", "trl"}
+"""The packages whose pinned versions are under test, whichever ones the machine has."""
+NEVER_BUNDLED = {"torch", "numpy", "pandas", "pyarrow"}
+"""The packages that are too large to copy."""
+PLATFORMS = [*(f"manylinux_2_{minor}_x86_64" for minor in range(28, 16, -1)), "manylinux2014_x86_64"]
+"""pip matches these tags exactly. The newest is torch's own."""
+
+
+@dataclass(frozen=True)
+class Target:
+    python: str
+    cuda: str
+    installed: dict[str, str | None]
+    """The version of each package that is there, or None where only its name is known."""
+
+    def needs(self, requirement: Requirement) -> bool:
+        """Return whether a wheel must be bundled. A package of unknown version meets only an unbounded requirement."""
+        name = canonicalize_name(requirement.name)
+        version = self.installed.get(name)
+        is_usable = name in self.installed and (version is None or requirement.specifier.contains(version, True))
+        if name in NEVER_BUNDLED:
+            if not is_usable:
+                sys.exit(f"The machine needs {requirement}, which is too large to bundle. Install it, and list it.")
+            return False
+        return name in ALWAYS_BUNDLED or not is_usable or (version is None and bool(requirement.specifier))
+
+    def applies(self, requirement: Requirement, extras: set[str]) -> bool:
+        """Return whether a requirement's marker holds on the machine, given the extras that were asked for."""
+        environment = {"python_version": self.python, "python_full_version": f"{self.python}.0"}
+        environment |= {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+        marker = requirement.marker
+        return marker is None or any(marker.evaluate(environment | {"extra": extra}) for extra in ("", *extras))
+
+
+def read_installed(path: Path) -> dict[str, str | None]:
+    """Read a list of packages, with `name==version` or a bare name on each line."""
+    installed = {}
+    for line in path.read_text().splitlines():
+        if not (text := line.partition("#")[0].strip()):
+            continue
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            sys.exit(f"{path} has the line {line!r}. Write it with `python3 -m pip list --format=freeze`.")
+        versions = [each.version for each in requirement.specifier if each.operator == "=="]
+        installed[canonicalize_name(requirement.name)] = versions[0] if versions else None
+    return installed
+
+
+def pip(*arguments: object) -> None:
+    command = [sys.executable, "-m", "pip", "--quiet", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"`pip {arguments[0]}` failed:\n{done.stderr[-2000:]}")
+
+
+def wheel_of(name: str, folder: Path) -> Path:
+    (wheel,) = (path for path in folder.glob("*.whl") if parse_wheel_filename(path.name)[0] == canonicalize_name(name))
+    return wheel
+
+
+def requirements_of(wheel: Path) -> list[Requirement]:
+    with zipfile.ZipFile(wheel) as archive:
+        path = min((name for name in archive.namelist() if name.endswith(".dist-info/METADATA")), key=len)
+        metadata = email.message_from_string(archive.read(path).decode())
+    return [Requirement(line) for line in metadata.get_all("Requires-Dist", [])]
+
+
+def download_missing(target: Target, folder: Path) -> None:
+    """Download the pinned wheel of every direct or indirect requirement that the machine does not meet."""
+    options = ["--no-deps", "--only-binary=:all:", "--python-version", target.python, "--dest", folder]
+    options += ["--constraint", ROOT / "constraints.txt", *(f"--platform={tag}" for tag in PLATFORMS)]
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    pending = [each for each in map(Requirement, [*declared, *PEERS]) if target.applies(each, set())]
+    visited: set[Requirement] = set()
+    while pending:
+        visited.update(pending)
+        downloaded = {parse_wheel_filename(path.name)[0] for path in folder.glob("*.whl")}
+        # A package that is there may lack its extras' requirements, and only its wheel lists those.
+        missing = [each for each in pending if target.needs(each) or each.extras]
+        if new := [each for each in missing if canonicalize_name(each.name) not in downloaded]:
+            pip("download", *options, *(f"{each.name}{each.specifier}" for each in new))
+        pending = [
+            requirement
+            for parent in missing
+            for requirement in requirements_of(wheel_of(parent.name, folder))
+            if target.applies(requirement, parent.extras) and requirement not in visited
+        ]
+
+
+def trim_bitsandbytes(wheel: Path, cuda: str) -> None:
+    """Rewrite the wheel with only its CPU library, and the CUDA library that bitsandbytes would choose."""
+    prefix = "bitsandbytes/libbitsandbytes_"
+    major, minor = cuda.split(".")
+    trimmed = wheel.with_suffix(".trimmed")
+    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(trimmed, "w", zipfile.ZIP_DEFLATED) as output:
+        libraries = {name for name in source.namelist() if name.startswith(prefix)}
+        same_major = sorted(name for name in libraries if name.startswith(f"{prefix}cuda{major}"))
+        if not same_major:
+            sys.exit(f"{wheel.name} has no library for CUDA {major}. Give --cuda the machine's torch.version.cuda.")
+        not_newer = [name for name in same_major if name <= f"{prefix}cuda{major}{minor}.so"]
+        dropped = libraries - {f"{prefix}cpu.so", not_newer[-1] if not_newer else same_major[0]}
+        for entry in source.infolist():
+            if entry.filename in dropped:
+                continue
+            content = source.read(entry)
+            if entry.filename.endswith(".dist-info/RECORD"):
+                lines = content.decode().splitlines(keepends=True)
+                content = "".join(line for line in lines if line.partition(",")[0] not in dropped).encode()
+            output.writestr(entry, content)
+    trimmed.replace(wheel)
+
+
+def repository_bytes() -> int:
+    """Return the size of the files that git tracks or would track."""
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")
+    return sum((ROOT / name).stat().st_size for name in names if (ROOT / name).is_file())
+
+
+def check_size(folder: Path, limit_mib: float) -> float:
+    """Return the MiB of the wheels and the repository together, or exit if they pass the limit."""
+    sizes = {path.name: path.stat().st_size / MIB for path in folder.iterdir()}
+    sizes["the repository"] = repository_bytes() / MIB
+    total = sum(sizes.values())
+    if total > limit_mib:
+        largest = ", ".join(f"{name} ({sizes[name]:.1f})" for name in sorted(sizes, key=sizes.get, reverse=True)[:5])
+        sys.exit(
+            f"The bundle and the repository take {total:.1f} MiB, and the limit is {limit_mib:g}. The largest parts "
+            f"are {largest}. List more of the machine's packages with their versions, or raise --limit-mib."
+        )
+    return total
+
+
+def major_minor(text: str) -> str:
+    major, minor = map(int, text.split("."))
+    return f"{major}.{minor}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--python", required=True, type=major_minor, help="The machine's Python, such as 3.12.")
+    parser.add_argument("--cuda", required=True, type=major_minor, help="Its torch.version.cuda, such as 13.0.")
+    parser.add_argument("--installed", required=True, type=Path, help="Its `pip list --format=freeze`, as a file.")
+    parser.add_argument("--limit-mib", type=float, default=64, help="The most that may be copied to it.")
+    arguments = parser.parse_args()
+    if not arguments.installed.is_file():
+        parser.error(f"There is no file {arguments.installed}.")
+    target = Target(arguments.python, arguments.cuda, read_installed(arguments.installed))
+
+    with tempfile.TemporaryDirectory() as name:
+        staged = Path(name)
+        download_missing(target, staged)
+        trim_bitsandbytes(wheel_of("bitsandbytes", staged), target.cuda)
+        # The probes import the checkout. This wheel supplies the package's metadata, such as its version.
+        pip("wheel", "--no-deps", "--wheel-dir", staged, ROOT)
+        total_mib = check_size(staged, arguments.limit_mib)
+        shutil.rmtree(BUNDLE, ignore_errors=True)
+        shutil.copytree(staged, BUNDLE)
+
+    count = len(list(BUNDLE.iterdir()))
+    print(f"{BUNDLE.name} holds {count} wheels. With the repository, it takes {total_mib:.1f} MiB.")
+    print("Copy both to the machine, and run these in the repository's root:")
+    for command in ("works", "speed", "memory"):
+        print("  " + shlex.join(["python3", "benchmarks/gpu_check.py", command, "--bundle", BUNDLE.name]))
+
+
+if __name__ == "__main__":
+    main()
