@@ -139,7 +139,6 @@ def _run_probe(probe: Probe, context: Context) -> None:
         traceback.print_exc()
         result = Result("failed", reason=f"{type(error).__name__}: {error}")
     (context.folder / "result.json").write_text(json.dumps(asdict(result)))
-    os._exit(0)  # A library's leftover thread must not turn a result into a time-out.
 
 
 def _require_device(device: str) -> None:
