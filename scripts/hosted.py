@@ -31,6 +31,9 @@ IMAGES = {path.stem: path for path in sorted((ROOT / "hosted").glob("*.txt"))}
 _TORCH_BUILD = re.compile(r"torch(vision|audio)?|triton|nvidia-(?!ml-py).*")
 """The packages that were built to go together, and that installing ours must leave alone."""
 
+_NOT_INHERITED = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+"""The first could put a checkout before the wheel. With the second, every process would compile torch again."""
+
 _BUILD_TINY_JOB = """
 from pathlib import Path
 from finetune_engine.installation import hide_outdated_libraries
@@ -190,6 +193,8 @@ def run_job(job: Job, image: Path) -> None:
     reply = command("chat", "run", "--prompt", example["prompt"]).strip()
     print(f"Asked {example['prompt']!r}, it replies {reply!r}. The reference is {example['reference']!r}.")
     require(reply != "", "The reply is empty.")
+    if job.model is None:
+        require(reply == example["reference"], "The tiny model has not learnt its examples.")
 
     exported = report("export", "run", "--format=merged", "--out=merged")
     print(f"Exported {exported['bytes']:,} bytes.")
@@ -199,11 +204,12 @@ def run_job(job: Job, image: Path) -> None:
 def run(
     *command: str | Path, cwd: Path | None = None, variables: dict[str, str] | None = None, is_shown: bool = True
 ) -> str:
-    """Runs a command and returns its stdout. PYTHONPATH is left out, since it could put a checkout before the wheel."""
+    """Runs a command and returns its stdout. Its stderr goes to ours."""
     shown = shlex.join([Path(command[0]).name, *map(str, command[1:])])
     if is_shown:
         print(f"[{time.strftime('%H:%M:%S')}] $ {shown}", flush=True)
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | (variables or {})
+    environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    environment.update(variables or {})
     done = subprocess.run(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True, check=False)
     require(done.returncode == 0, f"`{shown}` ended with status {done.returncode}.\n{done.stdout}")
     return done.stdout
