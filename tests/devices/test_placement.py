@@ -66,7 +66,8 @@ def test_a_model_too_large_for_one_card_is_split_and_zero2_is_never_recommended_
     assert plan_for(tmp_path, box=gpu_box(22), method="full").recommended is None
 
 
-def test_busy_and_unlike_cards_are_left_out_unless_asked_for(model):
+def test_busy_and_unlike_cards_are_left_out_unless_asked_for(tmp_path):
+    CONFIGS["qwen2-0.5b-full"].save_pretrained(model := tmp_path / "model")
     cards = [("L4", 3), ("L4", 22), ("T4", 14), ("L4", 21)]
     gpus = [
         Gpu(name=name, uuid=f"GPU-{n}", total_bytes=24 * GIB, free_bytes=free * GIB)
@@ -105,7 +106,7 @@ def test_what_cannot_work_is_refused_at_planning_with_the_alternative(model, box
 
 def test_offloading_more_than_the_ram_holds_is_refused_with_the_numbers(tmp_path):
     CONFIGS["mistral-7b-fsdp"].save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r"Offloading needs 73.4 GiB of RAM, and 30.0 GiB is free"):
+    with pytest.raises(InputError, match=r"Offloading needs 68.9 GiB of RAM, and 30.0 GiB is free"):
         plan_for(tmp_path, box=L4S, method="full", cpu_offload=True).require_recommended()
 
 

@@ -11,7 +11,7 @@ from finetune_engine.hardware import Platform
 from finetune_engine.hardware.cards import imagine
 from finetune_engine.models.facts import describe_model
 from finetune_engine.plan.catalogue import best_fit, facts_of
-from finetune_engine.plan.placement import refusal
+from finetune_engine.plan.placement import SHARDED_STRATEGIES, refusal
 from finetune_engine.plan.recommend import make_plan
 from finetune_engine.presets import catalogue
 from finetune_engine.spec import Spec
@@ -149,7 +149,7 @@ def test_a_recommendation_fits_is_a_valid_spec_and_survives_more_memory(facts, m
         except InputError as error:
             assert error.title == "These settings cannot work here"  # noqa: PT017 - either outcome is allowed
             return
-        fitting.append({option.name for option in made.options if option.fits})
+        fitting.append({(o.spec.method, o.spec.strategy in SHARDED_STRATEGIES) for o in made.options if o.fits})
         for option in (option for option in made.options if option.goals):
             assert option.memory.total <= gib * scale * GIB
             assert min(option.memory) >= 0

@@ -1,16 +1,15 @@
 """Which of the suggested models fit a box, from the shapes in the catalogue, with nothing downloaded."""
 
 from finetune_engine.hardware import Box
-from finetune_engine.plan.recommend import make_plan
+from finetune_engine.plan.recommend import most_thorough_option
 from finetune_engine.presets import CatalogueModel
 from finetune_engine.reports import Anatomy, LinearGroup, ModelFacts
-from finetune_engine.spec import METHOD_NAMES, Spec
+from finetune_engine.spec import Spec
 
 
 def best_fit(entry: CatalogueModel, box: Box) -> str | None:
     """The name of the most thorough set-up that fits."""
-    fitting = [o for o in make_plan(Spec.request({"model": entry.name}), box, facts_of(entry), None).options if o.fits]
-    best = min(fitting, key=lambda o: (list(METHOD_NAMES).index(o.spec.method), not o.goals), default=None)
+    best = most_thorough_option(Spec.request({"model": entry.name}), box, facts_of(entry))
     return best.name if best else None
 
 

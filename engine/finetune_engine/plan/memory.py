@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.plan.activations import kept_by_a_layer, stream_width, working_set
+from finetune_engine.plan.forward import as_it_will_run
 from finetune_engine.plan.launch import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.plan.state import State, frozen_bytes, state_of_a_rank, trainable_parameters, trained_width, width
 from finetune_engine.plan.workload import MicroBatchSize, Workload
@@ -49,8 +50,7 @@ class _Moment(NamedTuple):
 
 
 def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind) -> MemoryEstimate:
-    if kind == "hpu":
-        spec = spec.model_copy(update={"forward": "plain"})
+    spec = as_it_will_run(spec, model, kind)
     state = State(0, 0, 0) if spec.cpu_offload and kind != "cpu" else state_of_a_rank(spec, model)
     sizes = workload.largest_micro_batches(spec)
     moments = [moment for size in sizes for moment in _moments(spec, model, workload, size, kind, state.gradients)]

@@ -2,13 +2,18 @@
 
 from finetune_engine.errors import InputError
 from finetune_engine.hardware import Box
+from finetune_engine.plan.forward import as_it_will_run
 from finetune_engine.plan.learning import Choices
+from finetune_engine.plan.placement import can_sum_bf16_gradients_in_fp32
 from finetune_engine.plan.workload import Workload
 from finetune_engine.reports import ModelFacts
 from finetune_engine.sizes import MAX_BF16_SUMS
 
-_OVERFLOW_FP16 = ("Gemma3",)
-"""Architectures whose activations pass 65,504, which no loss scale can mend."""
+_OVERFLOW_FP16 = ("Gemma3", "Gemma4", "Glm4Moe", "GptOss", "Qwen3_5", "Qwen3Moe")
+"""Prefixes of the model classes whose activations or gradients overflow fp16, which no loss scale can mend.
+
+These are the families that Unsloth keeps out of plain fp16. "Gemma3" covers Gemma 3n too.
+"""
 
 
 def choose_numerics(choices: Choices, box: Box, model: ModelFacts, workload: Workload, frugality: int) -> list[str]:
@@ -34,9 +39,11 @@ def choose_numerics(choices: Choices, box: Box, model: ModelFacts, workload: Wor
         choices.choose("optimizer_state", "bf16", "8 bytes a parameter, since 12 do not fit.")
     else:
         choices.choose("optimizer_state", "fp32", "12 bytes a parameter, with bf16 weights and gradients.")
-    count = workload.micro_batches(spec)
+    count = workload.micro_batches(as_it_will_run(spec, model, box.kind))
     if count <= MAX_BF16_SUMS:
         choices.choose("gradient_sum", "bf16", "A step has few enough micro-batches to sum in bf16.")
+    elif not can_sum_bf16_gradients_in_fp32(box):
+        choices.choose("gradient_sum", "bf16", "fp32 sums need torch 2.10 or later.")
     elif frugality == 0:
         choices.choose("gradient_sum", "fp32", f"A step has about {count} micro-batches, too many to sum in bf16.")
     else:

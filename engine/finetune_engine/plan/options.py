@@ -1,21 +1,23 @@
-"""One method and strategy, at its best settings for a box."""
+"""One method, strategy and device count, at its best settings for a box."""
 
 import bisect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from finetune_engine.errors import InputError, RamError
 from finetune_engine.hardware import Box
 from finetune_engine.plan import timing
 from finetune_engine.plan.cautions import cautions, obstacle
+from finetune_engine.plan.forward import as_it_will_run, choose_forward
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
 from finetune_engine.plan.numerics import choose_numerics
-from finetune_engine.plan.placement import choose_placement
+from finetune_engine.plan.placement import Placement, choose_placement
 from finetune_engine.plan.storage import HostNeeds, disk_room, estimate_host
 from finetune_engine.plan.workload import Workload
 from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import METHOD_NAMES, STRATEGY_NAMES, Spec, Strategy
+from finetune_engine.spec import METHOD_NAMES, STRATEGY_NAMES, Spec
 from finetune_engine.units import format_bytes
 
 Goal = Literal["best quality", "fastest", "least memory"]
@@ -38,6 +40,7 @@ class Option:
     host: HostNeeds
     seconds: float
     """Of the whole run; with no data, of an assumed one."""
+    step_time: timing.StepTime
     frugality: int
     warnings: list[str]
     refusal: InputError | None
@@ -68,7 +71,7 @@ class Option:
 
     def as_json(self, has_data: bool) -> dict[str, Any]:
         settings = self.spec.by_key()
-        spread = [self.choices["strategy"]] if self.fits and "strategy" in self.choices else []
+        spread = [self.choices[key] for key in ("strategy", "devices") if self.fits and key in self.choices]
         return {key: settings[key] for key in ("method", "strategy", "devices", "precision", "optimizer")} | {
             "fits": self.fits,
             "peak_bytes": self.memory.total,
@@ -88,7 +91,7 @@ class Search:
     """Over what changes only time and memory. `learning` has all else filled in."""
 
     learning: Choices
-    strategy: Strategy
+    placement: Placement
     box: Box
     model: ModelFacts
     workload: Workload
@@ -99,9 +102,11 @@ class Search:
             best: tuple[float, int, int] | None = None
             for budget in reversed(self._budgets()):
                 if (found := self._fewest_recomputed(frugality, budget)) is None:
-                    continue
+                    break  # A larger budget needs more memory still.
                 if best is None or found[0] * _WORTHWHILE_SPEED_UP < best[0] or not (self.box.gpus or found[1]):
                     best = (found[0], budget, found[1])
+                if self.box.gpus and self._takes_one_micro_batch(budget):
+                    break  # A larger budget cannot be faster.
             if best and (option := self._option(frugality, *best[1:])).fits:
                 return option
         return self.smallest()
@@ -116,17 +121,37 @@ class Search:
         if self.box.gpus:
             return _GPU_BUDGETS
         # More tokens are only worth it to hold a whole step, or several examples beside a long shared opening.
-        shared = self.workload.shared_fraction * self.workload.mean_length
-        holds_a_step = self.workload.computed_a_step(self.learning.spec) <= _GPU_BUDGETS[-1]
+        spec = as_it_will_run(self.learning.spec, self.model, self.box.kind)
+        shared = self.workload.shared_fraction * self.workload.mean_length if spec.forward == "packed" else 0
+        holds_a_step = self.workload.computed_a_step(spec) <= _GPU_BUDGETS[-1]
         most = max(4 * shared, _GPU_BUDGETS[-1] if holds_a_step else _CPU_BUDGET)
         return tuple(budget for budget in (16384, *_GPU_BUDGETS, _CPU_BUDGET) if budget <= most)
 
-    def _choose(self, frugality: int, budget: int) -> tuple[Choices, Box, list[str]]:
+    @cached_property
+    def _placed(self) -> Choices:
         choices = self.learning.copy()
+        choose_placement(choices, self.box, self.placement)
+        return choices
+
+    @cached_property
+    def _used_box(self) -> Box:
+        return self.box.using(self.placement.devices)
+
+    @cached_property
+    def _capacity_bytes(self) -> int:
+        return self._used_box.capacity_bytes(self.placement.devices)
+
+    def _takes_one_micro_batch(self, budget: int) -> bool:
+        spec = self._placed.spec.model_copy(update={"micro_batch_tokens": budget})
+        return self.workload.micro_batches(as_it_will_run(spec, self.model, self.box.kind)) == 1
+
+    def _choose(self, frugality: int, budget: int) -> tuple[Choices, list[str]]:
+        """Return the settings apart from recomputation, and the warnings that they earn."""
+        choices = self._placed.copy()
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
-        choose_placement(choices, self.box, self.strategy)
-        used = self.box.using(choices.spec.devices)
-        return choices, used, choose_numerics(choices, used, self.model, self.workload, frugality)
+        warnings = choose_forward(choices, self.model, self.box.kind)
+        warnings += choose_numerics(choices, self._used_box, self.model, self.workload, frugality)
+        return choices, warnings
 
     def _recomputing(self, choices: Choices, layers: int) -> Choices:
         choices = choices.copy()
@@ -139,8 +164,9 @@ class Search:
 
     def _fewest_recomputed(self, frugality: int, budget: int) -> tuple[float, int] | None:
         """The seconds of a step, and the number of layers."""
-        choices, used, _ = self._choose(frugality, budget)
-        room = used.capacity_bytes(choices.spec.devices) * USABLE_SHARE
+        choices, _ = self._choose(frugality, budget)
+        used = self._used_box
+        room = self._capacity_bytes * USABLE_SHARE
 
         def fits(layers: int) -> bool:
             spec = self._recomputing(choices, layers).spec
@@ -155,21 +181,26 @@ class Search:
         return timing.step_seconds(self._recomputing(choices, layers).spec, self.model, self.workload, used), layers
 
     def _option(self, frugality: int, budget: int, layers: int) -> Option:
-        choices, used, warnings = self._choose(frugality, budget)
+        choices, warnings = self._choose(frugality, budget)
+        used = self._used_box
         choices = self._recomputing(choices, layers)
         host = estimate_host(choices.spec, self.model, used)
         if host.checkpoints + host.result > disk_room(host, used):
             choices.choose("keep_checkpoints", 1, "The disk has no room for two.")
             host = estimate_host(choices.spec, self.model, used)
-        spec, seconds = choices.spec, timing.run_seconds(choices.spec, self.model, self.workload, used)
+        spec = choices.spec
+        running = as_it_will_run(spec, self.model, used.kind)
+        step_time = timing.step_time(spec, self.model, self.workload, used)
+        seconds = timing.run_seconds(spec, self.workload.steps(spec), step_time, host)
         return Option(
             spec=spec,
             choices=choices.reasons,
             memory=estimate_memory(spec, self.model, self.workload, used.kind),
-            capacity_bytes=used.capacity_bytes(spec.devices),
+            capacity_bytes=self._capacity_bytes,
             host=host,
             seconds=seconds,
+            step_time=step_time,
             frugality=frugality,
-            warnings=warnings + cautions(spec, used, self.model, self.workload, host, seconds),
+            warnings=warnings + cautions(running, used, self.model, self.workload, host, seconds),
             refusal=obstacle(spec, self.box, self.model, host),
         )

@@ -1,45 +1,86 @@
 """How a run is spread over devices: the strategies worth trying, and what cannot work."""
 
+from typing import NamedTuple
+
 from finetune_engine.errors import InputError
 from finetune_engine.hardware import Box
 from finetune_engine.plan.learning import Choices
 from finetune_engine.spec import Spec, Strategy
 from finetune_engine.units import plural
 
+SHARDED_STRATEGIES: tuple[Strategy, ...] = ("fsdp", "zero2")
 _CPU_PROCESSES = 2
+_FIRST_TORCH_WITH_GRAD_DTYPE = (2, 10)
 _REASONS: dict[Strategy, str] = {
     "single": "One device needs no communication.",
-    "ddp": "Each device holds the whole model and takes a share of the examples, which is fastest.",
+    "ddp": "Each device holds the whole model and takes a share of the examples.",
     "fsdp": "Weights, gradients and optimizer state are split over the devices, which saves memory.",
     "zero2": "Gradients and optimizer state are split over the devices, which saves memory.",
 }
 
 
-def candidate_strategies(request: Spec, box: Box) -> list[Strategy]:
-    """From the fastest to the smallest."""
+class Placement(NamedTuple):
+    strategy: Strategy
+    devices: int
+    """The number on each machine."""
+
+
+def candidate_placements(request: Spec, box: Box) -> list[Placement]:
+    """Return every placement that the user's settings leave open, in rising order of devices."""
+    return [
+        Placement(strategy, devices)
+        for devices in _device_counts(request, box)
+        for strategy in _strategies(request, box, devices)
+    ]
+
+
+def _device_counts(request: Spec, box: Box) -> list[int]:
+    if "devices" in request.set_by_user:
+        return [request.devices]
+    has_set_strategy = "strategy" in request.set_by_user
+    if has_set_strategy and request.strategy == "single":
+        return [1]
+    if box.kind == "cpu":
+        needs_process_group = has_set_strategy or request.cpu_offload
+        return [_CPU_PROCESSES if needs_process_group and request.machines == 1 else 1]
+    counts = sorted(size for size in _group_sizes(box) if size <= box.peers)
+    if has_set_strategy and request.machines == 1:  # To ask for DDP, FSDP or ZeRO-2 is to ask for several cards.
+        return counts[1:] or counts
+    return counts
+
+
+def _strategies(request: Spec, box: Box, devices: int) -> list[Strategy]:
     if "strategy" in request.set_by_user:
         return [request.strategy]
     if request.cpu_offload:
         return ["fsdp"]
-    if (request.devices if "devices" in request.set_by_user else box.peers) * request.machines == 1:
+    if devices * request.machines == 1:
         return ["single"]
     return ["ddp", "zero2" if box.kind == "hpu" else "fsdp"]
 
 
-def choose_placement(choices: Choices, box: Box, strategy: Strategy) -> None:
+def choose_placement(choices: Choices, box: Box, placement: Placement) -> None:
+    strategy, devices = placement
     choices.choose("strategy", strategy, _REASONS[strategy])
-    if strategy == "single":
-        choices.choose("devices", 1, "The card with the most free memory." if box.gpus else "There is no GPU.")
-    elif box.kind == "cpu":
-        choices.choose("devices", 1 if choices.spec.machines > 1 else _CPU_PROCESSES, "Processes on the CPU.")
+    if box.kind == "cpu":
+        reason = "There is no GPU." if strategy == "single" else "Processes on the CPU."
+    elif devices == 1:
+        reason = "The card with the most free memory."
+    elif devices == box.peers:
+        reason = "Every card that is like the freest one, and not busy."
     else:
-        count = max(size for size in _group_sizes(box) if size <= box.peers)
-        choices.choose("devices", count, "Every card that is like the freest one, and not busy.")
+        reason = f"The {devices} cards with the most free memory."
+    choices.choose("devices", devices, reason)
     if choices.spec.machines > 1:
         choices.choose("main_address", box.host.name, "This machine's name, which the others must be able to reach.")
         choices.choose("main_port", 29500, "Every machine must know it in advance.")
     if strategy == "zero2":
         choices.choose("optimizer", "torch", "DeepSpeed steps fp32 copies of the weights, with torch's AdamW.")
+
+
+def can_sum_bf16_gradients_in_fp32(box: Box) -> bool:
+    """Return whether the box's torch has `Tensor.grad_dtype`. A box from the card table is assumed to."""
+    return box.torch_version is None or box.torch_version >= _FIRST_TORCH_WITH_GRAD_DTYPE
 
 
 def refusal(spec: Spec, box: Box) -> InputError | None:
@@ -60,6 +101,11 @@ def refusal(spec: Spec, box: Box) -> InputError | None:
         (zero2 and spec.optimizer != "torch", "DeepSpeed handles its own optimizer.", "optimizer=torch"),
         (zero2 and not cards and spec.precision == "fp16", "DeepSpeed has no fp16 on most CPUs.", "precision=fp32"),
         (zero2 and is_8_bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
+        (
+            spec.has_bf16_weights and spec.gradient_sum == "fp32" and not can_sum_bf16_gradients_in_fp32(box),
+            "gradient_sum=fp32 with bf16 weights needs torch 2.10 or later, and this box has an older one.",
+            "gradient_sum=bf16",
+        ),
         (
             gaudi and spec.precision in ("fp16", "tf32"),
             f"Gaudi runs are not made in {spec.precision}.",

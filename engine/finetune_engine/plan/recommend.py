@@ -9,7 +9,8 @@ from finetune_engine.hardware import Box
 from finetune_engine.hardware.cards import cards, imagine
 from finetune_engine.plan.learning import Choices, choose_learning
 from finetune_engine.plan.options import Goal, Option, Search
-from finetune_engine.plan.placement import candidate_strategies
+from finetune_engine.plan.placement import candidate_placements
+from finetune_engine.plan.scaling import shortlist
 from finetune_engine.plan.state import adapted_linears
 from finetune_engine.plan.workload import Workload
 from finetune_engine.reports import DataReport, ModelFacts
@@ -19,6 +20,8 @@ from finetune_engine.units import format_parameters
 _FULL_NEEDS_EXAMPLES = 2000
 _LENGTH_WITHOUT_DATA = 2048
 _SHORTEST_SUGGESTED = 256
+_WORTH_ANOTHER_METHOD = 1.1
+"""Another method than the recommended one must be this many times as fast to be called the fastest."""
 _TRADE_OFFS: dict[Method, str] = {
     "full": "Trains every weight: learns the most from large data, and forgets the most.",
     "lora": "Trains a small adapter on the frozen model: fast, and hard to overdo.",
@@ -45,7 +48,9 @@ class Plan:
 
     def counterpart(self, option: Option) -> Option:
         """Of an earlier plan's option. The smallest one may share its name with another."""
-        namesakes = [own for own in self.options if own.name == option.name] or self.options[:1]
+        namesakes = [own for own in self.options if own.name == option.name]
+        if not namesakes:  # The number of cards may have changed, and with it the strategy.
+            return next((own for own in self.options if own.spec.method == option.spec.method), self.options[0])
         return min(namesakes, key=lambda own: ("least memory" in own.goals) != ("least memory" in option.goals))
 
     def steps(self, option: Option) -> int | None:
@@ -78,7 +83,7 @@ class Plan:
             return f"Use --set method={fitting.spec.method}."
         for advice, request, box, workload in self._changes():
             methods = _preference(request, box, self.model, self.data)[0]
-            if any(search.smallest().fits for search in _searches(request, methods[-1:], box, self.model, workload)):
+            if _smallest_options(_searches(request, methods[-1], box, self.model, workload)):
                 return advice
         return "Choose a smaller model."
 
@@ -110,24 +115,27 @@ def make_plan(request: Spec, box: Box, model: ModelFacts, data: DataReport | Non
     length = request.max_length or min(_LENGTH_WITHOUT_DATA, model.context_length or _LENGTH_WITHOUT_DATA)
     workload = Workload.of(data) if data else Workload.assumed(length)
     pinned = request.replace({"model": model.name, "revision": model.revision})
-    searches = list(
-        _searches(pinned, list(get_args(Method)), box, model, workload, data.max_length if data else length)
-    )
-    options = [search.best() for search in searches]
+    max_length = data.max_length if data else length
+    searches = {method: _searches(pinned, method, box, model, workload, max_length) for method in get_args(Method)}
+    shortlists = {method: shortlist(searches[method]) for method in searches}
+    options = [option for listed in shortlists.values() for option in listed.options]
     order, reason = _preference(request, box, model, data)
     asked = [option for option in options if option.spec.method in order]
     if all(option.refusal and not isinstance(option.refusal, RamError) for option in asked):
         raise next(option.refusal for option in asked if option.spec.method == order[0] and option.refusal)
 
     winners: dict[Goal, Option] = {}
-    if fitting := [option for option in asked if option.fits]:
-        best = min(fitting, key=lambda o: (order.index(o.spec.method), o.frugality, o.spec.strategy != "ddp"))
-        eligible = fitting if len(order) == 1 else [option for option in options if option.fits]
-        smallest = [search.smallest() for search, option in zip(searches, options, strict=True) if option in eligible]
+    if best := next(filter(None, (shortlists[method].best for method in order)), None):
+        methods = order if len(order) == 1 else list(shortlists)
+        fastest = filter(None, (shortlists[method].fastest for method in methods))
+        fitting = [option for method in methods for option in shortlists[method].options if option.fits]
+        smallest = [option for method in methods for option in _smallest_options(searches[method])]
         winners = {
             "best quality": best,
-            "fastest": min(eligible, key=lambda option: option.seconds * (1 if option is best else 1.1)),
-            "least memory": min(eligible + [o for o in smallest if o.fits], key=lambda option: option.memory.total),
+            "fastest": min(
+                fastest, key=lambda o: o.seconds * (1 if o.spec.method == best.spec.method else _WORTH_ANOTHER_METHOD)
+            ),
+            "least memory": min(fitting + smallest, key=lambda option: option.memory.total),
         }
         if winners["least memory"] not in options:
             options.append(winners["least memory"])
@@ -147,20 +155,36 @@ def make_plan(request: Spec, box: Box, model: ModelFacts, data: DataReport | Non
     return Plan(request, box, model, data, workload, sorted(map(judged, options), key=place))
 
 
+def most_thorough_option(request: Spec, box: Box, model: ModelFacts) -> Option | None:
+    """Return the best option of the first method that fits, without data. It is quicker than a whole plan."""
+    workload = Workload.assumed(_LENGTH_WITHOUT_DATA)
+    best_options = (shortlist(_searches(request, method, box, model, workload)).best for method in get_args(Method))
+    return next(filter(None, best_options), None)
+
+
 def _searches(
-    request: Spec, methods: list[Method], box: Box, model: ModelFacts, workload: Workload, max_length: int | None = None
-) -> Iterator[Search]:
-    for method in methods:
-        learning = Choices(request.model_copy(update={"method": method}))
-        choose_learning(learning, model, workload, max_length or workload.longest)
-        yield from (Search(learning, strategy, box, model, workload) for strategy in candidate_strategies(request, box))
+    request: Spec, method: Method, box: Box, model: ModelFacts, workload: Workload, max_length: int | None = None
+) -> list[Search]:
+    """Return a search for each placement of one method, in rising order of devices."""
+    learning = Choices(request.model_copy(update={"method": method}))
+    choose_learning(learning, model, workload, max_length or workload.longest)
+    return [Search(learning, placement, box, model, workload) for placement in candidate_placements(request, box)]
+
+
+def _smallest_options(searches: list[Search]) -> list[Option]:
+    """Return those of a method's smallest options that fit. Memory is least on the fewest devices or on the most."""
+    extremes = (searches[0].placement.devices, searches[-1].placement.devices)
+    smallest = [search.smallest() for search in searches if search.placement.devices in extremes]
+    return [option for option in smallest if option.fits]
 
 
 def _why_not(option: Option, best: Option | None, order: list[Method], reason: str) -> str:
     if not option.fits:
         return option.shortfall
     if best and option.spec.method == best.spec.method:
-        how = "the same" if option.spec.optimizer_state == best.spec.optimizer_state else "with coarser moments"
+        how = "the same"
+        if option.spec.optimizer_state != best.spec.optimizer_state:
+            how = "with coarser moments" if option.spec.optimizer_state == "bf16" else "with finer moments"
         return f"Learns {how}, in about {option.seconds / best.seconds:.1f} times as long."
     passed_over = option.spec.method == "full" and "full" not in order and len(order) > 1
     return reason if passed_over else _TRADE_OFFS[option.spec.method]

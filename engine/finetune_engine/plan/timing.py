@@ -1,8 +1,12 @@
-"""How long a run takes: its arithmetic, the bytes that it moves, and the host's time to issue both."""
+"""How long a run takes: its arithmetic, the bytes that it moves, the host's time to issue both, and its checkpoints."""
+
+from typing import NamedTuple
 
 from finetune_engine.hardware import Box
 from finetune_engine.hardware.cards import card_like
+from finetune_engine.plan.forward import as_it_will_run
 from finetune_engine.plan.state import frozen_bytes, quantised_parameters, state_of_a_rank, trainable_parameters, width
+from finetune_engine.plan.storage import HostNeeds
 from finetune_engine.plan.workload import Workload
 from finetune_engine.reports import ModelFacts
 from finetune_engine.spec import Spec
@@ -14,9 +18,31 @@ _CORE_OPERATIONS = 45e9
 _CPU_BANDWIDTH, _CPU_LINK, _PCIE, _NETWORK = 15e9, 1.5e9, 8e9, 2e9
 _SECONDS_TO_ISSUE_A_LAYER = {"full": 0.0012, "lora": 0.0025, "qlora": 0.004}
 _EVALUATION_SHARE = 0.1
+_SAVED_BYTES_PER_SECOND = 300e6
+"""An assumed rate for a cloud disk. It covers writing a file, syncing it and reading it back for its checksum."""
+
+
+class StepTime(NamedTuple):
+    """The seconds of one optimizer step."""
+
+    computation: float
+    communication: float
+
+    @property
+    def total(self) -> float:
+        return self.computation + self.communication
+
+    @property
+    def communication_share(self) -> float:
+        return self.communication / self.total
 
 
 def step_seconds(spec: Spec, model: ModelFacts, workload: Workload, box: Box) -> float:
+    return step_time(spec, model, workload, box).total
+
+
+def step_time(spec: Spec, model: ModelFacts, workload: Workload, box: Box) -> StepTime:
+    spec = as_it_will_run(spec, model, box.kind)
     rate, bandwidth, link = _speeds(spec, box)
     tokens, passes, ranks = workload.computed_a_step(spec), workload.micro_batches(spec), spec.world_size
     recomputed = spec.checkpointed_layers(model.layers) / model.layers
@@ -25,7 +51,8 @@ def step_seconds(spec: Spec, model: ModelFacts, workload: Workload, box: Box) ->
     attention = model.layers * model.anatomy.query_width * workload.mean_length
     trained = workload.rows_a_device(spec) * workload.trained_tokens / workload.examples
     operations = 2 * tokens * ((products + recomputed) * body + (3.5 + recomputed) * attention)
-    operations += 2 * trained * products * model.vocab_size * model.hidden_size
+    through_the_head = tokens if spec.forward == "plain" else trained
+    operations += 2 * through_the_head * products * model.vocab_size * model.hidden_size
 
     state = state_of_a_rank(spec, model)
     # Each product reads its weights; a quantised one is first written out whole.
@@ -39,14 +66,25 @@ def step_seconds(spec: Spec, model: ModelFacts, workload: Workload, box: Box) ->
     sent = trainable_parameters(spec, model) * (2 if spec.has_bf16_weights else 4)
     if spec.strategy == "fsdp":  # Two gathers and a reduction for every micro-batch.
         whole = frozen_bytes(spec, model)[0] + sent
-        seconds += passes * (2 * whole + sent) * ((ranks - 1) / link + spec.cpu_offload / _PCIE) / ranks
-        return seconds + issuing / 2
-    return seconds + sent * (passes + 1 if spec.strategy == "zero2" else 2) * (ranks - 1) / ranks / link
+        communication = passes * (2 * whole + sent) * ((ranks - 1) / link + spec.cpu_offload / _PCIE) / ranks
+        return StepTime(seconds + issuing / 2, communication)
+    return StepTime(seconds, sent * (passes + 1 if spec.strategy == "zero2" else 2) * (ranks - 1) / ranks / link)
 
 
-def run_seconds(spec: Spec, model: ModelFacts, workload: Workload, box: Box) -> float:
-    evaluating = _EVALUATION_SHARE * bool(spec.eval_fraction or spec.eval_data)
-    return workload.steps(spec) * step_seconds(spec, model, workload, box) * (1 + evaluating)
+def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds) -> float:
+    """Return the time of a whole run: its steps, its evaluations, and the saves that training waits for."""
+    seconds = steps * step.total
+    best_checkpoints = 0
+    if spec.eval_fraction or spec.eval_data:
+        seconds *= 1 + _EVALUATION_SHARE
+        # The weights are saved whenever the held-out loss improves, which in a healthy run is every time.
+        best_checkpoints = -(-steps // (spec.eval_every_steps or steps))
+    # The clock is read between steps, and a checkpoint that save_every_steps asks for restarts it.
+    checkpoints = min(steps - 1, int(seconds / (60 * spec.save_every_minutes)))
+    if spec.save_every_steps:
+        checkpoints = max(checkpoints, steps // spec.save_every_steps)
+    saved_bytes = checkpoints * host.checkpoint + (best_checkpoints + 1) * host.result
+    return seconds + saved_bytes / _SAVED_BYTES_PER_SECOND
 
 
 def _speeds(spec: Spec, box: Box) -> tuple[float, float, float]:

@@ -75,7 +75,8 @@ class Workload(BaseModel):
 
     def micro_batches(self, spec: Spec) -> int:
         """About how many a device runs in a step."""
-        if self.mean_length * 2 > spec.micro_batch_tokens and self.shared_fraction < 0.5:
+        is_mostly_shared = spec.forward == "packed" and self.shared_fraction >= 0.5
+        if self.mean_length * 2 > spec.micro_batch_tokens and not is_mostly_shared:
             return self.rows_a_device(spec)
         return min(self.rows_a_device(spec), math.ceil(self.computed_a_step(spec) / spec.micro_batch_tokens))
 

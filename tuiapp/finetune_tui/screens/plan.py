@@ -30,7 +30,7 @@ from finetune_tui.widgets.field import Choices
 _STRATEGIES = {
     "": "Let the planner choose",
     "single": "One device",
-    "ddp": "DDP: the whole model on each device; the fastest",
+    "ddp": "DDP: the whole model on each device; little communication",
     "fsdp": "FSDP: everything split over the devices; the least memory",
     "zero2": "ZeRO-2: gradients and optimizer split; needs DeepSpeed",
 }

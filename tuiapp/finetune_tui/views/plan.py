@@ -57,10 +57,12 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     recomputed = f", {plural(layers, 'layer')} recomputed" if layers else ""
     devices = f"{spec.world_size} devices, " * (spec.world_size > 1)
     disk = format_bytes(host.download + host.checkpoints + host.result)
+    leaves_cards_idle = option.fits and spec.devices < plan.box.peers and "devices" in option.choices
     return [
         ("Model", f"{model.name} ({format_parameters(model.parameters)}, licence {model.license or 'not stated'})"),
         ("Learning", f"{length}rate {spec.learning_rate:g} ({spec.schedule}){rank}"),
         ("Set-up", f"{devices}{spec.precision}, {spec.micro_batch_tokens:,} tokens a pass{recomputed}"),
+        *([("Devices", option.choices["devices"])] if leaves_cards_idle else []),
         ("Host", f"up to {disk} of disk" + f" and {format_bytes(host.ram)} of RAM" * bool(plan.box.gpus)),
     ]
 

@@ -1,0 +1,125 @@
+"""How many cards a plan takes, and what it says about their communication."""
+
+import itertools
+import random
+import re
+
+import pytest
+
+from finetune_engine.hardware.cards import imagine
+from finetune_engine.plan.catalogue import facts_of
+from finetune_engine.plan.recommend import make_plan
+from finetune_engine.presets import catalogue
+from finetune_engine.spec import Spec
+from finetune_tui.views.plan import settings_rows
+from helpers import inspect
+
+MODELS = {entry.name: facts_of(entry) for entry in catalogue()}
+QWEN = MODELS["Qwen/Qwen2.5-0.5B-Instruct"]  # It has the shape of Qwen2-0.5B.
+MISTRAL = MODELS["mistralai/Mistral-7B-Instruct-v0.2"]
+
+
+@pytest.fixture
+def data_of(model, pairs):
+    """Return a function that makes the report of so many examples of about one length."""
+    report = inspect(model, pairs, 0)
+
+    def make(examples, length, shared_fraction=0.0):
+        sizes = {
+            "example_count": examples,
+            "tokens": examples * length,
+            "trained_tokens": examples * length // 4,
+            "longest": 2 * length,
+            "max_length": 2 * length,
+            "length_deviation": length / 4,
+            "shared_fraction": shared_fraction,
+        }
+        return report.model_copy(update=sizes)
+
+    return make
+
+
+def plan(facts, hardware, data, **settings):
+    return make_plan(Spec.request({"model": facts.name, **settings}), imagine(hardware), facts, data)
+
+
+def communication_warnings(option):
+    return [warning for warning in option.warnings if warning.startswith("Communication")]
+
+
+def test_a_small_model_with_short_examples_takes_one_of_two_t4s_and_says_why(data_of):
+    data = data_of(10_000, 80)
+    made = plan(QWEN, "2xT4", data)
+    option = made.recommended
+    assert (option.spec.method, option.spec.strategy, option.spec.devices) == ("full", "single", 1)
+    assert option.seconds == plan(QWEN, "1xT4", data).recommended.seconds
+
+    slowdown = plan(QWEN, "2xT4", data, devices=2).recommended.seconds / option.seconds
+    reason = option.choices["devices"]
+    assert reason.startswith(f"Uses 1 of the 2 cards. On 2 it would take {slowdown:.1f} times as long")
+    assert ("Devices", reason) in settings_rows(made, option)
+    assert reason in made.as_json()["recommended"]["reasons"]
+
+
+def test_more_cards_are_taken_where_they_are_faster_or_needed(data_of):
+    assert plan(QWEN, "2xT4", data_of(10_000, 1000)).recommended.spec.devices == 2
+    assert plan(MISTRAL, "4xL4", data_of(10_000, 80), method="full").recommended.spec.devices == 4
+
+
+def test_no_card_is_taken_that_would_get_no_example(data_of):
+    option = plan(MISTRAL, "8xH100", data_of(10_000, 1000), method="lora", batch_size=2).recommended
+    assert option.choices["devices"] == "Uses 2 of the 8 cards. More would not shorten a step of 2 examples."
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"devices": 4}, ("ddp", 4)),
+        ({"devices": 3, "strategy": "fsdp"}, ("fsdp", 3)),
+        ({"strategy": "ddp"}, ("ddp", 2)),
+        ({"strategy": "fsdp"}, ("fsdp", 2)),
+        ({"strategy": "single"}, ("single", 1)),
+    ],
+)
+def test_the_users_devices_and_strategy_are_obeyed_although_one_card_is_faster(data_of, settings, expected):
+    made = plan(QWEN, "4xT4", data_of(10_000, 80), **settings)
+    assert (made.recommended.spec.strategy, made.recommended.spec.devices) == expected
+    for option in made.options:
+        assert all(option.spec.by_key()[key] == value for key, value in settings.items())
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_more_cards_never_give_a_slower_plan_or_one_that_stops_fitting(data_of, seed):
+    draw = random.Random(seed)
+    facts = draw.choice(list(MODELS.values()))
+    card = draw.choice(["T4", "T4", "L4", "RTX4090", "A100", "H100", "Gaudi2"])
+    data = data_of(int(10 ** draw.uniform(1.5, 6)), int(10 ** draw.uniform(1.3, 3.4)), draw.choice([0, 0.7]))
+    settings = {"method": ("full", "lora", "qlora")[seed % 3]}
+    if draw.random() < 0.4:
+        settings["batch_size"] = draw.choice([1, 6, 100])
+    counts = (1, 2, 4, 8) if card == "Gaudi2" else (1, 2, 3, 4, 5, 8)
+    plans = [plan(facts, f"{count}x{card}", data, **settings) for count in counts]
+
+    assert all(len(made.options) <= 7 for made in plans)
+    for fewer, more in itertools.pairwise(plans):
+        for goal in ("best quality", "fastest") if fewer.recommended else ():
+            assert more.best_for(goal).fits
+            assert more.best_for(goal).seconds <= fewer.best_for(goal).seconds
+
+
+def test_a_step_that_is_mostly_communication_is_offered_the_smallest_batch_size_that_mends_it(data_of):
+    def planned(**settings):
+        return plan(MISTRAL, "4xL4", data_of(10_000, 80), method="full", **settings).recommended
+
+    option = planned()
+    assert option.spec.batch_size == 16
+    (warning,) = communication_warnings(option)
+    offered = int(re.search(r"--set batch_size=(\d+)", warning)[1])
+    assert communication_warnings(planned(batch_size=offered // 2))
+    assert not communication_warnings(planned(batch_size=offered))
+    assert planned(batch_size=offered).seconds < option.seconds / 2
+
+
+def test_no_batch_size_is_offered_that_is_too_large_for_the_data(data_of):
+    (warning,) = communication_warnings(plan(MISTRAL, "4xL4", data_of(200, 80), method="full").recommended)
+    assert "No batch_size that suits this data" in warning
