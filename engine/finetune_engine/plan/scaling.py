@@ -98,7 +98,7 @@ def _explained(option: Option, search: Search, tried: list[Option]) -> Option:
         taken = f"Uses {option.spec.devices} of the {search.box.peers} cards."
         option = replace(option, choices=option.choices | {"devices": f"{taken} {_why_not_more(option, tried)}"})
     if warning := communication_warning(option, search):
-        option = replace(option, warnings=[*option.warnings, warning])
+        option = replace(option, warnings=[warning, *option.warnings])
     return option
 
 
