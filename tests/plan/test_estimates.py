@@ -29,12 +29,13 @@ def test_the_fastest_forward_path_that_the_model_can_take_is_chosen(path):
     option = plan(facts=limited_to(path)).recommended
     assert option.spec.forward == path
     assert "architecture" in option.choices["forward"]
-    assert option.warnings == []
+    assert not any("forward" in warning for warning in option.warnings)
 
 
 def test_a_slower_forward_path_that_the_user_set_is_kept():
     option = plan(forward="plain").recommended
-    assert (option.spec.forward, option.warnings) == ("plain", [])
+    assert option.spec.forward == "plain"
+    assert not any("forward" in warning for warning in option.warnings)
 
 
 @pytest.mark.parametrize(("box", "facts"), [(H100, limited_to("plain")), (imagine("Gaudi2"), QWEN)])

@@ -120,6 +120,7 @@ def test_a_step_that_is_mostly_communication_is_offered_the_smallest_batch_size_
     assert planned(batch_size=offered).seconds < option.seconds / 2
 
 
-def test_no_batch_size_is_offered_that_is_too_large_for_the_data(data_of):
-    (warning,) = communication_warnings(plan(MISTRAL, "4xL4", data_of(200, 80), method="full").recommended)
-    assert "No batch_size that suits this data" in warning
+@pytest.mark.parametrize(("examples", "advice"), [(40, "No batch_size that suits"), (200, "--set batch_size=16 ")])
+def test_an_offered_batch_size_leaves_eight_steps_in_an_epoch(data_of, examples, advice):
+    (warning,) = communication_warnings(plan(MISTRAL, "4xL4", data_of(examples, 80), method="full").recommended)
+    assert advice in warning

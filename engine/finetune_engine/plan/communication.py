@@ -7,6 +7,7 @@ from finetune_engine.plan.options import Option, Search
 
 _MOST_OF_A_STEP = 0.5
 _BATCH_SIZE_FACTORS = (2, 4, 8, 16)
+_WORTHWHILE_SPEED_UP = 1.5
 _FEWEST_STEPS_AN_EPOCH = 8
 """A batch size that leaves fewer steps than this is too large for the data, however fast it is."""
 
@@ -31,19 +32,24 @@ def communication_warning(option: Option, search: Search) -> str | None:
 def _with_a_larger_batch(option: Option, search: Search) -> Option | None:
     """Return the same set-up at the smallest doubled batch size where communication is at most half of a step.
 
-    Each size is searched anew, because FSDP communicates for every micro-batch. A larger batch helps it only as far as
-    larger micro-batches fit in memory.
+    Failing that, return the last size that was still clearly faster, if any was. Each size is searched anew, because
+    FSDP communicates for every micro-batch: a larger batch helps it only as far as larger micro-batches fit in memory.
     """
     largest = search.workload.training_examples(option.spec) // _FEWEST_STEPS_AN_EPOCH
+    improved: Option | None = None
     for factor in _BATCH_SIZE_FACTORS:
         batch_size = factor * option.spec.batch_size
         if batch_size > largest:
             break
         learning = Choices(search.learning.spec.model_copy(update={"batch_size": batch_size}))
         larger = replace(search, learning=learning).best()
-        if larger.fits and larger.step_time.communication_share <= _MOST_OF_A_STEP:
+        if not larger.fits:
+            break
+        if larger.step_time.communication_share <= _MOST_OF_A_STEP:
             return larger
-    return None
+        if _examples_per_second(larger) >= _WORTHWHILE_SPEED_UP * _examples_per_second(improved or option):
+            improved = larger
+    return improved
 
 
 def _examples_per_second(option: Option) -> float:
