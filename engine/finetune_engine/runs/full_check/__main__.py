@@ -49,7 +49,8 @@ def _detect_in_time() -> Box:
 
 
 def _send(response: Response) -> None:
-    print(response.model_dump_json(ensure_ascii=True), flush=True)
+    sys.stdout.buffer.write(response.model_dump_json().encode() + b"\n")
+    sys.stdout.buffer.flush()
 
 
 def _end_with_the_front_end() -> None:
