@@ -1,30 +1,21 @@
-"""A tiny chat model with random weights, built on the spot, and a task that it learns in a few dozen steps.
+"""A tiny chat model with random weights, built on the spot for the task in `tiny_task`.
 
-The model is a real transformers folder, so it takes the same path as a downloaded one. torch and transformers are
-imported only when a model is built, so that a front end can use the examples.
+It is a real transformers folder, so it takes the same path as a downloaded model.
 """
 
-import csv
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import transformers
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from finetune_engine.models.tiny_task import PAIRS
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-COLOURS = {"grass": "green", "the sky": "blue", "snow": "white", "coal": "black as night", "a lemon": "yellow"}
-PAIRS = [
-    (f"{opening} {thing}?", colour)
-    for opening in ("What colour is", "Tell me, what is the colour of", "Colour of", "So what colour would you call")
-    for thing, colour in COLOURS.items()
-]
-"""Model-written prompts, each with its reply."""
-HELD_OUT_PAIRS = [(f"So what colour is {thing}?", colour) for thing, colour in COLOURS.items()]
-
 _CONFIG = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -41,11 +32,8 @@ def build_tokenizer(
     template: str | None = CHATML,
     markers: Sequence[str] = ("<|im_start|>", "<|im_end|>"),
     eos: str = "<|im_end|>",
-) -> "transformers.PreTrainedTokenizerFast":
+) -> transformers.PreTrainedTokenizerFast:
     """Return a tokenizer trained on `PAIRS`. It is a byte-level BPE, so any other text survives a round trip too."""
-    import transformers
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -66,9 +54,6 @@ def build_model(folder: Path, **overrides: object) -> Path:
 
     The weights are seeded. `overrides` replace fields of the model's config.
     """
-    import torch
-    import transformers
-
     tokenizer = build_tokenizer()
     config = transformers.LlamaConfig(
         **{"vocab_size": len(tokenizer), **_CONFIG, **overrides},
@@ -79,10 +64,3 @@ def build_model(folder: Path, **overrides: object) -> Path:
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
-
-
-def write_examples(path: Path, pairs: Sequence[tuple[str, str]] = PAIRS) -> Path:
-    """Write prompts and their replies as a CSV file, and return its path."""
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("question", "answer"), *pairs])
-    return path

@@ -17,7 +17,6 @@ from finetune_engine.data.report import describe
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.models import tiny
 from finetune_engine.models.facts import describe_model
 from finetune_engine.models.token import log_in
 from finetune_engine.protocol import Response, Sampling, throttled
@@ -60,7 +59,9 @@ class Operations:
         return try_libraries(kind)
 
     def build_tiny_model(self, folder: str) -> None:
-        tiny.build_model(Path(folder))
+        from finetune_engine.models.tiny import build_model
+
+        build_model(Path(folder))
 
     def reply_from_export(self, folder: str, prompt: str) -> str:
         from finetune_engine.worker.exported import reply_from_export

@@ -10,7 +10,7 @@ from pathlib import Path
 from finetune_engine.errors import FinetuneError
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import Box
-from finetune_engine.models import tiny
+from finetune_engine.models import tiny_task
 from finetune_engine.protocol import Progress, Sampling, ignore_progress
 from finetune_engine.runs import control
 from finetune_engine.runs.client import Worker
@@ -41,7 +41,7 @@ _STEP_SECONDS = 300
 _POLL_SECONDS = 0.2
 _SOURCES = {"model": "tiny-model", "data": "examples.csv", "eval_data": "held-out.csv"}
 _PROMPT = "What colour is coal?"
-_REPLY = tiny.COLOURS["coal"]
+_REPLY = tiny_task.COLOURS["coal"]
 _SEE_THE_REPORT = "The report has the end of the log. Paste it into a bug report."
 
 
@@ -176,8 +176,8 @@ class Steps:
         self.findings += examine(self._box, worker)  # It judges the user's own folders.
 
     def _build(self) -> None:
-        tiny.write_examples(self._scratch / _SOURCES["data"])
-        tiny.write_examples(self._scratch / _SOURCES["eval_data"], tiny.HELD_OUT_PAIRS)
+        tiny_task.write_examples(self._scratch / _SOURCES["data"])
+        tiny_task.write_examples(self._scratch / _SOURCES["eval_data"], tiny_task.HELD_OUT_PAIRS)
         self._live_worker().build_tiny_model(self._scratch / _SOURCES["model"])
 
     def _learn(self, trial: Trial) -> str:
@@ -230,7 +230,7 @@ class Steps:
         if stop_at_checkpoint:
             self._follow(state, "stopped", stop_at_checkpoint)
         else:
-            self._follow(state, "finished", folder.read_spec().total_steps(len(tiny.PAIRS)))
+            self._follow(state, "finished", folder.read_spec().total_steps(len(tiny_task.PAIRS)))
         return state
 
     def _follow(self, state: RunState, status: Status, last_step: int) -> None:
