@@ -6,7 +6,6 @@ The planner needs the answer before any weights exist, since the paths differ gr
 
 import inspect
 from collections.abc import Iterator
-from functools import cache
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -55,14 +54,19 @@ def _text_modules(module: torch.nn.Module, encoder_types: tuple[type, ...]) -> I
 
 def _attends_through_the_interface(modules: list[torch.nn.Module]) -> bool:
     """Return whether there is attention, and all of it goes through transformers' `AttentionInterface`."""
-    if not any(_calls_the_interface(type(module)) for module in modules):
+    callers = _interface_callers(modules)
+    if not callers:
         return False
     # An attention module may only wrap the one that does the work, as `BertAttention` wraps `BertSelfAttention`.
     attention_modules = (module for module in modules if type(module).__name__.endswith("Attention"))
-    return all(any(_calls_the_interface(type(part)) for part in module.modules()) for module in attention_modules)
+    return all(any(type(part) in callers for part in module.modules()) for module in attention_modules)
 
 
-@cache
+def _interface_callers(modules: list[torch.nn.Module]) -> set[type]:
+    module_types = {type(module) for module in modules}
+    return {module_type for module_type in module_types if _calls_the_interface(module_type)}
+
+
 def _calls_the_interface(module_type: type) -> bool:
     """Return whether a method of the class refers to the registry of attention functions."""
     methods = (inspect.unwrap(method) for _, method in inspect.getmembers(module_type, inspect.isfunction))
@@ -81,9 +85,8 @@ def _edits_the_attention_mask(config: PreTrainedConfig, modules: list[torch.nn.M
 
     ALiBi adds its bias to the mask. Sparse attention builds one from an indexer's top keys, or in a method of its own.
     """
-    module_types = {type(module) for module in modules}
-    has_indexer = any(module_type.__name__.endswith("Indexer") for module_type in module_types)
-    attention_types = filter(_calls_the_interface, module_types)
+    has_indexer = any(type(module).__name__.endswith("Indexer") for module in modules)
+    attention_types = _interface_callers(modules)
     has_mask_method = any(name.endswith("_mask") for attention in attention_types for name in vars(attention))
     return bool(getattr(config, "alibi", False)) or has_indexer or has_mask_method
 
