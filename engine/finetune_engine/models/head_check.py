@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 _TOKENS = 2
 
 
-class _BackboneOutput(BaseModelOutput):
+class _BackboneOutput(BaseModelOutput):  # type: ignore[misc]
     """Holds hidden states, and answers None for whatever else an architecture's own output class would have."""
 
     def __getattr__(self, name: str) -> None:
