@@ -157,7 +157,8 @@ class Steps:
         """Return the output of the current step's launch, or else what the worker has added to `earlier_log`."""
         if self._launched:
             return self._launched.folder.log_file.read_text(errors="replace")
-        return self._worker.read_log().removeprefix(earlier_log) if self._worker else ""
+        log = self._worker.read_log() if self._worker else ""
+        return log.removeprefix(earlier_log) or log  # A worker whose imports failed says so only once.
 
     def _live_worker(self) -> Worker:
         if self._worker is None or not self._worker.is_alive:
