@@ -38,8 +38,13 @@ def _load(device: torch.device, folder: Path) -> Backend:
     if device.type == "cpu":
         return load_host(folder)
     if device.type == "cuda":
-        from finetune_kernels.cuda import load_cuda  # Its bindings come only with CUDA builds of torch.
-
+        try:
+            from finetune_kernels.cuda import load_cuda
+        except ModuleNotFoundError as error:  # The bindings come with recent CUDA builds of torch, but not with 2.8.
+            if torch.version.cuda is None:
+                raise
+            major = torch.version.cuda.partition(".")[0]
+            raise BuildError(f"it needs `pip install 'cuda-bindings=={major}.*'`") from error
         return load_cuda(device, folder)
     raise BuildError(f"it has no build for {device.type}")
 

@@ -9,11 +9,13 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 
 from finetune_engine.errors import InputError
 from finetune_engine.installation import OLDEST_TORCH, explain_broken_installation, hide_outdated_libraries
 from finetune_engine.runs.doctor import examine
+from finetune_kernels.backends import choose_backend
 from finetune_tui.old_python import OLDEST_PYTHON, exit_if_python_is_too_old
 from helpers import CPU_BOX, cli_json, plan_folder
 
@@ -185,3 +187,10 @@ def test_an_old_python_is_told_how_to_get_a_newer_one(monkeypatch, tmp_path, has
             exit_if_python_is_too_old()
     assert mend in str(caught.value)
     assert mend in (ROOT / ("docs/gaudi.md" if has_gaudi else "docs/lightning.md")).read_text()
+
+
+def test_a_torch_without_the_cuda_bindings_gets_the_command_for_its_own_cuda_version(monkeypatch, tmp_path):
+    monkeypatch.setattr("torch.version.cuda", "12.8")
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.delitem(sys.modules, "finetune_kernels.cuda", raising=False)
+    assert "`pip install 'cuda-bindings==12.*'`" in choose_backend(torch.device("cuda"), tmp_path).notice
