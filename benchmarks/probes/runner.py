@@ -26,8 +26,11 @@ _PRELOADED = [
     "probes.engine",
     "transformers.models.llama.modeling_llama",
     "peft",
+    "bitsandbytes",
+    "deepspeed",
     "trl.trainer.sft_trainer",
 ]
+"""What a rehearsal imports once for all its probes. A package that is not installed is passed over."""
 _LOG_CHARACTERS_KEPT = 6000
 _REASON_CHARACTERS_SHOWN = 300
 
