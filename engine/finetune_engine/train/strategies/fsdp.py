@@ -52,7 +52,10 @@ class Fsdp(Group):
         for module in (*layers, *([] if stays_in_root else [embedding]), trainee.loss):
             if self.load_device is None:
                 materialise(module, model.get_output_embeddings(), spec, self.device)
-            shard(module)
+            sharded = shard(module)
+            if self.device.type == "cpu":
+                # In torch 2.8, gloo's reduce-scatter sums when it is asked for the mean. This way FSDP itself divides.
+                sharded.set_force_sum_reduction_for_comms(True)
         self._parameters = list(trainee.trainable().values())
         self._sums_in_fp32 = spec.has_bf16_weights and spec.gradient_sum == "fp32"
         return super().prepare(spec, trainee, notice)
