@@ -58,7 +58,7 @@ def published() -> Table:
             continue
         (method, _, strategy), cards, count = row["method"].partition("+"), int(row["gpus"]), int(row["micro_batch"])
         length, folder = int(row["seq_len"]), CORPUS / "model-configs" / PUBLISHED[row["model"]]
-        settings = {"method": method, "strategy": strategy or "single", "max_length": length}
+        settings = {"method": method, "strategy": strategy or "single", "devices": cards, "max_length": length}
         settings |= {"batch_size": count * cards, "micro_batch_tokens": count * length}
         settings |= {
             "activation_checkpointing": row["grad_checkpointing"] == "yes",

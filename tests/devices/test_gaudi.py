@@ -38,7 +38,7 @@ def hl_smi(tmp_path, monkeypatch):
     return program
 
 
-def test_cards_go_by_module_id_and_are_labelled_untested(hl_smi):
+def test_cards_go_by_module_id(hl_smi):
     box = detect()
     assert [(gpu.module_id, gpu.free_bytes // MIB) for gpu in box.gpus] == [
         (0, 97536),
@@ -47,7 +47,6 @@ def test_cards_go_by_module_id_and_are_labelled_untested(hl_smi):
         (3, 98304),
     ]
     assert (box.kind, box.gpus[0].name) == ("hpu", "Gaudi 2 (HL-225)")
-    assert "not run on Gaudi hardware" in box.notes[0]
 
 
 def test_visible_modules_choose_the_cards(hl_smi, monkeypatch):
@@ -62,7 +61,7 @@ def test_a_failing_hl_smi_is_noted(hl_smi):
 
 def test_a_launch_is_eager_bf16_and_names_modules(hl_smi, model):
     box = detect()
-    launch = plan_launch(RunFolder.at("run"), plan_for(model, box=box).recommended.spec, box)
+    launch = plan_launch(RunFolder.at("run"), plan_for(model, box=box, devices=4).recommended.spec, box)
     expected = {"distributed_type": "MULTI_HPU", "gpu_ids": "0,1,2,3", "mixed_precision": "bf16", "num_processes": 4}
     assert expected.items() <= yaml.safe_load(launch.accelerate_yaml()).items()
     assert (launch.environment()["PT_HPU_LAZY_MODE"], launch.command()[-1]) == ("0", "hpu")

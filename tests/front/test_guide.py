@@ -91,7 +91,7 @@ def test_on_kaggle_the_stored_token_is_used_and_the_model_cache_leaves_the_outpu
 
 @pytest.mark.slow
 def test_the_python_api_plans_trains_and_chats(model, pairs):
-    assert finetune_tui.plan(model, pairs, hardware="2xT4")["recommended"]["devices"] == 2
+    assert finetune_tui.plan(model, pairs, hardware="2xT4")["recommended"]["precision"] == "fp16"
     result = finetune_tui.train(
         model, pairs, out="run", settings={"method": "full", "learning_rate": 3e-3, "max_steps": 80}
     )

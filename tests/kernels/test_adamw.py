@@ -1,4 +1,4 @@
-"""The fused optimizer against float64 AdamW. `benchmarks/gpu_check.py` runs this file on a GPU."""
+"""The fused optimizer against float64 AdamW. With `FINETUNE_TEST_DEVICE=cuda`, these run on a GPU."""
 
 import copy
 import math

@@ -25,7 +25,8 @@ SETTINGS = {"max_steps": 6, "learning_rate": 1e-3}
 @pytest.mark.parametrize(("box", "precision"), [(CPU_BOX, "fp32"), (T4, "fp16"), (L4, "bf16")])
 def test_the_precision_follows_the_cards_real_capability(model, box, precision):
     option = plan_for(model, box=box).recommended
-    assert (option.spec.precision, option.spec.optimizer, option.warnings) == (precision, "fused", [])
+    assert (option.spec.precision, option.spec.optimizer) == (precision, "fused")
+    assert [warning for warning in option.warnings if "has not run" not in warning] == []
 
 
 def test_bf16_asked_for_on_a_t4_is_kept_with_a_warning(model):

@@ -96,7 +96,7 @@ def pinned(plan: Plan, option: Option) -> Option:
     """An option that is not the recommended one is the user's own choice, and is recorded so."""
     if option is plan.recommended:
         return option
-    keys = ("method", "strategy", *(_SMALLEST_BY if "least memory" in option.goals else ()))
+    keys = ("method", "strategy", "devices", *(_SMALLEST_BY if "least memory" in option.goals else ()))
     chosen = tuple(dict.fromkeys((*option.spec.set_by_user, *keys)))
     return replace(option, spec=option.spec.model_copy(update={"set_by_user": chosen}))
 

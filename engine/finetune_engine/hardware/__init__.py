@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from finetune_engine.hardware.amd import detect_amd_problems
-from finetune_engine.hardware.box import GAUDI_UNTESTED, Box, Gpu, Host, Platform, Problem
+from finetune_engine.hardware.box import Box, Gpu, Host, Platform, Problem
 from finetune_engine.hardware.capabilities import DeviceKind
 from finetune_engine.hardware.gaudi import detect_gaudis
 from finetune_engine.hardware.host import detect_host
@@ -11,7 +11,7 @@ from finetune_engine.hardware.nvidia import detect_gpus
 from finetune_engine.hardware.platforms import detect_platform, is_wsl
 from finetune_engine.hardware.torch_build import installed_torch_version
 
-__all__ = ["GAUDI_UNTESTED", "Box", "DeviceKind", "Gpu", "Host", "Platform", "Problem", "detect"]
+__all__ = ["Box", "DeviceKind", "Gpu", "Host", "Platform", "Problem", "detect"]
 
 
 def detect(run_folder: Path = Path()) -> Box:

@@ -9,8 +9,6 @@ from pydantic import BaseModel, ConfigDict
 from finetune_engine.hardware.capabilities import Capabilities, DeviceKind
 from finetune_engine.units import format_bytes
 
-GAUDI_UNTESTED = "Gaudi support has not run on Gaudi hardware."
-
 
 class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")

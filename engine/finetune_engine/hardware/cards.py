@@ -6,7 +6,7 @@ from functools import cache
 from pydantic import BaseModel
 
 from finetune_engine.errors import InputError
-from finetune_engine.hardware.box import GAUDI_UNTESTED, Box, Gpu, Host
+from finetune_engine.hardware.box import Box, Gpu, Host
 from finetune_engine.presets import read_table
 from finetune_engine.units import GIB, MIB, format_bytes
 
@@ -57,7 +57,7 @@ def imagine(description: str) -> Box:
     ram = max(30 * GIB, count * card.total * MIB)
     host = Host(name="localhost", cores=4 * count, ram_total_bytes=ram, ram_free_bytes=ram, disk_free_bytes=2**42)
     notes = [f"This is {count}×{name} from the card table, with {format_bytes(ram)} of RAM and ample disk assumed."]
-    return Box(gpus=gpus, host=host, notes=notes + [GAUDI_UNTESTED] * (not card.capability), is_imagined=True)
+    return Box(gpus=gpus, host=host, notes=notes, is_imagined=True)
 
 
 def _plain(name: str) -> str:

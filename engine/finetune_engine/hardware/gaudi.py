@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 
-from finetune_engine.hardware.box import GAUDI_UNTESTED, Gpu
+from finetune_engine.hardware.box import Gpu
 from finetune_engine.units import MIB
 
 _QUERY = ["hl-smi", "-Q", "index,module_id,name,memory.total,memory.used", "-f", "csv"]
@@ -26,7 +26,7 @@ def detect_gaudis() -> tuple[list[Gpu], list[str]]:
     cards = sorted(filter(None, map(_describe, table)), key=lambda card: card.module_id or 0)
     if (visible := os.environ.get("HABANA_VISIBLE_MODULES")) is not None:
         cards = [card for module in visible.split(",") for card in cards if module.strip() == str(card.module_id)]
-    return cards, [GAUDI_UNTESTED] if cards else []
+    return cards, []
 
 
 def _describe(row: dict[str, str]) -> Gpu | None:

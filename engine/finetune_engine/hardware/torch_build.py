@@ -18,7 +18,8 @@ def built_for_cuda() -> tuple[int, int] | None:
 def _read_version(name: str) -> tuple[int, int] | None:
     """Return the major and minor number of a variable in torch/version.py, without importing torch."""
     found = importlib.util.find_spec("torch")
-    text = Path(found.origin).with_name("version.py").read_text() if found and found.origin else ""
+    path = Path(found.origin).with_name("version.py") if found and found.origin else None
+    text = path.read_text() if path and path.is_file() else ""
     version = re.search(rf"(?m)^{name}\b[^=]*= *['\"](\d+)\.(\d+)", text)
     return (int(version[1]), int(version[2])) if version else None
 

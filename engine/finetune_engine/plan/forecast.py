@@ -8,6 +8,7 @@ from finetune_engine.events import Forecast
 from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import Box, DeviceKind
 from finetune_engine.plan.memory import CONTEXT_BYTES, estimate_memory
+from finetune_engine.plan.timing import step_seconds
 from finetune_engine.plan.workload import Workload
 from finetune_engine.reports import ModelFacts
 from finetune_engine.spec import Spec
@@ -35,7 +36,8 @@ class PlanFacts(BaseModel):
         # As it will be measured: a card's allocator does not count the context.
         unseen = CONTEXT_BYTES[box.kind] * (box.kind == "cuda")
         peak = estimate_memory(spec, self.model, workload, box.kind).total - unseen
-        return Forecast(peak_bytes=peak, capacity_bytes=box.capacity_bytes(spec.devices))
+        seconds = step_seconds(spec, self.model, workload, box.using(spec.devices))
+        return Forecast(peak_bytes=peak, capacity_bytes=box.capacity_bytes(spec.devices), step_seconds=seconds)
 
     def what_would_fit(self, spec: Spec, kind: DeviceKind) -> str:
         """For a run that is out of memory at its smallest micro-batches."""

@@ -10,7 +10,6 @@ from textual.containers import VerticalScroll
 from textual.widgets import OptionList, Static
 
 from finetune_engine.errors import FinetuneError, InputError
-from finetune_engine.hardware import GAUDI_UNTESTED
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.precision import PrecisionReport
@@ -83,8 +82,7 @@ class PlanScreen(Step):
 
     def action_strategy(self) -> None:
         if not self.is_waiting:
-            note = f" {GAUDI_UNTESTED}" * (self._draft.box.kind == "hpu")
-            dialog = ChoiceDialog(f"How should the devices be used?{note}", _STRATEGIES)
+            dialog = ChoiceDialog("How should the devices be used?", _STRATEGIES)
             self.app.push_screen(dialog, lambda name: None if name is None else self._replan({"strategy": name}))
 
     def action_settings(self) -> None:
