@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 
 from offline import QWEN2_05B, SMOLLM2_135M
-from finetune_engine.locations import cache_dir
-from finetune_engine.models.device import select_device
+from finetune_engine.hardware.device import select_device
+from finetune_engine.util.locations import cache_dir
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
 from finetune_kernels.table import Layout

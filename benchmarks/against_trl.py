@@ -24,9 +24,9 @@ from rich.console import Console
 import offline
 import contest
 from contest import Case, Result, Workload
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
-from finetune_engine.runs.client import Worker
+from finetune_engine.worker.client import Worker
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED = {

@@ -25,15 +25,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import offline  # noqa: F401  # Puts the tests' helpers on the path.
 
 # isort: split
-import gradients
-import shrinking
-from finetune_engine.errors import FinetuneError, summarise
+from finetune_engine.contract.chat import Sampling
+from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.export import export_run
 from finetune_engine.infer.chat import reply
-from finetune_engine.infer.loading import RunModels
-from finetune_engine.models.facts import describe_model
-from finetune_engine.protocol import Sampling, ignore_progress
-from helpers import gpu_box, inspect, loop_for, plan_for, request_for, train_here
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.facts import describe_model
+from finetune_engine.util.progress import ignore_progress
+from support import gradients, shrinking
+from support.helpers import gpu_machine, inspect, loop_for, plan_for, request_for, train_here
 
 TOLERANCE = 1e-4
 
@@ -105,7 +105,7 @@ def try_one(model_type: str) -> Result:
     predicted = probed = None
     try:
         if save_default_config(model_type, large := Path.cwd() / "large"):
-            plan_for(large, box=gpu_box(80))
+            plan_for(large, machine=gpu_machine(80))
         stage, is_ours = "cutting down", False
         model, data = shrinking.build_model(Path.cwd() / "tiny", model_type), gradients.write_rows(Path("rows.jsonl"))
         logits_written_by(transformers.AutoModelForCausalLM.from_pretrained(model))  # Or the cut has broken it.

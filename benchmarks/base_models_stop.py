@@ -8,13 +8,13 @@ import tempfile
 import threading
 from pathlib import Path
 
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.presets import demo_settings
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
 from finetune_engine.infer.chat import reply
-from finetune_engine.infer.loading import RunModels
-from finetune_engine.models.files import fetch_weights
-from finetune_engine.presets import demo_settings
-from finetune_engine.protocol import ignore_progress
-from finetune_engine.spec import Spec
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.files import fetch_weights
+from finetune_engine.util.progress import ignore_progress
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"

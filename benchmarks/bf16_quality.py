@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 import offline
-from finetune_engine.models.device import select_device
+from finetune_engine.hardware.device import select_device
 from finetune_kernels.optimizer import FusedAdamW
 
 RATE, STEPS, BATCH, LENGTH = 2e-5, 500, 8, 128

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from rich.table import Table
 
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.plan.recommend import make_plan
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import make_request
 from finetune_engine.runs.state import RunState
-from finetune_engine.units import format_bytes
+from finetune_engine.util.units import format_bytes
+from finetune_engine.worker.client import Worker
 
 
 class Result(NamedTuple):

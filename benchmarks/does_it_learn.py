@@ -10,13 +10,13 @@ import torch
 import transformers
 
 import offline
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.prepare import prepare_eval_data
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.split import sample
-from finetune_engine.folder import RunFolder
-from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.state import RunState
-from helpers import cli_json, load_result
+from finetune_engine.util.progress import ignore_progress
+from support.helpers import cli_json, load_result
 
 DATA = offline.corpus() / "data"
 

@@ -13,15 +13,15 @@ import pexpect
 import psutil
 
 import offline
-from finetune_engine import events
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware.cards import imagine
+from finetune_engine.contract import events
+from finetune_engine.contract.presets import catalogue, default_model
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.plan.catalogue import facts_of
 from finetune_engine.plan.recommend import make_plan
-from finetune_engine.presets import catalogue, default_model
 from finetune_engine.runs.state import RunState
-from finetune_engine.spec import Spec
-from helpers import COMMAND, cli, wait_until
+from support.helpers import COMMAND, cli, wait_until
 
 
 def opened(*arguments: object, until: str) -> pexpect.spawn:
@@ -119,8 +119,8 @@ if __name__ == "__main__":
         report(
             "Planning again",
             [
-                seconds_of(partial(make_plan, request, imagine(box), model, None))
-                for box in ("T4", "2xT4", "4xL4", "8xH100") * 3
+                seconds_of(partial(make_plan, request, machine_from_gpu_name(machine), model, None))
+                for machine in ("T4", "2xT4", "4xL4", "8xH100") * 3
             ],
         )
         during_training(Path(name))

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import offline  # noqa: F401 - puts the tests' helpers on the path
-import kills
+from support import kills
 
 MOMENTS = ["start-up"] * 2 + ["step"] * 5 + ["checkpoint"] * 5
 

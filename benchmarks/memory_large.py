@@ -15,9 +15,9 @@ from rich.table import Table
 
 import offline
 from finetune_engine.plan.memory import CONTEXT_BYTES
-from finetune_engine.units import GIB
-from helpers import CPU_BOX, gpu_box, plan_for
-from tracing import traced_peak
+from finetune_engine.util.units import GIB
+from support.helpers import CPU_MACHINE, gpu_machine, plan_for
+from support.tracing import traced_peak
 
 CORPUS = offline.corpus()
 TRACED = (
@@ -29,7 +29,7 @@ PUBLISHED = {
     "Llama-2-7B": "meta-llama--Llama-2-7b-hf",
     "Mistral-7B-v0.2": "mistralai--Mistral-7B-Instruct-v0.2",
 }
-AMPLE = CPU_BOX.host.model_copy(update={"ram_free_bytes": 2**42})
+AMPLE = CPU_MACHINE.host.model_copy(update={"ram_free_bytes": 2**42})
 
 
 def traces(scratch: Path) -> Table:
@@ -41,7 +41,7 @@ def traces(scratch: Path) -> Table:
         )
         config.save_pretrained(scratch)
         settings = {"method": method, "precision": "bf16", "activation_checkpointing": recomputes, "batch_size": 2}
-        option = plan_for(scratch, box=CPU_BOX.model_copy(update={"host": AMPLE}), **settings).recommended
+        option = plan_for(scratch, machine=CPU_MACHINE.model_copy(update={"host": AMPLE}), **settings).recommended
         traced = traced_peak(scratch, option.spec)
         table.add_row(
             name, method, str(recomputes), f"{traced / GIB:.2f}", f"{option.memory.tensors / traced - 1:+.1%}"
@@ -68,7 +68,7 @@ def published() -> Table:
         targets = "q_proj,k_proj,v_proj,gate_proj,up_proj,down_proj"
         settings |= {"optimizer_state": "bf16"} if method == "full" else {"lora__rank": 64, "lora__targets": targets}
         memory = plan_for(
-            folder, box=gpu_box(1000, count=cards).model_copy(update={"host": AMPLE}), **settings
+            folder, machine=gpu_machine(1000, count=cards).model_copy(update={"host": AMPLE}), **settings
         ).recommended.memory
         ours, theirs = (
             (memory.tensors if row["measure"] == "allocated" else memory.total - CONTEXT_BYTES["cuda"]) / GIB,

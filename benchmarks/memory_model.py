@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 import offline  # noqa: F401 - puts the tests' helpers on the path
-import peaks
-from finetune_engine.units import format_bytes
+from finetune_engine.util.units import format_bytes
+from support import peaks
 
 SHAPES = [("short", False), ("long", False), ("long", True), ("short", True)]
 

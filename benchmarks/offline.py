@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))  # Benchmarks use the tests' helpers too.
-import tiny
+from support import tiny
 
 SMOLLM2_135M = transformers.LlamaConfig(
     vocab_size=49152,

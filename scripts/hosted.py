@@ -36,9 +36,9 @@ _NOT_INHERITED = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 
 _BUILD_TINY_JOB = """
 from pathlib import Path
-from finetune_engine.installation import hide_outdated_libraries
+from finetune_engine.hardware.installation import hide_outdated_libraries
 hide_outdated_libraries()
-import tiny
+from support import tiny
 tiny.build_model("tiny")
 tiny.write_csv(Path("data.csv"), tiny.PAIRS)
 """

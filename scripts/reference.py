@@ -8,8 +8,8 @@ from typing import Any
 
 import typer
 
-from finetune_engine.presets import key_help, read_table
-from finetune_engine.spec import KEYS, RESUME_KEYS, Spec
+from finetune_engine.contract.presets import key_help, read_table
+from finetune_engine.contract.spec import KEYS, RESUME_KEYS, Spec
 from finetune_tui.app import FinetuneApp
 from finetune_tui.cli import app
 from finetune_tui.draft import as_text

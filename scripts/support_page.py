@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from finetune_engine.presets import support_table
-from finetune_engine.spec import STRATEGY_NAMES
+from finetune_engine.contract.presets import support_table
+from finetune_engine.contract.spec import STRATEGY_NAMES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "support.md"
 TEMPLATE = """\

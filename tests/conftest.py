@@ -6,8 +6,8 @@ import psutil
 import pytest
 import torch
 
-import tiny
-from helpers import train_here
+from support import tiny
+from support.helpers import train_here
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,10 +8,9 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-import gradients
-import tiny
 from probes import engine, inputs
 from probes.probe import Context, Figures, SkipError
+from support import gradients, tiny
 
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,

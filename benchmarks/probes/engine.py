@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-import helpers
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
-from finetune_engine.hardware.cards import imagine
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.infer.chat import reply
-from finetune_engine.infer.loading import RunModels
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.packing import step_indices
 from finetune_engine.plan.memory import CONTEXT_BYTES
 from finetune_engine.plan.timing import step_seconds
-from finetune_engine.protocol import ignore_progress
 from finetune_engine.runs.create import create_run
 from finetune_engine.runs.state import RunState
-from finetune_engine.train import run as training
-from finetune_engine.train.batching import step_examples
+from finetune_engine.train import process as training
+from finetune_engine.util.progress import ignore_progress
 from probes.probe import Settings, SkipError
+from support import helpers
 
 CUDA_CONTEXT_BYTES = CONTEXT_BYTES["cuda"]
 
@@ -50,13 +50,13 @@ class _AbandonedError(BaseException):
 
 def plan(path: Path, model: Path, data: Path, settings: Settings, gpu: str | None = None) -> Run:
     """Write a run folder with no held-out data, planned for one `gpu` of the GPU table or for this machine."""
-    box = imagine(f"1x{gpu}") if gpu else detect()
-    made = helpers.plan_for(model, data, box, eval_fraction=0, **settings)
-    if made.recommended is None and gpu is None and box.gpus:
+    machine = machine_from_gpu_name(f"1x{gpu}") if gpu else detect()
+    made = helpers.plan_for(model, data, machine, eval_fraction=0, **settings)
+    if made.recommended is None and gpu is None and machine.gpus:
         raise SkipError("It does not fit this GPU.")
     option = made.require_recommended()
-    create_run(RunFolder.at(path), made, option, box)
-    seconds = step_seconds(option.spec, made.model, made.workload, box)
+    create_run(RunFolder.at(path), made, option, machine)
+    seconds = step_seconds(option.spec, made.model, made.workload, machine)
     return Run(path, option.spec.by_key(), option.memory.tensors, option.memory.total, seconds)
 
 
@@ -106,7 +106,7 @@ def batches(run: Run) -> list[list[dict[str, list[int]]]]:
     report = helpers.inspect(Path(settings["model"]), settings["data"], show=10**6, eval_fraction=0)
     examples = [example.model_dump(include={"input_ids", "labels"}) for example in report.examples]
     return [
-        [examples[index] for index in step_examples(len(examples), settings["batch_size"], settings["seed"], step)]
+        [examples[index] for index in step_indices(len(examples), settings["batch_size"], settings["seed"], step)]
         for step in range(1, settings["max_steps"] + 1)
     ]
 

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 import offline
-import tiny
 from probes.probe import Context, SkipError
+from support import tiny
 
 BATCH_SIZE = 16
 _CONFIGS = {"0.5B": offline.QWEN2_05B, "1B": offline.LLAMA32_1B, "8B": offline.LLAMA3_8B}

@@ -3,10 +3,10 @@
 import torch
 
 import offline
-import tiny
 from probes import engine, inputs
 from probes.commands import finetune_tui
 from probes.probe import Context, Figures, Settings
+from support import tiny
 
 _SHORT_RUN = {"max_steps": 6, "learning_rate": 1e-3}
 

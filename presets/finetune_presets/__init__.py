@@ -1,1 +1,1 @@
-"""The data files that ship with finetune-tui. `finetune_engine.presets` reads them."""
+"""The data files that ship with finetune-tui. `finetune_engine.contract.presets` reads them."""

@@ -1,10 +1,10 @@
 import pytest
 
-from finetune_engine import events
-from finetune_engine.disk import written_whole
-from finetune_engine.errors import InputError
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract import events
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.state import RunState
+from finetune_engine.util.disk import atomic_dir
 
 
 def step(number, loss):
@@ -66,7 +66,7 @@ def test_a_run_is_live_only_while_its_lock_is_held(tmp_path):
 
 def test_a_folder_that_fails_to_be_written_leaves_the_old_one(tmp_path):
     def write(text, fail):
-        with written_whole(tmp_path / "model") as staged:
+        with atomic_dir(tmp_path / "model") as staged:
             (staged / "weights").write_text(text)
             if fail:
                 raise OSError("full")

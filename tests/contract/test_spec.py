@@ -1,8 +1,8 @@
 import pytest
 
-from finetune_engine.errors import FinetuneError, InputError
-from finetune_engine.folder import RunFolder, spec_to_yaml
-from finetune_engine.spec import Spec, parse_assignments
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
+from finetune_engine.contract.spec import Spec, parse_assignments
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("max_step", "max_steps"), ("rank", "lora.rank"), ("epoch", "epochs")])

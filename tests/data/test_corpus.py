@@ -2,10 +2,10 @@
 
 import pytest
 
-from finetune_engine.errors import ColumnChoiceError
-from finetune_engine.models.files import fetch_tokenizer
-from finetune_engine.protocol import ignore_progress
-from helpers import inspect, request_for, trained_texts
+from finetune_engine.contract.errors import ColumnChoiceError
+from finetune_engine.model.files import fetch_tokenizer
+from finetune_engine.util.progress import ignore_progress
+from support.helpers import inspect, request_for, trained_texts
 
 pytestmark = pytest.mark.slow
 

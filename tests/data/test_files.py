@@ -12,10 +12,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-import tiny
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.limits import MAX_ROW_CHARS
-from finetune_engine.errors import InputError
-from helpers import inspect
+from support import tiny
+from support.helpers import inspect
 
 AWKWARD = ["null", "NA", "007", "1.10", "True", "café", "€5 – naïve", 'say "hi"', "a,b", "x;y", "p|q", "t\tu", "[1]"]
 WORDS = ["what", "is", "the", "price", "of", "tea", "today?", "It", "costs", "little,", "really."]

@@ -6,11 +6,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-import tiny
-from finetune_engine.errors import InputError
-from finetune_engine.runs.client import Worker
-from helpers import request_for
-from hub_stand_in import COMMIT, serving
+from finetune_engine.contract.errors import InputError
+from finetune_engine.worker.client import Worker
+from support import tiny
+from support.helpers import request_for
+from support.hub_stand_in import COMMIT, serving
 
 CARD = """---
 configs:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-import tiny
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.records import BadRow, Conversation, Notes
 from finetune_engine.data.render import Renderer
-from finetune_engine.errors import InputError
-from finetune_engine.spec import Spec
+from support import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 STOCK = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")) if "_training" not in path.stem}

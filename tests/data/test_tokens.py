@@ -5,12 +5,12 @@ import json
 import pytest
 import transformers
 
-import tiny
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.prepare import prepare, prepare_run
 from finetune_engine.data.render import Renderer
-from finetune_engine.errors import InputError
-from finetune_engine.protocol import ignore_progress
-from helpers import inspect, plain_reply, request_for, train_here, trained_texts
+from finetune_engine.util.progress import ignore_progress
+from support import tiny
+from support.helpers import inspect, plain_reply, request_for, train_here, trained_texts
 
 
 def exchanges(*texts):

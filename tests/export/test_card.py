@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from finetune_engine.events import EventReader, Step
-from finetune_engine.folder import RunFolder
-from finetune_engine.models.card import write_card
+from finetune_engine.contract.events import EventReader, Step
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.model.card import write_card
 
 PLAN = {"model": {"license": "apache-2.0", "parameters": 135_000_000}, "workload": {"tokens": 12345}}
 SCORES = {"loss": 2.5, "perplexity": 12.18, "exact_match": 0.0, "stop_rate": None, "general_loss": None}
@@ -72,7 +72,8 @@ def test_the_users_text_stays_text(folder):
 def test_a_card_needs_neither_records_nor_torch(tmp_path):
     (tmp_path / "plan.json").write_text("{torn")
     script = (
-        "import sys; from finetune_engine.folder import RunFolder; from finetune_engine.models.card import write_card;"
+        "import sys; from finetune_engine.contract.run_folder import RunFolder;"
+        "from finetune_engine.model.card import write_card;"
         "folder = RunFolder.at('.'); write_card(folder, folder.path, 'gguf'); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -7,11 +7,11 @@ import gguf
 import numpy as np
 import pytest
 import tokenizers
-from exporting import export, trained
 
-import tiny
-from finetune_engine.errors import InputError
-from helpers import load_result
+from finetune_engine.contract.errors import InputError
+from support import tiny
+from support.exporting import export, trained
+from support.helpers import load_result
 
 
 @pytest.mark.parametrize(("quantisation", "error"), [("f16", 2**-11), ("q8_0", 2**-7)])

@@ -2,13 +2,24 @@
 
 import pytest
 import torch
-from exporting import INST, LLAMA3, TEKKEN, TEXTS, ZEPHYR, byte_level, export, llama_server, sentencepiece, trained
 
-import tiny
 from finetune_engine.data.render import Renderer
-from finetune_engine.models.files import fetch_weights
-from finetune_engine.protocol import ignore_progress
-from helpers import load_result, request_for
+from finetune_engine.model.files import fetch_weights
+from finetune_engine.util.progress import ignore_progress
+from support import tiny
+from support.exporting import (
+    INST,
+    LLAMA3,
+    TEKKEN,
+    TEXTS,
+    ZEPHYR,
+    byte_level,
+    export,
+    llama_server,
+    sentencepiece,
+    trained,
+)
+from support.helpers import load_result, request_for
 
 pytestmark = pytest.mark.slow
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from exporting import export, trained
 from safetensors.torch import load_file
 
-import tiny
-from finetune_engine.errors import FinetuneError, InputError
-from finetune_engine.events import Eval, EventReader
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.events import Eval, EventReader
 from finetune_engine.export import export_run
-from finetune_engine.runs.client import Worker
-from helpers import cli, load_result, plan_folder
+from finetune_engine.worker.client import Worker
+from support import tiny
+from support.exporting import export, trained
+from support.helpers import cli, load_result, plan_folder
 
 IDS = torch.arange(2, 60)[None]
 BRIEFLY = {"max_steps": 4, "learning_rate": 1e-2}

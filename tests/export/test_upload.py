@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from exporting import export, trained
 
-import tiny
-from finetune_engine.errors import InputError
-from finetune_engine.folder import RunFolder
-from helpers import load_result
-from hub_stand_in import TOKEN, privacy_marker, serving
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.run_folder import RunFolder
+from support import tiny
+from support.exporting import export, trained
+from support.helpers import load_result
+from support.hub_stand_in import TOKEN, privacy_marker, serving
 
 
 @pytest.fixture(autouse=True)

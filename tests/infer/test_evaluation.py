@@ -6,18 +6,18 @@ import threading
 import pytest
 import torch
 
-import gradients
-import tiny
-from finetune_engine.errors import InputError
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.chat import Sampling
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.evaluation import EvalReport, Scores
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.evaluate import evaluate
-from finetune_engine.infer.loading import RunModels, placement
-from finetune_engine.outcome import Outcome, Scores
-from finetune_engine.protocol import Sampling, ignore_progress
-from finetune_engine.spec import Spec
-from finetune_engine.train.generation import limit_of, many_replies
-from helpers import cli_json, inspect, load_result, losses, plain_reply, train_here
+from finetune_engine.infer.run_models import RunModels, placement
+from finetune_engine.model.generate import limit_of, many_replies
+from finetune_engine.util.progress import ignore_progress
+from support import gradients, tiny
+from support.helpers import cli_json, inspect, load_result, losses, plain_reply, train_here
 
 LEARNS = {"learning_rate": 3e-3, "max_steps": 80, "method": "full"}
 
@@ -53,7 +53,7 @@ def test_exact_match_is_the_same_when_only_a_few_replies_are_written(tmp_path, f
     rows = [(prompt, changes[n % 6](reply)) for n, (prompt, reply) in enumerate(tiny.PAIRS)]
     data = str(tiny.write_csv(tmp_path / "test.csv", rows))
     whole = evaluate(folder, data, None, None, ignore_progress)
-    monkeypatch.setattr("finetune_engine.infer.exam.MOST_LISTED", 2)
+    monkeypatch.setattr("finetune_engine.infer.evaluator.MOST_LISTED", 2)
     few = evaluate(folder, data, None, None, ignore_progress)
     assert few.generated_rows < 10 < whole.generated_rows == len(rows)
     assert few.tuned.exact_match == whole.tuned.exact_match == sum(one.is_exact for one in whole.examples) / len(rows)
@@ -140,7 +140,7 @@ def test_a_model_is_loaded_on_one_card_or_across_cards_or_in_4_bits(free, expect
 
 def test_the_summary_owns_up_to_a_worse_model_that_rambles_and_forgets():
     base, tuned = (Scores(loss=n, exact_match=None, stop_rate=1 / n, general_loss=2 * n) for n in (1, 2))
-    summary = Outcome(
+    summary = EvalReport(
         step=1, data=None, rows=1, generated_rows=1, base=base, tuned=tuned, examples=[], notices=[]
     ).summary
     assert all(words in summary for words in ("worse than", "only 50% of its replies stop", "rose by 100%"))

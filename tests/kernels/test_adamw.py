@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 
-from finetune_engine.locations import cache_dir
+from finetune_engine.util.locations import cache_dir
 from finetune_kernels.backends import agrees_with_torch, choose_backend
 from finetune_kernels.optimizer import FusedAdamW
 from finetune_kernels.portable import PortableBatch

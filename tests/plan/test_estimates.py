@@ -3,21 +3,21 @@
 import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from finetune_engine.errors import InputError
-from finetune_engine.hardware.cards import imagine
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.presets import catalogue
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.plan.catalogue import facts_of
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.recommend import make_plan
-from finetune_engine.presets import catalogue
 from finetune_engine.runs.launching import check_launchable
-from finetune_engine.spec import Spec
 
 QWEN = next(facts_of(entry) for entry in catalogue() if entry.name == "Qwen/Qwen2.5-0.5B-Instruct")
-H100 = imagine("H100")
+H100 = machine_from_gpu_name("H100")
 
 
-def plan(box=H100, facts=QWEN, **settings):
-    return make_plan(Spec.request({"model": facts.name, **settings}), box, facts, None)
+def plan(machine=H100, facts=QWEN, **settings):
+    return make_plan(Spec.request({"model": facts.name, **settings}), machine, facts, None)
 
 
 def limited_to(path):
@@ -38,11 +38,11 @@ def test_a_slower_forward_path_that_the_user_set_is_kept():
     assert not any("forward" in warning for warning in option.warnings)
 
 
-@pytest.mark.parametrize(("box", "facts"), [(H100, limited_to("plain")), (imagine("Gaudi2"), QWEN)])
-def test_a_forward_path_that_cannot_run_is_estimated_as_the_one_that_will(box, facts):
-    made = plan(box, facts, forward="packed", micro_batch_tokens=4096)
+@pytest.mark.parametrize(("machine", "facts"), [(H100, limited_to("plain")), (machine_from_gpu_name("Gaudi2"), QWEN)])
+def test_a_forward_path_that_cannot_run_is_estimated_as_the_one_that_will(machine, facts):
+    made = plan(machine, facts, forward="packed", micro_batch_tokens=4096)
     asked = made.recommended
-    plain = plan(box, facts, micro_batch_tokens=4096).recommended
+    plain = plan(machine, facts, micro_batch_tokens=4096).recommended
     assert (asked.spec.forward, plain.spec.forward) == ("packed", "plain")
     assert (asked.memory, asked.seconds) == (plain.memory, plain.seconds)
     assert any("estimated for forward=plain" in warning for warning in asked.warnings)
@@ -50,8 +50,8 @@ def test_a_forward_path_that_cannot_run_is_estimated_as_the_one_that_will(box, f
     every_logit_in_fp32 = 4 * 4096 * QWEN.vocab_size
     assert asked.memory.loss > every_logit_in_fp32 > plan(micro_batch_tokens=4096).recommended.memory.loss
     kept = PlanFacts(model=facts, workload=made.workload, data=None)
-    assert kept.forecast(asked.spec, box).peak_bytes == kept.forecast(plain.spec, box).peak_bytes
-    assert kept.what_would_fit(asked.spec, box.kind) == kept.what_would_fit(plain.spec, box.kind)
+    assert kept.forecast(asked.spec, machine).peak_bytes == kept.forecast(plain.spec, machine).peak_bytes
+    assert kept.what_would_fit(asked.spec, machine.kind) == kept.what_would_fit(plain.spec, machine.kind)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_forward_path_that_cannot_run_is_estimated_as_the_one_that_will(box, f
 def test_only_the_families_that_overflow_fp16_are_kept_out_of_it(model_types, precision):
     for model_type in model_types.split():
         facts = QWEN.model_copy(update={"architecture": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]})
-        assert plan(imagine("T4"), facts).recommended.spec.precision == precision, model_type
+        assert plan(machine_from_gpu_name("T4"), facts).recommended.spec.precision == precision, model_type
 
 
 @pytest.mark.parametrize(("version", "expected"), [((2, 9), "bf16"), ((2, 10), "fp32"), (None, "fp32")])

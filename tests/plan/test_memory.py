@@ -3,9 +3,9 @@
 import pytest
 import transformers
 
-import peaks
-from helpers import CPU_BOX, plan_for
-from tracing import traced_peak
+from support import peaks
+from support.helpers import CPU_MACHINE, plan_for
+from support.tracing import traced_peak
 
 
 @pytest.mark.slow
@@ -31,5 +31,5 @@ def test_a_real_runs_peak_is_as_predicted(tmp_path, case):
 def test_a_trace_of_a_shortened_7b_model_is_as_predicted(tmp_path, family, method, recomputes):
     transformers.AutoConfig.for_model(family, num_hidden_layers=2).save_pretrained(tmp_path)
     settings = {"method": method, "precision": "bf16", "activation_checkpointing": recomputes, "batch_size": 2}
-    option = plan_for(tmp_path, box=CPU_BOX, **settings).recommended
+    option = plan_for(tmp_path, machine=CPU_MACHINE, **settings).recommended
     assert option.memory.tensors == pytest.approx(traced_peak(tmp_path, option.spec), rel=0.1)

@@ -1,9 +1,9 @@
 import pytest
 import transformers
 
-import tiny
-from finetune_engine.errors import InputError
-from helpers import gpu_box, plan_for, train_here
+from finetune_engine.contract.errors import InputError
+from support import tiny
+from support.helpers import gpu_machine, plan_for, train_here
 
 
 @pytest.fixture(scope="module")
@@ -16,14 +16,14 @@ def seven_b(tmp_path_factory):
 
 @pytest.mark.parametrize(("gib", "method"), [(180, "full"), (40, "lora"), (14.5, "qlora"), (4, None)])
 def test_the_best_method_that_fits_is_recommended(seven_b, gib, method):
-    plan = plan_for(seven_b, box=gpu_box(gib))
+    plan = plan_for(seven_b, machine=gpu_machine(gib))
     assert plan.model.parameters == 7_241_732_096
     assert (plan.recommended and plan.recommended.spec.method) == method
     assert all("Needs" in option.verdict for option in plan.options if not option.fits)
 
 
 def test_few_examples_get_an_adapter_even_where_full_fits(model, pairs):
-    recommended = plan_for(model, pairs, gpu_box()).recommended
+    recommended = plan_for(model, pairs, gpu_machine()).recommended
     assert recommended.spec.method == "lora"
     assert "20 examples" in recommended.verdict
 
@@ -50,14 +50,14 @@ def test_a_shared_opening_is_counted_once_a_step_whatever_its_size(tmp_path, mod
 
 
 def test_an_option_is_found_again_in_a_later_plan_although_another_has_its_name(seven_b):
-    before, after = (plan_for(seven_b, box=gpu_box(40), method="lora", seed=seed) for seed in (0, 1))
+    before, after = (plan_for(seven_b, machine=gpu_machine(40), method="lora", seed=seed) for seed in (0, 1))
     assert [option.name for option in before.options[:2]] == ["LoRA", "LoRA"]
     assert [after.counterpart(option) for option in before.options] == after.options
 
 
 def test_a_method_that_does_not_fit_is_refused_with_one_that_does(seven_b):
     with pytest.raises(InputError, match="method=lora"):
-        plan_for(seven_b, box=gpu_box(40), method="full").require_recommended()
+        plan_for(seven_b, machine=gpu_machine(40), method="full").require_recommended()
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ import re
 
 import pytest
 
-from finetune_engine.hardware.cards import imagine
+from finetune_engine.contract.presets import catalogue
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.plan.catalogue import facts_of
 from finetune_engine.plan.recommend import make_plan
-from finetune_engine.presets import catalogue
-from finetune_engine.spec import Spec
 from finetune_tui.views.plan import settings_rows
-from helpers import inspect
+from support.helpers import inspect
 
 MODELS = {entry.name: facts_of(entry) for entry in catalogue()}
 QWEN = MODELS["Qwen/Qwen2.5-0.5B-Instruct"]  # It has the shape of Qwen2-0.5B.
@@ -40,7 +40,7 @@ def data_of(model, pairs):
 
 
 def plan(facts, hardware, data, **settings):
-    return make_plan(Spec.request({"model": facts.name, **settings}), imagine(hardware), facts, data)
+    return make_plan(Spec.request({"model": facts.name, **settings}), machine_from_gpu_name(hardware), facts, data)
 
 
 def communication_warnings(option):

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import transformers
 
-from finetune_engine.hardware.cards import cards, imagine
+from finetune_engine.contract.presets import support_table
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
 from finetune_engine.plan.support import untested_notice
-from finetune_engine.presets import support_table
-from finetune_engine.spec import Spec
-from helpers import CPU_BOX, gpu_box, plan_for
+from support.helpers import CPU_MACHINE, gpu_machine, plan_for
 
 ROOT = Path(__file__).resolve().parents[2]
 NEXT_STEP = "; `finetune-tui doctor --full` checks a box in two minutes."
@@ -22,25 +22,33 @@ def test_the_page_is_written_from_the_table():
 
 
 @pytest.mark.parametrize(
-    ("box", "settings", "finding"),
+    ("machine", "settings", "finding"),
     [
-        (imagine("2xT4"), {"strategy": "ddp", "devices": 2}, "DDP has not run on T4 GPUs"),
-        (imagine("L4"), {}, "Training has not run on L4 GPUs"),
-        (imagine("L40S"), {}, "Training has not run on this GPU model"),
-        (imagine("H200"), {}, "Training is only partly tested on H200 GPUs"),
-        (imagine("2xH200"), {"strategy": "fsdp", "devices": 2}, "FSDP has not run on H200 GPUs"),
-        (imagine("H200").model_copy(update={"is_wsl": True}), {}, "Training has not run on GPUs under WSL"),
-        (imagine("8xGaudi2"), {"strategy": "zero2", "devices": 8}, "ZeRO-2 has not run on Gaudi hardware"),
-        (CPU_BOX, {"strategy": "ddp", "machines": 2}, "Training on several machines is only partly tested on CPUs"),
+        (machine_from_gpu_name("2xT4"), {"strategy": "ddp", "devices": 2}, "DDP has not run on T4 GPUs"),
+        (machine_from_gpu_name("L4"), {}, "Training has not run on L4 GPUs"),
+        (machine_from_gpu_name("L40S"), {}, "Training has not run on this GPU model"),
+        (machine_from_gpu_name("H200"), {}, "Training is only partly tested on H200 GPUs"),
+        (machine_from_gpu_name("2xH200"), {"strategy": "fsdp", "devices": 2}, "FSDP has not run on H200 GPUs"),
+        (
+            machine_from_gpu_name("H200").model_copy(update={"is_wsl": True}),
+            {},
+            "Training has not run on GPUs under WSL",
+        ),
+        (
+            machine_from_gpu_name("8xGaudi2"),
+            {"strategy": "zero2", "devices": 8},
+            "ZeRO-2 has not run on Gaudi hardware",
+        ),
+        (CPU_MACHINE, {"strategy": "ddp", "machines": 2}, "Training on several machines is only partly tested on CPUs"),
     ],
 )
-def test_the_notice_names_the_set_up_and_the_hardware(box, settings, finding):
-    assert untested_notice(Spec(model="any", **settings), box) == finding + NEXT_STEP
+def test_the_notice_names_the_set_up_and_the_hardware(machine, settings, finding):
+    assert untested_notice(Spec(model="any", **settings), machine) == finding + NEXT_STEP
 
 
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp", "zero2"])
 def test_what_has_run_gets_no_notice(strategy):
-    assert untested_notice(Spec(model="any", strategy=strategy), CPU_BOX) is None
+    assert untested_notice(Spec(model="any", strategy=strategy), CPU_MACHINE) is None
 
 
 def test_a_yes_in_the_table_ends_the_notice_for_that_hardware_alone(monkeypatch):
@@ -50,10 +58,12 @@ def test_a_yes_in_the_table_ends_the_notice_for_that_hardware_alone(monkeypatch)
     ]
     edited = table.model_copy(update={"hardware": hardware})
     monkeypatch.setattr("finetune_engine.plan.support.support_table", lambda: edited)
-    assert [name for name in cards() if untested_notice(Spec(model="any"), imagine(name)) is None] == ["T4"]
+    assert [name for name in cards() if untested_notice(Spec(model="any"), machine_from_gpu_name(name)) is None] == [
+        "T4"
+    ]
 
 
 def test_the_recommended_option_carries_the_notice_once(tmp_path):
     transformers.GPT2Config().save_pretrained(tmp_path)
-    warnings = plan_for(tmp_path, box=gpu_box()).recommended.warnings
+    warnings = plan_for(tmp_path, machine=gpu_machine()).recommended.warnings
     assert warnings.count("Training has not run on this GPU model" + NEXT_STEP) == 1

@@ -7,38 +7,48 @@ import safetensors.torch
 import torch
 import transformers
 
-import tiny
-from finetune_engine.errors import InputError
-from finetune_engine.precision import PrecisionReport, Trial
-from finetune_engine.protocol import ignore_progress
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.precision import PrecisionReport, Trial
+from finetune_engine.contract.spec import Spec
 from finetune_engine.runs.state import RunState
-from finetune_engine.spec import Spec
 from finetune_engine.train.precision_trials import compare_precisions
-from finetune_engine.train.run import train
-from helpers import CPU_BOX, cli_json, gpu_box, loop_for, losses, plan_folder, plan_for, stop_after, train_here
+from finetune_engine.train.process import train
+from finetune_engine.util.progress import ignore_progress
+from support import tiny
+from support.helpers import (
+    CPU_MACHINE,
+    cli_json,
+    gpu_machine,
+    loop_for,
+    losses,
+    plan_folder,
+    plan_for,
+    stop_after,
+    train_here,
+)
 
 FP32, BF16 = torch.float32, torch.bfloat16
-T4, L4 = gpu_box(14.5, (7, 5)), gpu_box(22)
+T4, L4 = gpu_machine(14.5, (7, 5)), gpu_machine(22)
 SETTINGS = {"max_steps": 6, "learning_rate": 1e-3}
 
 
-@pytest.mark.parametrize(("box", "precision"), [(CPU_BOX, "fp32"), (T4, "fp16"), (L4, "bf16")])
-def test_the_precision_follows_the_cards_real_capability(model, box, precision):
-    option = plan_for(model, box=box).recommended
+@pytest.mark.parametrize(("machine", "precision"), [(CPU_MACHINE, "fp32"), (T4, "fp16"), (L4, "bf16")])
+def test_the_precision_follows_the_cards_real_capability(model, machine, precision):
+    option = plan_for(model, machine=machine).recommended
     assert (option.spec.precision, option.spec.optimizer) == (precision, "fused")
     assert [warning for warning in option.warnings if "has not run" not in warning] == []
 
 
 def test_bf16_asked_for_on_a_t4_is_kept_with_a_warning(model):
-    option = plan_for(model, box=T4, precision="bf16").recommended
+    option = plan_for(model, machine=T4, precision="bf16").recommended
     assert option.spec.precision == "bf16"
     assert "emulated" in option.warnings[0]
 
 
 def test_gemma_3_is_kept_out_of_fp16(tmp_path):
     transformers.Gemma3TextConfig(num_hidden_layers=2, hidden_size=256).save_pretrained(tmp_path)
-    assert plan_for(tmp_path, box=T4).recommended.spec.precision == "fp32"
-    assert "overflow" in plan_for(tmp_path, box=T4, precision="fp16").recommended.warnings[0]
+    assert plan_for(tmp_path, machine=T4).recommended.spec.precision == "fp32"
+    assert "overflow" in plan_for(tmp_path, machine=T4, precision="fp16").recommended.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +62,7 @@ def test_gemma_3_is_kept_out_of_fp16(tmp_path):
 )
 def test_the_layout_is_the_most_exact_that_fits(tmp_path, gib, batch_size, layout, size):
     transformers.MistralConfig().save_pretrained(tmp_path)
-    plan = plan_for(tmp_path, box=gpu_box(gib), method="full", batch_size=batch_size)
+    plan = plan_for(tmp_path, machine=gpu_machine(gib), method="full", batch_size=batch_size)
     spec, memory = plan.recommended.spec, plan.recommended.memory
     assert (spec.optimizer_state, spec.gradient_sum) == layout
     assert memory.weights + memory.gradients + memory.optimizer == size * plan.model.parameters

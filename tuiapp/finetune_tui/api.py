@@ -7,14 +7,14 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
-from finetune_engine.hardware.cards import imagine
-from finetune_engine.protocol import ignore_progress
-from finetune_engine.runs.client import Worker
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.runs.create import check_unused
 from finetune_engine.runs.state import RunState
+from finetune_engine.util.progress import ignore_progress
+from finetune_engine.worker.client import Worker
 from finetune_tui.draft import Draft
 from finetune_tui.guide.cell import notebook
 
@@ -27,7 +27,7 @@ def plan(
     model: Place, data: Place | None = None, *, settings: Mapping[str, Any] | None = None, hardware: str | None = None
 ) -> dict[str, Any]:
     """Recommend a set-up, for this box or for `hardware` such as "4xL4". `settings` are spec keys."""
-    draft = Draft(_keys(model, data, settings), imagine(hardware) if hardware else detect())
+    draft = Draft(_keys(model, data, settings), machine_from_gpu_name(hardware) if hardware else detect())
     with Worker() as worker:
         return dict(to_jsonable_python(draft.plan(worker, ignore_progress).as_json(), inf_nan_mode="null"))
 

@@ -12,12 +12,12 @@ from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 from textual.screen import ModalScreen, Screen
 
-from finetune_engine.errors import redact
+from finetune_engine.contract.errors import redact
 from finetune_tui.colours import DARK, LIGHT, AlwaysStyled
 
 if TYPE_CHECKING:
-    from finetune_engine.folder import RunFolder
-    from finetune_engine.runs.client import Worker
+    from finetune_engine.contract.run_folder import RunFolder
+    from finetune_engine.worker.client import Worker
 
 
 class FinetuneApp(App[int]):
@@ -103,7 +103,7 @@ class FinetuneApp(App[int]):
 
     def engine(self) -> "Worker":
         """The worker process, started again if it has ended."""
-        from finetune_engine.runs.client import Worker
+        from finetune_engine.worker.client import Worker
 
         if self._engine is None or not self._engine.is_alive:
             self.release_engine()

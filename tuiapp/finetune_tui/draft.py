@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware import Box, detect
+from finetune_engine.contract.presets import Recipe
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import KEYS, Spec, flatten
+from finetune_engine.hardware import Machine, detect
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
-from finetune_engine.presets import Recipe
-from finetune_engine.protocol import Progress
 from finetune_engine.runs import control
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_trainable, create_run, default_folder, make_request, plan_run
-from finetune_engine.spec import KEYS, Spec, flatten
+from finetune_engine.util.progress import Progress
+from finetune_engine.worker.client import Worker
 
 NO_COLUMNS: dict[str, str | None] = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
 _READ_BY_THE_WORKER = (
@@ -29,7 +29,7 @@ _SMALLEST_BY = ("micro_batch_tokens", "activation_checkpointing", "optimizer_sta
 class Draft:
     settings: dict[str, Any] = field(default_factory=dict)
     """The spec keys that the user has set."""
-    box: Box = field(default_factory=detect)
+    machine: Machine = field(default_factory=detect)
     out: str | None = None
     sample_prompts: list[str] = field(default_factory=list)
     recipe_data_keys: frozenset[str] = frozenset()
@@ -58,13 +58,13 @@ class Draft:
         self.settings = self._with(changes)
 
     def plan(self, worker: Worker, progress: Progress, changes: Mapping[str, Any] | None = None) -> Plan:
-        return plan_run(self.request(changes), self.box, worker, progress)
+        return plan_run(self.request(changes), self.machine, worker, progress)
 
     def replan(self, earlier: Plan, changes: Mapping[str, Any]) -> Plan | None:
         """At once, from the earlier plan's facts; or None where the changes mean reading model or data again."""
         if any(key in _READ_BY_THE_WORKER or key.startswith("columns.") for key in changes):
             return None
-        return make_plan(self.request(changes), self.box, earlier.model, earlier.data)
+        return make_plan(self.request(changes), self.machine, earlier.model, earlier.data)
 
     def folder(self) -> RunFolder:
         return RunFolder.at(self.out) if self.out else default_folder(self.request())
@@ -77,14 +77,14 @@ class Draft:
         return shlex.join(["finetune-tui", "train", "--model", values["model"], "--data", values["data"] or "", *flags])
 
     def save(self, plan: Plan, option: Option, folder: RunFolder) -> None:
-        create_run(folder, plan, pinned(plan, option), self.box)
+        create_run(folder, plan, pinned(plan, option), self.machine)
         self.out = None
 
     def start(self, plan: Plan, option: Option, folder: RunFolder | None = None) -> RunFolder:
         folder = folder or self.folder()
-        check_trainable(folder, plan, option, self.box)
+        check_trainable(folder, plan, option, self.machine)
         self.save(plan, option, folder)
-        control.start(folder, self.box)
+        control.start(folder, self.machine)
         return folder
 
     def _with(self, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,11 +15,11 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import BadRow, Conversation, Document
 from finetune_engine.data.render import Ids, Mask, Renderer, Tokens
 from finetune_engine.data.scan import Item, Scan
-from finetune_engine.errors import InputError
-from finetune_engine.protocol import Progress
+from finetune_engine.util.progress import Progress
 
 SEQUENCE = np.dtype(
     [

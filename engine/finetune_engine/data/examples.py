@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from finetune_engine.contract.reports import IGNORE_INDEX
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.cache import TokenStore, reply_ends
 from finetune_engine.data.shuffle import mix
-from finetune_engine.reports import UNTRAINED
-from finetune_engine.spec import Spec
 
 EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("sequence", "<i4"), ("group", "<u8")])
 """Examples of one `group` have the same prompt, and stay on one side of the held-out split."""
@@ -31,8 +31,8 @@ class Examples:
         """An example's `input_ids`, and its `labels` lined up with them."""
         start, length = int(self.index["start"][number]), int(self.index["length"][number])
         ids = np.array(self.store.ids[start : start + length], np.int64)
-        labels = np.where(self.store.trained[start : start + length], ids, UNTRAINED)
-        labels[0] = UNTRAINED
+        labels = np.where(self.store.trained[start : start + length], ids, IGNORE_INDEX)
+        labels[0] = IGNORE_INDEX
         return ids, labels
 
     def select(self, chosen: NDArray[Any]) -> Self:

@@ -1,6 +1,6 @@
 """Limits on input, far above real use. They turn a wrong or hostile file into a quick refusal."""
 
-from finetune_engine.errors import InputError
+from finetune_engine.contract.errors import InputError
 
 MAX_ROW_CHARS = 16 * 2**20
 MAX_NESTING = 64

@@ -1,11 +1,11 @@
 """A spec's tokenizer and examples, without the model's weights."""
 
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.prepare import RunData, prepare_run
 from finetune_engine.data.render import Renderer
-from finetune_engine.models.facts import context_length, load_config
-from finetune_engine.models.files import fetch_tokenizer
-from finetune_engine.protocol import Progress
-from finetune_engine.spec import Spec
+from finetune_engine.model.facts import context_length, load_config
+from finetune_engine.model.files import fetch_tokenizer
+from finetune_engine.util.progress import Progress
 
 
 def load_renderer(spec: Spec, progress: Progress) -> tuple[Renderer, int | None]:

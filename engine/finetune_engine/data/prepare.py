@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from finetune_engine.contract.errors import FinetuneError, summarise
+from finetune_engine.contract.reports import DroppedRow, no_data, nothing_to_train_on
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data import split
 from finetune_engine.data.cache import TokenStore, write_store
 from finetune_engine.data.examples import Examples, choose_max_length, cut
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.scan import Scan
 from finetune_engine.data.sources import Source, open_source
-from finetune_engine.disk import written_whole
-from finetune_engine.errors import FinetuneError, summarise
-from finetune_engine.locations import cache_dir
-from finetune_engine.protocol import Progress
-from finetune_engine.reports import DroppedRow, no_data, nothing_to_train_on
-from finetune_engine.spec import Spec
-from finetune_engine.units import plural
+from finetune_engine.util.disk import atomic_dir
+from finetune_engine.util.locations import cache_dir
+from finetune_engine.util.progress import Progress
+from finetune_engine.util.units import plural
 
 _PREVIEW_SECONDS = 0.4
 
@@ -145,7 +145,7 @@ def _cached(source: Source, spec: Spec, renderer: Renderer, progress: Progress) 
     with folder.with_suffix(".lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # One process tokenises; the others wait, and then map its files.
         if not folder.exists():
-            with written_whole(folder) as staged:
+            with atomic_dir(folder) as staged:
                 write_store(staged, Scan(source, spec), renderer, progress)
     return TokenStore.open(folder)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune_engine.units import plural
+from finetune_engine.util.units import plural
 
 Message = dict[str, Any]
 

@@ -14,13 +14,13 @@ import transformers
 import xxhash
 from numpy.typing import NDArray
 
+from finetune_engine.contract.errors import InputError, summarise
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.fallbacks import base_template
 from finetune_engine.data.messages import with_system_prompt
 from finetune_engine.data.records import BadRow, Conversation, Document, Message, Notes, RowError
 from finetune_engine.data.template import Template
 from finetune_engine.data.turns import Turn, split_turns
-from finetune_engine.errors import InputError, summarise
-from finetune_engine.spec import Spec
 
 Ids = NDArray[np.uint32]
 Mask = NDArray[np.bool_]

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin, ShownExample, Span
+from finetune_engine.contract.sizes import SHARING_BATCH
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.cache import reply_ends
 from finetune_engine.data.examples import Examples
-from finetune_engine.data.prefixes import shared_tokens
 from finetune_engine.data.prepare import Prepared, row_keys
 from finetune_engine.data.records import Conversation, Message, about_rows
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.scan import Scan
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.reports import UNTRAINED, DataReport, LengthBin, ShownExample, Span
-from finetune_engine.sizes import SHARING_BATCH
-from finetune_engine.spec import Spec
+from finetune_engine.model.prefixes import shared_tokens
 
 _BINS = 10
 _SAMPLED_STEPS = 8
@@ -107,7 +107,7 @@ def _shown(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> Ite
                 table, conversation = next(rows)
                 place = (table, conversation.number)
             assert isinstance(conversation, Conversation)
-            last_reply = sequence["first_reply"] + len(reply_ends(labels != UNTRAINED)) - 1
+            last_reply = sequence["first_reply"] + len(reply_ends(labels != IGNORE_INDEX)) - 1
             messages = _as_json(conversation.messages[: conversation.trained_replies()[last_reply] + 1])
         yield ShownExample(
             row=int(sequence["row"]),
@@ -126,7 +126,7 @@ def _as_json(messages: list[Message]) -> list[Message]:
 
 def _spans(ids: list[int], labels: list[int], renderer: Renderer) -> Iterator[Span]:
     start = 0
-    for trained, run in itertools.groupby(label != UNTRAINED for label in labels):
+    for trained, run in itertools.groupby(label != IGNORE_INDEX for label in labels):
         end = start + len(list(run))
         # Decoded with the token before it, since some tokenizers drop a first word's space.
         before, joined = (renderer.decode(ids[max(0, start - 1) : stop]) for stop in (start, end))

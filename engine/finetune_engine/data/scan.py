@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.spec import Spec
+from finetune_engine.data.formats import Shape, recognise
 from finetune_engine.data.names import is_known, normalise
 from finetune_engine.data.records import BadRow, Conversation, Document, Row, RowError, Table
-from finetune_engine.data.shapes import Shape, recognise
 from finetune_engine.data.sources import Source
 from finetune_engine.data.sources.reading import Reading
-from finetune_engine.errors import InputError
-from finetune_engine.spec import Spec
 
 Item = Conversation | Document | BadRow
 

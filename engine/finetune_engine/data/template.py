@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.fallbacks import fold_system, tools_as_text
 from finetune_engine.data.records import Conversation, Message, Notes, RowError
-from finetune_engine.errors import InputError, summarise
 
 Tools = list[dict[str, Any]] | None
 

@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 from safetensors import SafetensorError
 
-from finetune_engine.errors import FinetuneError, InputError, summarise
-from finetune_engine.export.outcome import Quantisation
-from finetune_engine.folder import RunFolder
-from finetune_engine.models.files import check_base
-from finetune_engine.models.result import ResultNote
-from finetune_engine.protocol import Progress
+from finetune_engine.contract.errors import FinetuneError, InputError, summarise
+from finetune_engine.contract.result_note import ResultNote
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.export.result import Quantisation
+from finetune_engine.model.files import check_base
+from finetune_engine.util.progress import Progress
 
 
 def export_run(

@@ -4,10 +4,10 @@ import os
 import shutil
 from pathlib import Path
 
-from finetune_engine.errors import InputError, summarise
-from finetune_engine.folder import RunFolder
-from finetune_engine.locations import expand_home
-from finetune_engine.units import MIB, format_bytes
+from finetune_engine.contract.errors import InputError, summarise
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.util.locations import expand_home
+from finetune_engine.util.units import MIB, format_bytes
 
 _ROOM_FOR_SMALL_FILES = 64 * MIB
 _ELSEWHERE = "Give another --out."

@@ -4,23 +4,23 @@ from typing import Any
 
 import torch
 
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.events import format_number
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data import split
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.loading import load_data
-from finetune_engine.errors import FinetuneError
-from finetune_engine.events import format_number
-from finetune_engine.folder import RunFolder
-from finetune_engine.models.device import select_device
-from finetune_engine.models.facts import load_config
-from finetune_engine.models.files import fetch_weights
-from finetune_engine.models.weights import DTYPES, load_weights
-from finetune_engine.protocol import Progress
-from finetune_engine.spec import Spec
-from finetune_engine.train.forward.loss import SummedLoss
+from finetune_engine.hardware.device import select_device
+from finetune_engine.model.causal_lm import SummedLoss
+from finetune_engine.model.facts import load_config
+from finetune_engine.model.files import fetch_weights
+from finetune_engine.model.load import DTYPES, load_weights
+from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.stepper import Stepper
-from finetune_engine.train.strategies.base import Strategy
-from finetune_engine.units import plural
+from finetune_engine.util.progress import Progress
+from finetune_engine.util.units import plural
 
 _TOKENS = 2**14
 """The merged model may have to run on the CPU, so only about this many are read."""

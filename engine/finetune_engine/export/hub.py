@@ -7,17 +7,17 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub import errors as hub
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from finetune_engine.errors import FinetuneError, InputError, summarise
-from finetune_engine.export.outcome import Outcome
+from finetune_engine.contract.errors import FinetuneError, InputError, summarise
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.export.result import ExportResult
 from finetune_engine.export.shareable import shareable_files
-from finetune_engine.folder import RunFolder
-from finetune_engine.models.card import is_local, write_card
-from finetune_engine.protocol import Progress
+from finetune_engine.model.card import is_local, write_card
+from finetune_engine.util.progress import Progress
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
-def export_to_hub(folder: RunFolder, repo: str, public: bool, progress: Progress) -> Outcome:
+def export_to_hub(folder: RunFolder, repo: str, public: bool, progress: Progress) -> ExportResult:
     spec, api = folder.read_spec(), HfApi()
     _check_name(repo)
     if not get_token():
@@ -41,7 +41,7 @@ def export_to_hub(folder: RunFolder, repo: str, public: bool, progress: Progress
         files["README.md"] = scratch / "README.md"
         url = _upload(api, repo, files, public, progress)
         loader = "peft.AutoPeftModel" if "adapter_config.json" in files else "transformers.AutoModel"
-        return Outcome.of(url, files, notices, f"Load it with `{loader}ForCausalLM.from_pretrained({repo!r})`.")
+        return ExportResult.of(url, files, notices, f"Load it with `{loader}ForCausalLM.from_pretrained({repo!r})`.")
 
 
 def _check_name(repo: str) -> None:

@@ -3,23 +3,23 @@
 import shutil
 from pathlib import Path
 
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.render import Renderer
-from finetune_engine.disk import written_whole
 from finetune_engine.export import destination, weights
 from finetune_engine.export.drift import drift_notices
-from finetune_engine.export.outcome import Outcome, files_in
-from finetune_engine.folder import RunFolder
-from finetune_engine.models.card import write_card
-from finetune_engine.models.saving import save_model
-from finetune_engine.protocol import Progress
+from finetune_engine.export.result import ExportResult, files_in
+from finetune_engine.model.card import write_card
+from finetune_engine.model.save import save_model
+from finetune_engine.util.disk import atomic_dir
+from finetune_engine.util.progress import Progress
 
 
-def export_merged(folder: RunFolder, out: str, progress: Progress) -> Outcome:
+def export_merged(folder: RunFolder, out: str, progress: Progress) -> ExportResult:
     target = destination.resolve(folder, out)
     destination.require_unused_folder(target)
     notices = write_merged(folder, target, progress)
     next_step = f"Load it with `transformers.AutoModelForCausalLM.from_pretrained({str(target)!r})`."
-    return Outcome.of(str(target), files_in(target), notices, next_step)
+    return ExportResult.of(str(target), files_in(target), notices, next_step)
 
 
 def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[str]:
@@ -43,7 +43,7 @@ def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[st
     if spec.system_prompt:
         notices.append("The model was trained with a system prompt. Send it with each conversation; README.md has it.")
 
-    with written_whole(target) as staged:
+    with atomic_dir(target) as staged:
         progress("Writing the model", None)
         save_model(model, staged)
         shutil.copyfile(folder.model_dir / "generation_config.json", staged / "generation_config.json")

@@ -6,8 +6,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from finetune_engine.errors import redact
-from finetune_engine.export.outcome import files_in
+from finetune_engine.contract.errors import redact
+from finetune_engine.export.result import files_in
 
 _SETTINGS = ("config.json", "adapter_config.json", "generation_config.json", "tokenizer_config.json", "finetune.json")
 _AS_THEY_ARE = (

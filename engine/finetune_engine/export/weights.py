@@ -7,15 +7,15 @@ import psutil
 import torch
 from safetensors import safe_open
 
-from finetune_engine.errors import InputError
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.host import ram
-from finetune_engine.models.facts import load_config
-from finetune_engine.models.files import ModelFiles, fetch_config, fetch_weights
-from finetune_engine.models.weights import load_weights
-from finetune_engine.protocol import Progress
-from finetune_engine.spec import Spec
-from finetune_engine.units import format_bytes
+from finetune_engine.model.facts import load_config
+from finetune_engine.model.files import ModelFiles, fetch_config, fetch_weights
+from finetune_engine.model.load import load_weights
+from finetune_engine.util.progress import Progress
+from finetune_engine.util.units import format_bytes
 
 _STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 

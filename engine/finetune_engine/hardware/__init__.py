@@ -3,18 +3,18 @@
 from pathlib import Path
 
 from finetune_engine.hardware.amd import detect_amd_problems
-from finetune_engine.hardware.box import Box, Gpu, Host, Platform, Problem
 from finetune_engine.hardware.capabilities import DeviceKind
 from finetune_engine.hardware.gaudi import detect_gaudis
 from finetune_engine.hardware.host import detect_host
+from finetune_engine.hardware.machine import Gpu, Host, Machine, Platform, Problem
 from finetune_engine.hardware.nvidia import detect_gpus
 from finetune_engine.hardware.platforms import detect_platform, is_wsl
 from finetune_engine.hardware.torch_build import installed_torch_version
 
-__all__ = ["Box", "DeviceKind", "Gpu", "Host", "Platform", "Problem", "detect"]
+__all__ = ["DeviceKind", "Gpu", "Host", "Machine", "Platform", "Problem", "detect"]
 
 
-def detect(run_folder: Path = Path()) -> Box:
+def detect(run_folder: Path = Path()) -> Machine:
     """The free disk is that under `run_folder`."""
     gpus, notes, problems = detect_gpus()
     if not gpus:
@@ -23,7 +23,7 @@ def detect(run_folder: Path = Path()) -> Box:
     if not gpus:
         problems += detect_amd_problems()
     notes += [f"{problem.cause} {problem.next_step}" for problem in problems]
-    return Box(
+    return Machine(
         gpus=gpus,
         host=detect_host(run_folder),
         platform=detect_platform(),

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from finetune_engine.hardware.box import Problem
+from finetune_engine.hardware.machine import Problem
 
 ROCM_DEVICE_FILE = Path("/dev/kfd")
 

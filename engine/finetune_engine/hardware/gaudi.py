@@ -6,8 +6,8 @@ import re
 import shutil
 import subprocess
 
-from finetune_engine.hardware.box import Gpu
-from finetune_engine.units import MIB
+from finetune_engine.hardware.machine import Gpu
+from finetune_engine.util.units import MIB
 
 _QUERY = ["hl-smi", "-Q", "index,module_id,name,memory.total,memory.used", "-f", "csv"]
 _GENERATIONS = {"HL-205": ("Gaudi", 32768), "HL-225": ("Gaudi 2", 98304), "HL-325": ("Gaudi 3", 131072)}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from finetune_engine.hardware.box import Host
-from finetune_engine.locations import free_bytes, model_cache_dir, nearest_existing
+from finetune_engine.hardware.machine import Host
+from finetune_engine.util.locations import free_bytes, model_cache_dir, nearest_existing
 
 MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import psutil
 import pynvml
 
-from finetune_engine.hardware.box import Gpu, GpuUser, Problem
 from finetune_engine.hardware.host import ram
+from finetune_engine.hardware.machine import Gpu, GpuUser, Problem
 from finetune_engine.hardware.torch_build import build_problem
 
 _MEND_THE_DRIVER = "Check `nvidia-smi`. After a driver update, a reboot mends it."

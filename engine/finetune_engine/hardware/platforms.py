@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from finetune_engine.hardware.box import Platform
+from finetune_engine.hardware.machine import Platform
 
 _HOUR = 3600
 

@@ -4,7 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from finetune_engine.hardware.box import Gpu, Problem
+from finetune_engine.hardware.machine import Gpu, Problem
 
 
 def installed_torch_version() -> tuple[int, int] | None:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import torch
 import transformers
 
+from finetune_engine.contract.chat import Reply, Sampling
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Message
-from finetune_engine.errors import InputError
-from finetune_engine.infer.loading import RunModels
-from finetune_engine.protocol import Reply, Sampling
-from finetune_engine.train.generation import limit_of
-from finetune_engine.units import plural
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.generate import limit_of
+from finetune_engine.util.units import plural
 
 _MAX_REPLY_TOKENS = 1024
 _MAX_CONTINUATION_TOKENS = 128

@@ -2,24 +2,24 @@
 
 import contextlib
 
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.evaluation import EvalExample, EvalReport
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data import split
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.loading import load_data
 from finetune_engine.data.prepare import prepare_eval_data
-from finetune_engine.disk import replace_text
-from finetune_engine.errors import FinetuneError, InputError
-from finetune_engine.folder import RunFolder
-from finetune_engine.infer.exam import MOST_LISTED, Exam
-from finetune_engine.infer.loading import RunModels
-from finetune_engine.models.card import write_card
-from finetune_engine.outcome import Answered, Outcome
-from finetune_engine.protocol import Progress
-from finetune_engine.units import plural
+from finetune_engine.infer.evaluator import MOST_LISTED, Exam
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.card import write_card
+from finetune_engine.util.disk import replace_text
+from finetune_engine.util.progress import Progress
+from finetune_engine.util.units import plural
 
 
 def evaluate(
     folder: RunFolder, data: str | None, most_rows: int | None, checkpoint: str | None, progress: Progress
-) -> Outcome:
+) -> EvalReport:
     models = RunModels(folder, checkpoint, progress)
     examples, notices = _examples(models, data, progress)
     if most_rows and most_rows < len(examples):
@@ -33,7 +33,7 @@ def evaluate(
 
     rows = examples.store.sequences["row"][examples.index["sequence"]]
     answered = [
-        Answered(
+        EvalExample(
             row=int(rows[number]),
             prompt=models.renderer.last_message(exam.questions[number].prompt),
             reference=exam.text(exam.questions[number].reference),
@@ -44,7 +44,7 @@ def evaluate(
         )
         for number, reply in sorted(tuned.replies.items())
     ]
-    outcome = Outcome(
+    outcome = EvalReport(
         step=models.note.step,
         data=data,
         rows=len(examples),

@@ -1,10 +1,10 @@
 """What one layer holds for a micro-batch, tensor by tensor."""
 
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.plan.state import adapted_linears, width
 from finetune_engine.plan.workload import MicroBatchSize
-from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import Spec
 
 _BUCKET_PADDING = 1.1
 """Examples of like length attend in one call, padded by 25% of its area at most."""
@@ -20,7 +20,7 @@ def kept_by_a_layer(
     spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind, remakes: bool
 ) -> float:
     """From its forward pass until its backward pass. `remakes` leaves out what `forward.remade` makes again."""
-    parts, narrow, stream = model.anatomy, width(spec), stream_width(spec)
+    parts, narrow, stream = model.layer_dims, width(spec), stream_width(spec)
     # A norm that is written out keeps its input in fp32 and, for its weight's gradient, the normalised copy.
     norms = parts.plain_norm_width * (4 + stream * (spec.method == "full" and not remakes))
     norms += parts.fused_norm_width * (4 if kind == "cuda" else stream)
@@ -34,7 +34,7 @@ def kept_by_a_layer(
 
 def working_set(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int) -> float:
     """The gradients in flight, at the widest point of a layer's backward pass."""
-    parts = model.anatomy
+    parts = model.layer_dims
     scores = 4 * parts.heads * longest * parts.holds_scores
     widest = max(2 * parts.inner_width * width(spec), 2 * scores)
     return size.tokens * (widest + model.hidden_size * stream_width(spec))
@@ -42,7 +42,7 @@ def working_set(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: in
 
 def _linear_inputs(spec: Spec, model: ModelFacts, remakes: bool) -> float:
     """Kept only by a layer that is trained or adapted. Siblings such as q, k and v keep one copy between them."""
-    is_full, parts = spec.method == "full", model.anatomy
+    is_full, parts = spec.method == "full", model.layer_dims
     groups = model.linears if is_full else adapted_linears(model, spec.lora.targets)
     exits = {g.name.partition(".")[0]: g.name for g in model.linears if g.outputs == model.hidden_size}
     has_dropout = bool(spec.lora.dropout and not is_full)
@@ -61,7 +61,7 @@ def _linear_inputs(spec: Spec, model: ModelFacts, remakes: bool) -> float:
 
 
 def _attention(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind) -> float:
-    parts, narrow = model.anatomy, width(spec)
+    parts, narrow = model.layer_dims, width(spec)
     padding = _BUCKET_PADDING if size.attended > longest and spec.forward == "packed" else 1
     # A long shared opening is not asked again, and needs a mask. Then only a CPU takes grouped heads as they are.
     is_masked = size.attended > 2 * size.tokens or spec.forward != "packed"

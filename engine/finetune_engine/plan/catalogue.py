@@ -1,15 +1,15 @@
 """Which of the suggested models fit a box, from the shapes in the catalogue, with nothing downloaded."""
 
-from finetune_engine.hardware import Box
+from finetune_engine.contract.presets import CatalogueModel
+from finetune_engine.contract.reports import LayerDims, LinearGroup, ModelFacts
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware import Machine
 from finetune_engine.plan.recommend import most_thorough_option
-from finetune_engine.presets import CatalogueModel
-from finetune_engine.reports import Anatomy, LinearGroup, ModelFacts
-from finetune_engine.spec import Spec
 
 
-def best_fit(entry: CatalogueModel, box: Box) -> str | None:
+def best_fit(entry: CatalogueModel, machine: Machine) -> str | None:
     """The name of the most thorough set-up that fits."""
-    best = most_thorough_option(Spec.request({"model": entry.name}), box, facts_of(entry))
+    best = most_thorough_option(Spec.request({"model": entry.name}), machine, facts_of(entry))
     return best.name if best else None
 
 
@@ -41,7 +41,7 @@ def facts_of(entry: CatalogueModel) -> ModelFacts:
             LinearGroup(name=name, inputs=inputs, outputs=outputs, count=layers, can_be_quantised=True)
             for name, (inputs, outputs) in shapes.items()
         ],
-        anatomy=Anatomy(
+        layer_dims=LayerDims(
             heads=heads, query_width=queries, key_width=keys, inner_width=inner, plain_norm_width=2 * hidden
         ),
         is_tied=entry.is_tied,

@@ -1,20 +1,20 @@
 """What stands against a set-up besides a device's memory: obstacles that rule it out, and cautions that do not."""
 
-from finetune_engine.errors import InputError, RamError
-from finetune_engine.hardware import Box
+from finetune_engine.contract.errors import InputError, RamError
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware import Machine
 from finetune_engine.plan import timing
 from finetune_engine.plan.placement import refusal
 from finetune_engine.plan.state import quantised_parameters
 from finetune_engine.plan.storage import HostNeeds, disk_room, disk_warning
 from finetune_engine.plan.support import untested_notice
 from finetune_engine.plan.workload import Workload
-from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import Spec
-from finetune_engine.units import format_bytes, format_duration
+from finetune_engine.util.units import format_bytes, format_duration
 
 
-def obstacle(spec: Spec, box: Box, model: ModelFacts, host: HostNeeds) -> InputError | None:
-    if refused := refusal(spec, box):
+def obstacle(spec: Spec, machine: Machine, model: ModelFacts, host: HostNeeds) -> InputError | None:
+    if refused := refusal(spec, machine):
         return refused
     if spec.method == "qlora" and not quantised_parameters(model):
         cause = f"bitsandbytes can quantise none of {model.architecture}'s layers."
@@ -22,40 +22,42 @@ def obstacle(spec: Spec, box: Box, model: ModelFacts, host: HostNeeds) -> InputE
     if spec.activation_checkpointing and not model.can_checkpoint:
         cause = f"{model.architecture} does not support it."
         return InputError("No activation checkpointing", cause, "Leave activation_checkpointing unset.")
-    if host.ram > (free := box.host.ram_free_bytes):
+    if host.ram > (free := machine.host.ram_free_bytes):
         when = "Offloading" if spec.cpu_offload else "Loading" if host.ram == host.ram_at_load else "Saving"
         cause = f"{when} needs {format_bytes(host.ram)} of RAM, and {format_bytes(free)} is free."
         return RamError("Too little RAM", cause, "Use an adapter, fewer devices or a box with more RAM.")
     return None
 
 
-def check_disk(box: Box, host: HostNeeds) -> None:
+def check_disk(machine: Machine, host: HostNeeds) -> None:
     """A plan only warns, since the folder may yet be put elsewhere. A start is refused."""
-    if host.download > (cache := box.host.download_room):
+    if host.download > (cache := machine.host.download_room):
         cause = f"The model's download needs {format_bytes(host.download)}, and {format_bytes(cache)} is free."
         raise InputError("Too little disk", cause, "Free some, or set HF_HOME to a folder on a larger disk.")
-    if host.result > (room := disk_room(host, box)):
+    if host.result > (room := disk_room(host, machine)):
         cause = f"The result alone needs {format_bytes(host.result)}, and {format_bytes(room)} can be used."
         raise InputError("Too little disk", cause, "Free some, or put the run folder on a larger disk.")
 
 
-def cautions(spec: Spec, box: Box, model: ModelFacts, workload: Workload, host: HostNeeds, seconds: float) -> list[str]:
-    found = [f"{problem.cause} {problem.next_step}" for problem in box.problems]
+def cautions(
+    spec: Spec, machine: Machine, model: ModelFacts, workload: Workload, host: HostNeeds, seconds: float
+) -> list[str]:
+    found = [f"{problem.cause} {problem.next_step}" for problem in machine.problems]
     if spec.lora.dropout and spec.method != "full" and spec.forward == "packed" and workload.shared_fraction:
         found.append("An opening that examples share is computed once, and so has one dropout mask for them all.")
     if spec.batch_size < spec.world_size and not workload.is_assumed:
         found.append(f"A step's {spec.batch_size} examples leave some of the {spec.world_size} devices idle.")
     if spec.method != "qlora" and any(key.startswith("quant.") for key in spec.set_by_user):
         found.append("The quant keys have no effect, since only method=qlora quantises the model.")
-    if spec.method == "qlora" and model.anatomy.experts_a_token:
+    if spec.method == "qlora" and model.layer_dims.experts_a_token:
         share = quantised_parameters(model) / model.parameters
         found.append(f"bitsandbytes leaves fused experts alone, so only {share:.0%} of this model is quantised.")
     if spec.early_stopping and not (spec.eval_fraction or spec.eval_data or workload.is_assumed):
         found.append("early_stopping has no effect, since there are too few examples to hold any out.")
-    limit = box.platform.seconds_left if box.platform else None
-    if box.platform and limit and not workload.is_assumed and seconds * timing.RANGE[1] > limit:
+    limit = machine.platform.seconds_left if machine.platform else None
+    if machine.platform and limit and not workload.is_assumed and seconds * timing.RANGE[1] > limit:
         found.append(
             f"The run {'is likely to' if seconds > limit else 'may'} pass the {format_duration(limit)} that "
-            f"{box.platform.name} allows. Resume it afterwards, or lower epochs or data_fraction."
+            f"{machine.platform.name} allows. Resume it afterwards, or lower epochs or data_fraction."
         )
-    return found + list(filter(None, [disk_warning(host, box), untested_notice(spec, box)]))
+    return found + list(filter(None, [disk_warning(host, machine), untested_notice(spec, machine)]))

@@ -15,7 +15,7 @@ _FEWEST_STEPS_AN_EPOCH = 8
 def communication_warning(option: Option, search: Search) -> str | None:
     """Return a warning if most of a step is communication. `search` is the one that found the option."""
     share = option.step_time.communication_share
-    if share <= _MOST_OF_A_STEP or not option.fits or not search.box.gpus or search.workload.is_assumed:
+    if share <= _MOST_OF_A_STEP or not option.fits or not search.machine.gpus or search.workload.is_assumed:
         return None
     finding = f"Communication takes about {share:.0%} of each step."
     mended = _with_a_larger_batch(option, search)

@@ -4,15 +4,15 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from finetune_engine.events import Forecast
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware import Box, DeviceKind
+from finetune_engine.contract.events import Forecast
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware import DeviceKind, Machine
 from finetune_engine.plan.memory import CONTEXT_BYTES, estimate_memory
 from finetune_engine.plan.timing import step_seconds
 from finetune_engine.plan.workload import Workload
-from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import Spec
-from finetune_engine.units import format_bytes
+from finetune_engine.util.units import format_bytes
 
 
 class PlanFacts(BaseModel):
@@ -31,13 +31,13 @@ class PlanFacts(BaseModel):
             return None
         return facts if (facts.model.name, facts.data) == (spec.model, spec.data) else None
 
-    def forecast(self, spec: Spec, box: Box) -> Forecast:
+    def forecast(self, spec: Spec, machine: Machine) -> Forecast:
         workload = self.workload.cut_to(spec.max_length or self.workload.longest)
         # As it will be measured: a card's allocator does not count the context.
-        unseen = CONTEXT_BYTES[box.kind] * (box.kind == "cuda")
-        peak = estimate_memory(spec, self.model, workload, box.kind).total - unseen
-        seconds = step_seconds(spec, self.model, workload, box.using(spec.devices))
-        return Forecast(peak_bytes=peak, capacity_bytes=box.capacity_bytes(spec.devices), step_seconds=seconds)
+        unseen = CONTEXT_BYTES[machine.kind] * (machine.kind == "cuda")
+        peak = estimate_memory(spec, self.model, workload, machine.kind).total - unseen
+        seconds = step_seconds(spec, self.model, workload, machine.using(spec.devices))
+        return Forecast(peak_bytes=peak, capacity_bytes=machine.capacity_bytes(spec.devices), step_seconds=seconds)
 
     def what_would_fit(self, spec: Spec, kind: DeviceKind) -> str:
         """For a run that is out of memory at its smallest micro-batches."""

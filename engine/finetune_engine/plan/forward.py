@@ -2,10 +2,10 @@
 
 from typing import get_args
 
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.spec import ForwardPath, Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.plan.learning import Choices
-from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import ForwardPath, Spec
 
 _FASTEST_FIRST: tuple[ForwardPath, ...] = get_args(ForwardPath)
 _REASONS: dict[ForwardPath, str] = {

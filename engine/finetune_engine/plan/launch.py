@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware import Box
-from finetune_engine.spec import Spec
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware import Machine
 
 ZERO2_BUCKET_ELEMENTS = 50_000_000
 _MALLOC = ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
@@ -25,26 +25,27 @@ _MALLOC_UNDER_FSDP = ("hugetlb=1", f"mmap_threshold={2**18}")
 class Launch:
     folder: RunFolder
     spec: Spec
-    box: Box
+    machine: Machine
     port: int
     """Where the ranks meet."""
 
     def files(self) -> dict[Path, str]:
         """Machine 0 is started by `finetune-tui train`, and each of the others by its script."""
         files = {
-            self.folder.accelerate_file(machine): self.accelerate_yaml(machine) for machine in range(self.spec.machines)
+            self.folder.accelerate_file(machine_rank): self.accelerate_yaml(machine_rank)
+            for machine_rank in range(self.spec.machines)
         }
         if self.spec.strategy == "zero2":
             files[self.folder.deepspeed_file] = json.dumps(self._deepspeed_config(), indent=2) + "\n"
-        for machine in range(1, self.spec.machines):
+        for machine_rank in range(1, self.spec.machines):
             variables = [f"{name}={value}" for name, value in self.environment().items()]
-            files[self.folder.launch_script(machine)] = (
-                f"exec {shlex.join(['env', *variables, *self.command(machine)])}\n"
+            files[self.folder.launch_script(machine_rank)] = (
+                f"exec {shlex.join(['env', *variables, *self.command(machine_rank)])}\n"
             )
         return files
 
-    def accelerate_yaml(self, machine: int = 0) -> str:
-        spec, kind = self.spec, self.box.using(self.spec.devices).kind
+    def accelerate_yaml(self, machine_rank: int = 0) -> str:
+        spec, kind = self.spec, self.machine.using(self.spec.devices).kind
         # On a CPU too: MULTI_CPU needs MPI, and without it silently starts one process.
         replicated = "MULTI_HPU" if kind == "hpu" else "MULTI_GPU"
         launcher = {"fsdp": "FSDP", "zero2": "DEEPSPEED"}.get(
@@ -56,13 +57,13 @@ class Launch:
         config |= {
             "compute_environment": "LOCAL_MACHINE",
             "num_machines": spec.machines,
-            "machine_rank": machine,
+            "machine_rank": machine_rank,
             "use_cpu": kind == "cpu" and not spec.is_distributed,
         }
         if spec.strategy != "zero2":  # accelerate refuses it beside a DeepSpeed file.
             config["mixed_precision"] = spec.precision if kind != "cpu" and spec.precision in ("bf16", "fp16") else "no"
         if kind != "cpu":
-            config["gpu_ids"] = ",".join(self._card_ids(machine))
+            config["gpu_ids"] = ",".join(self._card_ids(machine_rank))
         if spec.is_distributed:
             config["main_process_port"] = self.port
         if spec.machines > 1:
@@ -75,34 +76,36 @@ class Launch:
             }
         return yaml.safe_dump(config, sort_keys=False, width=1000)
 
-    def command(self, machine: int = 0) -> list[str]:
+    def command(self, machine_rank: int = 0) -> list[str]:
         """`accelerate launch`, from this very environment whether or not it is on the PATH."""
         launcher = [sys.executable, "-m", "accelerate.commands.launch"]
-        engine = ["-m", "finetune_engine.train", str(self.folder.path), self.box.kind]
-        return [*launcher, "--config_file", str(self.folder.accelerate_file(machine)), *engine]
+        engine = ["-m", "finetune_engine.train", str(self.folder.path), self.machine.kind]
+        return [*launcher, "--config_file", str(self.folder.accelerate_file(machine_rank)), *engine]
 
     def environment(self) -> dict[str, str]:
         """Defaults, which the user's own environment overrides."""
-        threads = max(1, self.box.host.cores // self.spec.devices)
+        threads = max(1, self.machine.host.cores // self.spec.devices)
         variables = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
-        if self.box.kind == "cpu":
+        if self.machine.kind == "cpu":
             settings = _MALLOC_UNDER_FSDP if self.spec.strategy == "fsdp" else _MALLOC
             variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in settings)
-        if self.box.capabilities.has_expandable_segments:  # Micro-batches differ in size, which fragments fixed ones.
-            is_old_torch = self.box.torch_version is not None and self.box.torch_version < (2, 10)
+        if (
+            self.machine.capabilities.has_expandable_segments
+        ):  # Micro-batches differ in size, which fragments fixed ones.
+            is_old_torch = self.machine.torch_version is not None and self.machine.torch_version < (2, 10)
             variables["PYTORCH_CUDA_ALLOC_CONF" if is_old_torch else "PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-        if self.box.kind == "hpu":
+        if self.machine.kind == "hpu":
             # accelerate and transformers take an unset mode for the lazy one, which this loop does not drive.
             variables |= {"PT_HPU_LAZY_MODE": "0", "PT_ENABLE_INT64_SUPPORT": "1"}
         if self.spec.strategy == "zero2":
-            variables["DS_ACCELERATOR"] = self.box.kind
+            variables["DS_ACCELERATOR"] = self.machine.kind
         return variables
 
-    def _card_ids(self, machine: int) -> list[str]:
-        if machine:  # Its cards cannot be seen from here.
+    def _card_ids(self, machine_rank: int) -> list[str]:
+        if machine_rank:  # Its cards cannot be seen from here.
             return [str(number) for number in range(self.spec.devices)]
         # By UUID, since CUDA and NVML may number the cards differently.
-        return [gpu.uuid or str(gpu.module_id) for gpu in self.box.using(self.spec.devices).gpus]
+        return [gpu.uuid or str(gpu.module_id) for gpu in self.machine.using(self.spec.devices).gpus]
 
     def _fsdp_config(self) -> dict[str, Any]:
         return {

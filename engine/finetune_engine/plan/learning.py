@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.spec import Spec
 from finetune_engine.plan.workload import Workload
-from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import Spec
 
 _MIN_STEPS = 60
 _MAX_EPOCHS = 10

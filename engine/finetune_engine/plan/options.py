@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from finetune_engine.errors import InputError, RamError
-from finetune_engine.hardware import Box
+from finetune_engine.contract.errors import InputError, RamError
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.spec import METHOD_NAMES, STRATEGY_NAMES, Spec
+from finetune_engine.hardware import Machine
 from finetune_engine.plan import timing
 from finetune_engine.plan.cautions import cautions, obstacle
 from finetune_engine.plan.forward import as_it_will_run, choose_forward
@@ -16,9 +18,7 @@ from finetune_engine.plan.numerics import choose_numerics
 from finetune_engine.plan.placement import Placement, choose_placement
 from finetune_engine.plan.storage import HostNeeds, disk_room, estimate_host
 from finetune_engine.plan.workload import Workload
-from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import METHOD_NAMES, STRATEGY_NAMES, Spec
-from finetune_engine.units import format_bytes
+from finetune_engine.util.units import format_bytes
 
 Goal = Literal["best quality", "fastest", "least memory"]
 
@@ -92,7 +92,7 @@ class Search:
 
     learning: Choices
     placement: Placement
-    box: Box
+    machine: Machine
     model: ModelFacts
     workload: Workload
 
@@ -103,9 +103,9 @@ class Search:
             for budget in reversed(self._budgets()):
                 if (found := self._fewest_recomputed(frugality, budget)) is None:
                     break  # A larger budget needs more memory still.
-                if best is None or found[0] * _WORTHWHILE_SPEED_UP < best[0] or not (self.box.gpus or found[1]):
+                if best is None or found[0] * _WORTHWHILE_SPEED_UP < best[0] or not (self.machine.gpus or found[1]):
                     best = (found[0], budget, found[1])
-                if self.box.gpus and self._takes_one_micro_batch(budget):
+                if self.machine.gpus and self._takes_one_micro_batch(budget):
                     break  # A larger budget cannot be faster.
             if best and (option := self._option(frugality, *best[1:])).fits:
                 return option
@@ -118,10 +118,10 @@ class Search:
     def _budgets(self) -> tuple[int, ...]:
         if "micro_batch_tokens" in self.learning.spec.set_by_user:
             return (self.learning.spec.micro_batch_tokens,)
-        if self.box.gpus:
+        if self.machine.gpus:
             return _GPU_BUDGETS
         # More tokens are only worth it to hold a whole step, or several examples beside a long shared opening.
-        spec = as_it_will_run(self.learning.spec, self.model, self.box.kind)
+        spec = as_it_will_run(self.learning.spec, self.model, self.machine.kind)
         shared = self.workload.shared_fraction * self.workload.mean_length if spec.forward == "packed" else 0
         holds_a_step = self.workload.computed_a_step(spec) <= _GPU_BUDGETS[-1]
         most = max(4 * shared, _GPU_BUDGETS[-1] if holds_a_step else _CPU_BUDGET)
@@ -130,12 +130,12 @@ class Search:
     @cached_property
     def _placed(self) -> Choices:
         choices = self.learning.copy()
-        choose_placement(choices, self.box, self.placement)
+        choose_placement(choices, self.machine, self.placement)
         return choices
 
     @cached_property
-    def _used_box(self) -> Box:
-        return self.box.using(self.placement.devices)
+    def _used_box(self) -> Machine:
+        return self.machine.using(self.placement.devices)
 
     @cached_property
     def _capacity_bytes(self) -> int:
@@ -143,13 +143,13 @@ class Search:
 
     def _takes_one_micro_batch(self, budget: int) -> bool:
         spec = self._placed.spec.model_copy(update={"micro_batch_tokens": budget})
-        return self.workload.micro_batches(as_it_will_run(spec, self.model, self.box.kind)) == 1
+        return self.workload.micro_batches(as_it_will_run(spec, self.model, self.machine.kind)) == 1
 
     def _choose(self, frugality: int, budget: int) -> tuple[Choices, list[str]]:
         """Return the settings apart from recomputation, and the warnings that they earn."""
         choices = self._placed.copy()
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
-        warnings = choose_forward(choices, self.model, self.box.kind)
+        warnings = choose_forward(choices, self.model, self.machine.kind)
         warnings += choose_numerics(choices, self._used_box, self.model, self.workload, frugality)
         return choices, warnings
 
@@ -202,5 +202,5 @@ class Search:
             step_time=step_time,
             frugality=frugality,
             warnings=warnings + cautions(running, used, self.model, self.workload, host, seconds),
-            refusal=obstacle(spec, self.box, self.model, host),
+            refusal=obstacle(spec, self.machine, self.model, host),
         )

@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from finetune_engine.errors import InputError
-from finetune_engine.hardware import Box
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.spec import Spec, StrategyName
+from finetune_engine.hardware import Machine
 from finetune_engine.plan.learning import Choices
-from finetune_engine.spec import Spec, Strategy
-from finetune_engine.units import plural
+from finetune_engine.util.units import plural
 
-SHARDED_STRATEGIES: tuple[Strategy, ...] = ("fsdp", "zero2")
+SHARDED_STRATEGIES: tuple[StrategyName, ...] = ("fsdp", "zero2")
 _CPU_PROCESSES = 2
 _FIRST_TORCH_WITH_GRAD_DTYPE = (2, 10)
-_REASONS: dict[Strategy, str] = {
+_REASONS: dict[StrategyName, str] = {
     "single": "One device needs no communication.",
     "ddp": "Each device holds the whole model and takes a share of the examples.",
     "fsdp": "Weights, gradients and optimizer state are split over the devices, which saves memory.",
@@ -20,74 +20,76 @@ _REASONS: dict[Strategy, str] = {
 
 
 class Placement(NamedTuple):
-    strategy: Strategy
+    strategy: StrategyName
     devices: int
     """The number on each machine."""
 
 
-def candidate_placements(request: Spec, box: Box) -> list[Placement]:
+def candidate_placements(request: Spec, machine: Machine) -> list[Placement]:
     """Return every placement that the user's settings leave open, in rising order of devices."""
     return [
         Placement(strategy, devices)
-        for devices in _device_counts(request, box)
-        for strategy in _strategies(request, box, devices)
+        for devices in _device_counts(request, machine)
+        for strategy in _strategies(request, machine, devices)
     ]
 
 
-def _device_counts(request: Spec, box: Box) -> list[int]:
+def _device_counts(request: Spec, machine: Machine) -> list[int]:
     if "devices" in request.set_by_user:
         return [request.devices]
     has_set_strategy = "strategy" in request.set_by_user
     if has_set_strategy and request.strategy == "single":
         return [1]
-    if box.kind == "cpu":
+    if machine.kind == "cpu":
         needs_process_group = has_set_strategy or request.cpu_offload
         return [_CPU_PROCESSES if needs_process_group and request.machines == 1 else 1]
-    counts = sorted(size for size in _group_sizes(box) if size <= box.peers)
+    counts = sorted(size for size in _group_sizes(machine) if size <= machine.peers)
     if has_set_strategy and request.machines == 1:  # To ask for DDP, FSDP or ZeRO-2 is to ask for several cards.
         return counts[1:] or counts
     return counts
 
 
-def _strategies(request: Spec, box: Box, devices: int) -> list[Strategy]:
+def _strategies(request: Spec, machine: Machine, devices: int) -> list[StrategyName]:
     if "strategy" in request.set_by_user:
         return [request.strategy]
     if request.cpu_offload:
         return ["fsdp"]
     if devices * request.machines == 1:
         return ["single"]
-    return ["ddp", "zero2" if box.kind == "hpu" else "fsdp"]
+    return ["ddp", "zero2" if machine.kind == "hpu" else "fsdp"]
 
 
-def choose_placement(choices: Choices, box: Box, placement: Placement) -> None:
+def choose_placement(choices: Choices, machine: Machine, placement: Placement) -> None:
     strategy, devices = placement
     choices.choose("strategy", strategy, _REASONS[strategy])
-    if box.kind == "cpu":
+    if machine.kind == "cpu":
         reason = "There is no GPU." if strategy == "single" else "Processes on the CPU."
     elif devices == 1:
         reason = "The card with the most free memory."
-    elif devices == box.peers:
+    elif devices == machine.peers:
         reason = "Every card that is like the freest one, and not busy."
     else:
         reason = f"The {devices} cards with the most free memory."
     choices.choose("devices", devices, reason)
     if choices.spec.machines > 1:
-        choices.choose("main_address", box.host.name, "This machine's name, which the others must be able to reach.")
+        choices.choose(
+            "main_address", machine.host.name, "This machine's name, which the others must be able to reach."
+        )
         choices.choose("main_port", 29500, "Every machine must know it in advance.")
     if strategy == "zero2":
         choices.choose("optimizer", "torch", "DeepSpeed steps fp32 copies of the weights, with torch's AdamW.")
 
 
-def can_sum_bf16_gradients_in_fp32(box: Box) -> bool:
+def can_sum_bf16_gradients_in_fp32(machine: Machine) -> bool:
     """Return whether the box's torch has `Tensor.grad_dtype`. A box from the card table is assumed to."""
-    return box.torch_version is None or box.torch_version >= _FIRST_TORCH_WITH_GRAD_DTYPE
+    return machine.torch_version is None or machine.torch_version >= _FIRST_TORCH_WITH_GRAD_DTYPE
 
 
-def refusal(spec: Spec, box: Box) -> InputError | None:
+def refusal(spec: Spec, machine: Machine) -> InputError | None:
     """Why these settings cannot run on this box, whatever its memory."""
     is_8_bit_base, is_8_bit_adam = (spec.method, spec.quant.bits) == ("qlora", 8), "8bit" in spec.optimizer
-    fsdp, zero2, gaudi = spec.strategy == "fsdp", spec.strategy == "zero2", box.kind == "hpu"
-    cards = len(box.gpus)
+    fsdp, zero2, gaudi = spec.strategy == "fsdp", spec.strategy == "zero2", machine.kind == "hpu"
+    cards = len(machine.gpus)
     rules = [
         (
             0 < cards < spec.devices,
@@ -102,7 +104,7 @@ def refusal(spec: Spec, box: Box) -> InputError | None:
         (zero2 and not cards and spec.precision == "fp16", "DeepSpeed has no fp16 on most CPUs.", "precision=fp32"),
         (zero2 and is_8_bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
         (
-            spec.has_bf16_weights and spec.gradient_sum == "fp32" and not can_sum_bf16_gradients_in_fp32(box),
+            spec.has_bf16_weights and spec.gradient_sum == "fp32" and not can_sum_bf16_gradients_in_fp32(machine),
             "gradient_sum=fp32 with bf16 weights needs torch 2.10 or later, and this box has an older one.",
             "gradient_sum=bf16",
         ),
@@ -115,7 +117,7 @@ def refusal(spec: Spec, box: Box) -> InputError | None:
         (gaudi and is_8_bit_base, "bitsandbytes has only NF4 for Gaudi.", "quant.bits=4"),
         (gaudi and fsdp, "Intel does not document FSDP2 for Gaudi.", "strategy=zero2"),
         (
-            gaudi and spec.devices not in _group_sizes(box),
+            gaudi and spec.devices not in _group_sizes(machine),
             "Gaudis work in groups of 2 or 4, or all together.",
             f"devices={cards}",
         ),
@@ -126,5 +128,5 @@ def refusal(spec: Spec, box: Box) -> InputError | None:
     return None
 
 
-def _group_sizes(box: Box) -> set[int]:
-    return {1, 2, 4, len(box.gpus)} if box.kind == "hpu" else set(range(1, len(box.gpus) + 1))
+def _group_sizes(machine: Machine) -> set[int]:
+    return {1, 2, 4, len(machine.gpus)} if machine.kind == "hpu" else set(range(1, len(machine.gpus) + 1))

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from finetune_engine.errors import InputError, RamError
-from finetune_engine.hardware import Box
-from finetune_engine.hardware.cards import cards, imagine
+from finetune_engine.contract.errors import InputError, RamError
+from finetune_engine.contract.reports import DataReport, ModelFacts
+from finetune_engine.contract.spec import METHOD_NAMES, Method, Spec
+from finetune_engine.hardware import Machine
+from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
 from finetune_engine.plan.learning import Choices, choose_learning
 from finetune_engine.plan.options import Goal, Option, Search
 from finetune_engine.plan.placement import candidate_placements
 from finetune_engine.plan.scaling import shortlist
 from finetune_engine.plan.state import adapted_linears
 from finetune_engine.plan.workload import Workload
-from finetune_engine.reports import DataReport, ModelFacts
-from finetune_engine.spec import METHOD_NAMES, Method, Spec
-from finetune_engine.units import format_parameters
+from finetune_engine.util.units import format_parameters
 
 _FULL_NEEDS_EXAMPLES = 2000
 _LENGTH_WITHOUT_DATA = 2048
@@ -32,7 +32,7 @@ _TRADE_OFFS: dict[Method, str] = {
 @dataclass(frozen=True)
 class Plan:
     request: Spec
-    box: Box
+    machine: Machine
     model: ModelFacts
     data: DataReport | None
     workload: Workload
@@ -62,7 +62,7 @@ class Plan:
         return self.recommended
 
     def misfit(self) -> InputError:
-        methods = _preference(self.request, self.box, self.model, self.data)[0]
+        methods = _preference(self.request, self.machine, self.model, self.data)[0]
         asked = [option for option in self.options if option.spec.method in methods]
         nearest = min(asked, key=lambda option: option.memory.total)
         cause = f"Even at its smallest, {nearest.name} does not. {nearest.shortfall}"
@@ -71,7 +71,7 @@ class Plan:
     def as_json(self) -> dict[str, Any]:
         has_data, recommended = self.data is not None, self.recommended
         return {
-            "model": self.model.model_dump(exclude={"linears", "anatomy"}),
+            "model": self.model.model_dump(exclude={"linears", "layer_dims"}),
             "recommended": recommended.as_json(has_data) if recommended else None,
             "alternatives": [option.as_json(has_data) for option in self.options if option is not recommended],
             "smallest_change": None if recommended else self._smallest_change(),
@@ -81,15 +81,15 @@ class Plan:
     def _smallest_change(self) -> str:
         if fitting := next((option for option in self.options if option.fits), None):
             return f"Use --set method={fitting.spec.method}."
-        for advice, request, box, workload in self._changes():
-            methods = _preference(request, box, self.model, self.data)[0]
-            if _smallest_options(_searches(request, methods[-1], box, self.model, workload)):
+        for advice, request, machine, workload in self._changes():
+            methods = _preference(request, machine, self.model, self.data)[0]
+            if _smallest_options(_searches(request, methods[-1], machine, self.model, workload)):
                 return advice
         return "Choose a smaller model."
 
-    def _changes(self) -> Iterator[tuple[str, Spec, Box, Workload]]:
+    def _changes(self) -> Iterator[tuple[str, Spec, Machine, Workload]]:
         """From the slightest to the greatest."""
-        request, box, workload, chosen = self.request, self.box, self.workload, self.request.by_key()
+        request, machine, workload, chosen = self.request, self.machine, self.workload, self.request.by_key()
 
         def asking(changes: dict[str, Any]) -> Spec:
             settings = {key: chosen[key] for key in request.set_by_user} | changes
@@ -97,29 +97,29 @@ class Plan:
 
         for key in ("micro_batch_tokens", "activation_checkpointing", "optimizer", "precision", "devices", "strategy"):
             if key in request.set_by_user:
-                yield f"Leave {key} unset.", asking({key: None}), box, workload
+                yield f"Leave {key} unset.", asking({key: None}), machine, workload
         length = 1 << (workload.longest - 1).bit_length() - 1
         while length >= _SHORTEST_SUGGESTED:
-            yield f"Use --set max_length={length}.", request, box, workload.cut_to(length)
+            yield f"Use --set max_length={length}.", request, machine, workload.cut_to(length)
             length //= 2
-        if box.kind == "cuda" and "strategy" not in request.set_by_user:
-            yield "Use --set cpu_offload=true, which is slow.", asking({"cpu_offload": True}), box, workload
+        if machine.kind == "cuda" and "strategy" not in request.set_by_user:
+            yield "Use --set cpu_offload=true, which is slow.", asking({"cpu_offload": True}), machine, workload
         boxes = [(count, name) for name in ("T4", "L4", "L40S", "H100", "H200") for count in (1, 2, 4, 8)]
         for count, name in sorted(boxes, key=lambda entry: entry[0] * cards()[entry[1]].total):
             advice = f"Choose a smaller model, or a larger box: it fits {count}×{name}."
-            yield advice, asking({"devices": None}), imagine(f"{count}x{name}"), workload
+            yield advice, asking({"devices": None}), machine_from_gpu_name(f"{count}x{name}"), workload
 
 
-def make_plan(request: Spec, box: Box, model: ModelFacts, data: DataReport | None) -> Plan:
+def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None) -> Plan:
     _check(request, model)
     length = request.max_length or min(_LENGTH_WITHOUT_DATA, model.context_length or _LENGTH_WITHOUT_DATA)
     workload = Workload.of(data) if data else Workload.assumed(length)
     pinned = request.replace({"model": model.name, "revision": model.revision})
     max_length = data.max_length if data else length
-    searches = {method: _searches(pinned, method, box, model, workload, max_length) for method in get_args(Method)}
+    searches = {method: _searches(pinned, method, machine, model, workload, max_length) for method in get_args(Method)}
     shortlists = {method: shortlist(searches[method]) for method in searches}
     options = [option for listed in shortlists.values() for option in listed.options]
-    order, reason = _preference(request, box, model, data)
+    order, reason = _preference(request, machine, model, data)
     asked = [option for option in options if option.spec.method in order]
     if all(option.refusal and not isinstance(option.refusal, RamError) for option in asked):
         raise next(option.refusal for option in asked if option.spec.method == order[0] and option.refusal)
@@ -152,23 +152,30 @@ def make_plan(request: Spec, box: Box, model: ModelFacts, data: DataReport | Non
     def place(option: Option) -> tuple[int, bool]:
         return get_args(Goal).index(option.goals[0]) if option.goals else 3, not option.fits
 
-    return Plan(request, box, model, data, workload, sorted(map(judged, options), key=place))
+    return Plan(request, machine, model, data, workload, sorted(map(judged, options), key=place))
 
 
-def most_thorough_option(request: Spec, box: Box, model: ModelFacts) -> Option | None:
+def most_thorough_option(request: Spec, machine: Machine, model: ModelFacts) -> Option | None:
     """Return the best option of the first method that fits, without data. It is quicker than a whole plan."""
     workload = Workload.assumed(_LENGTH_WITHOUT_DATA)
-    best_options = (shortlist(_searches(request, method, box, model, workload)).best for method in get_args(Method))
+    best_options = (shortlist(_searches(request, method, machine, model, workload)).best for method in get_args(Method))
     return next(filter(None, best_options), None)
 
 
 def _searches(
-    request: Spec, method: Method, box: Box, model: ModelFacts, workload: Workload, max_length: int | None = None
+    request: Spec,
+    method: Method,
+    machine: Machine,
+    model: ModelFacts,
+    workload: Workload,
+    max_length: int | None = None,
 ) -> list[Search]:
     """Return a search for each placement of one method, in rising order of devices."""
     learning = Choices(request.model_copy(update={"method": method}))
     choose_learning(learning, model, workload, max_length or workload.longest)
-    return [Search(learning, placement, box, model, workload) for placement in candidate_placements(request, box)]
+    return [
+        Search(learning, placement, machine, model, workload) for placement in candidate_placements(request, machine)
+    ]
 
 
 def _smallest_options(searches: list[Search]) -> list[Option]:
@@ -190,7 +197,9 @@ def _why_not(option: Option, best: Option | None, order: list[Method], reason: s
     return reason if passed_over else _TRADE_OFFS[option.spec.method]
 
 
-def _preference(request: Spec, box: Box, model: ModelFacts, data: DataReport | None) -> tuple[list[Method], str]:
+def _preference(
+    request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None
+) -> tuple[list[Method], str]:
     """The methods from best to worst, with the reason for the first."""
     adapters: list[Method] = ["lora", "qlora"]
     if "method" in request.set_by_user:
@@ -199,7 +208,7 @@ def _preference(request: Spec, box: Box, model: ModelFacts, data: DataReport | N
         return ["qlora"], "You set how the model is quantised."
     if any(key.startswith("lora.") for key in request.set_by_user):
         return adapters, "You set the adapter's options."
-    if not box.gpus:
+    if not machine.gpus:
         return adapters, "With no GPU, an adapter trains fastest, and learns about as much as full training."
     if data and (examples := request.sampled(data.example_count)) < _FULL_NEEDS_EXAMPLES:
         size = format_parameters(model.parameters)

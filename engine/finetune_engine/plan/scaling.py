@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from finetune_engine.plan.communication import communication_warning
 from finetune_engine.plan.options import Option, Search
 from finetune_engine.plan.placement import SHARDED_STRATEGIES, Placement
-from finetune_engine.units import plural
+from finetune_engine.util.units import plural
 
 _WORTH_MORE_CARDS = 1.05
 """More cards must be this many times as fast. A smaller gain is not worth their start-up and their cost."""
@@ -94,8 +94,13 @@ def _winner(fitting: list[Option], keeps_exactness: bool) -> Option | None:
 
 def _explained(option: Option, search: Search, tried: list[Option]) -> Option:
     """Return the option with its reason for leaving cards idle, and its warning about communication."""
-    if option.fits and "devices" in option.choices and option.spec.devices < search.box.peers and search.box.gpus:
-        taken = f"Uses {option.spec.devices} of the {search.box.peers} cards."
+    if (
+        option.fits
+        and "devices" in option.choices
+        and option.spec.devices < search.machine.peers
+        and search.machine.gpus
+    ):
+        taken = f"Uses {option.spec.devices} of the {search.machine.peers} cards."
         option = replace(option, choices=option.choices | {"devices": f"{taken} {_why_not_more(option, tried)}"})
     if warning := communication_warning(option, search):
         option = replace(option, warnings=[warning, *option.warnings])

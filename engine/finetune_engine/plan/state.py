@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from finetune_engine.reports import LinearGroup, ModelFacts
-from finetune_engine.spec import Spec
+from finetune_engine.contract.reports import LinearGroup, ModelFacts
+from finetune_engine.contract.spec import Spec
 
 _QUANT_BLOCK = 64
 

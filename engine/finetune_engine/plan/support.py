@@ -2,16 +2,16 @@
 
 import re
 
-from finetune_engine.hardware import Box
-from finetune_engine.presets import HardwareSupport, support_table
-from finetune_engine.spec import STRATEGY_NAMES, Spec
+from finetune_engine.contract.presets import HardwareSupport, support_table
+from finetune_engine.contract.spec import STRATEGY_NAMES, Spec
+from finetune_engine.hardware import Machine
 
 
-def untested_notice(spec: Spec, box: Box) -> str | None:
-    """Return a sentence if the set-up has not run in full on the kind of device that `box` holds."""
-    device_names = [gpu.name for gpu in box.gpus] or ["CPU"]
+def untested_notice(spec: Spec, machine: Machine) -> str | None:
+    """Return a sentence if the set-up has not run in full on the kind of device that `machine` holds."""
+    device_names = [gpu.name for gpu in machine.gpus] or ["CPU"]
     for name in device_names:
-        support = _support_for(name, box)
+        support = _support_for(name, machine)
         status = support.status_of(spec.strategy)
         subject = "Training" if spec.strategy == "single" else STRATEGY_NAMES[spec.strategy]
         if status == "yes" and spec.machines > 1:
@@ -23,12 +23,12 @@ def untested_notice(spec: Spec, box: Box) -> str | None:
     return None
 
 
-def _support_for(device_name: str, box: Box) -> HardwareSupport:
+def _support_for(device_name: str, machine: Machine) -> HardwareSupport:
     """Return the first entry that covers the device. Each kind of device has a last entry that takes any name."""
     return next(
         entry
         for entry in support_table().hardware
-        if entry.kind == box.kind
-        and (box.is_wsl or not entry.only_wsl)
+        if entry.kind == machine.kind
+        and (machine.is_wsl or not entry.only_wsl)
         and (entry.match is None or re.search(rf"\b{entry.match}\b", device_name))
     )

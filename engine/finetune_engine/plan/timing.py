@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from finetune_engine.hardware import Box
-from finetune_engine.hardware.cards import card_like
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware import Machine
+from finetune_engine.hardware.gpu_table import card_like
 from finetune_engine.plan.forward import as_it_will_run
 from finetune_engine.plan.state import frozen_bytes, quantised_parameters, state_of_a_rank, trainable_parameters, width
 from finetune_engine.plan.storage import HostNeeds
 from finetune_engine.plan.workload import Workload
-from finetune_engine.reports import ModelFacts
-from finetune_engine.spec import Spec
 
 RANGE = (0.6, 1.8)
 """The true time is expected between these multiples of the estimate."""
@@ -37,18 +37,18 @@ class StepTime(NamedTuple):
         return self.communication / self.total
 
 
-def step_seconds(spec: Spec, model: ModelFacts, workload: Workload, box: Box) -> float:
-    return step_time(spec, model, workload, box).total
+def step_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> float:
+    return step_time(spec, model, workload, machine).total
 
 
-def step_time(spec: Spec, model: ModelFacts, workload: Workload, box: Box) -> StepTime:
-    spec = as_it_will_run(spec, model, box.kind)
-    rate, bandwidth, link = _speeds(spec, box)
+def step_time(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> StepTime:
+    spec = as_it_will_run(spec, model, machine.kind)
+    rate, bandwidth, link = _speeds(spec, machine)
     tokens, passes, ranks = workload.computed_a_step(spec), workload.micro_batches(spec), spec.world_size
     recomputed = spec.checkpointed_layers(model.layers) / model.layers
     products = 3 if spec.method == "full" else 2
-    body = model.parameters - model.embedding_parameters - model.anatomy.idle_parameters
-    attention = model.layers * model.anatomy.query_width * workload.mean_length
+    body = model.parameters - model.embedding_parameters - model.layer_dims.idle_parameters
+    attention = model.layers * model.layer_dims.query_width * workload.mean_length
     trained = workload.rows_a_device(spec) * workload.trained_tokens / workload.examples
     operations = 2 * tokens * ((products + recomputed) * body + (3.5 + recomputed) * attention)
     through_the_head = tokens if spec.forward == "plain" else trained
@@ -60,7 +60,7 @@ def step_time(spec: Spec, model: ModelFacts, workload: Workload, box: Box) -> St
     read += quantised_parameters(model) * (0.5 + 2 * width(spec)) * (2 + recomputed) * (spec.method == "qlora")
     on_device = operations / rate + passes * read / bandwidth
     issuing = passes * model.layers * _SECONDS_TO_ISSUE_A_LAYER[spec.method] * (1 + recomputed / 2)
-    seconds = max(on_device, issuing) if box.gpus else on_device + issuing
+    seconds = max(on_device, issuing) if machine.gpus else on_device + issuing
     seconds += 2 * sum(state[1:]) / (_CPU_BANDWIDTH if spec.cpu_offload else bandwidth)
 
     sent = trainable_parameters(spec, model) * (2 if spec.has_bf16_weights else 4)
@@ -87,12 +87,20 @@ def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds) -> floa
     return seconds + saved_bytes / _SAVED_BYTES_PER_SECOND
 
 
-def _speeds(spec: Spec, box: Box) -> tuple[float, float, float]:
+def _speeds(spec: Spec, machine: Machine) -> tuple[float, float, float]:
     """Of one device, a second: operations, bytes from its memory, and bytes from its peers."""
-    if not box.gpus:
+    if not machine.gpus:
         emulation = 1 if width(spec) == 4 else 10
-        return _CORE_OPERATIONS * box.host.cores / spec.devices / emulation, _CPU_BANDWIDTH / spec.devices, _CPU_LINK
-    card = min((card_like(gpu.name, gpu.total_bytes, gpu.has_bf16) for gpu in box.gpus), key=lambda card: card.tflops)
-    slower = {"fp32": 8, "tf32": 2 if box.has_bf16 else 8, "bf16": 1 if box.has_bf16 else 8, "fp16": 1}[spec.precision]
+        return (
+            _CORE_OPERATIONS * machine.host.cores / spec.devices / emulation,
+            _CPU_BANDWIDTH / spec.devices,
+            _CPU_LINK,
+        )
+    card = min(
+        (card_like(gpu.name, gpu.total_bytes, gpu.has_bf16) for gpu in machine.gpus), key=lambda card: card.tflops
+    )
+    slower = {"fp32": 8, "tf32": 2 if machine.has_bf16 else 8, "bf16": 1 if machine.has_bf16 else 8, "fp16": 1}[
+        spec.precision
+    ]
     link = min(card.link * 1e9, _NETWORK) if spec.machines > 1 else card.link * 1e9
     return card.tflops * 1e12 * _SHARE_OF_PEAK / slower, card.bandwidth * 1e9 * 0.8, link

@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from finetune_engine.reports import DataReport
-from finetune_engine.sizes import SHARED_TOKENS_FOR_ONE, SHARING_BATCH
-from finetune_engine.spec import Spec
+from finetune_engine.contract.reports import DataReport
+from finetune_engine.contract.sizes import SHARED_TOKENS_FOR_ONE, SHARING_BATCH
+from finetune_engine.contract.spec import Spec
 
 _EXAMPLES_WITHOUT_DATA = 10_000
 

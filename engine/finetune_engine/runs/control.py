@@ -6,27 +6,27 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 
-from finetune_engine.disk import remove_leftovers
-from finetune_engine.errors import InputError
-from finetune_engine.events import Phase
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware import Box
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.events import Phase
+from finetune_engine.contract.reports import no_data
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import RESUME_KEYS, Spec
+from finetune_engine.hardware import Machine
 from finetune_engine.hardware.host import detect_host
 from finetune_engine.plan.cautions import check_disk
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.storage import estimate_host
-from finetune_engine.protocol import Progress
-from finetune_engine.reports import no_data
 from finetune_engine.runs import history
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import unwritable
 from finetune_engine.runs.launching import check_launchable, plan_launch, write_launch_files
-from finetune_engine.runs.processes import child_environment
 from finetune_engine.runs.state import RunState
-from finetune_engine.spec import RESUME_KEYS, Spec
+from finetune_engine.util.disk import remove_leftovers
+from finetune_engine.util.processes import child_environment
+from finetune_engine.util.progress import Progress
+from finetune_engine.worker.client import Worker
 
 
-def start(folder: RunFolder, box: Box, stop_at_checkpoint: int | None = None) -> None:
+def start(folder: RunFolder, machine: Machine, stop_at_checkpoint: int | None = None) -> None:
     """Launch the engine, detached, from the run's last checkpoint if it has one.
 
     With `stop_at_checkpoint`, the run is asked to stop as soon as it has saved the checkpoint of that step.
@@ -35,9 +35,9 @@ def start(folder: RunFolder, box: Box, stop_at_checkpoint: int | None = None) ->
     if spec.data is None:
         raise no_data()
     _require_startable(folder)
-    check_launchable(spec, box)
-    launch, facts = plan_launch(folder, spec, box), PlanFacts.read(folder, spec)
-    if facts and facts.kind in ("cuda", "hpu") and not box.gpus:
+    check_launchable(spec, machine)
+    launch, facts = plan_launch(folder, spec, machine), PlanFacts.read(folder, spec)
+    if facts and facts.kind in ("cuda", "hpu") and not machine.gpus:
         next_step = "Switch the accelerator on, or see `finetune-tui doctor`. For the CPU, plan a new run."
         raise InputError("No GPU was found", "This run was planned for one, and would crawl on the CPU.", next_step)
     # The supervisor inherits the lock, so there is no moment at which the run looks dead.
@@ -46,10 +46,10 @@ def start(folder: RunFolder, box: Box, stop_at_checkpoint: int | None = None) ->
             remove_leftovers(parent)
         if facts:
             check_disk(
-                box.model_copy(update={"host": detect_host(folder.path)}),
-                estimate_host(spec, facts.model, box)._replace(download=0),
+                machine.model_copy(update={"host": detect_host(folder.path)}),
+                estimate_host(spec, facts.model, machine)._replace(download=0),
             )
-            folder.emit(facts.forecast(spec, box))
+            folder.emit(facts.forecast(spec, machine))
         folder.clear_requests()
         if stop_at_checkpoint is not None:
             # A request is a file that exists, and a link exists once its target does. So no polling can come too late.
@@ -72,18 +72,18 @@ def start(folder: RunFolder, box: Box, stop_at_checkpoint: int | None = None) ->
 
 
 def resume(
-    folder: RunFolder, box: Box, worker: Worker, progress: Progress, settings: Mapping[str, str] | None = None
+    folder: RunFolder, machine: Machine, worker: Worker, progress: Progress, settings: Mapping[str, str] | None = None
 ) -> None:
     """`start` with these `settings` amended, unless what the run has learnt from is no longer the same."""
     if folder.checkpoints():
         _require_startable(folder)  # Before the slow part.
         worker.check_unchanged(folder, progress)
     if settings:
-        amend(folder, settings, box)
-    start(folder, box)
+        amend(folder, settings, machine)
+    start(folder, machine)
 
 
-def amend(folder: RunFolder, settings: Mapping[str, str], box: Box) -> None:
+def amend(folder: RunFolder, settings: Mapping[str, str], machine: Machine) -> None:
     """Change how a run goes on, but never what it learns."""
     _require_startable(folder)
     spec = folder.read_spec()
@@ -103,9 +103,9 @@ def amend(folder: RunFolder, settings: Mapping[str, str], box: Box) -> None:
     if is_respread and "zero2" in (spec.strategy, changed.strategy) and folder.checkpoints():
         cause = "Its checkpoints have a format of their own, for one number of devices."
         raise InputError("DeepSpeed cannot take that change", cause, "Resume as it was, or start a new run.")
-    check_launchable(changed, box)
+    check_launchable(changed, machine)
     folder.replace_spec(changed)
-    write_launch_files(plan_launch(folder, changed, box))
+    write_launch_files(plan_launch(folder, changed, machine))
 
 
 def stop(folder: RunFolder, by_force: bool = False) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from finetune_engine.folder import RunFolder
-from finetune_engine.outcome import Outcome
+from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.create import unwritable
 from finetune_engine.runs.state import RunState
 
@@ -45,6 +45,6 @@ class Conversation:
 
 
 def held_out_prompts(folder: RunFolder) -> list[str]:
-    outcome = Outcome.saved_in(folder)
+    outcome = EvalReport.saved_in(folder)
     prompts = [sample.prompt for sample in RunState.read(folder).samples]
     return list(dict.fromkeys(filter(None, prompts + [one.prompt for one in (outcome.examples if outcome else [])])))

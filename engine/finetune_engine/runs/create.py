@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from finetune_engine.errors import InputError, summarise
-from finetune_engine.events import Notice
-from finetune_engine.folder import RunFolder, spec_to_yaml
-from finetune_engine.hardware import Box
+from finetune_engine.contract.errors import InputError, summarise
+from finetune_engine.contract.events import Notice
+from finetune_engine.contract.reports import no_data, no_weights
+from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware import Machine
 from finetune_engine.hardware.host import detect_host
-from finetune_engine.locations import expand_home
 from finetune_engine.plan.cautions import check_disk
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
-from finetune_engine.protocol import Progress
-from finetune_engine.reports import no_data, no_weights
 from finetune_engine.runs import history
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.launching import check_launchable, plan_launch, write_launch_files
-from finetune_engine.spec import Spec
+from finetune_engine.util.locations import expand_home
+from finetune_engine.util.progress import Progress
+from finetune_engine.worker.client import Worker
 
 
 def make_request(settings: Mapping[str, Any]) -> Spec:
@@ -35,12 +35,12 @@ def absolute(name: str) -> str:
     return str(path.resolve()) if _exists(path := expand_home(name)) else name
 
 
-def plan_run(request: Spec, box: Box, worker: Worker, progress: Progress) -> Plan:
+def plan_run(request: Spec, machine: Machine, worker: Worker, progress: Progress) -> Plan:
     model = worker.model_facts(request, progress)
     data = worker.inspect(request.replace({"revision": model.revision}), 0, progress) if request.data else None
     if data:
         data.require_examples()
-    return make_plan(request, box, model, data)
+    return make_plan(request, machine, model, data)
 
 
 def default_folder(spec: Spec) -> RunFolder:
@@ -66,32 +66,34 @@ def check_unused(folder: RunFolder) -> None:
         raise InputError("The output folder is in use", f"{path} is not an empty folder.", "Choose a new folder.")
 
 
-def create_run(folder: RunFolder, plan: Plan, option: Option, box: Box) -> None:
+def create_run(folder: RunFolder, plan: Plan, option: Option, machine: Machine) -> None:
     check_unused(folder)
     try:
         folder.control_dir.mkdir(parents=True)
         with folder.spec_file.open("x", encoding="utf-8") as file:
             file.write(spec_to_yaml(option.spec, option.choices))
-        facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data, kind=box.kind)
+        facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data, kind=machine.kind)
         folder.plan_file.write_text(facts.model_dump_json(), encoding="utf-8")
-        write_launch_files(plan_launch(folder, option.spec, box))
+        write_launch_files(plan_launch(folder, option.spec, machine))
     except OSError as error:
         raise unwritable(folder, error) from None
     warnings = [*(plan.data.notices() if plan.data else []), *option.warnings]
-    if box.platform and box.platform.loses(folder.path):
-        warnings.append(f"{box.platform.name} keeps only {box.platform.lasting_folder}, and this run is outside it.")
+    if machine.platform and machine.platform.loses(folder.path):
+        warnings.append(
+            f"{machine.platform.name} keeps only {machine.platform.lasting_folder}, and this run is outside it."
+        )
     for warning in warnings:
         folder.emit(Notice(message=warning))
     history.remember(folder)
 
 
-def check_trainable(folder: RunFolder, plan: Plan, option: Option, box: Box) -> None:
+def check_trainable(folder: RunFolder, plan: Plan, option: Option, machine: Machine) -> None:
     """A plan needs no data, weights or optional package; a run needs them all."""
-    if box.is_imagined:
+    if machine.is_imagined:
         next_step = "Save it with `plan --out`, and train that folder on the real box; or plan for this one."
-        raise InputError("This plan is for another box", box.notes[0], next_step)
-    check_launchable(option.spec, box)
-    check_disk(box.model_copy(update={"host": detect_host(folder.path)}), option.host)
+        raise InputError("This plan is for another box", machine.notes[0], next_step)
+    check_launchable(option.spec, machine)
+    check_disk(machine.model_copy(update={"host": detect_host(folder.path)}), option.host)
     if plan.data is None:
         raise no_data()
     if plan.model.lacks_weights:

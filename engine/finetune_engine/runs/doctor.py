@@ -9,12 +9,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.hardware import Box
-from finetune_engine.installation import check_numpy_companions, check_torch_version
-from finetune_engine.locations import cache_dir, model_cache_dir, nearest_existing
-from finetune_engine.runs.client import Worker
-from finetune_engine.units import GIB, format_bytes, format_duration, plural
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.hardware import Machine
+from finetune_engine.hardware.installation import check_numpy_companions, check_torch_version
+from finetune_engine.util.locations import cache_dir, model_cache_dir, nearest_existing
+from finetune_engine.util.units import GIB, format_bytes, format_duration, plural
+from finetune_engine.worker.client import Worker
 
 _LOW_RAM, _LOW_DISK = 4 * GIB, 10 * GIB
 
@@ -26,8 +26,8 @@ class Finding(BaseModel):
     next_step: str | None = None
 
 
-def examine(box: Box, worker: Worker) -> list[Finding]:
-    return [*_cards(box), *_versions(), *_libraries(box, worker), *_host(box), *_platform(box)]
+def examine(machine: Machine, worker: Worker) -> list[Finding]:
+    return [*_cards(machine), *_versions(), *_libraries(machine, worker), *_host(machine), *_platform(machine)]
 
 
 def _judge(subject: str, detail: str, is_amiss: object, next_step: str) -> Finding:
@@ -36,13 +36,13 @@ def _judge(subject: str, detail: str, is_amiss: object, next_step: str) -> Findi
     return Finding(subject=subject, status="ok", detail=detail)
 
 
-def _cards(box: Box) -> Iterator[Finding]:
-    for problem in box.problems:
+def _cards(machine: Machine) -> Iterator[Finding]:
+    for problem in machine.problems:
         yield Finding(subject="GPU", status="problem", detail=problem.cause, next_step=problem.next_step)
-    if not (box.gpus or box.problems):
-        detail = " ".join(["None was found.", *box.notes])
+    if not (machine.gpus or machine.problems):
+        detail = " ".join(["None was found.", *machine.notes])
         yield _judge("GPU", detail, True, "Small models train on the CPU. On a hosted box, switch an accelerator on.")
-    for number, gpu in enumerate(box.gpus):
+    for number, gpu in enumerate(machine.gpus):
         detail = f"{gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}. {gpu.used_by}"
         is_busy = gpu.free_bytes < gpu.total_bytes * 0.85 and not gpu.is_unified
         yield _judge(f"GPU {number}", detail.strip(), is_busy, "End what is using it, such as an old notebook kernel.")
@@ -55,20 +55,20 @@ def _versions() -> Iterator[Finding]:
         yield Finding(subject="numpy", status="warning", detail=outdated.cause, next_step=outdated.next_step)
 
 
-def _libraries(box: Box, worker: Worker) -> Iterator[Finding]:
+def _libraries(machine: Machine, worker: Worker) -> Iterator[Finding]:
     try:
-        yield Finding(subject="Libraries", status="ok", detail=worker.try_libraries(box.kind))
+        yield Finding(subject="Libraries", status="ok", detail=worker.try_libraries(machine.kind))
     except FinetuneError as error:
         yield Finding(subject="Libraries", status="problem", detail=error.cause, next_step=error.next_step)
-    if not box.gpus:
+    if not machine.gpus:
         compiler = shutil.which(os.environ.get("CXX", "g++"))
         yield _judge("Compiler", compiler or "None was found.", not compiler, "Install g++ for the faster optimizer.")
     extras = [name for name in ("deepspeed", "gguf", "tensorboard", "wandb") if importlib.util.find_spec(name)]
     yield Finding(subject="Extras", status="ok", detail=", ".join(extras) or "None is installed.")
 
 
-def _host(box: Box) -> Iterator[Finding]:
-    host = box.host
+def _host(machine: Machine) -> Iterator[Finding]:
+    host = machine.host
     detail = f"{format_bytes(host.ram_free_bytes)} free, and {plural(host.cores, 'core')}."
     yield _judge("RAM", detail, host.ram_free_bytes < _LOW_RAM, "Close other programs, or choose a very small model.")
     for subject, path, free, remedy in (
@@ -82,8 +82,8 @@ def _host(box: Box) -> Iterator[Finding]:
             yield _judge(subject, f"{format_bytes(free)} free in {path}.", free < _LOW_DISK, remedy)
 
 
-def _platform(box: Box) -> Iterator[Finding]:
-    if (platform := box.platform) is None:
+def _platform(machine: Machine) -> Iterator[Finding]:
+    if (platform := machine.platform) is None:
         return
     left = f", with up to {format_duration(platform.seconds_left)} for a run" if platform.seconds_left else ""
     loses = platform.loses(Path.cwd())

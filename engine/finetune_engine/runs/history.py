@@ -4,8 +4,8 @@ import contextlib
 import json
 from pathlib import Path
 
-from finetune_engine.folder import RunFolder
-from finetune_engine.locations import state_dir
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.util.locations import state_dir
 
 
 def remember(folder: RunFolder) -> None:

@@ -4,16 +4,16 @@ import importlib.util
 import shlex
 import socket
 
-from finetune_engine.errors import InputError
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware import Box
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware import Machine
 from finetune_engine.plan.launch import Launch
 from finetune_engine.plan.placement import refusal
-from finetune_engine.spec import Spec
 
 
-def plan_launch(folder: RunFolder, spec: Spec, box: Box) -> Launch:
-    return Launch(folder, spec, box, spec.main_port or _free_port())
+def plan_launch(folder: RunFolder, spec: Spec, machine: Machine) -> Launch:
+    return Launch(folder, spec, machine, spec.main_port or _free_port())
 
 
 def write_launch_files(launch: Launch) -> None:
@@ -24,14 +24,14 @@ def write_launch_files(launch: Launch) -> None:
 
 def start_commands(folder: RunFolder, spec: Spec) -> list[str]:
     """What to run on each machine."""
-    others = [["sh", str(folder.launch_script(machine))] for machine in range(1, spec.machines)]
+    others = [["sh", str(folder.launch_script(machine_rank))] for machine_rank in range(1, spec.machines)]
     return [shlex.join(command) for command in (["finetune-tui", "train", str(folder.path)], *others)]
 
 
-def check_launchable(spec: Spec, box: Box) -> None:
-    if refused := refusal(spec, box):
+def check_launchable(spec: Spec, machine: Machine) -> None:
+    if refused := refusal(spec, machine):
         raise refused
-    if problem := next((gpu.problem for gpu in box.using(spec.devices).gpus if gpu.problem), None):
+    if problem := next((gpu.problem for gpu in machine.using(spec.devices).gpus if gpu.problem), None):
         next_step = f"{problem.next_step} Or train on the CPU, with CUDA_VISIBLE_DEVICES=''."
         raise InputError("torch cannot use the GPU", problem.cause, next_step)
     if spec.machines > 1 and not (spec.main_address and spec.main_port):
@@ -42,7 +42,7 @@ def check_launchable(spec: Spec, box: Box) -> None:
             raise InputError(f"{name} is not installed", "report_to names it.", f"Run `pip install {name}`.")
     if spec.strategy == "zero2" and not importlib.util.find_spec("deepspeed"):
         fork = "Install Intel's fork, HabanaAI/DeepSpeed, at the tag of your Gaudi release."
-        next_step = fork if box.kind == "hpu" else "Run `pip install deepspeed`, or use --set strategy=fsdp."
+        next_step = fork if machine.kind == "hpu" else "Run `pip install deepspeed`, or use --set strategy=fsdp."
         raise InputError("DeepSpeed is not installed", "strategy=zero2 needs it.", next_step)
 
 

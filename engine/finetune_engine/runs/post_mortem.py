@@ -3,8 +3,8 @@
 import re
 import signal
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.run_folder import RunFolder
 
 _LOG_TAIL_BYTES = 16000
 

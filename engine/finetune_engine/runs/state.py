@@ -6,10 +6,10 @@ import time
 from collections import deque
 from typing import Any, Literal, Self, TypeVar
 
-from finetune_engine import events
-from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder
-from finetune_engine.units import format_duration
+from finetune_engine.contract import events
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.util.units import format_duration
 
 Status = Literal["ready", "running", "finished", "stopped", "failed", "dead"]
 Value = TypeVar("Value")

@@ -13,8 +13,8 @@ import time
 
 import psutil
 
-from finetune_engine.events import End, Error, Notice, Phase
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.events import End, Error, Notice, Phase
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware.platforms import detect_platform
 from finetune_engine.runs.post_mortem import explain_death
 from finetune_engine.runs.state import RunState
@@ -72,7 +72,7 @@ class Supervisor:
 
     def _prepare_retry(self) -> str | None:
         """Why to launch again, if that can help. Each remedy is used up by being applied, so this comes to an end."""
-        folder, retreat = self._folder, self._folder.take_retreat()
+        folder, retreat = self._folder, self._folder.take_oom_fallback()
         if self._state.end or folder.stop_requested():
             return None
         if retreat:

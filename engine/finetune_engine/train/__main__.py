@@ -6,13 +6,13 @@ import signal
 import sys
 from typing import cast
 
-from finetune_engine import events
-from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract import events
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.imports import block_hub_kernels, collect_garbage_rarely, hide_bitsandbytes
-from finetune_engine.installation import explain_broken_installation, hide_outdated_libraries
-from finetune_engine.train.watchdogs import exit_when_the_run_fails
+from finetune_engine.hardware.installation import explain_broken_installation, hide_outdated_libraries
+from finetune_engine.train.distributed.watchdogs import exit_when_the_run_fails
+from finetune_engine.util.imports import block_hub_kernels, collect_garbage_rarely, hide_bitsandbytes
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
             hide_bitsandbytes()
     hide_outdated_libraries()
     try:
-        from finetune_engine.train.run import train  # Takes seconds, so it follows the above.
+        from finetune_engine.train.process import train  # Takes seconds, so it follows the above.
     except Exception as error:
         if broken := explain_broken_installation(error):
             folder.emit(events.Error.of(broken))  # The supervisor records the end.

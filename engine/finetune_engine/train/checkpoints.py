@@ -7,19 +7,19 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.result_note import ResultNote
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import LEARNING_KEYS, Spec
 from finetune_engine.data.prepare import RunData
-from finetune_engine.disk import checksum, remove_whole
-from finetune_engine.errors import FinetuneError, InputError
-from finetune_engine.folder import RunFolder
-from finetune_engine.locations import free_bytes
-from finetune_engine.models.files import fetch_config, fingerprint
-from finetune_engine.models.result import ResultNote
-from finetune_engine.spec import LEARNING_KEYS, Spec
+from finetune_engine.model.files import fetch_config, fingerprint
+from finetune_engine.model.shards import open_shards, write_shard
+from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.scaler import LossScaler
-from finetune_engine.train.shards import open_shards, write_shard
-from finetune_engine.train.strategies.base import Strategy
-from finetune_engine.units import MIB, format_bytes
+from finetune_engine.util.disk import checksum, remove_atomically
+from finetune_engine.util.locations import free_bytes
+from finetune_engine.util.units import MIB, format_bytes
 
 _STATE = "state.json"
 _SPARE_BYTES = MIB
@@ -74,7 +74,7 @@ class Checkpoints:
             self.updater.save(staged, strategy.shard)
             self._seal(staged, position)
         for old in self.folder.checkpoints()[: -self.kept] if strategy.rank == 0 else []:
-            remove_whole(old)
+            remove_atomically(old)
         return target
 
     def save_best(self, position: Position) -> None:
@@ -102,7 +102,7 @@ class Checkpoints:
                 return position
             notice(f"{path.name} is damaged, so the run goes on from before it.")
             if self.strategy.rank == 0:  # Set aside, so that it never counts as one of those kept.
-                remove_whole(aside := path.with_name(f"damaged-{path.name}"))
+                remove_atomically(aside := path.with_name(f"damaged-{path.name}"))
                 path.rename(aside)
         return None
 
@@ -114,7 +114,7 @@ class Checkpoints:
         """Checkpoints before the last give way first."""
         older = self.folder.checkpoints()[:-1] if self.strategy.rank == 0 else []
         while older and free_bytes(self.folder.path) < size + _SPARE_BYTES:
-            remove_whole(older.pop(0))
+            remove_atomically(older.pop(0))
         if (free := self.strategy.gather(free_bytes(self.folder.path))[0]) < size + _SPARE_BYTES:
             raise disk_full(self.folder, f"{what} needs {format_bytes(size)}, and {format_bytes(free)} is free.")
 

@@ -4,14 +4,14 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from finetune_engine import events
+from finetune_engine.contract import events
+from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.data.examples import Examples
-from finetune_engine.errors import FinetuneError, summarise
 from finetune_engine.train.checkpoints import Checkpoints, Position
 from finetune_engine.train.model import Trainee
-from finetune_engine.train.reporter import Reporter
 from finetune_engine.train.samples import sample_replies
 from finetune_engine.train.stepper import Stepper
+from finetune_engine.train.telemetry import Reporter
 
 _SAMPLING_SHARE = 0.03
 _LEAST_SAMPLING_SECONDS = 1

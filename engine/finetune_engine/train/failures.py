@@ -6,10 +6,10 @@ import time
 
 from safetensors import SafetensorError
 
-from finetune_engine.errors import FinetuneError, summarise
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.errors import FinetuneError, summarise
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.installation import explain_broken_installation
+from finetune_engine.hardware.installation import explain_broken_installation
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.train.checkpoints import disk_full
 from finetune_engine.train.out_of_memory import is_out_of_memory

@@ -10,18 +10,18 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.render import Renderer
-from finetune_engine.errors import FinetuneError
-from finetune_engine.models.facts import load_config
-from finetune_engine.models.files import fetch_weights
-from finetune_engine.models.linears import peft_targets
-from finetune_engine.models.saving import save_model
-from finetune_engine.models.weights import DTYPES, load_weights, storage_dtype, switch_off_dropout
-from finetune_engine.protocol import Progress
-from finetune_engine.spec import Spec
-from finetune_engine.train.forward.lora import fuse_adapters
-from finetune_engine.train.forward.loss import SummedLoss
-from finetune_engine.train.forward.trainable_tokens import avoid_matrix_copies
+from finetune_engine.model.causal_lm import SummedLoss
+from finetune_engine.model.facts import load_config
+from finetune_engine.model.files import fetch_weights
+from finetune_engine.model.linears import peft_targets
+from finetune_engine.model.load import DTYPES, load_weights, storage_dtype, switch_off_dropout
+from finetune_engine.model.ops.lora_linear import fuse_adapters
+from finetune_engine.model.ops.trainable_tokens import avoid_matrix_copies
+from finetune_engine.model.save import save_model
+from finetune_engine.util.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from finetune_engine.locations import cache_dir
-from finetune_engine.models.device import capabilities
-from finetune_engine.models.weights import DTYPES
-from finetune_engine.spec import Spec
-from finetune_engine.train.shards import open_shards, write_shard
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware.device import capabilities
+from finetune_engine.model.load import DTYPES
+from finetune_engine.model.shards import open_shards, write_shard
+from finetune_engine.util.locations import cache_dir
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
 

@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from finetune_engine.folder import Retreat
-from finetune_engine.spec import Spec
+from finetune_engine.contract.run_folder import OomFallback
+from finetune_engine.contract.spec import Spec
 
 _SIGNS = re.compile(r"can't allocate memory|bad_alloc|PT_DEVMEM|out of memory|ALLOC_FAILED")
 
@@ -15,11 +15,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_told or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def next_retreat(spec: Spec, longest: int, can_checkpoint: bool) -> Retreat | None:
+def next_retreat(spec: Spec, longest: int, can_checkpoint: bool) -> OomFallback | None:
     """The budget halves down to the longest example, and then every layer is recomputed. So retries are few."""
     in_use = min(spec.micro_batch_tokens, -(-spec.batch_size // spec.world_size) * longest)
     if in_use > longest:
-        return Retreat(key="micro_batch_tokens", value=max(longest, in_use // 2))
+        return OomFallback(key="micro_batch_tokens", value=max(longest, in_use // 2))
     if can_checkpoint and spec.activation_checkpointing is not True:
-        return Retreat(key="activation_checkpointing", value=True)
+        return OomFallback(key="activation_checkpointing", value=True)
     return None

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.precision import PrecisionReport, Trial
+from finetune_engine.contract.spec import Precision, Spec
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.loading import load_data
-from finetune_engine.errors import FinetuneError
-from finetune_engine.models.device import capabilities, device_name, release_cached_memory, select_device
-from finetune_engine.models.weights import DTYPES
-from finetune_engine.precision import PrecisionReport, Trial
-from finetune_engine.protocol import Progress
-from finetune_engine.spec import Precision, Spec
-from finetune_engine.train.batching import Numbers, step_examples
+from finetune_engine.hardware.device import capabilities, device_name, release_cached_memory, select_device
+from finetune_engine.model.load import DTYPES
+from finetune_engine.model.packing import Numbers, step_indices
+from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.stepper import Stepper
-from finetune_engine.train.strategies.base import Strategy
+from finetune_engine.util.progress import Progress
 
 _GPU_BATCHES, _CPU_BATCHES = 4, 2
 _CPU_BATCH_TOKENS = 100
@@ -71,7 +71,7 @@ def _batches(spec: Spec, examples: Examples, device: torch.device) -> list[Numbe
     """The run's first steps; on a CPU, only their shortest examples."""
     is_cpu, lengths, batches = capabilities(device).is_cpu, examples.index["length"], []
     for step in range(1, (_CPU_BATCHES if is_cpu else _GPU_BATCHES) + 1):
-        numbers = step_examples(len(examples), spec.batch_size, spec.seed, step)
+        numbers = step_indices(len(examples), spec.batch_size, spec.seed, step)
         numbers = numbers[np.argsort(lengths[numbers])]
         affordable = np.count_nonzero(np.cumsum(lengths[numbers]) <= _CPU_BATCH_TOKENS) if is_cpu else len(numbers)
         batches.append(numbers[: max(1, affordable)])

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from finetune_engine.contract.events import Sample
 from finetune_engine.data.examples import Examples
-from finetune_engine.events import Sample
-from finetune_engine.train.generation import greedy_replies, limit_of, question_in
+from finetune_engine.model.generate import greedy_replies, limit_of, question_in
 from finetune_engine.train.model import Trainee
 from finetune_engine.train.stepper import Stepper
 

@@ -2,7 +2,7 @@
 
 import math
 
-from finetune_engine.spec import Spec
+from finetune_engine.contract.spec import Spec
 
 
 def learning_rate(spec: Spec, step: int, total_steps: int) -> float:

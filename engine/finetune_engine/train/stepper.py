@@ -9,19 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.events import Step
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
-from finetune_engine.errors import FinetuneError
-from finetune_engine.events import Step
-from finetune_engine.models.device import capabilities, synchronize
-from finetune_engine.spec import Spec
-from finetune_engine.train.batching import FixedShapes, Numbers, share_out, share_out_packed, step_examples
-from finetune_engine.train.forward.check import PROBE_TOKENS, first_fault, own_fault
-from finetune_engine.train.forward.inputs import FILLER, MicroBatch
-from finetune_engine.train.forward.loss import SummedLoss
+from finetune_engine.hardware.device import capabilities, synchronize
+from finetune_engine.model.batch import FILLER, MicroBatch
+from finetune_engine.model.causal_lm import SummedLoss
+from finetune_engine.model.packing import FixedShapes, Numbers, share_out, share_out_packed, step_indices
+from finetune_engine.model.probe import PROBE_TOKENS, first_fault, own_fault
+from finetune_engine.train.distributed.base import Strategy, Value
 from finetune_engine.train.optimizer import Updater
 from finetune_engine.train.scaler import LossScaler
 from finetune_engine.train.schedule import learning_rate
-from finetune_engine.train.strategies.base import Strategy, Value
 
 _STEPS_SEARCHED = 16
 
@@ -65,7 +65,7 @@ class Stepper:
     def train(self, examples: Examples, step: int, updater: Updater) -> Step:
         """The loss is the sum over the step's trained tokens, divided by their count, however they are batched."""
         began = time.perf_counter()
-        numbers = step_examples(len(examples), self.spec.batch_size, self.spec.seed, step)
+        numbers = step_indices(len(examples), self.spec.batch_size, self.spec.seed, step)
         rate = learning_rate(self.spec, step, self.spec.total_steps(len(examples)))
         first_scale = self.scaler.scale
         while True:
@@ -89,7 +89,7 @@ class Stepper:
         updater.claim_state()
         size, lengths = self.spec.batch_size, examples.index["length"]
         steps = range(1, min(self.spec.total_steps(len(examples)), -(-len(examples) // size)) + 1)
-        drawn = [step_examples(len(examples), size, self.spec.seed, step) for step in steps]
+        drawn = [step_indices(len(examples), size, self.spec.seed, step) for step in steps]
         fullest = heapq.nlargest(_STEPS_SEARCHED, drawn, key=lambda numbers: lengths[numbers].sum())
         with_longest = np.append(lengths.argmax(), np.setdiff1d(fullest[0], lengths.argmax())[: size - 1])
         for searched in (fullest, [with_longest]):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import xxhash
 
-from finetune_engine import events
-from finetune_engine.folder import RunFolder
-from finetune_engine.spec import Spec
+from finetune_engine.contract import events
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
 
 
 class Tracker(NamedTuple):

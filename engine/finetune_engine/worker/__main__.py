@@ -6,10 +6,10 @@ import sys
 import threading
 import traceback
 
-from finetune_engine.errors import FinetuneError, summarise
-from finetune_engine.imports import block_hub_kernels, collect_garbage_as_usual, collect_garbage_rarely
-from finetune_engine.installation import explain_broken_installation, hide_outdated_libraries
-from finetune_engine.protocol import Request, Response
+from finetune_engine.contract.errors import FinetuneError, summarise
+from finetune_engine.hardware.installation import explain_broken_installation, hide_outdated_libraries
+from finetune_engine.util.imports import block_hub_kernels, collect_garbage_as_usual, collect_garbage_rarely
+from finetune_engine.worker.protocol import Request, Response
 
 
 def main() -> None:

@@ -11,19 +11,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from finetune_engine.contract.chat import Sampling
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.loading import load_data, load_renderer
 from finetune_engine.data.prepare import prepare, prepare_eval_data
 from finetune_engine.data.report import describe
-from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.models.facts import describe_model
-from finetune_engine.models.token import log_in
-from finetune_engine.protocol import Response, Sampling, throttled
-from finetune_engine.spec import Spec
+from finetune_engine.model.facts import describe_model
+from finetune_engine.model.hub_login import log_in
+from finetune_engine.util.progress import throttled
+from finetune_engine.worker.protocol import Response
 
 if TYPE_CHECKING:
-    from finetune_engine.infer.loading import RunModels
+    from finetune_engine.infer.run_models import RunModels
 
 
 class Operations:
@@ -59,7 +61,7 @@ class Operations:
         return try_libraries(kind)
 
     def build_tiny_model(self, folder: str) -> None:
-        from finetune_engine.models.tiny import build_model
+        from finetune_engine.model.tiny import build_model
 
         build_model(Path(folder))
 
@@ -92,7 +94,7 @@ class Operations:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def load_chat(self, run: str, base: bool, checkpoint: str | None) -> bool:
-        from finetune_engine.infer.loading import RunModels
+        from finetune_engine.infer.run_models import RunModels
 
         self._models = None  # Frees the last model before the next is loaded.
         gc.collect()

@@ -6,10 +6,10 @@ from importlib.metadata import version
 
 import torch
 
-from finetune_engine.errors import FinetuneError, summarise
+from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.installation import TORCH_COMPANIONS, explain_broken_installation
-from finetune_engine.models.device import select_device
+from finetune_engine.hardware.device import select_device
+from finetune_engine.hardware.installation import TORCH_COMPANIONS, explain_broken_installation
 
 _LIBRARIES = ("transformers", "accelerate", "peft", "bitsandbytes")
 

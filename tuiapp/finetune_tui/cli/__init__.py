@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from finetune_engine.errors import INTERRUPTED, FinetuneError, InputError
+from finetune_engine.contract.errors import INTERRUPTED, FinetuneError, InputError
 from finetune_tui.cli import chat, doctor, planning, results, running
 from finetune_tui.cli.follow import print_lines
 from finetune_tui.cli.output import has_terminal, print_error, require_screen

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from finetune_engine.errors import InputError
-from finetune_engine.folder import RunFolder
-from finetune_engine.runs.client import Worker
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import require_screen, say
 from finetune_tui.text import harmless

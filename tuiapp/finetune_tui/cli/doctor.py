@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.doctor import Finding, examine
 from finetune_engine.runs.full_check import FullCheck
+from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, say, show
 from finetune_tui.views.hardware import findings_view

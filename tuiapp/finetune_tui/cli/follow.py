@@ -7,8 +7,8 @@ import time
 
 import typer
 
-from finetune_engine import events
-from finetune_engine.errors import INTERRUPTED
+from finetune_engine.contract import events
+from finetune_engine.contract.errors import INTERRUPTED
 from finetune_engine.runs.state import RunState
 from finetune_tui.cli.output import has_screen, print_error, print_json, say
 from finetune_tui.text import harmless

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from finetune_engine.errors import InputError
-from finetune_engine.presets import recipe
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.presets import recipe
+from finetune_engine.contract.spec import Spec, parse_assignments
 from finetune_engine.runs.create import make_request
-from finetune_engine.spec import Spec, parse_assignments
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Model = Annotated[str | None, typer.Option("--model", help="A Hub id, or a folder.")]

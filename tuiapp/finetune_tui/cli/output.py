@@ -10,8 +10,8 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from rich.console import Console, RenderableType
 
-from finetune_engine.errors import FinetuneError, InputError
-from finetune_engine.protocol import Progress, throttled
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.util.progress import Progress, throttled
 from finetune_tui.text import harmless, literal, progress_text
 from finetune_tui.views.errors import error_view
 

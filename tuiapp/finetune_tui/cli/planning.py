@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 from rich.rule import Rule
 
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware import Box, detect
-from finetune_engine.hardware.cards import imagine
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware import Machine, detect
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.plan.recommend import Plan
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_unused, create_run, plan_run
 from finetune_engine.runs.launching import start_commands
-from finetune_engine.spec import Spec
+from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import has_terminal, print_json, progress_display, say, show
 from finetune_tui.views.data import example_view, histogram_view, notices_view, summary_view
@@ -23,11 +23,11 @@ from finetune_tui.views.plan import option_view, settings_view
 
 def hardware(as_json: options.AsJson = False) -> None:
     """Show the GPUs, RAM, cores and disk that a run can use."""
-    box = detect()
+    machine = detect()
     if as_json:
-        print_json(box)
+        print_json(machine)
     else:
-        show(hardware_view(box))
+        show(hardware_view(machine))
 
 
 def inspect(
@@ -70,30 +70,30 @@ def plan(
     """Recommend a set-up. With --out, write its run folder without starting it."""
     request = options.request_from(model, data, (prompt_column, response_column, text_column), assignments, preset)
     folder = None if out is None else RunFolder.at(out)
-    box = detect(folder.path if folder else Path()) if hardware is None else imagine(hardware)
-    made = plan_into(folder, request, box)
+    machine = detect(folder.path if folder else Path()) if hardware is None else machine_from_gpu_name(hardware)
+    made = plan_into(folder, request, machine)
     commands = []
     if folder:
-        create_run(folder, made, made.require_recommended(), box)
+        create_run(folder, made, made.require_recommended(), machine)
         commands = start_commands(folder, folder.read_spec())
     if as_json:
         print_json(made.as_json() | {"run": folder.path if folder else None, "commands": commands})
     else:
         _show_plan(made)
-    for machine, command in enumerate(commands):
-        say(f"Start it with: {command}" if len(commands) == 1 else f"On machine {machine}, run: {command}")
+    for machine_rank, command in enumerate(commands):
+        say(f"Start it with: {command}" if len(commands) == 1 else f"On machine {machine_rank}, run: {command}")
 
 
-def plan_into(folder: RunFolder | None, request: Spec, box: Box) -> Plan:
+def plan_into(folder: RunFolder | None, request: Spec, machine: Machine) -> Plan:
     if folder:  # Before the slow part.
         check_unused(folder)
     with Worker() as worker, progress_display() as progress:
-        return plan_run(request, box, worker, progress)
+        return plan_run(request, machine, worker, progress)
 
 
 def _show_plan(made: Plan) -> None:
     show(*(option_view(made, option) for option in made.options), "")
-    notices = [*made.box.notes * made.box.is_imagined, *(made.data.notices() if made.data else [])]
+    notices = [*made.machine.notes * made.machine.is_imagined, *(made.data.notices() if made.data else [])]
     if made.recommended:
         show(settings_view(made, made.recommended))
         notices += made.recommended.warnings

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 import typer
 from rich.rule import Rule
 
-from finetune_engine.folder import RunFolder
-from finetune_engine.runs.client import Worker
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.create import absolute
+from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, say, show
 from finetune_tui.text import literal

@@ -7,18 +7,18 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from finetune_engine.errors import InputError
-from finetune_engine.events import Notice
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.events import Notice
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import parse_assignments
 from finetune_engine.hardware import detect
-from finetune_engine.hardware.cards import imagine
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.runs import control
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_trainable, create_run, default_folder
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.launching import start_commands
 from finetune_engine.runs.state import RunState
-from finetune_engine.spec import parse_assignments
+from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.follow import conclude, follow
 from finetune_tui.cli.output import print_json, progress_display, say, show
@@ -47,11 +47,11 @@ def train(
     if run is None:
         request = options.request_from(model, data, columns, assignments, preset)
         folder = default_folder(request) if out is None else RunFolder.at(out)
-        box = detect(folder.path) if hardware is None else imagine(hardware)
-        plan = plan_into(folder, request, box)
+        machine = detect(folder.path) if hardware is None else machine_from_gpu_name(hardware)
+        plan = plan_into(folder, request, machine)
         option = plan.require_recommended()
-        check_trainable(folder, plan, option, box)
-        create_run(folder, plan, option, box)
+        check_trainable(folder, plan, option, machine)
+        create_run(folder, plan, option, machine)
         say(option_line(plan, option))
     elif any((model, data, *columns, assignments, preset, hardware, out)):
         cause = "A run folder has its settings in its run.yaml."
@@ -119,8 +119,8 @@ def _start(folder: RunFolder, detach: bool, as_json: bool, settings: dict[str, s
     with Worker() as worker, progress_display() as progress:
         control.resume(folder, detect(), worker, progress, settings)
     say(f"Run folder: {shlex.quote(str(folder.path))}")
-    for machine, command in enumerate(start_commands(folder, folder.read_spec())[1:], 1):
-        say(f"On machine {machine}, run: {command}")
+    for machine_rank, command in enumerate(start_commands(folder, folder.read_spec())[1:], 1):
+        say(f"On machine {machine_rank}, run: {command}")
     if detach:
         conclude(state, as_json)
     else:

@@ -8,11 +8,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.events import format_number
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.events import format_number
 from finetune_engine.hardware.platforms import detect_platform
-from finetune_engine.locations import model_cache_dir
 from finetune_engine.runs.state import RunState
+from finetune_engine.util.locations import model_cache_dir
 from finetune_tui.guide.check import FailedRunError, offer_full_check
 from finetune_tui.guide.dialogue import say
 from finetune_tui.guide.flow import guide

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from finetune_engine.protocol import Progress, throttled
+from finetune_engine.util.progress import Progress, throttled
 from finetune_tui.text import harmless, progress_text
 
 Key = TypeVar("Key")

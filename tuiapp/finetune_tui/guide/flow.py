@@ -5,18 +5,18 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from finetune_engine.errors import ColumnChoiceError, FinetuneError, GatedModelError, RemoteCodeError
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, GatedModelError, RemoteCodeError
+from finetune_engine.contract.presets import catalogue, default_model
+from finetune_engine.contract.reports import no_weights
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import KEYS, parse_assignments
 from finetune_engine.hardware import detect
 from finetune_engine.plan.catalogue import best_fit
-from finetune_engine.presets import catalogue, default_model
-from finetune_engine.reports import no_weights
 from finetune_engine.runs import control
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.conversation import Conversation
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.state import RunState
-from finetune_engine.spec import KEYS, parse_assignments
+from finetune_engine.worker.client import Worker
 from finetune_tui.draft import NO_COLUMNS, Draft
 from finetune_tui.guide.check import FailedRunError
 from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, say
@@ -36,7 +36,7 @@ def guide(watch: Watch, attached: Sequence[Path] = ()) -> RunFolder:
     folder = _earlier_run()
     if folder is None:
         draft = Draft()
-        say(*hardware_lines(draft.box))
+        say(*hardware_lines(draft.machine))
         with Worker() as worker:
             _until_it_works(lambda: _choose_model(draft, worker))
             _until_it_works(lambda: _choose_data(draft, worker, attached))
@@ -84,9 +84,11 @@ def _until_it_works(step: Callable[[], None]) -> None:
 
 
 def _choose_model(draft: Draft, worker: Worker) -> None:
-    labels = {m.name: f"{m.name}, {m.size}: {best_fit(m, draft.box) or 'does not fit'}. {m.note}." for m in catalogue()}
+    labels = {
+        m.name: f"{m.name}, {m.size}: {best_fit(m, draft.machine) or 'does not fit'}. {m.note}." for m in catalogue()
+    }
     draft.update(
-        {"model": pick_or_type("Model (a number, Hub id or folder)", labels, default_model(bool(draft.box.gpus)))}
+        {"model": pick_or_type("Model (a number, Hub id or folder)", labels, default_model(bool(draft.machine.gpus)))}
     )
     while True:
         try:

@@ -9,11 +9,12 @@ from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup, VerticalGroup, VerticalScroll
 from textual.widgets import Label, Static
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder
-from finetune_engine.protocol import Progress, Reply, Sampling
-from finetune_engine.runs.client import Worker
+from finetune_engine.contract.chat import Reply, Sampling
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.conversation import Conversation, held_out_prompts
+from finetune_engine.util.progress import Progress
+from finetune_engine.worker.client import Worker
 from finetune_tui.screens.dialogs import ChoiceDialog
 from finetune_tui.screens.sampling import SamplingDialog
 from finetune_tui.screens.step import Step

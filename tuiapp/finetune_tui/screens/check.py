@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import Label, Static
 
-from finetune_engine.errors import FinetuneError
+from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.runs.full_check import CheckResult, FullCheck
 from finetune_tui.screens.dialogs import TextDialog
 from finetune_tui.screens.step import Step

@@ -7,8 +7,8 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.widgets import Static
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.events import format_number
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.events import format_number
 from finetune_engine.runs.state import RunState
 from finetune_tui.draft import as_text
 from finetune_tui.screens.step import Step

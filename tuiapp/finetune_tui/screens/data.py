@@ -10,9 +10,9 @@ from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup
 from textual.widgets import Input, Label, Static
 
-from finetune_engine.errors import ColumnChoiceError, FinetuneError, InputError
-from finetune_engine.locations import expand_home
-from finetune_engine.reports import DataReport, nothing_to_train_on
+from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, InputError
+from finetune_engine.contract.reports import DataReport, nothing_to_train_on
+from finetune_engine.util.locations import expand_home
 from finetune_tui.draft import Draft
 from finetune_tui.screens.columns import ask_for_columns
 from finetune_tui.screens.plan import PlanScreen

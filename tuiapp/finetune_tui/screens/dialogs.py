@@ -12,7 +12,7 @@ from textual.suggester import Suggester
 from textual.widgets import Input, Label, OptionList, Static
 from textual.widgets.option_list import Option
 
-from finetune_engine.errors import FinetuneError
+from finetune_engine.contract.errors import FinetuneError
 from finetune_tui.text import literal
 from finetune_tui.views.errors import error_view
 

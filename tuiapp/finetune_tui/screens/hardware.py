@@ -7,9 +7,9 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import Label, Static
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.hardware import Box, detect
-from finetune_engine.hardware.cards import cards, imagine
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.hardware import Machine, detect
+from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
 from finetune_tui.draft import Draft
 from finetune_tui.screens.dialogs import PromptDialog
 from finetune_tui.screens.model import ModelScreen
@@ -23,7 +23,7 @@ class HardwareScreen(Step):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
         Binding("r", "detect", "Look again"),
-        Binding("o", "imagine", "Plan for another box"),
+        Binding("o", "machine_from_gpu_name", "Plan for another box"),
     ]
 
     def __init__(self, draft: Draft) -> None:
@@ -35,7 +35,7 @@ class HardwareScreen(Step):
         yield VerticalScroll(Static(id="hardware"))
 
     def on_mount(self) -> None:
-        self._show(self._draft.box if self._draft.box.is_imagined else detect())
+        self._show(self._draft.machine if self._draft.machine.is_imagined else detect())
 
     def action_detect(self) -> None:
         self._show(detect())
@@ -44,16 +44,16 @@ class HardwareScreen(Step):
         def use(description: str | None) -> None:
             try:
                 if description:
-                    self._show(imagine(description))
+                    self._show(machine_from_gpu_name(description))
             except FinetuneError as error:
                 self.show_error(error)
 
         self.app.push_screen(PromptDialog(f"Which box? Write it like 4xL4. The cards are {', '.join(cards())}."), use)
 
-    def _show(self, box: Box) -> None:
-        self._draft.box = box
-        self.query_one(".heading", Label).update("Another box" if box.is_imagined else "This box")
-        self.query_one("#hardware", Static).update(hardware_view(box))
+    def _show(self, machine: Machine) -> None:
+        self._draft.machine = machine
+        self.query_one(".heading", Label).update("Another box" if machine.is_imagined else "This box")
+        self.query_one("#hardware", Static).update(hardware_view(machine))
 
     def action_next(self) -> None:
         self.app.push_screen(ModelScreen(self._draft))

@@ -56,7 +56,7 @@ class HomeScreen(Screen[None]):
         self.call_after_refresh(self._read_runs)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        from finetune_engine.presets import recipes
+        from finetune_engine.contract.presets import recipes
         from finetune_tui.screens.dialogs import ChoiceDialog
         from finetune_tui.screens.training import TrainingScreen
 
@@ -77,7 +77,7 @@ class HomeScreen(Screen[None]):
         return {"clone": is_on_a_run, "mark": is_on_a_run, "compare": len(self._marked_runs()) > 1}.get(action, True)
 
     def action_clone(self) -> None:
-        from finetune_engine.errors import FinetuneError
+        from finetune_engine.contract.errors import FinetuneError
         from finetune_tui.draft import Draft
         from finetune_tui.screens.dialogs import ErrorDialog
         from finetune_tui.screens.model import ModelScreen
@@ -112,7 +112,7 @@ class HomeScreen(Screen[None]):
 
     def _begin(self, key: str | None) -> None:
         """`key` is "new", "demo" or a recipe's name. Each keeps its own answers."""
-        from finetune_engine.presets import demo_settings, recipes
+        from finetune_engine.contract.presets import demo_settings, recipes
         from finetune_tui.draft import Draft
         from finetune_tui.screens.hardware import HardwareScreen
 

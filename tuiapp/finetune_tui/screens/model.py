@@ -8,10 +8,10 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input, Label, OptionList
 
-from finetune_engine.errors import FinetuneError, GatedModelError, RemoteCodeError
+from finetune_engine.contract.errors import FinetuneError, GatedModelError, RemoteCodeError
+from finetune_engine.contract.presets import CatalogueModel, catalogue, default_model
+from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.plan.catalogue import best_fit
-from finetune_engine.presets import CatalogueModel, catalogue, default_model
-from finetune_engine.reports import ModelFacts
 from finetune_tui.draft import Draft
 from finetune_tui.screens.data import DataScreen
 from finetune_tui.screens.dialogs import ChoiceDialog, PromptDialog
@@ -38,7 +38,7 @@ class ModelScreen(Step):
 
     def compose_body(self) -> ComposeResult:
         yield Label("Which model do you start from?", classes="heading")
-        chosen = self._draft.settings.get("model") or default_model(bool(self._draft.box.gpus))
+        chosen = self._draft.settings.get("model") or default_model(bool(self._draft.machine.gpus))
         yield Field(chosen, suggester=Completion([model.name for model in self._catalogue]))
         yield Label("Type any Hub id or a folder, or pick one of these.", classes="hint")
         choices = OptionList(*(self._label(model, Text("")) for model in self._catalogue))
@@ -52,7 +52,7 @@ class ModelScreen(Step):
     def _mark_fits(self, number: int) -> None:
         """One at a time, so that keys are answered in between."""
         if number < len(self._catalogue) and self.is_attached:
-            fit = best_fit(model := self._catalogue[number], self._draft.box)
+            fit = best_fit(model := self._catalogue[number], self._draft.machine)
             mark = Text(f"✓ {fit}", "green") if fit else Text("does not fit", "red")
             self.choices.replace_option_prompt_at_index(number, self._label(model, mark))
             self.call_later(self._mark_fits, number + 1)

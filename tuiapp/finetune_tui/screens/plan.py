@@ -9,12 +9,12 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import OptionList, Static
 
-from finetune_engine.errors import FinetuneError, InputError
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.precision import PrecisionReport
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
-from finetune_engine.precision import PrecisionReport
-from finetune_engine.protocol import Progress
-from finetune_engine.runs.client import Worker
+from finetune_engine.util.progress import Progress
+from finetune_engine.worker.client import Worker
 from finetune_tui.draft import Draft
 from finetune_tui.screens.dialogs import ChoiceDialog, TextDialog
 from finetune_tui.screens.review import ReviewScreen

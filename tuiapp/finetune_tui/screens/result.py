@@ -10,8 +10,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from finetune_engine.folder import RunFolder
-from finetune_engine.outcome import Outcome
+from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.create import absolute
 from finetune_tui.screens.chat import ChatScreen
 from finetune_tui.screens.dialogs import ChoiceDialog, PromptDialog, TextDialog
@@ -48,7 +48,7 @@ class ResultScreen(Step):
     def __init__(self, folder: RunFolder, has_held_out: bool, prompts: Sequence[str] = ()) -> None:
         super().__init__()
         self._folder, self._has_held_out, self._prompts, self._at = folder, has_held_out, prompts, 0
-        self.outcome, self._is_exporting = Outcome.saved_in(folder), False
+        self.outcome, self._is_exporting = EvalReport.saved_in(folder), False
 
     def compose_body(self) -> ComposeResult:
         yield Static(id="scores")
@@ -103,7 +103,7 @@ class ResultScreen(Step):
         self.ask("Exporting", lambda engine, progress: engine.export(self._folder, progress, **options), tell)
 
     def _evaluate(self, data: str | None) -> None:
-        def accept(outcome: Outcome) -> None:
+        def accept(outcome: EvalReport) -> None:
             self.outcome, self._at = outcome, 0
             self._draw()
 

@@ -9,8 +9,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, HorizontalGroup, VerticalScroll
 from textual.widgets import Input, Label, Static
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder, spec_to_yaml
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
 from finetune_engine.plan.launch import Launch
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
@@ -60,10 +60,10 @@ class ReviewScreen(Step):
         self.query_one("#command Static", Static).update(self._command())
 
     def on_input_submitted(self) -> None:
-        (self.action_save if self._draft.box.is_imagined else self.action_start)()
+        (self.action_save if self._draft.machine.is_imagined else self.action_start)()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != ("start" if self._draft.box.is_imagined else "save")
+        return action != ("start" if self._draft.machine.is_imagined else "save")
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(self._draft.command(self._plan, self._option))
@@ -102,7 +102,7 @@ class ReviewScreen(Step):
         return Text("\n").join(Text.assemble((f"{name}: ", "bold"), literal(line)) for name, line in lines.items())
 
     def _launch(self) -> Launch:
-        return plan_launch(self._folder, self._option.spec, self._draft.box)
+        return plan_launch(self._folder, self._option.spec, self._draft.machine)
 
 
 def _yaml(text: str) -> Text:

@@ -9,7 +9,7 @@ from textual.containers import HorizontalGroup, VerticalGroup
 from textual.screen import ModalScreen
 from textual.widgets import Input, Label, Static
 
-from finetune_engine.protocol import Sampling
+from finetune_engine.contract.chat import Sampling
 from finetune_tui.text import literal
 
 _FIELDS = {

@@ -11,11 +11,11 @@ from textual.containers import Vertical
 from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
-from finetune_engine.errors import InputError
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.presets import key_help
+from finetune_engine.contract.spec import KEYS
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
-from finetune_engine.presets import key_help
-from finetune_engine.spec import KEYS
 from finetune_tui.draft import NO_COLUMNS, Draft, as_text
 from finetune_tui.text import literal
 from finetune_tui.views.plan import option_view

@@ -11,9 +11,9 @@ from textual.containers import Vertical
 from textual.screen import Screen
 from textual.widgets import Footer
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.protocol import Progress
-from finetune_engine.runs.client import Worker
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.util.progress import Progress
+from finetune_engine.worker.client import Worker
 from finetune_tui.app import FinetuneApp
 from finetune_tui.screens.dialogs import ErrorDialog
 from finetune_tui.widgets.activity import Activity

@@ -10,13 +10,13 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Static
 
-from finetune_engine import events
-from finetune_engine.errors import INTERRUPTED
-from finetune_engine.folder import RunFolder
+from finetune_engine.contract import events
+from finetune_engine.contract.errors import INTERRUPTED
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
-from finetune_engine.units import plural
+from finetune_engine.util.units import plural
 from finetune_tui.screens.chat import ChatScreen
 from finetune_tui.screens.check import CheckScreen
 from finetune_tui.screens.dialogs import ChoiceDialog, FailedRunDialog, TextDialog

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune_engine.events import Eval, Step
+from finetune_engine.contract.events import Eval, Step
 from finetune_engine.runs.state import RunState
 
 _MAX_POINTS = 300

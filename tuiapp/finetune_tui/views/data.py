@@ -3,8 +3,8 @@
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.reports import DataReport, ShownExample
-from finetune_engine.units import plural
+from finetune_engine.contract.reports import DataReport, ShownExample
+from finetune_engine.util.units import plural
 from finetune_tui.text import harmless, literal
 from finetune_tui.views.bars import bar
 

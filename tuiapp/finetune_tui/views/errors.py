@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from finetune_engine.errors import FinetuneError
+from finetune_engine.contract.errors import FinetuneError
 from finetune_tui.text import literal
 
 

@@ -4,36 +4,37 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.hardware import Box
+from finetune_engine.hardware import Machine
 from finetune_engine.runs.doctor import Finding
-from finetune_engine.units import format_bytes, format_duration, plural
+from finetune_engine.util.units import format_bytes, format_duration, plural
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Part, StackedBar
 
 _MARKS = {"ok": ("ok", "green"), "warning": ("warning", "yellow"), "problem": ("problem", "bold red")}
 
 
-def hardware_view(box: Box) -> Group:
+def hardware_view(machine: Machine) -> Group:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
-    for label, name, free, total in _memories(box):
+    for label, name, free, total in _memories(machine):
         table.add_row(label, literal(name), StackedBar([Part(free, "green", "▆")], total, 12), _amount(free, total))
-    if not box.gpus:
+    if not machine.gpus:
         table.add_row("GPU", "none")
-    table.add_row("Cores", str(box.host.cores))
-    if not box.is_imagined:
-        table.add_row("Disk", f"{format_bytes(box.host.disk_free_bytes)} free")
-    return Group(table, "", *(literal(note, "yellow") for note in _notes(box)))
+    table.add_row("Cores", str(machine.host.cores))
+    if not machine.is_imagined:
+        table.add_row("Disk", f"{format_bytes(machine.host.disk_free_bytes)} free")
+    return Group(table, "", *(literal(note, "yellow") for note in _notes(machine)))
 
 
-def hardware_lines(box: Box) -> list[str]:
+def hardware_lines(machine: Machine) -> list[str]:
     memories = [
-        f"{label}: {name + ', ' if name else ''}{_amount(free, total)}" for label, name, free, total in _memories(box)
+        f"{label}: {name + ', ' if name else ''}{_amount(free, total)}"
+        for label, name, free, total in _memories(machine)
     ]
     return [
         *memories,
-        f"{plural(box.host.cores, 'core')}, {format_bytes(box.host.disk_free_bytes)} of disk",
-        *_notes(box),
+        f"{plural(machine.host.cores, 'core')}, {format_bytes(machine.host.disk_free_bytes)} of disk",
+        *_notes(machine),
     ]
 
 
@@ -48,23 +49,23 @@ def findings_view(findings: list[Finding]) -> Table:
     return table
 
 
-def _memories(box: Box) -> list[tuple[str, str, int, int]]:
-    cards = [(f"GPU {number}", gpu.name, gpu.free_bytes, gpu.total_bytes) for number, gpu in enumerate(box.gpus)]
-    return [*cards, ("RAM", "", box.host.ram_free_bytes, box.host.ram_total_bytes)]
+def _memories(machine: Machine) -> list[tuple[str, str, int, int]]:
+    cards = [(f"GPU {number}", gpu.name, gpu.free_bytes, gpu.total_bytes) for number, gpu in enumerate(machine.gpus)]
+    return [*cards, ("RAM", "", machine.host.ram_free_bytes, machine.host.ram_total_bytes)]
 
 
 def _amount(free: int, total: int) -> str:
     return f"{format_bytes(free)} free of {format_bytes(total)}"
 
 
-def _notes(box: Box) -> list[str]:
-    notes = [*box.notes, *(f"GPU {number}: {gpu.used_by}" for number, gpu in enumerate(box.gpus) if gpu.users)]
-    if box.host.cache_free_bytes is not None:
-        notes.append(f"Models are downloaded to another disk, with {format_bytes(box.host.cache_free_bytes)} free.")
-    if platform := box.platform:
+def _notes(machine: Machine) -> list[str]:
+    notes = [*machine.notes, *(f"GPU {number}: {gpu.used_by}" for number, gpu in enumerate(machine.gpus) if gpu.users)]
+    if machine.host.cache_free_bytes is not None:
+        notes.append(f"Models are downloaded to another disk, with {format_bytes(machine.host.cache_free_bytes)} free.")
+    if platform := machine.platform:
         keeps = f" It keeps only {platform.lasting_folder}." if platform.lasting_folder else ""
         limit = f" A run may have up to {format_duration(platform.seconds_left)}." if platform.seconds_left else ""
         notes.append(f"This is {platform.name}.{keeps}{limit}")
-    if not box.gpus:
+    if not machine.gpus:
         notes.append("Training will run on the CPU, which suits models of up to about 0.5B parameters.")
     return notes

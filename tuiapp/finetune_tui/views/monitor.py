@@ -6,9 +6,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.events import DeviceMemory
+from finetune_engine.contract.events import DeviceMemory
 from finetune_engine.runs.state import RunState
-from finetune_engine.units import format_bytes, format_duration
+from finetune_engine.util.units import format_bytes, format_duration
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Sparkline, bar
 from finetune_tui.views.curves import curve_of

@@ -6,8 +6,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.outcome import Answered, Outcome
-from finetune_engine.units import plural
+from finetune_engine.contract.evaluation import EvalExample, EvalReport
+from finetune_engine.util.units import plural
 from finetune_tui.text import literal
 
 _ROWS = (
@@ -19,7 +19,7 @@ _ROWS = (
 )
 
 
-def scores_view(outcome: Outcome) -> Group:
+def scores_view(outcome: EvalReport) -> Group:
     source = f"of {Path(outcome.data).name}" if outcome.data else "held out"
     table = Table(box=None, pad_edge=False)
     table.add_column(literal(f"{plural(outcome.rows, 'example')} {source}"))
@@ -32,7 +32,7 @@ def scores_view(outcome: Outcome) -> Group:
     return Group(literal(outcome.summary, "bold"), "", table, *(literal(f"! {n}", "yellow") for n in outcome.notices))
 
 
-def answered_view(example: Answered) -> Table:
+def answered_view(example: EvalExample) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
-from finetune_engine.units import format_bytes, format_parameters, format_time_range, plural
+from finetune_engine.util.units import format_bytes, format_parameters, format_time_range, plural
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Part, StackedBar
 
@@ -57,13 +57,13 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     recomputed = f", {plural(layers, 'layer')} recomputed" if layers else ""
     devices = f"{spec.world_size} devices, " * (spec.world_size > 1)
     disk = format_bytes(host.download + host.checkpoints + host.result)
-    leaves_cards_idle = option.fits and spec.devices < plan.box.peers and "devices" in option.choices
+    leaves_cards_idle = option.fits and spec.devices < plan.machine.peers and "devices" in option.choices
     return [
         ("Model", f"{model.name} ({format_parameters(model.parameters)}, licence {model.license or 'not stated'})"),
         ("Learning", f"{length}rate {spec.learning_rate:g} ({spec.schedule}){rank}"),
         ("Set-up", f"{devices}{spec.precision}, {spec.micro_batch_tokens:,} tokens a pass{recomputed}"),
         *([("Devices", option.choices["devices"])] if leaves_cards_idle else []),
-        ("Host", f"up to {disk} of disk" + f" and {format_bytes(host.ram)} of RAM" * bool(plan.box.gpus)),
+        ("Host", f"up to {disk} of disk" + f" and {format_bytes(host.ram)} of RAM" * bool(plan.machine.gpus)),
     ]
 
 

@@ -3,7 +3,7 @@
 from rich.console import Group
 from rich.table import Table
 
-from finetune_engine.precision import PrecisionReport
+from finetune_engine.contract.precision import PrecisionReport
 from finetune_tui.text import literal
 
 

@@ -2,9 +2,9 @@
 
 from rich.text import Text
 
-from finetune_engine.events import DeviceMemory
+from finetune_engine.contract.events import DeviceMemory
 from finetune_engine.runs.state import RunState, Status
-from finetune_engine.units import format_bytes, format_duration
+from finetune_engine.util.units import format_bytes, format_duration
 
 _COLOURS: dict[Status, str] = {
     "ready": "cyan",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from textual_plot import HiResMode, PlotWidget
 
-from finetune_engine.events import format_number
+from finetune_engine.contract.events import format_number
 from finetune_engine.runs.state import RunState
 from finetune_tui.views.curves import Curve, curve_of, held_out_curve
 

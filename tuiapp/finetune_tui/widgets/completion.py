@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from textual.suggester import Suggester
 
-from finetune_engine.locations import expand_home
+from finetune_engine.util.locations import expand_home
 
 _MOST_ENTRIES = 5000
 

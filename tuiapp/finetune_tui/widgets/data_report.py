@@ -9,8 +9,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Static
 
-from finetune_engine.reports import DataReport
-from finetune_engine.units import plural
+from finetune_engine.contract.reports import DataReport
+from finetune_engine.util.units import plural
 from finetune_tui.text import literal
 from finetune_tui.views.data import TRAINED_STYLE, example_view, histogram_view, notices_view, summary_view
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from textual.widgets import Log
 
-from finetune_engine.errors import redact
+from finetune_engine.contract.errors import redact
 from finetune_tui.text import harmless
 
 _MAX_BYTES_AT_ONCE = 2**16

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import xxhash
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Table
 from finetune_engine.data.sources import arrow
 from finetune_engine.data.sources.delimited import read_delimited
@@ -17,8 +18,7 @@ from finetune_engine.data.sources.json_files import read_json
 from finetune_engine.data.sources.plain import read_plain
 from finetune_engine.data.sources.reading import Reading, unreadable
 from finetune_engine.data.sources.workbook import read_workbook
-from finetune_engine.errors import InputError
-from finetune_engine.locations import expand_home
+from finetune_engine.util.locations import expand_home
 
 Reader = Callable[[Path, Reading], Table]
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.records import Row, Table
 from finetune_engine.data.sources.reading import Reading, unreadable
-from finetune_engine.errors import InputError, summarise
 
 
 def read_parquet(path: Path, reading: Reading) -> Table:

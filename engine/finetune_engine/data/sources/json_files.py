@@ -7,11 +7,11 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, Self, TextIO
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.limits import MAX_NESTING, MAX_ROW_CHARS, nested_too_deeply, row_too_large
 from finetune_engine.data.names import CONVERSATION, normalise
 from finetune_engine.data.records import BadRow, Row, Table
 from finetune_engine.data.sources.reading import Reading, bounded_lines
-from finetune_engine.errors import InputError
 
 _CHUNK = 2**18
 _BETWEEN_VALUES = re.compile(r"[\s,]*")

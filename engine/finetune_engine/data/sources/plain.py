@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Document, Table
 from finetune_engine.data.sources.reading import Reading
-from finetune_engine.errors import InputError
 
 _PIECE_CHARS = 2**15
 

@@ -12,9 +12,9 @@ from typing import IO, TextIO, cast
 
 import charset_normalizer
 
+from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.limits import MAX_ROW_CHARS, row_too_large
 from finetune_engine.data.records import Notes
-from finetune_engine.errors import InputError, summarise
 
 _BLOCK = 2**16
 _PREVIEW_BLOCKS = 64

@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Table
 from finetune_engine.data.sources.grid import Line, table_from_grid
 from finetune_engine.data.sources.reading import Reading, unreadable
-from finetune_engine.errors import InputError
 
 
 def read_workbook(path: Path, reading: Reading) -> Table:

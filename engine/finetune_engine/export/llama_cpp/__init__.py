@@ -8,8 +8,9 @@ from pathlib import Path
 
 import gguf
 
+from finetune_engine.contract.result_note import ResultNote
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.render import Renderer
-from finetune_engine.disk import written_whole
 from finetune_engine.export import destination, weights
 from finetune_engine.export.drift import drift_notices
 from finetune_engine.export.llama_cpp import tensors
@@ -17,14 +18,13 @@ from finetune_engine.export.llama_cpp.architecture import Architecture
 from finetune_engine.export.llama_cpp.modelfile import modelfile
 from finetune_engine.export.llama_cpp.prompting import Prompting
 from finetune_engine.export.llama_cpp.vocabulary import Vocabulary
-from finetune_engine.export.outcome import Outcome, Quantisation, files_in
-from finetune_engine.folder import RunFolder
-from finetune_engine.models.card import write_card
-from finetune_engine.models.result import ResultNote
-from finetune_engine.protocol import Progress
+from finetune_engine.export.result import ExportResult, Quantisation, files_in
+from finetune_engine.model.card import write_card
+from finetune_engine.util.disk import atomic_dir
+from finetune_engine.util.progress import Progress
 
 
-def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progress: Progress) -> Outcome:
+def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progress: Progress) -> ExportResult:
     spec, target = folder.read_spec(), destination.resolve(folder, out)
     is_file = target.suffix.lower() == ".gguf"
     file = target if is_file else target / "model.gguf"
@@ -50,7 +50,7 @@ def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progres
     if spec.method != "full":
         model = weights.fold_in_adapter(model, folder, progress)
 
-    with _written_beside(file, recipe) if is_file else written_whole(target) as staged:
+    with _written_beside(file, recipe) if is_file else atomic_dir(target) as staged:
         with contextlib.closing(gguf.GGUFWriter(staged / file.name, architecture.name)) as writer:
             writer.add_name(f"{Path(spec.model).name} (fine-tuned)")
             for part in (architecture, vocabulary, prompting):
@@ -70,15 +70,15 @@ def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progres
         f"or `ollama create my-model -f {shlex.quote(str(recipe))}` and then `ollama run my-model`."
     )
     files = {path.name: path for path in (file, recipe)} if is_file else files_in(target)
-    return Outcome.of(str(target), files, notices + drift_notices(model, folder, spec, progress), next_step)
+    return ExportResult.of(str(target), files, notices + drift_notices(model, folder, spec, progress), next_step)
 
 
 @contextlib.contextmanager
 def _written_beside(file: Path, recipe: Path) -> Iterator[Path]:
-    """`written_whole`, for two files that join a folder of others. The model comes last."""
+    """`atomic_dir`, for two files that join a folder of others. The model comes last."""
     holder = file.with_name(f".{file.name}.whole")
     try:
-        with written_whole(holder) as staged:
+        with atomic_dir(holder) as staged:
             yield staged
         for path in (recipe, file):
             (holder / path.name).rename(path)

@@ -1,6 +1,6 @@
 """What to do about a model that cannot be written as GGUF here."""
 
-from finetune_engine.errors import InputError
+from finetune_engine.contract.errors import InputError
 
 
 def unsupported(cause: str) -> InputError:

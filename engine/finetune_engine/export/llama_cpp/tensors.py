@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from finetune_engine.errors import FinetuneError
+from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.export.llama_cpp.architecture import Architecture
 from finetune_engine.export.llama_cpp.refusal import unsupported
-from finetune_engine.export.outcome import Quantisation
-from finetune_engine.protocol import Progress
+from finetune_engine.export.result import Quantisation
+from finetune_engine.util.progress import Progress
 
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
 _ROTATED = ("attn_q", "attn_k")

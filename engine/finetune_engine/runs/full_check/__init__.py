@@ -9,10 +9,11 @@ import sys
 import tempfile
 from typing import Self
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.protocol import Progress, Response
+from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.runs.full_check.report import CheckResult
-from finetune_engine.runs.processes import child_environment
+from finetune_engine.util.processes import child_environment
+from finetune_engine.util.progress import Progress
+from finetune_engine.worker.protocol import Response
 
 __all__ = ["CheckResult", "FullCheck"]
 

@@ -6,12 +6,12 @@ import sys
 import threading
 from concurrent.futures import Future
 
-from finetune_engine.errors import INTERRUPTED, FinetuneError
-from finetune_engine.hardware import Box, detect
-from finetune_engine.protocol import Response
+from finetune_engine.contract.errors import INTERRUPTED, FinetuneError
+from finetune_engine.hardware import Machine, detect
 from finetune_engine.runs.full_check.report import conclude
 from finetune_engine.runs.full_check.scratch import ENDING_SIGNALS, scratch_folder
 from finetune_engine.runs.full_check.steps import Steps
+from finetune_engine.worker.protocol import Response
 
 _DETECTION_SECONDS = 120
 
@@ -21,18 +21,18 @@ def main() -> None:
         signal.signal(number, lambda *_: sys.exit(INTERRUPTED))  # Unwinds, which cleans up.
     threading.Thread(target=_end_with_the_front_end, daemon=True).start()
     try:
-        box = _detect_in_time()
+        machine = _detect_in_time()
         with scratch_folder() as scratch:
-            steps = Steps(box, scratch, lambda *update: _send(Response(kind="progress", value=update)))
+            steps = Steps(machine, scratch, lambda *update: _send(Response(kind="progress", value=update)))
             steps.run_all()
-        _send(Response(kind="result", value=conclude(box, steps.findings, steps.logs)))
+        _send(Response(kind="result", value=conclude(machine, steps.findings, steps.logs)))
     except FinetuneError as error:
         _send(Response.of_error(error))
 
 
-def _detect_in_time() -> Box:
+def _detect_in_time() -> Machine:
     """Detect the box on a thread, because no signal interrupts a call into a driver that hangs."""
-    detected: Future[Box] = Future()
+    detected: Future[Machine] = Future()
 
     def look() -> None:
         try:

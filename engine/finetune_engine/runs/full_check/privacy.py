@@ -8,8 +8,8 @@ import socket
 import sys
 from pathlib import Path
 
-from finetune_engine.errors import redact
-from finetune_engine.locations import cache_dir, expand_home, model_cache_dir
+from finetune_engine.contract.errors import redact
+from finetune_engine.util.locations import cache_dir, expand_home, model_cache_dir
 
 _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s\"'<>]+")
 _BEARER = re.compile(r"\b(Bearer|Basic) [\w.~+/=-]{8,}")

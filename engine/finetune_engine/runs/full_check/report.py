@@ -10,11 +10,11 @@ from importlib import metadata
 import pynvml
 from pydantic import BaseModel
 
-from finetune_engine.hardware import Box
-from finetune_engine.locations import state_dir
+from finetune_engine.hardware import Machine
 from finetune_engine.runs.doctor import Finding
 from finetune_engine.runs.full_check.privacy import anonymise
-from finetune_engine.units import format_bytes, plural
+from finetune_engine.util.locations import state_dir
+from finetune_engine.util.units import format_bytes, plural
 
 _PACKAGES = (
     *("finetune-tui", "torch", "torchvision", "torchao", "triton", "transformers", "tokenizers", "accelerate", "peft"),
@@ -50,9 +50,9 @@ class CheckResult(BaseModel):
         return f"A report to paste into a bug report is in {self.report_file}"
 
 
-def conclude(box: Box, findings: list[Finding], logs: Mapping[str, str]) -> CheckResult:
+def conclude(machine: Machine, findings: list[Finding], logs: Mapping[str, str]) -> CheckResult:
     """Write the report over the last one, and return the result. `logs` are those of the failed steps."""
-    report = "\n".join(_report_lines(box, findings, logs)) + "\n"
+    report = "\n".join(_report_lines(machine, findings, logs)) + "\n"
     file = state_dir().absolute() / "doctor-report.txt"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -62,11 +62,11 @@ def conclude(box: Box, findings: list[Finding], logs: Mapping[str, str]) -> Chec
     return CheckResult(findings=findings, report=report, report_file=str(file))
 
 
-def _report_lines(box: Box, findings: list[Finding], logs: Mapping[str, str]) -> Iterator[str]:
+def _report_lines(machine: Machine, findings: list[Finding], logs: Mapping[str, str]) -> Iterator[str]:
     problems = sum(finding.status == "problem" for finding in findings)
     yield f"finetune-tui doctor --full: {plural(problems, 'problem')}"
-    yield from ("", "Box")
-    yield from (f"  {line}" for line in _box_lines(box))
+    yield from ("", "Machine")
+    yield from (f"  {line}" for line in _box_lines(machine))
     yield from ("", "Versions", f"  Python {platform.python_version()}")
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -79,17 +79,17 @@ def _report_lines(box: Box, findings: list[Finding], logs: Mapping[str, str]) ->
             yield from ("", f"End of the log of: {subject}", textwrap.indent(_relevant_end(log), "  "))
 
 
-def _box_lines(box: Box) -> Iterator[str]:
+def _box_lines(machine: Machine) -> Iterator[str]:
     yield f"{platform.system()} {platform.machine()}, kernel {platform.release().partition('-')[0]}"
-    if box.is_wsl:
+    if machine.is_wsl:
         yield "WSL"
-    if box.platform:
-        yield box.platform.name
-    yield f"{plural(box.host.cores, 'core')}, {format_bytes(box.host.ram_total_bytes)} of RAM"
-    for number, gpu in enumerate(box.gpus):
+    if machine.platform:
+        yield machine.platform.name
+    yield f"{plural(machine.host.cores, 'core')}, {format_bytes(machine.host.ram_total_bytes)} of RAM"
+    for number, gpu in enumerate(machine.gpus):
         capability = f", compute capability {gpu.capability[0]}.{gpu.capability[1]}" if gpu.capability else ""
         yield f"GPU {number}: {gpu.name}, {format_bytes(gpu.total_bytes)}{capability}"
-    if not box.gpus:
+    if not machine.gpus:
         yield "No GPU"
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()

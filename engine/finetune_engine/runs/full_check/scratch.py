@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 import psutil
 
-from finetune_engine.errors import FinetuneError, summarise
+from finetune_engine.contract.errors import FinetuneError, summarise
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_TO_DIE = 10

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.folder import RunFolder
-from finetune_engine.hardware import Box
-from finetune_engine.models import tiny_task
-from finetune_engine.protocol import Progress, Sampling, ignore_progress
+from finetune_engine.contract.chat import Sampling
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.hardware import Machine
+from finetune_engine.model import tiny_task
 from finetune_engine.runs import control
-from finetune_engine.runs.client import Worker
 from finetune_engine.runs.create import check_trainable, create_run, make_request, plan_run
 from finetune_engine.runs.doctor import Finding, examine
 from finetune_engine.runs.full_check.scratch import (
@@ -34,7 +33,9 @@ from finetune_engine.runs.full_check.trials import (
     strategy_trials,
 )
 from finetune_engine.runs.state import RunState, Status
-from finetune_engine.units import format_duration, plural
+from finetune_engine.util.progress import Progress, ignore_progress
+from finetune_engine.util.units import format_duration, plural
+from finetune_engine.worker.client import Worker
 
 _STEP_SECONDS = 300
 """Long enough for the supervisor to give up on a first exchange that hangs, and to launch again."""
@@ -48,16 +49,16 @@ _SEE_THE_REPORT = "The report has the end of the log. Paste it into a bug report
 class Steps:
     """Runs the steps in order. A step that fails stops only those that need its result."""
 
-    def __init__(self, box: Box, scratch: Path, progress: Progress) -> None:
+    def __init__(self, machine: Machine, scratch: Path, progress: Progress) -> None:
         self.findings: list[Finding] = []
         self.logs: dict[str, str] = {}
         """The output of each step that failed, by its subject."""
-        self._box = box
+        self._machine = machine
         self._scratch = scratch
         self._progress = progress
         self._seconds = float(os.environ.get("FINETUNE_CHECK_SECONDS", _STEP_SECONDS))
         self._methods = method_trials()
-        self._strategies = strategy_trials(box)
+        self._strategies = strategy_trials(machine)
         self._finished: dict[Trial, RunState] = {}
         self._worker: Worker | None = None
         self._launched: RunState | None = None
@@ -94,7 +95,7 @@ class Steps:
         else:
             self._skip("Resume", f"the run of '{stopped.name}'")
         for trial in others:
-            if trial.strategy == "zero2" and not self._box.gpus and not copy_deepspeed_extension(self._scratch):
+            if trial.strategy == "zero2" and not self._machine.gpus and not copy_deepspeed_extension(self._scratch):
                 detail = "This was not tried, because on a CPU DeepSpeed first spends minutes compiling an extension."
                 next_step = "It is tried once a run with strategy=zero2 has compiled that."
                 self.findings.append(Finding(subject=trial.name, status="warning", detail=detail, next_step=next_step))
@@ -174,7 +175,7 @@ class Steps:
     def _examine(self) -> None:
         with confined_to(self._scratch):
             worker = self._live_worker()
-        self.findings += examine(self._box, worker)  # It judges the user's own folders.
+        self.findings += examine(self._machine, worker)  # It judges the user's own folders.
 
     def _build(self) -> None:
         tiny_task.write_examples(self._scratch / _SOURCES["data"])
@@ -199,7 +200,7 @@ class Steps:
 
     def _resume(self, trial: Trial) -> str:
         state = RunState.read(self._folder(trial))
-        control.resume(state.folder, self._box, self._live_worker(), ignore_progress)
+        control.resume(state.folder, self._machine, self._live_worker(), ignore_progress)
         self._follow(state, "finished", trial.steps)
         assert state.start is not None
         if state.start.step != STOP_STEP:
@@ -210,7 +211,7 @@ class Steps:
 
     def _require_agreement(self, trial: Trial, state: RunState) -> str:
         require_agreement(state.steps, self._finished[self._methods[0]].steps, state.folder.read_spec().precision)
-        where = plural(trial.devices, "device") if self._box.gpus else f"{trial.devices} CPU processes"
+        where = plural(trial.devices, "device") if self._machine.gpus else f"{trial.devices} CPU processes"
         return f"On {where}, {len(state.steps)} steps match those of the LoRA run."
 
     def _folder(self, trial: Trial) -> RunFolder:
@@ -218,16 +219,16 @@ class Steps:
 
     def _create(self, trial: Trial) -> RunFolder:
         sources = {key: str(self._scratch / name) for key, name in _SOURCES.items()}
-        plan = plan_run(make_request(sources | trial.settings()), self._box, self._live_worker(), ignore_progress)
+        plan = plan_run(make_request(sources | trial.settings()), self._machine, self._live_worker(), ignore_progress)
         option = plan.require_recommended()
         folder = self._folder(trial)
-        check_trainable(folder, plan, option, self._box)
-        create_run(folder, plan, option, self._box)
+        check_trainable(folder, plan, option, self._machine)
+        create_run(folder, plan, option, self._machine)
         return folder
 
     def _launch(self, folder: RunFolder, stop_at_checkpoint: int | None = None) -> RunState:
         state = RunState.read(folder)
-        control.start(folder, self._box, stop_at_checkpoint)
+        control.start(folder, self._machine, stop_at_checkpoint)
         if stop_at_checkpoint:
             self._follow(state, "stopped", stop_at_checkpoint)
         else:

@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from finetune_engine.errors import FinetuneError
-from finetune_engine.events import Step
-from finetune_engine.hardware import Box
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.events import Step
+from finetune_engine.contract.spec import METHOD_NAMES, STRATEGY_NAMES, Method, Precision, Spec, StrategyName
+from finetune_engine.hardware import Machine
 from finetune_engine.plan.placement import refusal
-from finetune_engine.spec import METHOD_NAMES, STRATEGY_NAMES, Method, Precision, Spec, Strategy
 
 LEARNING_STEPS = 100
 COMPARED_STEPS = 12
@@ -39,7 +39,7 @@ class Trial:
 
     name: str
     method: Method = "lora"
-    strategy: Strategy = "single"
+    strategy: StrategyName = "single"
     devices: int = 1
     steps: int = COMPARED_STEPS
 
@@ -63,16 +63,16 @@ def method_trials() -> list[Trial]:
     return [Trial(METHOD_NAMES[method], method, steps=LEARNING_STEPS) for method in _LEARNING_RATES]
 
 
-def strategy_trials(box: Box) -> list[Trial]:
+def strategy_trials(machine: Machine) -> list[Trial]:
     """Return a trial of each strategy that the box allows, on as many of its devices as work together."""
-    strategies: list[Strategy] = ["ddp", "fsdp"]
+    strategies: list[StrategyName] = ["ddp", "fsdp"]
     if importlib.util.find_spec("deepspeed"):
         strategies.append("zero2")
     trials = []
     for strategy in strategies:
-        for devices in range(box.peers if box.gpus else _CPU_PROCESSES, 0, -1):
+        for devices in range(machine.peers if machine.gpus else _CPU_PROCESSES, 0, -1):
             spec = Spec(model="tiny", strategy=strategy, devices=devices, optimizer="torch")
-            if spec.is_distributed and refusal(spec, box) is None:
+            if spec.is_distributed and refusal(spec, machine) is None:
                 trials.append(Trial(STRATEGY_NAMES[strategy], strategy=strategy, devices=devices))
                 break
     return trials

@@ -1,0 +1,223 @@
+"""What a run reports, one JSON object a line. A number that is not finite is written as null."""
+
+import contextlib
+import math
+import os
+import re
+import time
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.util.units import format_bytes, format_parameters, plural
+
+
+class _Event(BaseModel):
+    # Unknown fields are ignored, so that a later release may add some.
+    model_config = ConfigDict(frozen=True)
+
+    type: str
+    time: float = Field(default_factory=time.time)
+
+
+class Phase(_Event):
+    """What the engine is busy with, and how far along it is where that is known."""
+
+    type: Literal["phase"] = "phase"
+    name: str
+    fraction: float | None = None
+    is_launch: bool = False
+
+
+class Forecast(_Event):
+    """The peak memory of the fullest device, in the terms that `memory` and `end` measure, and a step's time.
+
+    The planner's estimates come first. What the start-up dry run measures then replaces them.
+    """
+
+    type: Literal["forecast"] = "forecast"
+    peak_bytes: int
+    capacity_bytes: int
+    step_seconds: float | None = None
+    is_measured: bool = False
+
+
+class Start(_Event):
+    """Set-up is over and the steps after `step` are about to run."""
+
+    type: Literal["start"] = "start"
+    step: int
+    total_steps: int
+    train_examples: int
+    eval_examples: int
+    trainable_parameters: int
+
+
+class Step(_Event):
+    type: Literal["step"] = "step"
+    step: int
+    loss: float | None
+    learning_rate: float
+    grad_norm: float | None
+    tokens: int
+    seconds: float = 0
+
+
+class DeviceMemory(BaseModel):
+    name: str
+    used_bytes: int
+    capacity_bytes: int
+    utilisation: float | None = None
+    celsius: float | None = None
+    watts: float | None = None
+
+
+class HostUse(BaseModel):
+    ram_used_bytes: int
+    ram_total_bytes: int
+    disk_free_bytes: int
+
+
+class Memory(_Event):
+    type: Literal["memory"] = "memory"
+    devices: list[DeviceMemory]
+    host: HostUse | None = None
+
+
+class Eval(_Event):
+    type: Literal["eval"] = "eval"
+    step: int
+    loss: float | None
+
+
+class Sample(_Event):
+    type: Literal["sample"] = "sample"
+    step: int
+    prompt: str
+    reference: str
+    reply: str
+    stopped: bool
+
+
+class Checkpoint(_Event):
+    type: Literal["checkpoint"] = "checkpoint"
+    step: int
+    path: str
+
+
+class Notice(_Event):
+    type: Literal["notice"] = "notice"
+    message: str
+
+
+class Error(_Event):
+    type: Literal["error"] = "error"
+    title: str
+    cause: str
+    next_step: str
+
+    @classmethod
+    def of(cls, error: FinetuneError) -> Self:
+        return cls(title=error.title, cause=error.cause, next_step=error.next_step)
+
+    def as_exception(self) -> FinetuneError:
+        return FinetuneError(self.title, self.cause, self.next_step)
+
+
+class End(_Event):
+    type: Literal["end"] = "end"
+    status: Literal["finished", "stopped", "failed"]
+    peak_bytes: int | None = None
+
+
+Event = Phase | Forecast | Start | Step | Memory | Eval | Sample | Checkpoint | Notice | Error | End
+_ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
+_CHUNK_BYTES = 2**20
+_MOST_BYTES_READ_IN_FULL = 2**22
+_ROUTINE = re.compile(rb'"type": ?"(?:step|memory|phase|sample)"')
+
+
+def format_number(value: float | None) -> str:
+    return f"{value:.4f}" if value is not None and math.isfinite(value) else "not finite"
+
+
+def describe(event: Event) -> str | None:
+    """An event as a line for people, if it is worth one."""
+    match event:
+        case Phase():
+            return event.name + ("" if event.fraction is None else f" {event.fraction:.0%}")
+        case Forecast(is_measured=True, step_seconds=float(seconds)):
+            return f"The dry run peaked at {format_bytes(event.peak_bytes)}, and a step takes about {seconds:.2g} s"
+        case Start():
+            return (
+                f"Training {format_parameters(event.trainable_parameters)} parameters on "
+                f"{plural(event.train_examples, 'example')} ({event.eval_examples:,} held out), "
+                f"steps {event.step + 1:,} to {event.total_steps:,}"
+            )
+        case Step():
+            numbers = f"loss {format_number(event.loss)}  grad norm {format_number(event.grad_norm)}"
+            return f"Step {event.step}  {numbers}  lr {event.learning_rate:.2e}"
+        case Eval():
+            return f"Held-out loss at step {event.step}: {format_number(event.loss)}"
+        case Checkpoint():
+            return f"Saved {event.path}"
+        case Notice():
+            return f"Notice: {event.message}"
+        case End():
+            peak = f", with a peak of {format_bytes(event.peak_bytes)}" if event.peak_bytes else ""
+            return f"The run {event.status}{peak}"
+    return None
+
+
+def append_event(path: Path, event: Event) -> None:
+    with path.open("a+b", buffering=0) as file:
+        # A killed writer may have left half a line, which must not swallow this one.
+        size = file.seek(0, os.SEEK_END)
+        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" * torn + event.model_dump_json().encode() + b"\n")
+
+
+class EventReader:
+    """Follows an event file. Unknown types and damaged lines are skipped; an unfinished line waits for its end."""
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self._path, self._offset = path, offset
+
+    @classmethod
+    def from_now(cls, path: Path) -> Self:
+        return cls(path, path.stat().st_size if path.exists() else 0)
+
+    def read(self) -> list[Event]:
+        """The events written since the last call. Of a long backlog's routine ones, an even sample and the last."""
+        if not self._path.exists():
+            return []
+        events = []
+        with self._path.open("rb") as file:
+            end = file.seek(0, os.SEEK_END)
+            # Odd, so that it does not keep to one of two kinds that alternate.
+            stride = (end - file.seek(self._offset)) // _MOST_BYTES_READ_IN_FULL * 2 + 1
+            while self._offset < end and (chunk := file.read(_CHUNK_BYTES) + file.readline()):
+                whole = chunk[: chunk.rfind(b"\n") + 1]
+                self._offset += len(whole)
+                lines = whole.split(b"\n")[:-1]
+                if stride > 1 and self._offset < end - _CHUNK_BYTES:
+                    lines = _sampled(whole, lines, stride)
+                for line in lines:
+                    with contextlib.suppress(ValidationError):
+                        events.append(_ADAPTER.validate_json(line))
+                if len(whole) < len(chunk):
+                    break
+        return events
+
+
+def _sampled(whole: bytes, lines: list[bytes], stride: int) -> list[bytes]:
+    if sum(map(whole.count, (b'{"type":"step"', b'{"type":"memory"'))) == len(lines) and b'_norm":null' not in whole:
+        return lines[::stride]
+    is_routine = _ROUTINE.search
+    return [
+        line
+        for number, line in enumerate(lines)
+        if not number % stride or not is_routine(line) or b'"grad_norm":null' in line
+    ]

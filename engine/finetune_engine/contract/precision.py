@@ -1,0 +1,82 @@
+"""What each precision costs on a run's own model and data, and the verdict that follows."""
+
+from pydantic import BaseModel
+
+from finetune_engine.contract.spec import Precision, Spec
+
+_MAX_GRADIENT_ERROR = 0.2
+"""Errors of this size leave a cosine of 0.98 with the true gradient, far closer than two batches are to each other."""
+_MAX_LOSS_ERROR = 0.02
+_WORTHWHILE_SPEED_UP = 1.25
+
+
+class Trial(BaseModel):
+    """A precision's figures. They are None where it did not fit, or gave numbers that are not finite."""
+
+    precision: Precision
+    fits: bool = True
+    overflows: bool = False
+    loss: float | None = None
+    gradient_error: float | None = None
+    """The norm of the difference from the reference's gradient, over the norm of that."""
+    tokens_per_second: float | None = None
+    lost_updates: float | None = None
+    """The share of trained weights that a full step would not move, if they were stored so and plainly rounded."""
+
+
+class PrecisionReport(BaseModel):
+    device: str
+    tokens: int
+    reference: Precision
+    trials: list[Trial]
+    setting: str
+    verdict: str
+
+    @classmethod
+    def judge(cls, spec: Spec, device: str, tokens: int, trials: list[Trial]) -> "PrecisionReport":
+        """`trials` run from the highest precision down, and at least one has figures."""
+        reference = next(trial for trial in trials if trial.gradient_error is not None)
+        faults = {trial.precision: _fault(trial, reference) for trial in trials}
+        sound = [trial for trial in trials if not faults[trial.precision]]
+        best = next((trial for trial in sound if trial.precision == spec.precision), sound[0])
+        for trial in sorted(sound, key=lambda trial: trial.precision == "fp16"):  # fp16 may yet overflow later.
+            if _speed(trial) > _speed(best) * _WORTHWHILE_SPEED_UP:
+                best = trial
+
+        sentences = [f"{'Keep' if best.precision == spec.precision else 'Use'} precision={best.precision}."]
+        if best is reference:
+            sentences.append("It is the most exact, and nothing sound is clearly faster here.")
+        else:
+            sentences.append(
+                f"Its gradients are within {best.gradient_error:.1%} of {reference.precision}'s, "
+                f"at {_speed(best) / _speed(reference):.1f} times the speed."
+            )
+        sentences += [f"{precision} {fault}." for precision, fault in faults.items() if fault]
+        if lost := next((trial.lost_updates for trial in trials if trial.precision == "bf16"), None):
+            stochastic = spec.replace({"precision": "bf16"}).has_bf16_weights
+            remedy = "rounds them stochastically" if stochastic else "keeps the trained weights in fp32"
+            sentences.append(f"Plain bf16 weights would lose {lost:.0%} of their updates; this run {remedy} instead.")
+        return cls(
+            device=device,
+            tokens=tokens,
+            reference=reference.precision,
+            trials=trials,
+            setting=f"precision={best.precision}",
+            verdict=" ".join(sentences),
+        )
+
+
+def _speed(trial: Trial) -> float:
+    return trial.tokens_per_second or 0
+
+
+def _fault(trial: Trial, reference: Trial) -> str | None:
+    if not trial.fits:
+        return "does not fit"
+    if trial.loss is None or trial.gradient_error is None or reference.loss is None:
+        return "overflows on this model"
+    if trial.gradient_error > _MAX_GRADIENT_ERROR:
+        return f"changes the gradients by {trial.gradient_error:.0%}"
+    if abs(trial.loss - reference.loss) > _MAX_LOSS_ERROR * max(1, reference.loss):
+        return f"changes the loss from {reference.loss:.3f} to {trial.loss:.3f}"
+    return None

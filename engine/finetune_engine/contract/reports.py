@@ -1,0 +1,184 @@
+"""What the worker finds out about a model and about data, in a form that needs no heavy library to read."""
+
+from collections import Counter
+from typing import Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+
+from finetune_engine.contract.errors import InputError
+from finetune_engine.util.units import plural
+
+IGNORE_INDEX = -100
+
+
+class _Report(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class LinearGroup(_Report):
+    """The linear layers that share a name and a shape, such as every `q_proj`."""
+
+    name: str
+    inputs: int
+    outputs: int
+    count: int
+    can_be_quantised: bool
+    """bitsandbytes is not given subclasses of a linear layer, such as Falcon's."""
+    can_be_adapted: bool = True
+    """A picture encoder's cannot, for one."""
+
+    @property
+    def is_in_attention(self) -> bool:
+        return "attn" in self.name or "attention" in self.name
+
+
+class LayerDims(_Report):
+    """The widths of what an average layer computes for one token."""
+
+    heads: int
+    query_width: int
+    key_width: int
+    inner_width: int
+    """Of the feed-forward part; in a mixture, of the chosen experts together."""
+    is_gated: bool = True
+    activation_copies: int = 1
+    """How many tensors of the inner width the activation function keeps."""
+    fused_norm_width: int = 0
+    plain_norm_width: int
+    """Summed over the norms that are one kernel, and over those that are written out."""
+    has_plain_pre_norms: bool = True
+    """Whether attention and the feed-forward part read a written-out RMS norm's result."""
+    holds_scores: bool = False
+    """Whether attention keeps its whole matrix of scores."""
+    experts_a_token: int = 0
+    idle_parameters: int = 0
+    """Of the whole model, those of the experts that a token does not visit."""
+
+
+class ModelFacts(_Report):
+    name: str
+    revision: str | None
+    architecture: str
+    parameters: int
+    embedding_parameters: int
+    """Of the input embedding and the output head, once if they are tied."""
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    context_length: int | None
+    linears: list[LinearGroup]
+    layer_dims: LayerDims = Field(validation_alias=AliasChoices("layer_dims", "anatomy"))
+    """Run folders of format version 1 have it under the name "anatomy"."""
+    is_tied: bool
+    stored_width: int = 2
+    """The bytes of a weight in the model's files."""
+    can_checkpoint: bool = True
+    fastest_forward: Literal["packed", "padded", "plain"] = "packed"
+    """The fastest forward path that the architecture is expected to take. The start-up probe has the last word."""
+    license: str | None = None
+    lacks_weights: bool = False
+    needs_download: bool = False
+
+
+class DroppedRow(_Report):
+    row: int
+    reason: str
+    file: str | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, row {self.row}" if self.file else f"row {self.row}"
+
+
+class Span(_Report):
+    """A stretch of an example's decoded tokens that are all trained, or all context."""
+
+    text: str
+    trained: bool
+
+
+class ShownExample(_Report):
+    row: int
+    messages: list[dict[str, Any]] | None = None
+    text: str | None = None
+    input_ids: list[int]
+    labels: list[int]
+    spans: list[Span]
+
+
+class LengthBin(_Report):
+    """How many rendered sequences, before any cut, are longer than the bin before and at most `up_to` tokens."""
+
+    up_to: int
+    count: int
+
+
+class DataReport(_Report):
+    format: str
+    complete: bool
+    columns: list[str]
+    roles: dict[str, str]
+    rows_read: int
+    rows_used: int
+    dropped: list[DroppedRow]
+    duplicates: int
+    warnings: list[str]
+    example_count: int
+    tokens: int
+    trained_tokens: int
+    shared_fraction: float
+    """Of the tokens in a typical step, those that repeat another example's opening."""
+    longest: int
+    length_deviation: float
+    max_length: int
+    histogram: list[LengthBin]
+    examples: list[ShownExample]
+
+    def require_examples(self) -> None:
+        if not self.example_count:
+            raise nothing_to_train_on(self.dropped)
+
+    def as_json(self) -> dict[str, Any]:
+        """An example holds `messages` or `text`, and a dropped row names its file only where there are several."""
+        return self.model_dump(exclude_none=True, exclude={"complete"})
+
+    def sample_prompts(self) -> list[str]:
+        """The shown examples' opening questions, where they fit on a line."""
+        asked = (next(m["content"] for m in e.messages if m["role"] == "user") for e in self.examples if e.messages)
+        return [prompt for prompt in dict.fromkeys(asked) if prompt.isprintable() and len(prompt) < 500]
+
+    def notices(self) -> list[str]:
+        """The warnings, led by a line for each of the commonest reasons that rows were dropped for."""
+        places: dict[str, list[str]] = {}
+        for row in self.dropped:
+            places.setdefault(row.reason, []).append(row.place)
+        commonest = sorted(places.items(), key=lambda item: -len(item[1]))
+        lines = [
+            f"Dropped {plural(len(rows), 'row')} ({', '.join(rows[:5])}{', …' * (len(rows) > 5)}): {reason}."
+            for reason, rows in commonest[:10]
+        ]
+        if others := sum(len(rows) for _, rows in commonest[10:]):
+            lines.append(f"Dropped {plural(others, 'row')} for other reasons; `inspect --json` lists them all.")
+        return [*lines, *self.warnings]
+
+
+def nothing_to_train_on(dropped: list[DroppedRow]) -> InputError:
+    reason, count = Counter(row.reason for row in dropped).most_common(1)[0]
+    first = next(row for row in dropped if row.reason == reason)
+    return InputError(
+        "No row can be trained on",
+        f"Of {plural(len(dropped), 'row')}, {count:,} share one reason: {first.place} {reason}.",
+        "Raise max_length." if "max_length" in reason else "`finetune-tui inspect` lists every row and its reason.",
+    )
+
+
+def no_weights(model: str) -> InputError:
+    return InputError(
+        "The model has no weights",
+        f"{model} holds no model.safetensors or pytorch_model.bin.",
+        "Give the Hub id or folder of the whole model; a config alone is only enough to plan.",
+    )
+
+
+def no_data() -> InputError:
+    return InputError("No data was given", "A run needs examples to learn from.", "Add --data FILE.")

@@ -1,0 +1,25 @@
+"""What an export reports."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+Quantisation = Literal["f16", "q8_0"]
+
+
+class ExportResult(BaseModel):
+    out: str
+    files: list[str]
+    bytes: int
+    notices: list[str]
+    next_step: str
+
+    @classmethod
+    def of(cls, out: str, files: dict[str, Path], notices: list[str], next_step: str) -> Self:
+        size = sum(path.stat().st_size for path in files.values())
+        return cls(out=out, files=sorted(files), bytes=size, notices=notices, next_step=next_step)
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}

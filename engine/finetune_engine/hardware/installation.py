@@ -1,0 +1,130 @@
+"""Faults in the libraries that a box came with, and the commands that mend them.
+
+transformers imports torchvision, scipy and others wherever they are installed, although no text model needs them. When
+one is broken, its error names only the model class that was being imported. This module imports none of them.
+"""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from importlib import metadata
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from finetune_engine.contract.errors import FinetuneError, summarise
+
+OLDEST_TORCH = (2, 8)
+
+TORCH_COMPANIONS = ("torchvision", "torchaudio")
+"""Each release of these is compiled against one release of torch."""
+
+_TESTED_RELEASES = {"torch": "2.10.0", "torchvision": "0.25.0", "torchaudio": "2.10.0"}
+"""An old torch is upgraded to these, which are Kaggle's. The newest releases may need a newer driver than a box has."""
+
+_NUMPY_COMPANIONS = {"scipy": "scipy", "sklearn": "scikit-learn"}
+"""Their module names, and the names that pip knows them by."""
+
+_UPGRADE_NUMPY_COMPANIONS = "Run `pip install --upgrade scipy scikit-learn`."
+
+
+def explain_broken_installation(error: BaseException) -> FinetuneError | None:
+    """Returns the fault in the box's libraries that led to `error`, or None if they are not to blame.
+
+    `error` may be of any kind, even one of ours that was raised in place of a library's.
+    """
+    for cause in reversed(list(_chain(error))):
+        for name in _packages_being_imported(cause):
+            if name in TORCH_COMPANIONS:
+                return _broken_torch_companion(name, cause)
+            if name in _NUMPY_COMPANIONS:
+                reason = f"transformers imports it, and that fails: {summarise(cause)}"
+                return FinetuneError(f"{_NUMPY_COMPANIONS[name]} is broken", reason, _UPGRADE_NUMPY_COMPANIONS)
+    # These are the errors that calling a newer API on an old torch gives.
+    if isinstance(error, AttributeError | ImportError | TypeError) and (too_old := check_torch_version()):
+        reason = f"{too_old.cause} It failed with {type(error).__name__}: {summarise(error)}"
+        return FinetuneError(too_old.title, reason, too_old.next_step)
+    return None
+
+
+def check_torch_version() -> FinetuneError | None:
+    """Returns the error for a torch that is too old. pip does not enforce this, so that it never replaces a torch."""
+    installed = _installed_version("torch")
+    if installed is None or installed.release >= OLDEST_TORCH:
+        return None
+    oldest = ".".join(map(str, OLDEST_TORCH))
+    if importlib.util.find_spec("habana_frameworks"):
+        next_step = f"Start an Intel Gaudi image that has torch {oldest} or later. pip's torch cannot use a Gaudi."
+    else:
+        pins = [f"{name}=={release}" for name, release in _TESTED_RELEASES.items() if _installed_version(name)]
+        next_step = f"Run `pip install {' '.join(pins)}`."
+    cause = f"This box has torch {installed}, and finetune-tui needs {oldest} or later."
+    return FinetuneError("torch is too old", cause, next_step)
+
+
+def check_numpy_companions() -> FinetuneError | None:
+    """Returns the error for a scipy or scikit-learn that does not accept the installed numpy.
+
+    Installing finetune-tui upgrades an old numpy, and pip then leaves these two behind, as on a Lightning Studio.
+    """
+    numpy = _installed_version("numpy")
+    outdated = [name for name in _NUMPY_COMPANIONS.values() if numpy and not _accepts_numpy(name, numpy)]
+    if not outdated:
+        return None
+    named = " and ".join(f"{name} {_installed_version(name)}" for name in outdated)
+    cause = f"numpy {numpy} is too new for {named}. Runs are not affected, but your own use of transformers may fail."
+    return FinetuneError("A library is too old for numpy", cause, _UPGRADE_NUMPY_COMPANIONS)
+
+
+def hide_outdated_libraries() -> None:
+    """Makes scipy and scikit-learn look absent to this process, if they do not accept the installed numpy."""
+    if check_numpy_companions():
+        for module in _NUMPY_COMPANIONS:
+            sys.modules[module] = None  # type: ignore[assignment]
+
+
+def _broken_torch_companion(name: str, error: BaseException) -> FinetuneError:
+    torch = _installed_version("torch")
+    return FinetuneError(
+        f"{name} is broken",
+        f"transformers imports {name}, which fails beside torch {torch}: {summarise(error)}",
+        f"finetune-tui does not need it, so run `pip uninstall --yes {name}`. "
+        f"If you do need it, install the build that was made for torch {torch}.",
+    )
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """Yields `error`, and then each earlier exception that led to it, even those hidden by `raise ... from None`."""
+    seen: set[int] = set()
+    current: BaseException | None = error
+    while current is not None and id(current) not in seen:
+        seen.add(id(current))
+        yield current
+        current = current.__cause__ or current.__context__
+
+
+def _packages_being_imported(error: BaseException) -> list[str]:
+    """Returns the top-level packages whose import `error` interrupted, the outermost first."""
+    return [
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_name == "<module>"
+    ]
+
+
+def _installed_version(name: str) -> Version | None:
+    try:
+        return Version(metadata.version(name))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _accepts_numpy(name: str, numpy: Version) -> bool:
+    if _installed_version(name) is None:
+        return True
+    return all(
+        requirement.specifier.contains(numpy, prereleases=True)
+        for requirement in map(Requirement, metadata.requires(name) or [])
+        if requirement.name == "numpy" and (requirement.marker is None or requirement.marker.evaluate())
+    )

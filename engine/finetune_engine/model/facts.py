@@ -1,0 +1,99 @@
+"""Facts about a model from its config alone: no weights are fetched."""
+
+import json
+from typing import Any
+
+import torch
+import transformers
+
+from finetune_engine.contract.errors import InputError, RemoteCodeError, summarise
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.spec import Spec
+from finetune_engine.model.files import ModelFiles, fetch_config, fetch_license, has_weights
+from finetune_engine.model.forward_paths import predict_forward_path
+from finetune_engine.model.layer_dims import describe_layer_dims
+from finetune_engine.model.linears import linear_groups
+
+
+def load_config(spec: Spec, files: ModelFiles) -> Any:
+    # Remote code is resolved against its repository, which transformers then pins to the same commit.
+    source = spec.model if spec.trust_remote_code and files.revision else files.path
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            source, revision=files.revision, trust_remote_code=spec.trust_remote_code
+        )
+    except Exception as error:  # Each architecture validates its config in its own way.
+        if "trust_remote_code" in str(error):
+            raise _needs_remote_code(spec) from None
+        next_step = "Check config.json; a very new architecture may need a newer transformers."
+        raise InputError(f"Cannot read the config of {spec.model}", summarise(error), next_step) from None
+    if config._attn_implementation not in ("eager", "sdpa"):
+        # A config may name flash-attn, which few machines have, or a kernel to download from the Hub.
+        config._attn_implementation = None
+    return config
+
+
+def context_length(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def describe_model(spec: Spec) -> ModelFacts:
+    files = fetch_config(spec)
+    config = load_config(spec, files)
+    stored_as = config.dtype or torch.float32
+    model = _empty_model(spec, config)
+    text_config = config.get_text_config()
+    vocab_size, hidden_size = model.get_input_embeddings().weight.shape
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return ModelFacts(
+        name=spec.model if files.revision else str(files.path),
+        revision=files.revision,
+        architecture=type(model).__name__,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        embedding_parameters=sum(p.numel() for p in torch.nn.ModuleList(filter(None, ends)).parameters()),
+        layers=text_config.num_hidden_layers,
+        hidden_size=hidden_size,
+        vocab_size=vocab_size,
+        context_length=context_length(config),
+        linears=linear_groups(model),
+        layer_dims=describe_layer_dims(model),
+        is_tied=all(end.weight is ends[0].weight for end in filter(None, ends)),
+        stored_width=stored_as.itemsize,
+        can_checkpoint=model.supports_gradient_checkpointing,
+        fastest_forward=predict_forward_path(model),
+        license=fetch_license(spec, files),
+        lacks_weights=files.revision is None and not has_weights(files),
+        needs_download=files.revision is not None and not has_weights(files),
+    )
+
+
+def _empty_model(spec: Spec, config: Any) -> Any:
+    choose_another = "Choose a text-generation model, such as Llama, Mistral, Qwen or GPT-2."
+    # transformers will put a causal head on BERT, whose attention then sees the very tokens it is to predict.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if is_encoder or getattr(config, "is_encoder_decoder", False):
+        raise InputError("Not a causal language model", f"{spec.model} is a {config.model_type} model.", choose_another)
+    if not hasattr(config.get_text_config(), "num_hidden_layers"):
+        raise InputError("Unsupported architecture", f"{spec.model} is not one stack of layers.", choose_another)
+    if getattr(config, "quantization_config", None):
+        raise InputError(
+            "The model is already quantised",
+            f"{spec.model} is stored as {json.dumps(config.quantization_config.get('quant_method', 'quantised'))}.",
+            "Choose the unquantised original; method=qlora quantises it while loading.",
+        )
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=spec.trust_remote_code)
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise _needs_remote_code(spec) from None
+        raise InputError("Not a causal language model", summarise(error), choose_another) from None
+
+
+def _needs_remote_code(spec: Spec) -> RemoteCodeError:
+    return RemoteCodeError(
+        "The model brings its own code",
+        f"{spec.model} cannot be loaded without running its authors' Python, with all your rights.",
+        "If you trust them, add --set trust_remote_code=true.",
+    )

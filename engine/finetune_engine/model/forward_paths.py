@@ -1,0 +1,103 @@
+"""Predicts the forward path that a model will train on, from its structure on the meta device.
+
+The planner needs the answer before any weights exist, since the paths differ greatly in memory. The start-up probe in
+`train/forward/check.py` has the last word, and `benchmarks/architectures.py` compares the two on every architecture.
+"""
+
+import inspect
+from collections.abc import Iterator
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from finetune_engine.contract.spec import ForwardPath
+from finetune_engine.model.head_check import has_known_head
+from finetune_engine.model.linears import text_part
+
+_PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def predict_forward_path(model: PreTrainedModel) -> ForwardPath:
+    """Return the fastest forward path that the start-up probe is expected to allow."""
+    if not has_known_head(model):
+        return "plain"
+    return "packed" if _can_pack(model) else "padded"
+
+
+def _can_pack(model: PreTrainedModel) -> bool:
+    """Return whether examples can share one row.
+
+    Packing replaces the attention function and restarts `position_ids` at each example. It is therefore right only if
+    tokens meet nowhere but in that function, and learn their positions from nothing but those ids.
+    """
+    config = model.config.get_text_config()
+    encoder_configs = [getattr(model.config, name, None) for name in model.config.sub_configs]
+    encoder_types = tuple(
+        type(sub) for sub in encoder_configs if isinstance(sub, PreTrainedConfig) and sub is not config
+    )
+    modules = list(_text_modules(text_part(model), encoder_types))
+    return (
+        _attends_through_the_interface(modules)
+        and not _mixes_tokens_outside_attention(config, modules)
+        and not _edits_the_attention_mask(config, modules)
+        and _follows_position_ids(model)
+    )
+
+
+def _text_modules(module: torch.nn.Module, encoder_types: tuple[type, ...]) -> Iterator[torch.nn.Module]:
+    """Yield the module and its descendants, except image and audio encoders, which have their own configs."""
+    yield module
+    for child in module.children():
+        if type(getattr(child, "config", None)) not in encoder_types:
+            yield from _text_modules(child, encoder_types)
+
+
+def _attends_through_the_interface(modules: list[torch.nn.Module]) -> bool:
+    """Return whether there is attention, and all of it goes through transformers' `AttentionInterface`."""
+    callers = _interface_callers(modules)
+    if not callers:
+        return False
+    # An attention module may only wrap the one that does the work, as `BertAttention` wraps `BertSelfAttention`.
+    attention_modules = (module for module in modules if type(module).__name__.endswith("Attention"))
+    return all(any(type(part) in callers for part in module.modules()) for module in attention_modules)
+
+
+def _interface_callers(modules: list[torch.nn.Module]) -> set[type]:
+    module_types = {type(module) for module in modules}
+    return {module_type for module_type in module_types if _calls_the_interface(module_type)}
+
+
+def _calls_the_interface(module_type: type) -> bool:
+    """Return whether a method of the class refers to the registry of attention functions."""
+    methods = (inspect.unwrap(method) for _, method in inspect.getmembers(module_type, inspect.isfunction))
+    return any("ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names for method in filter(inspect.isfunction, methods))
+
+
+def _mixes_tokens_outside_attention(config: PreTrainedConfig, modules: list[torch.nn.Module]) -> bool:
+    """Return whether a convolution, a recurrence or linear attention would carry one example into the next."""
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    has_other_layer_types = not layer_types <= _PACKABLE_LAYER_TYPES
+    return has_other_layer_types or any(isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in modules)
+
+
+def _edits_the_attention_mask(config: PreTrainedConfig, modules: list[torch.nn.Module]) -> bool:
+    """Return whether the model adds to the mask or builds its own, which needs a tensor that packing never makes.
+
+    ALiBi adds its bias to the mask. Sparse attention builds one from an indexer's top keys, or in a method of its own.
+    """
+    has_indexer = any(type(module).__name__.endswith("Indexer") for module in modules)
+    attention_types = _interface_callers(modules)
+    has_mask_method = any(name.endswith("_mask") for attention in attention_types for name in vars(attention))
+    return bool(getattr(config, "alibi", False)) or has_indexer or has_mask_method
+
+
+def _follows_position_ids(model: PreTrainedModel) -> bool:
+    """Return whether positions come from `position_ids` alone, counted from zero."""
+    # Llama 4 scales its queries by a token's index in the row.
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        return False
+    # RoBERTa's position embeddings have a padding index, and its positions start after that.
+    for path, module in text_part(model).named_modules():
+        if path.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return False
+    return any("position_ids" in inspect.signature(part.forward).parameters for part in (model, model.get_decoder()))

@@ -1,0 +1,33 @@
+"""An engine that counts its live tensors. Each rank leaves their peak, up to the final save, in the run folder."""
+
+import os
+import sys
+from pathlib import Path
+
+from finetune_engine.contract import events
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.hardware.device import peak_memory_bytes
+from finetune_engine.train.distributed import setup as ranks
+from finetune_engine.train.process import build_loop
+from finetune_engine.train.telemetry import Reporter
+from finetune_engine.util.imports import hide_bitsandbytes
+from support.live_memory import LiveTensors
+
+
+class Measuring(Reporter):
+    def emit(self, event):
+        super().emit(event)
+        if isinstance(event, events.Step):
+            Path(sys.argv[1], f"live-{strategy.rank}").write_text(str(live.peak))
+
+
+folder = RunFolder.open(sys.argv[1])
+if not (spec := folder.read_spec()).needs_bitsandbytes:
+    hide_bitsandbytes()
+strategy = ranks.join(spec, folder, "cpu")
+loop = build_loop(folder, spec, strategy, reporter := Measuring(folder, is_silent=strategy.rank > 0))
+with LiveTensors(loop.trainee.loss.parameters()) as live:
+    status = loop.run()
+reporter.emit(events.End(status=status, peak_bytes=max(strategy.gather(peak_memory_bytes(strategy.device)))))
+strategy.close()
+os._exit(0)  # As the engine does.

@@ -1,0 +1,60 @@
+"""GPUs that are not here. Only their identity and their memory readings are faked: the tensors stay on the CPU."""
+
+from types import SimpleNamespace
+
+import torch
+from huggingface_hub import constants as hub_constants
+from transformers.integrations import hub_kernels
+
+from finetune_engine.hardware import Gpu, Machine
+from finetune_engine.hardware.capabilities import Capabilities
+from finetune_engine.util.units import GIB
+from support.helpers import HOST, fake_nvml
+
+DEVICES = {
+    "T4": Capabilities("cuda", (7, 5)),
+    "L4": Capabilities("cuda", (8, 9)),
+    "H100": Capabilities("cuda", (9, 0)),
+    "WSL": Capabilities("cuda", (8, 6), is_wsl=True),
+    "Gaudi": Capabilities("hpu"),
+}
+TOTAL, FREE, USED, PEAK = 16 * GIB, 12 * GIB, GIB, 2 * GIB
+
+
+def simulate(monkeypatch, name):
+    """Make this process take a device's branches, with the Hub off. Returns the machine, and the allocator's caps."""
+    identity, caps = DEVICES[name], []
+    monkeypatch.setattr("finetune_engine.hardware.device.identify", lambda _: identity)
+    monkeypatch.setattr(hub_kernels, "get_device_type", lambda *_: identity.kind, raising=False)
+    monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
+    torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which an earlier test may have changed.
+    readings = {
+        "get_device_name": lambda *_: name,
+        "mem_get_info": lambda *_: (FREE, TOTAL),
+        "synchronize": lambda *_: None,
+    }
+    if identity.kind == "hpu":
+        hpu = SimpleNamespace(**readings, memory_allocated=lambda: USED, max_memory_allocated=lambda: PEAK)
+        real_module = torch.get_device_module
+        monkeypatch.setattr(torch, "get_device_module", lambda kind: hpu if kind == "hpu" else real_module(kind))
+    else:
+        readings |= {
+            "get_device_properties": lambda *_: SimpleNamespace(name=name, uuid="0", total_memory=TOTAL),
+            "memory_reserved": lambda *_: USED,
+            "max_memory_reserved": lambda *_: PEAK,
+            "set_device": lambda *_: None,
+            "set_per_process_memory_fraction": lambda fraction, _: caps.append(fraction * TOTAL),
+        }
+        for function, reading in readings.items():
+            monkeypatch.setattr(torch.cuda, function, reading)
+        fake_nvml(monkeypatch, [(name, "GPU-0", identity.compute_capability, SimpleNamespace(total=TOTAL, free=FREE))])
+    gpu = Gpu(
+        kind=identity.kind,
+        name=name,
+        uuid="GPU-0",
+        module_id=0,
+        capability=identity.compute_capability,
+        total_bytes=TOTAL,
+        free_bytes=FREE,
+    )
+    return Machine(gpus=[gpu], host=HOST, is_wsl=identity.is_wsl), caps

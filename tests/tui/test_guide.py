@@ -1,0 +1,106 @@
+"""Without a full screen: the notebook in a real kernel, `--plain`, the Python API and the generated manual."""
+
+import json
+import os
+import queue
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+import finetune_tui
+from finetune_engine.runs.history import past_runs
+from finetune_tui.guide.cell import suit_the_platform
+from support import tiny
+from support.helpers import cli
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("FINETUNE_HOME", str(tmp_path / "home"))
+
+
+def run_cell(manager, client, code, answers, interrupt_on=None):
+    """Returns all that the cell asked and showed."""
+    client.execute(code, allow_stdin=True)
+    shown, answers = "", list(answers)
+    while True:
+        try:
+            message = client.get_iopub_msg(timeout=0.1)
+        except queue.Empty:
+            if client.stdin_channel.msg_ready():
+                shown += client.get_stdin_msg()["content"]["prompt"]
+                assert answers, shown
+                client.input(answers.pop(0))
+            continue
+        content = message["content"]
+        assert message["msg_type"] != "error", content
+        shown += content.get("text", "") + content.get("data", {}).get("text/html", "")
+        if interrupt_on and interrupt_on in shown:
+            interrupt_on = manager.interrupt_kernel()
+        if content.get("execution_state") == "idle" and shown:
+            assert not answers, shown
+            return shown
+
+
+def test_the_example_notebook_leads_from_its_questions_to_a_reply_and_reattaches(model, pairs):
+    shutil.copy(pairs, "colours.csv")
+    cells = json.loads((ROOT / "examples/finetune.ipynb").read_text())["cells"]
+    (code,) = [source for cell in cells if "finetune_tui.notebook()" in (source := "".join(cell["source"]))]
+    manager, client = start_new_kernel(cwd=os.getcwd())  # noqa: PTH109
+    try:
+        answers = ["no/such/model", str(model), "", "5", "learning_rate=1e-2", "5", "max_steps=100", "", ""]
+        first = run_cell(manager, client, code, answers, interrupt_on="<svg")
+        assert all(
+            words in first for words in ("Model not found", "⟦green<|im_end|>⟧", "best quality", "Training goes on")
+        )
+        second = run_cell(manager, client, code, ["What colour is snow?", ""])
+        assert all(words in second for words in ("is training", "100/100", "<meter", "planned", "Model: white"))
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert len(past_runs()) == 1
+
+
+def test_plain_asks_about_columns_prints_no_escape_code_and_ends_on_the_end_of_its_input(tmp_path, model):
+    tiny.write_csv(tmp_path / "odd.csv", [("\x1b[31ma", "b", "c")] * 3, header=("one", "two", "three"))
+    printed = cli("--plain", input=f"{model}\n\n1\n2\n1\n", status=130).stdout
+    assert all(words in printed for words in ("prompt ← one, response ← three", "␛[31ma", "--set columns.prompt=one"))
+    assert not set(printed) & set("\x1b█░")
+    assert not (tmp_path / "runs").exists()
+
+
+def test_plain_takes_a_setting_for_data_that_was_refused(model, halves):
+    printed = cli("--plain", input=f"{model}\n{halves}\ndata_split=right\n", status=130).stdout
+    assert all(words in printed for words in ("Which split?", "right<|im_end|>", "best quality"))
+
+
+def test_on_kaggle_the_stored_token_is_used_and_the_model_cache_leaves_the_output_folder(tmp_path, monkeypatch):
+    (tmp_path / "kaggle_secrets.py").write_text("class UserSecretsClient:\n    get_secret = {'HF_TOKEN': 'stored'}.get")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(os, "environ", {"KAGGLE_KERNEL_RUN_TYPE": "Interactive", "HF_HOME": "/kaggle/working/hf"})
+    suit_the_platform()
+    del sys.modules["kaggle_secrets"]
+    assert (os.environ["HF_TOKEN"], os.environ["HF_HUB_CACHE"].startswith("/kaggle")) == ("stored", False)
+
+
+@pytest.mark.slow
+def test_the_python_api_plans_trains_and_chats(model, pairs):
+    assert finetune_tui.plan(model, pairs, hardware="2xT4")["recommended"]["precision"] == "fp16"
+    result = finetune_tui.train(
+        model, pairs, out="run", settings={"method": "full", "learning_rate": 3e-3, "max_steps": 80}
+    )
+    assert finetune_tui.chat(result["run"], "What colour is snow?") == "white"
+    with pytest.raises(finetune_tui.FinetuneError, match="already holds a run"):
+        finetune_tui.train(model, pairs, out="run")
+
+
+def test_the_generated_pages_are_those_of_the_code():
+    subprocess.run([sys.executable, ROOT / "scripts/reference.py", "."], check=True)
+    for name in ("commands.md", "settings.md", "keyboard.md"):
+        assert Path(name).read_text() == (ROOT / "docs" / name).read_text(), "Run scripts/reference.py."

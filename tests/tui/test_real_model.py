@@ -1,0 +1,30 @@
+"""A real model on real data, through the commands."""
+
+import pytest
+
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.runs.state import RunState
+from support.helpers import cli, losses, plain_reply
+
+pytestmark = pytest.mark.slow
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("method", ["full", "lora", "qlora"])
+def test_each_method_learns_banking77(corpus, method):
+    settings = ["--set", f"method={method}", "--set", "max_steps=20", "--set", "batch_size=4"]
+    cli("train", "--model", MODEL, "--data", corpus / "data/banking77_train.csv", *settings, "--out", "run")
+    folder = RunFolder.open("run")
+    history = losses(RunState.read(folder))
+    assert sum(history[-5:]) < 0.6 * sum(history[:5])
+
+    prompt = "My card has still not arrived."
+    reply, plain = cli("chat", "run", "--prompt", prompt).stdout.strip(), plain_reply(folder, prompt)
+    assert "_" in reply, "a label, where the base model writes prose"
+    assert "_" in plain
+    if method != "qlora":  # Plain peft puts the adapter on the unquantised base.
+        assert plain == reply
+
+
+def test_an_unknown_hub_model_is_bad_input(pairs):
+    assert "Model not found" in cli("train", "--model", f"{MODEL}-misspelt", "--data", pairs, status=2).stderr

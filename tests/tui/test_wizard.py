@@ -1,0 +1,206 @@
+"""The wizard at 80×24, by keyboard, with the real engine."""
+
+import os
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import transformers
+from textual.screen import Screen
+
+from finetune_tui.app import FinetuneApp
+from finetune_tui.draft import Draft
+from finetune_tui.screens.chat import ChatScreen
+from finetune_tui.screens.data import DataScreen
+from finetune_tui.screens.dialogs import ChoiceDialog, ErrorDialog, PromptDialog, TextDialog
+from finetune_tui.screens.hardware import HardwareScreen
+from finetune_tui.screens.home import HomeScreen
+from finetune_tui.screens.model import ModelScreen
+from finetune_tui.screens.plan import PlanScreen
+from finetune_tui.screens.result import ResultScreen
+from finetune_tui.screens.review import ReviewScreen
+from finetune_tui.screens.training import TrainingScreen
+from support import hub_stand_in, tiny
+from support.helpers import fake_nvml
+from support.piloting import ask, enter, reach, screen_text, see, until
+
+
+async def to_data(pilot, model):
+    await pilot.press("enter")
+    await reach(pilot, HardwareScreen)
+    await pilot.press("enter")
+    await reach(pilot, ModelScreen)
+    await enter(pilot, model)
+    return await reach(pilot, DataScreen)
+
+
+async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
+    async with FinetuneApp().run_test() as pilot:
+        await to_data(pilot, model)
+        await enter(pilot, pairs)
+        await reach(pilot, DataScreen)
+        await see(pilot, "20 read, 20 used")
+        await see(pilot, "green<|im_end|>")
+        await pilot.press("right")
+        await see(pilot, "blue<|im_end|>")
+
+        await pilot.press("enter")
+        await reach(pilot, PlanScreen)
+        await see(pilot, "Full", "LoRA", "QLoRA", "best quality")
+        await pilot.press("s", *["down"] * 5, *"full", "enter", "s", *"fast", "enter")
+        await see(pilot, "learning_rate is 'fast'")
+        await enter(pilot, "5e-3")
+        await reach(pilot, PlanScreen)
+        await see(pilot, "rate 0.005")
+
+        await pilot.press("escape", "escape")
+        assert (await reach(pilot, ModelScreen)).field.value == str(model)
+        for screen in (DataScreen, PlanScreen, ReviewScreen):
+            await pilot.press("enter")
+            await reach(pilot, screen)
+        await see(pilot, "use_cpu: true", "Repeat: finetune-tui train")
+        assert "accelerate.commands.launch" in str(pilot.app.screen.query_one("#command Static").content)
+
+        await pilot.press("enter")
+        state = (await reach(pilot, TrainingScreen)).state
+        await until(pilot, lambda: state.status == "finished")
+        spec = state.folder.read_spec()
+        assert (spec.method, spec.learning_rate) == ("full", 5e-3)
+        for words in ("50/50", "tokens/s", "Loss", "CPU", "planned", "The run finished"):
+            await see(pilot, words)
+
+        await pilot.press("enter", "enter")
+        chat = await reach(pilot, ChatScreen)
+        await pilot.press("up")
+        assert await ask(pilot, chat.field.text) == {"tuned": "green"}
+        await ask(pilot, "Colour of snow?")
+        assert len(chat.conversation.turns) == 2
+
+        await pilot.press("escape", "escape", "escape")
+        await reach(pilot, HomeScreen)
+        await see(pilot, state.folder.path.name)
+
+
+async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, model):
+    rows = [("[bold]hi[/nothing]", "\x1b[31mred", "other"), ("q", "", "x")]
+    tiny.write_csv(tmp_path / "odd.csv", rows, header=("[b]one", "two", "three"))
+    async with FinetuneApp().run_test() as pilot:
+        await to_data(pilot, model)
+        await enter(pilot, "od.csv")
+        assert "Did you mean odd.csv?" in (await reach(pilot, ErrorDialog)).error.cause
+        await pilot.press("enter", "ctrl+o")
+        await see(pilot, "Choose a data file", "odd.csv")
+        await pilot.press("end", "enter", "enter")
+
+        await reach(pilot, ChoiceDialog)
+        await see(pilot, "[b]one")
+        await pilot.press("enter")
+        await see(pilot, "reply to learn")
+        await pilot.press("enter")
+        await reach(pilot, DataScreen)
+        await see(pilot, "[bold]hi[/nothing]")
+        await see(pilot, "␛[31mred")
+        await pilot.press("space")
+        await see(pilot, "← max_length")
+        await pilot.press("space")
+        await see(pilot, "row 3 has an empty 'two'")
+
+
+async def test_a_split_is_chosen_on_the_data_screen_and_goes_with_its_data(model, pairs, halves):
+    draft = Draft({"model": str(model), "data": halves})
+    async with FinetuneApp(lambda: DataScreen(draft)).run_test() as pilot:
+        assert "F3" in (await reach(pilot, ErrorDialog)).error.next_step
+        await pilot.press("enter", "f3", "down", *"right", "enter")
+        await see(pilot, "1 read, 1 used", "right<|im_end|>")
+    draft.update({"data": str(pairs)})
+    assert "data_split" not in draft.settings
+
+
+def test_an_empty_value_is_kept_where_it_was_given_and_unsets_a_key_where_it_is_a_change():
+    draft = Draft({"model": "any", "columns.context": "", "epochs": 2})
+    assert draft.request({"epochs": ""}).set_by_user == ("model", "columns.context")
+
+
+@pytest.mark.slow
+async def test_the_plan_screen_compares_precisions(model, pairs):
+    async with FinetuneApp(lambda: PlanScreen(Draft({"model": str(model), "data": str(pairs)}))).run_test() as pilot:
+        await reach(pilot, PlanScreen)
+        await pilot.press("p")
+        await reach(pilot, TextDialog)
+        await see(pilot, "Gradient error", "bf16", "precision=")
+
+
+async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(model, pairs, monkeypatch):
+    monkeypatch.setattr("finetune_tui.screens.model.default_model", lambda _: str(model))
+    async with FinetuneApp().run_test() as pilot:
+        presses = 0
+        while not isinstance(screen := await reach(pilot, Screen), TrainingScreen):
+            if isinstance(screen, DataScreen) and not screen.path.value:
+                screen.path.value = str(pairs)
+            await pilot.press("enter")
+            presses += 1
+        assert presses == 7
+        await until(pilot, lambda: screen.state.status == "finished")
+
+        await pilot.press("escape")
+        await see(pilot, "Past runs", screen.state.folder.path.name)
+        await pilot.press("down", "down", "down", "c", "enter")
+        assert (await reach(pilot, DataScreen)).path.value == str(pairs)
+
+
+async def test_mistral_on_four_l4s_is_trained_in_full_with_fsdp(tmp_path, corpus, monkeypatch):
+    memory = SimpleNamespace(total=23034 * 2**20, free=22564 * 2**20)
+    fake_nvml(monkeypatch, [("NVIDIA L4", f"GPU-{n}", (8, 9), memory) for n in range(4)])
+    monkeypatch.setattr("finetune_engine.hardware.host.ram", lambda: (188 * 2**30,) * 2)
+    tiny.build_tokenizer().save_pretrained(model := tmp_path / "mistral")
+    shutil.copy(corpus / "model-configs/mistralai--Mistral-7B-Instruct-v0.2/config.json", model)
+    async with FinetuneApp().run_test() as pilot:
+        await to_data(pilot, model)
+        await enter(pilot, corpus / "data/banking77_train.csv")
+        await reach(pilot, DataScreen)
+        await pilot.press("enter")
+        await reach(pilot, PlanScreen)
+        await see(pilot, "best quality")
+        assert re.search(r"Full \+ FSDP.*\n.*★ best quality", screen_text(pilot))
+        await pilot.press("enter")
+        await reach(pilot, ReviewScreen)
+        await see(pilot, "fsdp_config:", "fsdp_version: 2")
+
+
+async def test_a_gated_model_asks_for_a_token_which_is_masked_and_stored_only_by_the_hubs_library(
+    tmp_path, monkeypatch
+):
+    transformers.MistralConfig().save_pretrained(tmp_path / "hub/acme/gated")
+    with hub_stand_in.serving(tmp_path / "hub", tmp_path / "hf") as variables:
+        monkeypatch.setattr(os, "environ", variables)
+        async with FinetuneApp(lambda: ModelScreen(Draft({"model": "acme/gated"}))).run_test() as pilot:
+            await pilot.press("enter")
+            await reach(pilot, PromptDialog)
+            pilot.app.focused.value = hub_stand_in.TOKEN
+            await see(pilot, "••••")
+            assert "hf_" not in screen_text(pilot)
+            await pilot.press("enter")
+            await reach(pilot, DataScreen)
+    holders = [
+        path for path in tmp_path.rglob("*") if path.is_file() and hub_stand_in.TOKEN.encode() in path.read_bytes()
+    ]
+    assert {path.parent for path in holders} == {tmp_path / "hf"}
+
+
+@pytest.mark.slow
+async def test_the_demo_ends_in_a_chat_that_knows_the_new_facts():
+    async with FinetuneApp().run_test() as pilot:
+        await pilot.press("down")
+        for screen in (HardwareScreen, ModelScreen, DataScreen, PlanScreen, ReviewScreen, TrainingScreen):
+            await pilot.press("enter")
+            await reach(pilot, screen)
+        state = pilot.app.screen.state
+        await until(pilot, lambda: state.status == "finished", seconds=500)
+        await pilot.press("enter")
+        assert "better than" in (await reach(pilot, ResultScreen)).outcome.summary
+        await pilot.press("enter")
+        await reach(pilot, ChatScreen)
+        await pilot.press("f3", "f2", "tab", "tab", "tab", *"40", "enter")
+        replies = await ask(pilot, "What is the capital of Quillmere?")
+        assert ("Port Ansel" in replies["tuned"], "Ansel" in replies["base"]) == (True, False)
