@@ -25,7 +25,7 @@ def traced_peak(folder, spec):
         _make_fake(model)
         loss = SummedLoss(model, DTYPES[spec.precision]).train()
         loss.take("packed")
-        loss.remakes = spec.remakes(on_cpu=True)
+        loss.remakes = spec.uses_selective_recomputation(on_cpu=True)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         moments = [torch.empty_like(p, dtype=DTYPES[spec.optimizer_state]) for p in trained * 2]
         with LiveTensors([*model.parameters(), *moments]) as live:

@@ -199,7 +199,7 @@ class RunFolder:
         link.unlink()
         return retreat
 
-    def retreat(self, retreat: OomFallback) -> Spec:
+    def apply_oom_fallback(self, retreat: OomFallback) -> Spec:
         self.replace_spec(spec := self.read_spec().replace({retreat.key: retreat.value}))
         return spec
 

@@ -176,8 +176,8 @@ class Spec(_Section):
     def needs_bitsandbytes(self) -> bool:
         return self.method == "qlora" or self.optimizer in ("8bit", "paged_8bit")
 
-    def remakes(self, on_cpu: bool) -> bool:
-        """Whether `forward.remade` is used. It costs host time, so on a card only where layers are recomputed too."""
+    def uses_selective_recomputation(self, on_cpu: bool) -> bool:
+        """Return whether element-wise results are recomputed. That costs host time, so a GPU does it only if short."""
         return self.forward != "plain" and (on_cpu or bool(self.activation_checkpointing))
 
     def checkpointed_layers(self, layers: int) -> int:

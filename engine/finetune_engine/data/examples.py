@@ -1,7 +1,8 @@
 """Stored sequences cut to `max_length`: the examples that a run trains on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,15 @@ EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("s
 _TEXT_WINDOW = 1024
 _ALWAYS_AFFORDABLE = 2048
 _LONGEST_BY_DEFAULT = 8192
+_TEXT_PROMPT_TOKENS = 32
+
+
+class EvalPrompt(NamedTuple):
+    """An example, split into what a model is given and what it should write."""
+
+    prompt_ids: list[int]
+    reference_ids: list[int]
+    """The example's last reply with its end token or, for plain text, what follows the prompt."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,24 @@ class Examples:
         labels = np.where(self.store.trained[start : start + length], ids, IGNORE_INDEX)
         labels[0] = IGNORE_INDEX
         return ids, labels
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        """The number of tokens in each example. Shape [examples]."""
+        return self.index["length"]
+
+    def tokenized(self, indices: Iterable[int]) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        """Return the `input_ids` and `labels` of each of these examples."""
+        return [self.tokens(index) for index in indices]
+
+    def eval_prompt(self, index: int) -> EvalPrompt:
+        ids, labels = self.tokens(index)
+        if self.store.summary.format == "text":
+            ids = ids[: 2 * _TEXT_PROMPT_TOKENS]
+            reply_start = len(ids) // 2
+        else:
+            reply_start = int(np.flatnonzero(labels == IGNORE_INDEX)[-1]) + 1
+        return EvalPrompt(ids[:reply_start].tolist(), ids[reply_start:].tolist())
 
     def select(self, chosen: NDArray[Any]) -> Self:
         return replace(self, index=self.index[chosen])

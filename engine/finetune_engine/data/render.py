@@ -68,6 +68,10 @@ class Renderer:
         stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_ids)
         return Template(self.tokenizer, {token for token in stop_tokens if token}, self._spec.template_date)
 
+    def new_end_ids(self, end_ids: list[int]) -> list[int]:
+        """Return those of the tokens that the data's replies end with on which the model does not already stop."""
+        return [token for token in end_ids if token not in self.stop_ids]
+
     def fingerprint(self) -> str:
         """Changes whenever the same rows would give other tokens."""
         tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)

@@ -74,7 +74,10 @@ def _moments(
     spec: Spec, model: ModelFacts, workload: Workload, size: MicroBatchSize, kind: DeviceKind, gradients: int
 ) -> list[_Moment]:
     narrow, is_full = width(spec), spec.method == "full"
-    recomputed, remakes = spec.checkpointed_layers(model.layers), spec.remakes(on_cpu=kind == "cpu")
+    recomputed, remakes = (
+        spec.checkpointed_layers(model.layers),
+        spec.uses_selective_recomputation(on_cpu=kind == "cpu"),
+    )
     layer, lean_layer = (kept_by_a_layer(spec, model, size, workload.longest, kind, lean) for lean in (False, remakes))
     boundary = size.tokens * model.hidden_size * stream_width(spec)
     # Autocast keeps a 16-bit copy of each fp32 weight, for the backward pass or in its cache.

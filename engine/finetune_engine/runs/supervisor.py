@@ -76,7 +76,9 @@ class Supervisor:
         if self._state.end or folder.stop_requested():
             return None
         if retreat:
-            is_alone = folder.retreat(retreat).machines == 1  # The other machines cannot be started from here.
+            is_alone = (
+                folder.apply_oom_fallback(retreat).machines == 1
+            )  # The other machines cannot be started from here.
             return f"{retreat.notice} It starts again from its last checkpoint." if is_alone else None
         if folder.hang_marker.exists() and self._environment.get("NCCL_P2P_DISABLE") != "1":
             self._environment["NCCL_P2P_DISABLE"] = "1"

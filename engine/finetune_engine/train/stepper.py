@@ -50,7 +50,7 @@ class Stepper:
             if path != "packed" and (words := self._on_any_rank(lambda: own_fault(loss, self.spec, tokens))):
                 raise FinetuneError(*words)
         loss.take(path)
-        loss.remakes = self.spec.remakes(on_cpu=capabilities(self.strategy.device).is_cpu)
+        loss.remakes = self.spec.uses_selective_recomputation(on_cpu=capabilities(self.strategy.device).is_cpu)
         self.is_packed = path == "packed"
         return notice
 

@@ -152,7 +152,7 @@ class Loop:
             # Outside the handler, whose traceback holds the activations.
             self.updater.discard_gradients()
             release_cached_memory()
-            self.stepper.spec = self.folder.retreat(retreat)
+            self.stepper.spec = self.folder.apply_oom_fallback(retreat)
             self.stepper.module.train()
             checkpoint_layers(self.trainee.loss.model, self.spec)
             self.reporter.notice(f"{retreat.notice} The gradients are the same.")

@@ -4,6 +4,11 @@ MIB = 2**20
 GIB = 2**30
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide, and round up."""
+    return -(-dividend // divisor)
+
+
 def format_bytes(size: float) -> str:
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 
