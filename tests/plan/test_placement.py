@@ -147,6 +147,10 @@ def test_accelerate_accepts_every_config(model, pairs, machine, strategy, launch
         )
         assert precision in (None, config.mixed_precision)
         command = plan_launch(folder, spec, machine).command(machine_rank)
+        if strategy == "single":  # It starts without accelerate, and its config is for a launch by hand.
+            assert "accelerate.commands.launch" not in command
+            assert ("CUDA_VISIBLE_DEVICES=GPU-0" in command) == (machine.kind == "cuda")
+            command = ["--config_file", str(folder.accelerate_file()), *command[command.index("-m") :]]
         parsed, *_ = _validate_launch_command(
             launch_command_parser().parse_args(command[command.index("--config_file") :])
         )

@@ -2,6 +2,7 @@
 
 LOGITS_AT_ONCE = {"cpu": 2**23, "card": 2**26}
 DDP_BUCKET_ELEMENTS = 2**23
+ZERO2_BUCKET_ELEMENTS = 50_000_000
 FILE_BYTES = 2**31
 """Tensors are written in files of about this size, since each file passes through RAM whole."""
 SHARED_TOKENS_FOR_ONE = 8

@@ -4,12 +4,11 @@ import math
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import DDP_BUCKET_ELEMENTS, logits_at_once
+from finetune_engine.contract.sizes import DDP_BUCKET_ELEMENTS, ZERO2_BUCKET_ELEMENTS, logits_at_once
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.plan.activations import kept_by_a_layer, stream_width, working_set
 from finetune_engine.plan.forward import as_it_will_run
-from finetune_engine.plan.launch import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.plan.state import State, frozen_bytes, state_of_a_rank, trainable_parameters, trained_width, width
 from finetune_engine.plan.workload import MicroBatchSize, Workload
 from finetune_engine.util.units import MIB

@@ -8,8 +8,8 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
-from finetune_engine.plan.launch import Launch
 from finetune_engine.plan.placement import refusal
+from finetune_engine.runs.launch import Launch
 
 
 def plan_launch(folder: RunFolder, spec: Spec, machine: Machine) -> Launch:

@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.sizes import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 
-ZERO2_BUCKET_ELEMENTS = 50_000_000
+_VISIBLE_DEVICES_VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "hpu": "HABANA_VISIBLE_MODULES"}
 _MALLOC = ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
 """Freed tensors are reused, where glibc would give their pages back and fault them in again on every pass. Its caches
 of small blocks are off, since each block in them keeps two large free ones from merging."""
@@ -77,9 +78,14 @@ class Launch:
         return yaml.safe_dump(config, sort_keys=False, width=1000)
 
     def command(self, machine_rank: int = 0) -> list[str]:
-        """`accelerate launch`, from this very environment whether or not it is on the PATH."""
-        launcher = [sys.executable, "-m", "accelerate.commands.launch"]
+        """Return the command that starts the engine, from this very environment whether or not that is on the PATH."""
         engine = ["-m", "finetune_engine.train", str(self.folder.path), self.machine.kind]
+        if not self.spec.is_distributed:
+            # One process needs no launcher, which would spend seconds importing torch only to select the GPU.
+            variable = _VISIBLE_DEVICES_VARIABLES.get(self.machine.kind)
+            selection = ["env", f"{variable}={self._card_ids(0)[0]}"] if variable else []
+            return [*selection, sys.executable, *engine]
+        launcher = [sys.executable, "-m", "accelerate.commands.launch"]
         return [*launcher, "--config_file", str(self.folder.accelerate_file(machine_rank)), *engine]
 
     def environment(self) -> dict[str, str]:
@@ -113,9 +119,7 @@ class Launch:
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
             "fsdp_reshard_after_forward": True,
             "fsdp_offload_params": self.spec.cpu_offload,
-            "fsdp_activation_checkpointing": bool(self.spec.activation_checkpointing),
             "fsdp_cpu_ram_efficient_loading": True,
-            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
         }
 
     def _deepspeed_config(self) -> dict[str, Any]:
