@@ -8,23 +8,16 @@ from typing import Any
 
 import typer
 
-from finetune_engine.contract.presets import key_help, read_table
-from finetune_engine.contract.spec import KEYS, RESUME_KEYS, Spec
+from finetune_engine.contract.spec import KEY_INFO, Spec
 from finetune_tui.app import FinetuneApp
 from finetune_tui.cli import app
 from finetune_tui.draft import as_text
 from finetune_tui.widgets.conversation import Composer
 from finetune_tui.widgets.data_report import ReportPage
 
-PLANNED = (
-    *("max_length", "eval_fraction", "method", "lora.rank", "lora.alpha", "learning_rate", "warmup_steps", "epochs"),
-    *("batch_size", "precision", "optimizer_state", "strategy", "devices", "main_address", "main_port"),
-    *("micro_batch_tokens", "activation_checkpointing", "gradient_sum", "optimizer"),
-    *("eval_every_steps", "keep_checkpoints"),
-)
 SCREENS = ("home", "hardware", "model", "data", "plan", "review", "training", "check", "result", "chat")
 WIDGETS = {"Data": ReportPage, "Chat": Composer}
-"""Those that bring keys of their own to a screen."""
+"""The widgets that add key bindings of their own to a screen."""
 
 
 def commands(command: Any, path: str = "finetune-tui") -> Iterator[str]:
@@ -37,21 +30,21 @@ def commands(command: Any, path: str = "finetune-tui") -> Iterator[str]:
 
 
 def settings() -> Iterator[str]:
-    assert set(key_help()) == set(KEYS)
-    defaults = (
-        Spec(model="any").by_key() | {"model": None, "template_date": "today"} | dict.fromkeys(PLANNED, "planned")
-    )
+    """Yield the lines of the page on spec keys, with a table for each group."""
+    defaults = Spec(model="any").by_key() | {"model": None, "template_date": "today"}
     yield "Set a key with `--set KEY=VALUE`, with `s` on the Plan screen, or in `run.yaml` before the start."
-    yield from (
-        "The planner fills in those marked *planned*, and gives its reasons there. What you set is kept, or refused.",
-        "",
-    )
-    for title, lines in read_table("keys.toml").items():
-        yield from (f"## {title}", "")
-        if set(lines) == set(RESUME_KEYS):
-            yield from ("These never change what is learnt beyond rounding, so `resume --set` accepts them.", "")
+    yield "The planner fills in those marked *planned*, and gives its reasons there. What you set is kept, or refused."
+    yield ""
+    for group in dict.fromkeys(info.group for info in KEY_INFO.values()):
+        members = {key: info for key, info in KEY_INFO.items() if info.group == group}
+        yield from (f"## {group}", "")
+        if all(info.on_resume == "changeable" for info in members.values()):
+            yield from ("These never change what a step learns beyond rounding, so `resume --set` accepts them.", "")
         yield from ("| Key | Default | Meaning |", "|---|---|---|")
-        yield from (*(f"| `{key}` | {as_text(defaults[key])} | {line} |" for key, line in lines.items()), "")
+        for key, info in members.items():
+            default = "planned" if info.is_planned else as_text(defaults[key])
+            yield f"| `{key}` | {default} | {info.help} |"
+        yield ""
 
 
 def keyboard() -> Iterator[str]:

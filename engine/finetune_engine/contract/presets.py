@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 import finetune_presets
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.spec import StrategyName, flatten
+from finetune_engine.contract.spec import KEY_INFO, StrategyName, flatten
 
 _FOLDER = Path(finetune_presets.__file__).parent
 
@@ -98,7 +98,7 @@ def recipe(name: str) -> Recipe:
 
 
 def key_help() -> dict[str, str]:
-    return {key: line for section in read_table("keys.toml").values() for key, line in section.items()}
+    return {key: info.help for key, info in KEY_INFO.items()}
 
 
 def general_text() -> str:

@@ -1,13 +1,19 @@
-"""The spec: every setting of a run, and which of them the user chose."""
+"""The spec holds every setting of a run, and records which of them the user chose.
+
+Each key is declared once, on its field, with a `KeyInfo`. The key lists, the wizard's help and docs/settings.md are
+all derived from those declarations.
+"""
 
 import datetime
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from finetune_engine.contract.errors import InputError
+from finetune_engine.util.units import ceil_div
 
 Method = Literal["full", "lora", "qlora"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
@@ -18,6 +24,48 @@ StrategyName = Literal["single", "ddp", "fsdp", "zero2"]
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
 STRATEGY_NAMES: dict[StrategyName, str] = {"single": "One device", "ddp": "DDP", "fsdp": "FSDP", "zero2": "ZeRO-2"}
+
+
+OnResume = Literal["fingerprinted", "compared", "changeable"]
+
+
+@dataclass(frozen=True)
+class KeyInfo:
+    """Describes one spec key, beyond its type and its default."""
+
+    help: str
+    group: str
+    """The heading under which the key is listed."""
+    on_resume: OnResume
+    """How a resume treats the key. A "compared" key must equal its value in the checkpoint. A "fingerprinted" key
+    selects the model or the data, whose fingerprints are compared instead. A "changeable" key may take a new value."""
+    needs_reread: bool = False
+    """Whether a change means reading the model or the data again before planning."""
+    resets_with_data: bool = False
+    """Whether the value describes one dataset, and so is unset when the user chooses another."""
+    on_data_screen: bool = False
+    """Whether the settings of the wizard's Data screen list the key first."""
+    is_planned: bool = False
+    """Whether the planner chooses the value when the user does not."""
+
+
+@dataclass(frozen=True)
+class _InputKey(KeyInfo):
+    group: str = "Model and data"
+    on_resume: OnResume = "fingerprinted"
+    needs_reread: bool = True
+
+
+@dataclass(frozen=True)
+class _LearningKey(KeyInfo):
+    group: str = "What is learnt"
+    on_resume: OnResume = "compared"
+
+
+@dataclass(frozen=True)
+class _ResumeKey(KeyInfo):
+    group: str = "Time and memory"
+    on_resume: OnResume = "changeable"
 
 
 def _digits_as_int(value: object) -> object:
@@ -39,92 +87,194 @@ class _Section(BaseModel):
 
 
 class Columns(_Section):
-    prompt: str | None = None
-    response: str | None = None
-    context: str | None = None
-    text: str | None = None
-    text_if_present: str | None = None
-    header: bool | None = None
+    """Says which of the data's columns play which role. Those that are unset are detected."""
+
+    prompt: Annotated[
+        str | None, _InputKey("The prompt's column: its name, or its number from 1.", resets_with_data=True)
+    ] = None
+    response: Annotated[str | None, _InputKey("The reply's column.", resets_with_data=True)] = None
+    context: Annotated[
+        str | None,
+        _InputKey(
+            "A column that is added to the prompt. An empty value means none.",
+            resets_with_data=True,
+            on_data_screen=True,
+        ),
+    ] = None
+    text: Annotated[str | None, _InputKey("A column to train on as plain text.", resets_with_data=True)] = None
+    text_if_present: Annotated[
+        str | None,
+        _InputKey("As `columns.text`, where the data has this column and no other is named.", resets_with_data=True),
+    ] = None
+    header: Annotated[
+        bool | None,
+        _InputKey("Whether a CSV file or a sheet has a header.", resets_with_data=True, on_data_screen=True),
+    ] = None
 
 
 class Lora(_Section):
-    rank: int = Field(16, gt=0, le=2**16)
-    alpha: float = Field(32, gt=0)
-    dropout: float = Field(0, ge=0, lt=1)
-    targets: Annotated[tuple[str, ...], BeforeValidator(_comma_separated), Field(min_length=1)] = ("all-linear",)
+    """Configures the adapter of LoRA and QLoRA."""
+
+    rank: Annotated[int, _LearningKey("The adapter's size. A higher rank can learn more.", is_planned=True)] = Field(
+        16, gt=0, le=2**16
+    )
+    alpha: Annotated[float, _LearningKey("The adapter is scaled by alpha over rank.", is_planned=True)] = Field(
+        32, gt=0
+    )
+    dropout: Annotated[float, _LearningKey("Noise on the adapter's input.")] = Field(0, ge=0, lt=1)
+    targets: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_comma_separated),
+        Field(min_length=1),
+        _LearningKey(
+            "Layer names, separated by commas. `all-linear` is every one that can take an adapter, but the head."
+        ),
+    ] = ("all-linear",)
 
 
 class Quant(_Section):
-    bits: Annotated[Literal[4, 8], BeforeValidator(_digits_as_int)] = 4
-    double: bool = True
+    """Configures the quantisation of QLoRA's base weights."""
+
+    bits: Annotated[
+        Literal[4, 8], BeforeValidator(_digits_as_int), _LearningKey("QLoRA's base weights: 4 (NF4) or 8.")
+    ] = 4
+    double: Annotated[bool, _LearningKey("Whether the 4-bit scales are quantised too.")] = True
 
 
 class Spec(_Section):
-    """A request holds the user's keys over these defaults; the planner then fills in the others."""
+    """Holds a run's settings. A request has the user's keys over the defaults, and the planner fills in the rest."""
 
-    model: str = Field(min_length=1)
-    revision: str | None = None
-    trust_remote_code: bool = False
+    model: Annotated[str, _InputKey("A Hub id or a folder.")] = Field(min_length=1)
+    revision: Annotated[
+        str | None, _InputKey("A Hub branch, tag or commit. A run records the commit.", on_resume="compared")
+    ] = None
+    trust_remote_code: Annotated[bool, _InputKey("Whether the model's own Python may run.")] = False
 
-    data: str | None = None
-    data_config: str | None = None
-    data_split: str | None = None
+    data: Annotated[str | None, _InputKey("A file, a folder or a Hub dataset.")] = None
+    data_config: Annotated[
+        str | None, _InputKey("A Hub dataset's config, or an xlsx sheet.", resets_with_data=True, on_data_screen=True)
+    ] = None
+    data_split: Annotated[
+        str | None,
+        _InputKey("The split to train on, where it is not `train`.", resets_with_data=True, on_data_screen=True),
+    ] = None
     columns: Columns = Columns()
-    system_prompt: str | None = None
-    template_date: datetime.date = Field(default_factory=datetime.date.today)
-    max_length: int | None = Field(None, ge=2)
-    data_fraction: float = Field(1, gt=0, le=1)
-    eval_fraction: float = Field(0, ge=0, lt=1)
-    eval_data: str | None = None
-    eval_split: str | None = None
+    system_prompt: Annotated[str | None, _InputKey("Used in training and in chat, unless a row has its own.")] = None
+    template_date: Annotated[datetime.date, _InputKey("The date that a chat template sees.")] = Field(
+        default_factory=datetime.date.today
+    )
+    max_length: Annotated[
+        int | None, _InputKey("The most tokens in an example.", on_data_screen=True, is_planned=True)
+    ] = Field(None, ge=2)
+    data_fraction: Annotated[
+        float, _InputKey("The share of the examples to use, as a seeded sample.", needs_reread=False)
+    ] = Field(1, gt=0, le=1)
+    eval_fraction: Annotated[
+        float, _InputKey("The share to hold out. 0 turns evaluation off.", needs_reread=False, is_planned=True)
+    ] = Field(0, ge=0, lt=1)
+    eval_data: Annotated[str | None, _InputKey("Held-out data of its own.", on_data_screen=True)] = None
+    eval_split: Annotated[
+        str | None, _InputKey("The split of `eval_data`, where it is not `validation` or `test`.")
+    ] = None
 
-    method: Method = "lora"
+    method: Annotated[Method, _LearningKey("`full`, `lora` or `qlora`.", is_planned=True)] = "lora"
     lora: Lora = Lora()
     quant: Quant = Quant()
 
-    learning_rate: float = Field(2e-4, gt=0)
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
-    warmup_steps: NonNegativeInt = 0
-    epochs: float = Field(1, gt=0, le=10**6)
-    max_steps: int | None = Field(None, gt=0, le=10**9)
-    batch_size: int = Field(16, gt=0, le=10**6)
-    seed: int = Field(0, ge=0, lt=2**32)
-    weight_decay: float = Field(0, ge=0)
-    max_grad_norm: float = Field(1, ge=0)
+    learning_rate: Annotated[float, _LearningKey("The size of an update, at its peak.", is_planned=True)] = Field(
+        2e-4, gt=0
+    )
+    schedule: Annotated[
+        Literal["linear", "cosine", "constant"],
+        _LearningKey("`linear`, `cosine` or `constant`. No step has a rate of zero."),
+    ] = "linear"
+    warmup_steps: Annotated[
+        NonNegativeInt, _LearningKey("The steps over which the rate rises to its peak.", is_planned=True)
+    ] = 0
+    epochs: Annotated[float, _LearningKey("Passes over the examples.", is_planned=True)] = Field(1, gt=0, le=10**6)
+    max_steps: Annotated[int | None, _LearningKey("The number of steps. It overrides `epochs`.")] = Field(
+        None, gt=0, le=10**9
+    )
+    batch_size: Annotated[int, _LearningKey("Examples in an optimizer step, over all devices.", is_planned=True)] = (
+        Field(16, gt=0, le=10**6)
+    )
+    seed: Annotated[int, _LearningKey("Fixes the samples, their order and the adapter's first values.")] = Field(
+        0, ge=0, lt=2**32
+    )
+    weight_decay: Annotated[float, _LearningKey("Pulls weights towards zero. Norms and biases are never decayed.")] = (
+        Field(0, ge=0)
+    )
+    max_grad_norm: Annotated[float, _LearningKey("Gradients are clipped to this norm. 0 turns clipping off.")] = Field(
+        1, ge=0
+    )
 
-    strategy: StrategyName = "single"
-    devices: PositiveInt = 1
-    machines: PositiveInt = 1
-    main_address: str | None = None
-    main_port: int | None = Field(None, gt=0, lt=2**16)
-    cpu_offload: bool = False
-    precision: Precision = "fp32"
-    optimizer: Optimizer = "fused"
-    optimizer_state: Storage = "fp32"
-    gradient_sum: Storage = "fp32"
-    forward: ForwardPath = "packed"
-    micro_batch_tokens: PositiveInt = 2048
-    activation_checkpointing: Annotated[bool | NonNegativeInt, BeforeValidator(_digits_as_int)] = False
+    strategy: Annotated[StrategyName, _ResumeKey("`single`, `ddp`, `fsdp` or `zero2`.", is_planned=True)] = "single"
+    devices: Annotated[PositiveInt, _ResumeKey("GPUs on each machine, or processes on a CPU.", is_planned=True)] = 1
+    machines: Annotated[PositiveInt, _ResumeKey("Machines, which share their storage.")] = 1
+    main_address: Annotated[str | None, _ResumeKey("The first machine's address.", is_planned=True)] = None
+    main_port: Annotated[
+        int | None, _ResumeKey("Where the ranks meet. On one machine, a free port is found.", is_planned=True)
+    ] = Field(None, gt=0, lt=2**16)
+    cpu_offload: Annotated[bool, _ResumeKey("Whether FSDP keeps its shards in RAM.")] = False
+    precision: Annotated[Precision, _LearningKey("`fp32`, `tf32`, `bf16` or `fp16`.", is_planned=True)] = "fp32"
+    optimizer: Annotated[
+        Optimizer, _LearningKey("AdamW as `fused` (ours), `torch`, `8bit` or `paged_8bit`.", is_planned=True)
+    ] = "fused"
+    optimizer_state: Annotated[Storage, _LearningKey("`fp32` or `bf16` moments.", is_planned=True)] = "fp32"
+    gradient_sum: Annotated[
+        Storage, _ResumeKey("Whether bf16 gradients are summed in `bf16` or `fp32`.", is_planned=True)
+    ] = "fp32"
+    forward: Annotated[ForwardPath, _ResumeKey("`packed`, or the plainer and slower `padded` or `plain`.")] = "packed"
+    micro_batch_tokens: Annotated[
+        PositiveInt,
+        _ResumeKey(
+            "The most tokens in a forward pass. One in a shared prefix counts an eighth; a longer example runs alone.",
+            is_planned=True,
+        ),
+    ] = 2048
+    activation_checkpointing: Annotated[
+        bool | NonNegativeInt,
+        BeforeValidator(_digits_as_int),
+        _ResumeKey("Layers to recompute, which saves memory: true, false or a count.", is_planned=True),
+    ] = False
 
-    eval_every_steps: PositiveInt | None = None
-    save_every_steps: PositiveInt | None = None
-    save_every_minutes: float = Field(10, gt=0)
-    keep_checkpoints: PositiveInt = 2
-    eval_samples: int = Field(3, ge=0, le=16)
-    early_stopping: PositiveInt | None = None
-    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_names_or_none)] = ()
+    eval_every_steps: Annotated[
+        PositiveInt | None,
+        _ResumeKey(
+            "Evaluation also runs before the first step and after the last. "
+            "With `early_stopping`, it can change where the run ends.",
+            is_planned=True,
+        ),
+    ] = None
+    save_every_steps: Annotated[PositiveInt | None, _ResumeKey("Write a checkpoint every so many steps.")] = None
+    save_every_minutes: Annotated[float, _ResumeKey("Write a checkpoint at least this often.")] = Field(10, gt=0)
+    keep_checkpoints: Annotated[
+        PositiveInt, _ResumeKey("How many of the last checkpoints are kept, beside the best.", is_planned=True)
+    ] = 2
+    eval_samples: Annotated[int, _ResumeKey("How many held-out prompts are answered at each evaluation.")] = Field(
+        3, ge=0, le=16
+    )
+    early_stopping: Annotated[
+        PositiveInt | None,
+        _ResumeKey("End after this many evaluations with no new best, and take the best as the result."),
+    ] = None
+    report_to: Annotated[
+        tuple[Literal["tensorboard", "wandb"], ...],
+        BeforeValidator(_names_or_none),
+        _ResumeKey("`tensorboard`, `wandb` or both. Unset, nothing is sent anywhere."),
+    ] = ()
 
     set_by_user: tuple[str, ...] = ()
 
     @classmethod
     def request(cls, settings: Mapping[str, Any]) -> Self:
-        """The spec that holds just what a user asked for, given by dotted keys."""
+        """Return the spec that holds just what a user asked for, given by dotted keys."""
         return cls.from_keys(settings, set_by_user=tuple(settings))
 
     @classmethod
     def from_keys(cls, settings: Mapping[str, Any], set_by_user: Iterable[str]) -> Self:
         """Check dotted keys and their values, and report every mistake at once."""
-        if unknown := [_name_unknown(key) for key in settings if key not in KEYS]:
+        if unknown := [_describe_unknown_key(key) for key in settings if key not in KEYS]:
             raise InputError("Unknown setting", " ".join(unknown), "Correct the key; docs/settings.md lists them all.")
         nested: dict[str, Any] = {"set_by_user": tuple(dict.fromkeys(set_by_user))}
         for key, value in settings.items():
@@ -133,13 +283,16 @@ class Spec(_Section):
         try:
             return cls.model_validate(nested)
         except ValidationError as error:
-            raise InputError("Invalid setting", _name_invalid(error), "Correct the value and try again.") from None
+            raise InputError(
+                "Invalid setting", _describe_invalid_values(error), "Correct the value and try again."
+            ) from None
 
     def by_key(self) -> dict[str, Any]:
-        """Every setting under its dotted key, as JSON values."""
+        """Return every setting under its dotted key, as JSON values."""
         return flatten(self.model_dump(mode="json", exclude={"set_by_user"}))
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
+        """Return a validated copy with these dotted keys changed."""
         return self.from_keys(self.by_key() | dict(changes), self.set_by_user)
 
     @property
@@ -148,12 +301,12 @@ class Spec(_Section):
 
     @property
     def is_distributed(self) -> bool:
-        """FSDP and ZeRO-2 run in a process group even on one device."""
+        """Return whether the run needs a process group, as FSDP and ZeRO-2 do even on one device."""
         return self.world_size > 1 or self.strategy in ("fsdp", "zero2")
 
     @property
     def has_bf16_weights(self) -> bool:
-        """Whether the trained weights are bf16. Only stochastic rounding makes that safe; all others are fp32."""
+        """Return whether the trained weights are bf16, which only stochastic rounding makes safe, and not fp32."""
         return (self.method, self.precision, self.optimizer) == ("full", "bf16", "fused")
 
     def check_max_length(self, model_limit: int | None) -> None:
@@ -165,11 +318,11 @@ class Spec(_Section):
             )
 
     def sampled(self, examples: int) -> int:
-        """How many of the data's examples `data_fraction` keeps."""
+        """Return how many of the data's examples `data_fraction` keeps."""
         return max(1, round(examples * self.data_fraction))
 
     def total_steps(self, train_examples: int) -> int:
-        steps_per_epoch = -(-train_examples // self.batch_size)
+        steps_per_epoch = ceil_div(train_examples, self.batch_size)
         return self.max_steps or max(1, round(self.epochs * steps_per_epoch))
 
     @property
@@ -177,10 +330,14 @@ class Spec(_Section):
         return self.method == "qlora" or self.optimizer in ("8bit", "paged_8bit")
 
     def uses_selective_recomputation(self, on_cpu: bool) -> bool:
-        """Return whether element-wise results are recomputed. That costs host time, so a GPU does it only if short."""
+        """Return whether element-wise results are recomputed in the backward pass.
+
+        That costs host time, so a GPU does it only when it is short of memory.
+        """
         return self.forward != "plain" and (on_cpu or bool(self.activation_checkpointing))
 
     def checkpointed_layers(self, layers: int) -> int:
+        """Return how many of the model's layers use activation checkpointing."""
         return layers if self.activation_checkpointing is True else min(layers, int(self.activation_checkpointing))
 
 
@@ -206,12 +363,12 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     return settings
 
 
-def _name_unknown(key: str) -> str:
+def _describe_unknown_key(key: str) -> str:
     nearest = [known for known in KEYS if known.endswith(f".{key}")] or difflib.get_close_matches(key, KEYS, 1, 0.4)
     return f"There is no key '{key}'." + (f" Did you mean '{nearest[0]}'?" if nearest else "")
 
 
-def _name_invalid(error: ValidationError) -> str:
+def _describe_invalid_values(error: ValidationError) -> str:
     problems: dict[str, str] = {}
     for detail in error.errors():
         path = [str(part) for part in detail["loc"]]
@@ -221,18 +378,21 @@ def _name_invalid(error: ValidationError) -> str:
     return " ".join(problems.values())
 
 
-KEYS = tuple(Spec(model="any").by_key())
+def _declared_keys(section: type[_Section], prefix: str = "") -> Iterator[tuple[str, KeyInfo]]:
+    """Yield each dotted key of a section with its declaration. A field that lacks one is an error at import."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, _Section):
+            yield from _declared_keys(type(field.default), f"{name}.")
+        elif name != "set_by_user":
+            (info,) = (item for item in field.metadata if isinstance(item, KeyInfo))
+            yield prefix + name, info
 
-LEARNING_KEYS = (
-    *("revision", "method", "lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "quant.bits", "quant.double"),
-    *("learning_rate", "schedule", "warmup_steps", "epochs", "max_steps", "batch_size", "seed"),
-    *("weight_decay", "max_grad_norm", "precision", "optimizer", "optimizer_state"),
-)
-"""With the data, these fix what a run learns, so they cannot change once it has a checkpoint."""
 
-RESUME_KEYS = (
-    *("strategy", "devices", "machines", "main_address", "main_port", "cpu_offload"),
-    *("forward", "micro_batch_tokens", "activation_checkpointing", "gradient_sum"),
-    *("eval_every_steps", "eval_samples", "save_every_steps", "save_every_minutes", "keep_checkpoints", "report_to"),
-)
-"""These change time and memory only, so a run may go on with other values."""
+KEY_INFO = dict(_declared_keys(Spec))
+KEYS = tuple(KEY_INFO)
+
+LEARNING_KEYS = tuple(key for key, info in KEY_INFO.items() if info.on_resume == "compared")
+"""Together with the data, these fix what a run learns, so they cannot change once it has a checkpoint."""
+
+RESUME_KEYS = tuple(key for key, info in KEY_INFO.items() if info.on_resume == "changeable")
+"""These do not change what any step learns, so a run may go on with other values."""
