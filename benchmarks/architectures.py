@@ -33,7 +33,7 @@ from finetune_engine.infer.run_models import RunModels
 from finetune_engine.model.facts import describe_model
 from finetune_engine.util.progress import ignore_progress
 from support import gradients, shrinking
-from support.helpers import gpu_machine, inspect, loop_for, plan_for, request_for, train_here
+from support.helpers import gpu_machine, inspect, plan_for, request_for, train_here, trainer_for
 
 TOLERANCE = 1e-4
 
@@ -58,15 +58,15 @@ def require_close(what: str, got: list[torch.Tensor], expected: list[torch.Tenso
 
 def train_in_full(model: Path, data: Path, expected: dict[str, torch.Tensor | None]) -> str:
     """Return the forward path that the start-up probe chooses when it is asked for the fastest."""
-    loop = loop_for("full", model, data, method="full", forward="packed", **gradients.SETTINGS)
-    got = gradients.of_engine(loop)[1]
+    trainer = trainer_for("full", model, data, method="full", forward="packed", **gradients.SETTINGS)
+    got = gradients.of_engine(trainer)[1]
 
     def filled(found: dict[str, torch.Tensor | None]) -> list[torch.Tensor]:
-        weights = loop.updater.parameters.items()
+        weights = trainer.optimizer.parameters.items()
         return [torch.zeros_like(weight) if found[name] is None else found[name] for name, weight in weights]
 
     require_close("gradients", filled(got), filled(expected))
-    return loop.trainee.loss.path
+    return trainer.model.mode.path
 
 
 def logits_written_by(model: Any) -> list[torch.Tensor]:
@@ -86,7 +86,7 @@ def train_adapter(model: Path, data: Path, method: str) -> None:
         export_run(state.folder, "merged", "merged", ignore_progress)
         merged = transformers.AutoModelForCausalLM.from_pretrained("merged").eval()
         with models.using(base=False) as adapted:
-            require_close("merged logits", logits_written_by(merged), logits_written_by(adapted))
+            require_close("merged logits", logits_written_by(merged), logits_written_by(adapted.model))
 
 
 def save_default_config(model_type: str, folder: Path) -> bool:

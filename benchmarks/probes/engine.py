@@ -12,12 +12,12 @@ from finetune_engine.hardware import detect
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.run_models import RunModels
-from finetune_engine.model.packing import step_indices
 from finetune_engine.plan.memory import CONTEXT_BYTES
 from finetune_engine.plan.timing import step_seconds
 from finetune_engine.runs.create import create_run
 from finetune_engine.runs.state import RunState
 from finetune_engine.train import process as training
+from finetune_engine.train.schedule import step_indices
 from finetune_engine.util.progress import ignore_progress
 from probes.probe import Settings, SkipError
 from support import helpers

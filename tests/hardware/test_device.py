@@ -54,7 +54,8 @@ def test_a_local_model_trains_and_chats_with_the_hub_off(monkeypatch, model, pai
     models = RunModels(state.folder, None, ignore_progress)
     answer = reply(models, [{"role": "user", "content": "Snow?"}], len, threading.Event(), Sampling(max_tokens=3))
     assert answer.tokens == 3
-    assert models.dtype == {"fp16": torch.float16, "bf16": torch.bfloat16}[precision]
+    with models.using(base=False) as loaded:
+        assert loaded.model.dtype == {"fp16": torch.float16, "bf16": torch.bfloat16}[precision]
 
 
 @pytest.mark.parametrize("method", ["full", "qlora"])

@@ -13,11 +13,9 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.runs.launching import plan_launch
 from finetune_engine.runs.state import RunState
-from finetune_engine.train.distributed.base import Strategy
-from finetune_engine.train.process import build_loop
-from finetune_engine.train.telemetry import Reporter
 from finetune_engine.util.units import MIB
-from support.helpers import losses, plan_folder, plan_for, train_here
+from support.helpers import losses, plan_for, train_here, trainer_for
+from support.simulated_devices import simulate
 from support.tiny import write_csv
 
 # The form, indices and module ids of a Gaudi 2 host with driver 1.24.
@@ -67,17 +65,18 @@ def test_a_launch_is_eager_bf16_and_names_modules(hl_smi, model):
     assert (launch.environment()["PT_HPU_LAZY_MODE"], launch.command()[-1]) == ("0", "hpu")
 
 
-def test_fixed_shapes_are_few_and_change_no_loss(tmp_path, model):
+def test_fixed_shapes_are_few_and_change_no_loss(tmp_path, monkeypatch, model):
     data = write_csv(tmp_path / "data.csv", [("q" * length, "blue") for length in range(1, 170, 4)])
     settings = {"max_steps": 6, "batch_size": 8, "micro_batch_tokens": 256, "eval_fraction": 0.1}
-    folder, strategy, shapes = plan_folder("run", model, data, **settings), Strategy(torch.device("cpu")), set()
-    strategy.has_fixed_shapes = True
-    loop = build_loop(folder, folder.read_spec(), strategy, Reporter(folder))
-    loop.stepper.module.register_forward_pre_hook(lambda _, inputs: shapes.add(tuple(inputs[0].input_ids.shape)))
-    loop.run()
+    expected = losses(train_here("plain", model, data, **settings))
+    simulate(monkeypatch, "Gaudi")
+    trainer = trainer_for("run", model, data, **settings)
+    shapes = set()
+    trainer.model.register_forward_pre_hook(lambda _, inputs: shapes.add(tuple(inputs[0].input_ids.shape)))
+    trainer.run()
     assert shapes == {(4, 64), (2, 128), (1, 192)}
-    fixed = [step.loss for step in RunState.read(folder).steps.values()]
-    assert fixed == pytest.approx(losses(train_here("plain", model, data, **settings)), abs=1e-4)
+    fixed = [step.loss for step in RunState.read(trainer.folder).steps.values()]
+    assert fixed == pytest.approx(expected, abs=1e-4)
 
 
 class IntelsZero2Optimizer:
@@ -99,11 +98,11 @@ class IntelsZero2Optimizer:
 
 def test_intels_deepspeed_skips_a_step_whose_gradients_are_not_finite(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", sys.modules.get("deepspeed", SimpleNamespace()))
-    from finetune_engine.train.distributed.zero2 import _DeepSpeedUpdater
+    from finetune_engine.train.distributed.zero2 import DeepSpeedOptimizerWrapper
 
     weight = torch.nn.Parameter(torch.ones(2))
     weight.grad = torch.tensor([1, math.nan])
     optimizer = IntelsZero2Optimizer(weight)
     engine = SimpleNamespace(optimizer=optimizer, step=optimizer.step, gradient_clipping=lambda: 1)
-    assert math.isnan(_DeepSpeedUpdater(engine, {"weight": weight}).step(0.1, 1))
+    assert math.isnan(DeepSpeedOptimizerWrapper(engine, {"weight": weight}).step(0.1, 1))
     assert weight.tolist() == [1, 1]

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 
 from finetune_engine.contract.chat import Sampling
 from finetune_engine.contract.errors import InputError
@@ -13,8 +14,10 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.evaluate import evaluate
-from finetune_engine.infer.run_models import RunModels, placement
-from finetune_engine.model.generate import limit_of, many_replies
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.facts import describe_model
+from finetune_engine.model.generate import generate_in_batches, max_context
+from finetune_engine.model.placement import Placement
 from finetune_engine.util.progress import ignore_progress
 from support import gradients, tiny
 from support.helpers import cli_json, inspect, load_result, losses, plain_reply, train_here
@@ -53,7 +56,7 @@ def test_exact_match_is_the_same_when_only_a_few_replies_are_written(tmp_path, f
     rows = [(prompt, changes[n % 6](reply)) for n, (prompt, reply) in enumerate(tiny.PAIRS)]
     data = str(tiny.write_csv(tmp_path / "test.csv", rows))
     whole = evaluate(folder, data, None, None, ignore_progress)
-    monkeypatch.setattr("finetune_engine.infer.evaluator.MOST_LISTED", 2)
+    monkeypatch.setattr("finetune_engine.infer.evaluator.MAX_LISTED_EXAMPLES", 2)
     few = evaluate(folder, data, None, None, ignore_progress)
     assert few.generated_rows < 10 < whole.generated_rows == len(rows)
     assert few.tuned.exact_match == whole.tuned.exact_match == sum(one.is_exact for one in whole.examples) / len(rows)
@@ -76,8 +79,8 @@ def test_batched_replies_are_those_of_one_prompt_at_a_time_and_an_adapter_switch
 def test_a_prompt_near_the_contexts_end_does_not_cut_off_the_other_replies(finished_run):
     models = RunModels(finished_run, None, ignore_progress)
     with models.using(base=False) as model:
-        prompts = {0: [5] * (limit_of(model) - 1), 1: [5, 6, 7]}
-        replies = many_replies(model, prompts, [-5], 6, 10**6, print)
+        prompts = {0: [5] * (max_context(model) - 1), 1: [5, 6, 7]}
+        replies = generate_in_batches(model, prompts, [-5], 6, 10**6, print)
     assert {number: len(reply) for number, reply in replies.items()} == {0: 1, 1: 6}
 
 
@@ -131,11 +134,13 @@ def test_chat_forgets_old_turns_samples_on_request_and_is_otherwise_greedy(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("free", "expected"), [([20, 20], ("full", False)), ([10, 10], ("full", True)), ([10], ("qlora", False))]
+    ("free", "expected"), [([20, 20], (None, False)), ([10, 10], (None, True)), ([10], (4, False))]
 )
-def test_a_model_is_loaded_on_one_card_or_across_cards_or_in_4_bits(free, expected):
-    spec, is_spread = placement(Spec(model="m", method="full"), 7, 6, 2, free, may_quantise=True)
-    assert (spec.method, is_spread) == expected
+def test_a_model_is_loaded_on_one_gpu_or_across_gpus_or_in_4_bits(tmp_path, free, expected):
+    transformers.MistralConfig().save_pretrained(tmp_path)  # It has 13.5 GiB of weights in 16 bits.
+    facts = describe_model(Spec(model=str(tmp_path)))
+    placement = Placement(None, torch.bfloat16).fitted_to([gib * 2**30 for gib in free], facts, may_quantise=True)
+    assert (placement.quantization and placement.quantization.bits, placement.is_spread) == expected
 
 
 def test_the_summary_owns_up_to_a_worse_model_that_rambles_and_forgets():

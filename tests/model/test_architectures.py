@@ -9,7 +9,7 @@ from finetune_engine.model.facts import describe_model
 from finetune_engine.plan.state import trainable_parameters
 from finetune_engine.util.progress import ignore_progress
 from support import gradients, shrinking
-from support.helpers import gpu_machine, inspect, load_result, loop_for, plan_for, request_for, train_here
+from support.helpers import gpu_machine, inspect, load_result, plan_for, request_for, train_here, trainer_for
 
 
 @pytest.fixture
@@ -31,8 +31,8 @@ def test_layers_of_several_widths_are_planned_at_their_mean(tmp_path):
 )
 def test_experts_are_chosen_and_weighed_as_at_inference(tmp_path, data, architecture, settings):
     model = shrinking.build_model(tmp_path / "model", architecture, **settings)
-    loop = loop_for("run", model, data, method="full", **gradients.SETTINGS)
-    gradients.assert_same(gradients.of_engine(loop), gradients.one_by_one(model, inspect(model, data).examples))
+    trainer = trainer_for("run", model, data, method="full", **gradients.SETTINGS)
+    gradients.assert_same(gradients.of_engine(trainer), gradients.one_by_one(model, inspect(model, data).examples))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path, data):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_causal_model_on_a_fallback_path_is_not(tmp_path, data, precision):
     model = shrinking.build_model(tmp_path / "model", "jamba")
-    assert loop_for("run", model, data, precision=precision).trainee.loss.path == "padded"
+    assert trainer_for("run", model, data, precision=precision).model.mode.path == "padded"
 
 
 def test_a_model_that_reads_its_weights_directly_is_sent_from_qlora_to_lora(tmp_path, data):
@@ -79,7 +79,7 @@ def test_a_model_that_reads_its_weights_directly_is_sent_from_qlora_to_lora(tmp_
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_every_adapter_of_gemma_3n_learns(tmp_path, data, method):
     model = shrinking.build_model(tmp_path / "model", "gemma3n_text")
-    found = gradients.of_engine(loop_for("run", model, data, method=method, **gradients.SETTINGS))[1]
+    found = gradients.of_engine(trainer_for("run", model, data, method=method, **gradients.SETTINGS))[1]
     assert [name for name, gradient in found.items() if gradient is None] == []
 
 

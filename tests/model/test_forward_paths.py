@@ -5,7 +5,7 @@ import transformers
 
 from finetune_engine.model.facts import describe_model
 from support import gradients, shrinking
-from support.helpers import loop_for, request_for
+from support.helpers import request_for, trainer_for
 
 CASES = {
     "ordinary attention": ("llama", {}, "packed"),
@@ -35,7 +35,7 @@ def test_the_prediction_is_the_path_that_the_probe_takes(tmp_path, architecture,
     model = shrinking.build_model(tmp_path / "model", architecture, **settings)
     data = gradients.write_rows(tmp_path / "rows.jsonl")
     # The probe starts from the fastest path, whatever the planner would have chosen.
-    probed = loop_for("run", model, data, method="full", forward="packed").trainee.loss.path
+    probed = trainer_for("run", model, data, method="full", forward="packed").model.mode.path
     assert (describe_model(request_for(model)).fastest_forward, probed) == (expected, expected)
 
 

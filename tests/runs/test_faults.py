@@ -89,7 +89,7 @@ def test_a_crash_that_quotes_the_token_hides_it(model, pairs, monkeypatch, capsy
         raise ValueError(f"Bearer {TOKEN}")
 
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr("finetune_engine.train.stepper.learning_rate", crash)
+    monkeypatch.setattr("finetune_engine.train.trainer.learning_rate", crash)
     state = train_here("run", model, pairs)
     assert "Bearer [hidden]" in state.failure().cause
     assert TOKEN not in capsys.readouterr().out + state.folder.events_file.read_text()

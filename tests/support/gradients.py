@@ -50,9 +50,9 @@ def one_by_one(folder, examples):
     return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
-def of_engine(loop):
-    loss = loop.stepper.accumulate(loop.data.train, torch.arange(len(loop.data.train)).numpy()).item()
-    gradients = {name: parameter.grad for name, parameter in loop.updater.parameters.items()}
+def of_engine(trainer):
+    loss = trainer.accumulate_gradients(trainer.data.train.tokenized(range(len(trainer.data.train)))).item()
+    gradients = {name: parameter.grad for name, parameter in trainer.optimizer.parameters.items()}
     return loss, {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in gradients.items()}
 
 

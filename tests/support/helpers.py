@@ -25,8 +25,9 @@ from finetune_engine.runs.create import create_run, make_request
 from finetune_engine.runs.launching import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.distributed.base import Strategy
-from finetune_engine.train.process import build_loop, train
+from finetune_engine.train.process import train
 from finetune_engine.train.telemetry import Reporter
+from finetune_engine.train.trainer import Trainer
 from finetune_engine.util.progress import ignore_progress
 from finetune_engine.util.units import GIB
 
@@ -101,9 +102,9 @@ def train_here(path, model, data, machine=CPU_MACHINE, **settings):
     return RunState.read(folder)
 
 
-def loop_for(path, model, data, **settings):
+def trainer_for(path, model, data, **settings):
     folder = plan_folder(path, model, data, **settings)
-    return build_loop(folder, folder.read_spec(), Strategy(torch.device("cpu")), Reporter(folder))
+    return Trainer(folder, folder.read_spec(), Strategy(torch.device("cpu")), Reporter(folder))
 
 
 def launch_of(folder, module):

@@ -9,26 +9,27 @@ import os
 import re
 import sys
 import threading
-import time
 from pathlib import Path
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from finetune_engine.contract import events
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.sizes import LOGITS_AT_ONCE
-from finetune_engine.train.distributed import setup as ranks
-from finetune_engine.train.process import build_loop, run_to_end
+from finetune_engine.train.distributed.setup import create_strategy
+from finetune_engine.train.process import run_and_record
 from finetune_engine.train.telemetry import Reporter
+from finetune_engine.train.trainer import Trainer
 from support import gradients
 
 
 class StopsAtStep3(Reporter):
     def emit(self, event):
         super().emit(event)
-        if isinstance(event, events.Step) and event.step == 3 and not self._is_silent:
-            self._folder.request_stop()
+        if isinstance(event, events.Step) and event.step == 3 and not self.is_silent:
+            self.folder.request_stop()
 
 
 def held(tensors):
@@ -41,10 +42,20 @@ def own_memory():
     return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def watch_memory(readings):
-    while True:
-        readings.append(own_memory())
-        time.sleep(0.002)
+def watch_memory_while_loading(strategy, readings):
+    """Loading ends once the model is distributed. What follows, such as the probe, holds gradients too."""
+    is_loaded, distribute = threading.Event(), strategy.distribute
+
+    def watch():
+        while not is_loaded.wait(0.002):
+            readings.append(own_memory())
+
+    def distribute_and_stop(*arguments):
+        distribute(*arguments)
+        is_loaded.set()
+
+    strategy.distribute = distribute_and_stop
+    threading.Thread(target=watch, daemon=True).start()
 
 
 if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
@@ -58,27 +69,28 @@ LOGITS_AT_ONCE["cpu"] = 3000  # So that the head runs in chunks.
 for path in sys.argv[1:]:
     folder, readings = RunFolder.open(path), [own_memory()]
     spec = folder.read_spec()
-    strategy = ranks.join(spec, folder, "cpu")
+    strategy = create_strategy(spec, folder, "cpu")
     if path.endswith(("-halves", "-stopped")):
-        run_to_end(folder, spec, strategy, StopsAtStep3(folder, is_silent=strategy.rank > 0))
+        run_and_record(Trainer(folder, spec, strategy, StopsAtStep3(folder, is_silent=strategy.rank > 0)))
         folder.clear_requests()
-        strategy.gather("cleared")
+        strategy.barrier()
         if path.endswith("-stopped"):
             continue
-        strategy = ranks.join(spec, folder, "cpu")
+        strategy = create_strategy(spec, folder, "cpu")
     if path.endswith("-load"):
-        threading.Thread(target=watch_memory, args=(readings,), daemon=True).start()
-    loop = build_loop(folder, spec, strategy, Reporter(folder, is_silent=strategy.rank > 0))
+        watch_memory_while_loading(strategy, readings)
+    trainer = Trainer(folder, spec, strategy, Reporter(folder, is_silent=strategy.rank > 0))
     if path.endswith("-gradients"):
-        torch.save((loop.trainee.loss.path, gradients.of_engine(loop)), Path(path, f"rank-{strategy.rank}.pt"))
+        torch.save((trainer.model.mode.path, gradients.of_engine(trainer)), Path(path, f"rank-{strategy.rank}.pt"))
     elif not path.endswith("-load"):
-        loop.rehearses = True
-        loop.reporter.emit(events.End(status=loop.run()))
+        trainer.needs_dry_run = True
+        trainer.reporter.emit(events.End(status=trainer.run()))
     figures = {
-        "weights": held(loop.trainee.loss.parameters()),
-        "optimizer": held(value for state in loop.updater.optimizer.state.values() for value in state.values()),
+        "weights": held(trainer.model.parameters()),
+        "optimizer": held(value for state in trainer.optimizer.optimizer.state.values() for value in state.values()),
         "peak_while_loading": max(readings) - readings[0],
-        "buffers": sorted({str(buffer.dtype) for buffer in loop.trainee.loss.buffers()}),
+        "fsdp_units": sum(isinstance(module, FSDPModule) for module in trainer.model.modules()),
+        "buffers": sorted({str(buffer.dtype) for buffer in trainer.model.buffers()}),
     }
     Path(path, f"rank-{strategy.rank}.json").write_text(json.dumps(figures))
 strategy.close()

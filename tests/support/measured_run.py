@@ -7,9 +7,9 @@ from pathlib import Path
 from finetune_engine.contract import events
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware.device import peak_memory_bytes
-from finetune_engine.train.distributed import setup as ranks
-from finetune_engine.train.process import build_loop
+from finetune_engine.train.distributed.setup import create_strategy
 from finetune_engine.train.telemetry import Reporter
+from finetune_engine.train.trainer import Trainer
 from finetune_engine.util.imports import hide_bitsandbytes
 from support.live_memory import LiveTensors
 
@@ -24,10 +24,10 @@ class Measuring(Reporter):
 folder = RunFolder.open(sys.argv[1])
 if not (spec := folder.read_spec()).needs_bitsandbytes:
     hide_bitsandbytes()
-strategy = ranks.join(spec, folder, "cpu")
-loop = build_loop(folder, spec, strategy, reporter := Measuring(folder, is_silent=strategy.rank > 0))
-with LiveTensors(loop.trainee.loss.parameters()) as live:
-    status = loop.run()
-reporter.emit(events.End(status=status, peak_bytes=max(strategy.gather(peak_memory_bytes(strategy.device)))))
+strategy = create_strategy(spec, folder, "cpu")
+trainer = Trainer(folder, spec, strategy, reporter := Measuring(folder, is_silent=strategy.rank > 0))
+with LiveTensors(trainer.model.parameters()) as live:
+    status = trainer.run()
+reporter.emit(events.End(status=status, peak_bytes=max(strategy.all_gather(peak_memory_bytes(strategy.device)))))
 strategy.close()
 os._exit(0)  # As the engine does.

@@ -8,16 +8,16 @@ import psutil
 import torch
 
 from finetune_engine.train.__main__ import main
-from finetune_engine.train.trainer import Loop
+from finetune_engine.train.trainer import Trainer
 
 
-def run(loop, real=Loop.run):
+def run(trainer, real=Trainer.run):
     torch.ones(1, requires_grad=True).sum().backward()
     limit = psutil.Process().memory_info().vms + int(os.environ["SPARE_MIB"]) * 2**20
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    return real(loop)
+    return real(trainer)
 
 
-Loop.run = run
+Trainer.run = run
 sys.argv.append("cpu")
 main()

@@ -6,10 +6,11 @@ import transformers
 from torch._subclasses import FakeTensorMode
 
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import SummedLoss
-from finetune_engine.model.load import DTYPES, storage_dtype
-from finetune_engine.model.ops.lora_linear import fuse_adapters
-from finetune_engine.train.model import checkpoint_layers, with_adapter
+from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+from finetune_engine.model.load import set_activation_checkpointing
+from finetune_engine.model.lora import add_new_adapter
+from finetune_engine.model.placement import DTYPES, Placement
+from finetune_engine.train.objectives.sft import Sft
 from support.live_memory import LiveTensors
 
 
@@ -17,20 +18,20 @@ def traced_peak(folder, spec):
     """Of two micro-batches of one full-length example each, beside AdamW's moments."""
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=storage_dtype(spec))
-        checkpoint_layers(model, spec)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=Placement.for_training(spec, None).dtype)
         if spec.method != "full":
-            fuse_adapters(model := with_adapter(model, spec, []))
+            model = add_new_adapter(model, spec, [])
     with FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model)
-        loss = SummedLoss(model, DTYPES[spec.precision]).train()
-        loss.take("packed")
-        loss.remakes = spec.uses_selective_recomputation(on_cpu=True)
+        causal_lm = CausalLM(model, DTYPES[spec.precision]).train()
+        set_activation_checkpointing(causal_lm, spec)
+        causal_lm.set_forward_mode(ForwardMode("packed", True, spec.uses_selective_recomputation(on_cpu=True)))
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         moments = [torch.empty_like(p, dtype=DTYPES[spec.optimizer_state]) for p in trained * 2]
         with LiveTensors([*model.parameters(), *moments]) as live:
             for _ in range(2):
-                loss(MicroBatch.packed([(np.arange(spec.max_length),) * 2], torch.device("cpu"))).backward()
+                batch = MicroBatch.packed([(np.arange(spec.max_length),) * 2], torch.device("cpu"))
+                causal_lm.token_logprobs(batch, Sft().token_weights(batch)).sum().backward()
     return live.peak
 
 

@@ -19,12 +19,12 @@ from support.helpers import (
     CPU_MACHINE,
     cli_json,
     gpu_machine,
-    loop_for,
     losses,
     plan_folder,
     plan_for,
     stop_after,
     train_here,
+    trainer_for,
 )
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -133,19 +133,21 @@ def test_fp32_sums_keep_many_micro_batches_exact_and_bf16_ones_get_a_notice(tmp_
 
 def test_an_fp16_overflow_lowers_the_scale_and_loses_no_step(model, pairs):
     usual = train_here("usual", model, pairs, precision="fp16", **SETTINGS)
-    loop = loop_for("run", model, pairs, precision="fp16", **SETTINGS)
-    loop.stepper.scaler.scale = 2.0**30
-    loop.run()
-    assert loop.stepper.scaler.scale < 2**24
-    assert [step.loss for step in RunState.read(loop.folder).steps.values()] == pytest.approx(losses(usual), abs=1e-2)
+    trainer = trainer_for("run", model, pairs, precision="fp16", **SETTINGS)
+    trainer.state.scaler.scale = 2.0**30
+    trainer.run()
+    assert trainer.state.scaler.scale < 2**24
+    assert [step.loss for step in RunState.read(trainer.folder).steps.values()] == pytest.approx(
+        losses(usual), abs=1e-2
+    )
 
 
 def test_a_step_that_no_scale_can_save_leaves_the_scale_as_it_was(model, pairs):
-    loop = loop_for("run", model, pairs, precision="fp16", **SETTINGS)
-    scale = loop.stepper.scaler.scale
-    next(iter(loop.updater.parameters.values())).register_hook(lambda gradient: gradient * torch.nan)
-    assert not math.isfinite(loop.stepper.train(loop.data.train, 1, loop.updater).grad_norm)
-    assert loop.stepper.scaler.scale == scale
+    trainer = trainer_for("run", model, pairs, precision="fp16", **SETTINGS)
+    scale = trainer.state.scaler.scale
+    next(iter(trainer.optimizer.parameters.values())).register_hook(lambda gradient: gradient * torch.nan)
+    assert not math.isfinite(trainer.train_step(1).grad_norm)
+    assert trainer.state.scaler.scale == scale
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
-"""Checkpoints that are damaged or do not fit, rehearsals, and very long runs."""
+"""Checkpoints that are damaged or do not fit, dry runs, and very long runs."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -13,9 +14,10 @@ from finetune_engine.infer.run_models import RunModels
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.process import train
+from finetune_engine.train.trainer import Trainer
 from finetune_engine.util.progress import ignore_progress
 from support import tiny
-from support.helpers import CPU_MACHINE, cli, loop_for, losses, plan_folder, stop_after, train_here
+from support.helpers import CPU_MACHINE, cli, losses, plan_folder, stop_after, train_here, trainer_for
 from support.live_memory import LiveTensors
 
 
@@ -50,14 +52,14 @@ def test_the_disk_is_checked_before_the_start_and_before_each_save(model, pairs,
 
 
 @pytest.mark.parametrize("optimizer", ["fused", "torch", "8bit"])
-def test_a_rehearsal_reaches_the_runs_peak_and_changes_nothing(model, pairs, optimizer):
+def test_a_dry_run_reaches_the_runs_peak_and_changes_nothing(model, pairs, optimizer):
     settings = {"method": "full", "max_steps": 5, "optimizer": optimizer, "micro_batch_tokens": 64}
-    loop = loop_for("run", model, pairs, **settings)
-    with LiveTensors(loop.trainee.loss.parameters()) as live:
-        loop.stepper.rehearse(loop.data.train, loop.updater)
-        rehearsed = live.peak
-        steps = [loop.stepper.train(loop.data.train, step, loop.updater).loss for step in range(1, 6)]
-    assert rehearsed > 0.97 * live.peak
+    trainer = trainer_for("run", model, pairs, **settings)
+    with LiveTensors(trainer.model.parameters()) as live:
+        trainer.memory_dry_run()
+        dry_run_peak = live.peak
+        steps = [trainer.train_step(step).loss for step in range(1, 6)]
+    assert dry_run_peak > 0.97 * live.peak
     assert steps == losses(train_here("plain", model, pairs, **settings))
 
 
@@ -105,7 +107,7 @@ def test_early_stopping_owns_up_to_a_damaged_best_and_refuses_other_held_out_dat
     train(folder)
     assert "the held-out data" in RunState.read(folder).failure().cause
     tiny.write_csv(held_out, [("Hm?", "zzz")])
-    monkeypatch.setattr("finetune_engine.train.checkpoints.Checkpoints.save_best", lambda *_: None)
+    monkeypatch.setattr("finetune_engine.train.checkpoints.CheckpointManager.save_best", lambda *_: None)
     flip_a_bit(next(folder.best_checkpoint.glob("weights-*")))
     train(folder)
     assert "best checkpoint is damaged" in RunState.read(folder).notices[-1]
@@ -118,3 +120,30 @@ def test_a_refused_resume_leaves_the_settings_as_they_were(tmp_path, model, monk
     before = folder.spec_file.read_text()
     assert "the data" in cli("resume", "run", "--set", "keep_checkpoints=5", status=2).stderr
     assert folder.spec_file.read_text() == before
+
+
+def spoil_steps(monkeypatch, spoilt):
+    """Make the gradients of these steps NaN."""
+    real = Trainer.train_step
+
+    def train_step(trainer, step):
+        parameter = next(iter(trainer.optimizer.parameters.values()))
+        with parameter.register_hook(lambda gradient: gradient * (math.nan if step in spoilt else 1)):
+            return real(trainer, step)
+
+    monkeypatch.setattr(Trainer, "train_step", train_step)
+
+
+def test_a_skipped_step_still_gets_its_evaluation_and_its_checkpoint(model, pairs, monkeypatch):
+    spoil_steps(monkeypatch, {2, 4})
+    state = train_here("run", model, pairs, max_steps=4, eval_fraction=0.2, eval_every_steps=2, save_every_steps=2)
+    assert (state.status, state.skipped_steps, list(state.evals)) == ("finished", 2, [0, 2, 4])
+    assert [path.name for path in state.folder.checkpoints()] == ["step-00000002", "step-00000004"]
+
+
+@pytest.mark.parametrize(("spoilt", "status"), [({8}, "finished"), ({4, 5, 6, 7, 8}, "failed")])
+def test_a_resumed_run_remembers_its_good_and_its_skipped_steps(model, pairs, monkeypatch, spoilt, status):
+    spoil_steps(monkeypatch, spoilt)
+    stop_after(folder := plan_folder("run", model, pairs, max_steps=8 if status == "finished" else 20), 7, monkeypatch)
+    train(folder)
+    assert (RunState.read(folder).status, RunState.read(folder).step) == (status, 8)

@@ -1,7 +1,9 @@
-"""The standalone form: a folder that transformers loads with no base and no peft."""
+"""The merged export: a folder that transformers loads with no base and no peft."""
 
 import shutil
 from pathlib import Path
+
+import torch
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.render import Renderer
@@ -9,7 +11,10 @@ from finetune_engine.export import destination, weights
 from finetune_engine.export.drift import drift_notices
 from finetune_engine.export.result import ExportResult, files_in
 from finetune_engine.model.card import write_card
-from finetune_engine.model.save import save_model
+from finetune_engine.model.load import load_model
+from finetune_engine.model.ops.trainable_tokens import stored_weight
+from finetune_engine.model.placement import MEMORY_MAPPED
+from finetune_engine.model.save import save_weights
 from finetune_engine.util.disk import atomic_dir
 from finetune_engine.util.progress import Progress
 
@@ -23,21 +28,23 @@ def export_merged(folder: RunFolder, out: str, progress: Progress) -> ExportResu
 
 
 def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[str]:
-    """Returns notices."""
-    spec, notices = folder.read_spec(), []
+    """Write the result as a standalone model, and return notices for the user."""
+    spec = folder.read_spec()
+    notices = []
     tokenizer = Renderer.load(folder.model_dir, spec).tokenizer
-    model = weights.open_weights(folder, spec, progress)
-    dtype = weights.base_dtype(spec) if spec.method == "full" else model.dtype
+    model = load_model(spec, MEMORY_MAPPED, progress, folder.model_dir)
+    stored_dtype = stored_weight(model.head).dtype
+    dtype = weights.base_dtype(spec) if spec.method == "full" else stored_dtype
     if dtype is None:
-        dtype = model.dtype
+        dtype = stored_dtype
         notices.append(f"The base model's dtype could not be read, so the weights stay {_name(dtype)}.")
-    destination.require_room(target, model.num_parameters() * dtype.itemsize)
+    destination.require_room(target, model.model.num_parameters() * dtype.itemsize)
 
     if spec.method != "full":
-        model = weights.fold_in_adapter(model, folder, progress)
-    elif dtype != model.dtype:
+        model = weights.merge_adapter(model, progress)
+    elif dtype != stored_dtype:
         notices.append(
-            f"The weights were trained in {_name(model.dtype)}, and are written in the base's {_name(dtype)}."
+            f"The weights were trained in {_name(stored_dtype)}, and are written in the base's {_name(dtype)}."
         )
         weights.convert(model, dtype)
     if spec.system_prompt:
@@ -45,7 +52,7 @@ def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[st
 
     with atomic_dir(target) as staged:
         progress("Writing the model", None)
-        save_model(model, staged)
+        save_weights(model, staged)
         shutil.copyfile(folder.model_dir / "generation_config.json", staged / "generation_config.json")
         tokenizer.save_pretrained(staged)
         write_card(folder, staged, "merged")
@@ -53,5 +60,5 @@ def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[st
     return notices + drift_notices(model, folder, spec, progress)
 
 
-def _name(dtype: object) -> str:
+def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

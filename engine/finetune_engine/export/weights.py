@@ -1,72 +1,70 @@
-"""A run's result as one model on the CPU, with any adapter folded in."""
+"""A run's result as one model on the CPU, with any adapter merged into it."""
 
 from collections import Counter
-from typing import Any
 
 import psutil
 import torch
 from safetensors import safe_open
+from transformers import PreTrainedConfig
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.host import ram
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.facts import load_config
-from finetune_engine.model.files import ModelFiles, fetch_config, fetch_weights
-from finetune_engine.model.load import load_weights
+from finetune_engine.model.files import ModelFiles, fetch_config
 from finetune_engine.util.progress import Progress
 from finetune_engine.util.units import format_bytes
 
 _STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
-def result_config(folder: RunFolder, spec: Spec) -> Any:
+def result_config(folder: RunFolder, spec: Spec) -> PreTrainedConfig:
     return load_config(spec, ModelFiles(folder.model_dir, None) if spec.method == "full" else fetch_config(spec))
 
 
-def open_weights(folder: RunFolder, spec: Spec, progress: Progress) -> Any:
-    """The trained weights, or the adapter's unquantised base. They are mapped, so this is cheap until they are read."""
-    source = folder.model_dir if spec.method == "full" else fetch_weights(spec, progress).path
-    return load_weights(spec, str(source), result_config(folder, spec), torch.float32, None, progress).eval()
+def merge_adapter(model: CausalLM, progress: Progress) -> CausalLM:
+    """Return the model with its adapter added into its weights. Those that it leaves alone stay mapped from files."""
+    from peft.tuners.lora import LoraLayer
+
+    progress("Merging the adapter", None)
+    _require_ram(sum(layer.get_base_layer().weight.nbytes for layer in model.modules() if isinstance(layer, LoraLayer)))
+    merged = model.model.merge_and_unload()
+    return CausalLM(merged, model.compute_dtype, model.original_dropout).eval()
 
 
 def base_dtype(spec: Spec) -> torch.dtype | None:
-    """From the base's files where they are on this disk, since a config may misstate it. None if the base is gone."""
+    """Return the base's dtype, or None if the base is gone. Its files count first, as a config may misstate it."""
     try:
         files = fetch_config(spec)
         declared: torch.dtype | None = load_config(spec, files).dtype
     except InputError:
         return None
-    elements: Counter[str] = Counter()
+    elements_by_dtype: Counter[str] = Counter()
     for path in files.path.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
-            for part in map(file.get_slice, file.keys()):
-                elements[part.get_dtype()] += torch.Size(part.get_shape()).numel()
-    return _STORED_DTYPES.get(elements.most_common(1)[0][0], declared) if elements else declared
+            for tensor in map(file.get_slice, file.keys()):
+                elements_by_dtype[tensor.get_dtype()] += torch.Size(tensor.get_shape()).numel()
+    if not elements_by_dtype:
+        return declared
+    [(commonest, _)] = elements_by_dtype.most_common(1)
+    return _STORED_DTYPES.get(commonest, declared)
 
 
-def convert(model: Any, dtype: torch.dtype) -> None:
-    """Buffers are left alone, since rotary frequencies must stay exact."""
-    _require_memory(sum(p.numel() for p in model.parameters() if p.dtype != dtype) * dtype.itemsize)
+def convert(model: CausalLM, dtype: torch.dtype) -> None:
+    """Cast the parameters to a dtype. Buffers are left alone, since rotary frequencies must stay exact."""
+    _require_ram(sum(p.numel() for p in model.parameters() if p.dtype != dtype) * dtype.itemsize)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
 
 
-def fold_in_adapter(model: Any, folder: RunFolder, progress: Progress) -> Any:
-    import peft
-
-    progress("Merging the adapter", None)
-    adapted = peft.PeftModel.from_pretrained(model, str(folder.model_dir), torch_device="cpu")
-    changed = [layer.get_base_layer() for layer in adapted.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
-    _require_memory(sum(layer.weight.nbytes for layer in changed))
-    return adapted.merge_and_unload().eval()
-
-
-def _require_memory(needed: int) -> None:
-    free = ram()[1] + psutil.swap_memory().free
+def _require_ram(needed: int) -> None:
+    _, free_ram = ram()
+    free = free_ram + psutil.swap_memory().free
     if needed > free:
         raise InputError(
             "Not enough memory",
             f"The changed weights take {format_bytes(needed)} of RAM, and {format_bytes(free)} is free.",
-            "Close other programs, or copy the run folder to a larger box and export it there; no GPU is needed.",
+            "Close other programs, or copy the run folder to a larger machine and export it there; no GPU is needed.",
         )

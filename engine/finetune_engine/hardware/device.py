@@ -11,8 +11,10 @@ import resource
 import sys
 from functools import cache
 
+import numpy as np
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from finetune_engine.contract.events import DeviceMemory
 from finetune_engine.hardware import detect
@@ -77,6 +79,16 @@ def set_up(device: torch.device) -> None:
         free, total = torch.cuda.mem_get_info(device)
         usable = free + torch.cuda.memory_reserved(device) - _DRIVER_HEADROOM_BYTES
         torch.cuda.set_per_process_memory_fraction(max(0, usable) / total, device)
+
+
+def allow_tf32(is_allowed: bool) -> None:
+    """Set whether fp32 matrix products may round their inputs to tf32, on the GPUs that have it."""
+    torch.backends.cuda.matmul.allow_tf32 = is_allowed
+
+
+def to_device(array: NDArray[np.int64], device: torch.device) -> torch.Tensor:
+    """Return an array as a tensor on a device, without waiting for the work that is queued there."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def device_name(device: torch.device) -> str:

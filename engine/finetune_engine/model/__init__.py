@@ -1,1 +1,1 @@
-"""Finding, describing and loading base models, the same way for training and for chat."""
+"""The model layer, shared by training, inference and export: a model's files and facts, and how to load and run it."""

@@ -1,94 +1,205 @@
-"""The module that strategies wrap: a micro-batch in, its summed loss out."""
+"""A causal language model, reduced to what training and scoring need of it: the log-probabilities of tokens."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
 import torch
+import transformers
+from transformers.utils import ModelOutput
 
 from finetune_engine.contract.spec import ForwardPath
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.ops import attention
-from finetune_engine.model.ops.linear_cross_entropy import chunked_loss, summed_cross_entropy
-from finetune_engine.model.ops.recomputation import remaking
+from finetune_engine.model.ops.attention import PACKED_ATTENTION, use_layout
+from finetune_engine.model.ops.linear_cross_entropy import (
+    chunked_logprobs,
+    label_logprobs,
+    scale_logits,
+    tokens_per_chunk,
+)
+from finetune_engine.model.ops.lora_linear import set_fused_lora
+from finetune_engine.model.ops.recomputation import selective_recomputation
 from finetune_engine.model.ops.trainable_tokens import stored_weight
 
+if TYPE_CHECKING:
+    import peft
 
-class SummedLoss(torch.nn.Module):
-    """The sum, not the mean: only the whole step knows how many trained tokens to divide by."""
 
-    def __init__(self, model: Any, compute_dtype: torch.dtype) -> None:
+@dataclass(frozen=True)
+class ForwardMode:
+    """Which optimisations the forward pass uses. They change time and memory, never the result.
+
+    `packed` has no padding, and computes shared prefixes once. `padded` has padded rows. Both run the head in chunks,
+    on trained tokens only. `plain` is the model's own forward.
+    """
+
+    path: ForwardPath = "plain"
+    fused_lora: bool = False
+    selective_recomputation: bool = False
+
+
+REFERENCE_MODE = ForwardMode()
+"""The model as transformers and peft run it. The probe holds every other mode to this one."""
+
+
+class CausalLM(torch.nn.Module):
+    """Wraps a transformers model, with or without an adapter, and runs it in a chosen forward mode and precision."""
+
+    ENTRY_POINTS = ("logits", "hidden_states", "generate")
+    """The methods besides `forward` that run the model. FSDP must be told of them, to gather the weights first."""
+
+    def __init__(
+        self,
+        model: "transformers.PreTrainedModel | peft.PeftModel",
+        compute_dtype: torch.dtype,
+        original_dropout: dict[str, float] | None = None,
+    ) -> None:
+        """`original_dropout` holds the config's dropout rates, which are zero in memory and are saved again."""
         super().__init__()
-        self.model, self.compute_dtype = model, compute_dtype
+        self.model = model
+        self.compute_dtype = compute_dtype
+        self.original_dropout = original_dropout or {}
         self.text_config = model.config.get_text_config()
-        self.path: ForwardPath = "plain"
-        self.remakes = False
+        self.mode = REFERENCE_MODE
         self._own_attention = self.text_config._attn_implementation
+        self._router_loss: torch.Tensor | None = None
+
+    @property
+    def head(self) -> torch.nn.Module:
+        head: torch.nn.Module = self.model.get_output_embeddings()
+        return head
 
     @property
     def device(self) -> torch.device:
-        return stored_weight(self.model.get_output_embeddings()).device
+        return stored_weight(self.head).device
+
+    @property
+    def has_adapter(self) -> bool:
+        return hasattr(self.model, "peft_config")
+
+    def trainable_parameters(self) -> dict[str, torch.nn.Parameter]:
+        """Return the parameters that are trained, under the names that they have in a checkpoint."""
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def set_forward_mode(self, mode: ForwardMode) -> None:
+        if self.has_adapter and mode.fused_lora != self.mode.fused_lora:
+            set_fused_lora(self.model, mode.fused_lora)
+        self.text_config._attn_implementation = PACKED_ATTENTION if mode.path == "packed" else self._own_attention
+        self.mode = mode
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self.modules():
-            if _computes_otherwise_in_training(module):
+            if _must_stay_in_eval_mode(module):
                 module.training = False
         return self
 
-    def take(self, path: ForwardPath) -> None:
-        self.path = path
-        self.text_config._attn_implementation = attention.NAME if path == "packed" else self._own_attention
+    def token_logprobs(self, batch: MicroBatch, token_weights: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the log-probability of each of the batch's labels, in fp32. Shape [trained tokens].
 
-    def forward(self, batch: MicroBatch | Callable[[], None]) -> torch.Tensor | None:
-        """A function is simply called: FSDP gathers the head and embeddings only for the length of this call."""
-        with torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32):
-            return self._loss(batch) if isinstance(batch, MicroBatch) else batch()
+        Give `token_weights` [trained tokens] if the loss will be a multiple of `(token_weights * logprobs).sum()`. A
+        head that is trained then takes its gradient in the same pass.
+        """
+        logprobs: torch.Tensor = self(batch, token_weights)  # Through the module's hooks, which FSDP relies on.
+        return logprobs
 
-    def run(self, batch: MicroBatch) -> Any:
-        """The model's own output."""
-        inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask, "use_cache": False}
-        if batch.pack is None:
-            return self.model(**inputs)
-        with attention.attending_within(batch.pack):
-            return self.model(**inputs, position_ids=batch.position_ids)
+    def forward(self, batch: MicroBatch, token_weights: torch.Tensor | None = None) -> torch.Tensor:
+        with self._autocast():
+            if self.mode.path == "plain":
+                return label_logprobs(self._trained_logits(batch), batch.labels)
+            with selective_recomputation() if self.mode.selective_recomputation else contextlib.nullcontext():
+                hidden_states = self._trained_hidden_states(batch)
+            return chunked_logprobs(self.head, self.text_config, hidden_states, batch.labels, token_weights)
 
-    def run_to_head(self, batch: MicroBatch) -> tuple[torch.Tensor, Any]:
-        """What the head would be given at the trained places, and the model's output when it is given nothing."""
-        with _intercepted(self.model.get_output_embeddings()) as given:
-            output = self.run(batch)
-        (hidden,) = given
-        return hidden.flatten(0, 1).index_select(0, batch.places), output
-
-    def _loss(self, batch: MicroBatch) -> torch.Tensor:
-        if self.path == "plain":
-            output = self.run(batch)
-            loss = summed_cross_entropy(output.logits.flatten(0, 1).index_select(0, batch.places), batch.targets)
-        else:
-            with remaking() if self.remakes else contextlib.nullcontext():
-                hidden, output = self.run_to_head(batch)
-            loss = chunked_loss(self.model.get_output_embeddings(), self.text_config, hidden, batch.targets)
-        # A mixture of experts has one where its config asks for router logits. It is a mean, hence the count.
-        if self.training and (router_loss := getattr(output, "aux_loss", None)) is not None:
-            loss = loss + router_loss * self.text_config.router_aux_loss_coef * (batch.targets >= 0).sum()
+    def take_router_loss(self) -> torch.Tensor | None:
+        """Return the load-balancing loss, per token, of the last training pass. Only a mixture of experts has one."""
+        loss = self._router_loss
+        self._router_loss = None
         return loss
+
+    @torch.no_grad()
+    def token_predictions(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the labels' log-probabilities, and the likeliest token in each one's place. Both [trained tokens]."""
+        with self._autocast():
+            if self.mode.path == "plain":
+                logits = self._trained_logits(batch)
+                return label_logprobs(logits, batch.labels.to(logits.device)), logits.argmax(-1)
+            logprobs = []
+            argmax_ids = []
+            size = tokens_per_chunk(self.text_config, self.device)
+            chunks = zip(self._trained_hidden_states(batch).split(size), batch.labels.split(size), strict=True)
+            for hidden_states, labels in chunks:
+                logits = scale_logits(self.text_config, self.head(hidden_states))
+                logprobs.append(label_logprobs(logits, labels))
+                argmax_ids.append(logits.argmax(-1))
+            return torch.cat(logprobs), torch.cat(argmax_ids)
+
+    def logits(self, batch: MicroBatch) -> torch.Tensor:
+        """Return the model's own logits at every position. Shape [rows, length, vocab]."""
+        with self._autocast():
+            logits: torch.Tensor = self._run(batch).logits
+            return logits
+
+    def hidden_states(self, batch: MicroBatch) -> torch.Tensor:
+        """Return the head's input at the batch's label positions. Shape [trained tokens, hidden]."""
+        with self._autocast():
+            return self._trained_hidden_states(batch)
+
+    def generate(self, **options: object) -> torch.Tensor:
+        """Run transformers' `generate` with these options alone, and return the ids. Shape [rows, length]."""
+        model = self.model.get_base_model() if self.has_adapter else self.model
+        mode = self.mode
+        # The model's own settings may hold a repetition penalty, which would count against the end token.
+        own_settings = model.generation_config
+        model.generation_config = transformers.GenerationConfig()
+        self.set_forward_mode(ForwardMode(fused_lora=mode.fused_lora))
+        try:
+            with self._autocast():
+                output_ids: torch.Tensor = model.generate(**options)
+                return output_ids
+        finally:
+            model.generation_config = own_settings
+            self.set_forward_mode(mode)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
+
+    def _run(self, batch: MicroBatch) -> ModelOutput:
+        with use_layout(batch.attention_layout) if batch.attention_layout else contextlib.nullcontext():
+            output = self.model(**batch.model_inputs(), use_cache=False)
+        if self.training and (aux_loss := getattr(output, "aux_loss", None)) is not None:
+            self._router_loss = aux_loss * self.text_config.router_aux_loss_coef
+        return output
+
+    def _trained_logits(self, batch: MicroBatch) -> torch.Tensor:
+        logits: torch.Tensor = self._run(batch).logits.flatten(0, 1)
+        return logits.index_select(0, batch.label_indices.to(logits.device))
+
+    def _trained_hidden_states(self, batch: MicroBatch) -> torch.Tensor:
+        with _captured_input(self.head) as captured:
+            self._run(batch)
+        (hidden_states,) = captured
+        return hidden_states.flatten(0, 1).index_select(0, batch.label_indices)
 
 
 @contextlib.contextmanager
-def _intercepted(head: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
-    given = []
+def _captured_input(head: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Collect what the model passes to its head, and give the head no tokens instead, so that it makes no logits."""
+    captured = []
 
-    def keep(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        given.append(inputs[0])
+    def capture(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        captured.append(inputs[0])
         return inputs[0][:, :0].detach()
 
-    with head.register_forward_pre_hook(keep):
-        yield given
+    with head.register_forward_pre_hook(capture):
+        yield captured
 
 
-def _computes_otherwise_in_training(module: torch.nn.Module) -> bool:
-    """A router adds jitter, which cannot just be zeroed: Phi-MoE also takes it as a threshold.
+def _must_stay_in_eval_mode(module: torch.nn.Module) -> bool:
+    """Return whether a module would compute something else in training mode than it does at inference.
 
-    Gemma 3n's AltUp clips its layers' weights directly, which passes an adapter by and fails on packed ones.
+    A router adds jitter, which cannot just be set to zero, because Phi-MoE also takes it as a threshold. Gemma 3n's
+    AltUp clips its layers' weights directly, which bypasses an adapter and fails on quantised weights.
     """
     return any("jitter" in name for name in vars(module)) or "AltUp" in type(module).__name__

@@ -1,104 +1,96 @@
-"""Replies to held-out examples, several at once, from the tokens that training sees."""
+"""Text generation, for chat, evaluation and the samples shown during training."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import transformers
+from transformers.generation import BaseStreamer
 
-from finetune_engine.contract.reports import IGNORE_INDEX
-from finetune_engine.data.examples import Examples
+from finetune_engine.contract.chat import Sampling
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.facts import context_length
-from finetune_engine.model.ops.trainable_tokens import stored_weight
 
-_OPENING_TOKENS = 32
-_MOST_ROWS_AT_ONCE = 64
-
-
-class Question(NamedTuple):
-    prompt: list[int]
-    reference: list[int]
-    """The example's last reply, with its end token; or for plain text, what follows its opening."""
+_MAX_BATCH_ROWS = 64
+_GREEDY = Sampling()
 
 
-def question_in(examples: Examples, number: int) -> Question:
-    ids, labels = examples.tokens(number)
-    if examples.store.summary.format == "text":
-        ids = ids[: 2 * _OPENING_TOKENS]
-        start = len(ids) // 2
-    else:
-        start = int(np.flatnonzero(labels == IGNORE_INDEX)[-1]) + 1
-    return Question(ids[:start].tolist(), ids[start:].tolist())
+def max_context(model: CausalLM) -> int:
+    """Return the most tokens that a prompt and its reply may have together."""
+    return context_length(model.text_config) or 2**31
 
 
-def limit_of(model: Any) -> int:
-    return context_length(model.config) or 2**31
+@torch.no_grad()
+def generate(
+    model: CausalLM,
+    prompts: list[list[int]],
+    stop_ids: list[int],
+    max_new_tokens: int,
+    should_stop: Callable[[bool], bool],
+    sampling: Sampling = _GREEDY,
+    streamer: BaseStreamer | None = None,
+) -> list[list[int]]:
+    """Return a reply to each prompt, as one batch. A reply that stopped by itself ends with its stop token.
+
+    After every token, `should_stop` is told whether all replies have stopped. It alone ends the generation, so that the
+    ranks of an FSDP run can agree on when.
+    """
+    device = model.device
+    prompt_length = max(map(len, prompts))
+    left_padded = torch.tensor([[-1] * (prompt_length - len(prompt)) + prompt for prompt in prompts], device=device)
+    stop_tensor = torch.tensor(stop_ids, device=device)
+
+    def is_finished(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        have_all_stopped = bool(torch.isin(ids[:, prompt_length:], stop_tensor).any(dim=1).all())
+        return torch.full((len(prompts),), should_stop(have_all_stopped), device=device)
+
+    sampling_options = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+    output_ids = model.generate(
+        input_ids=left_padded.clamp(min=0),
+        attention_mask=(left_padded >= 0).long(),
+        max_new_tokens=max_new_tokens,
+        stopping_criteria=[is_finished],
+        streamer=streamer,
+        use_cache=True,
+        disable_compile=True,  # On a GPU, transformers compiles a model that has a static cache, which takes minutes.
+        synced_gpus=False,
+        **(sampling_options if sampling.temperature else {}),
+    )
+    return [_up_to_first_stop(reply, stop_ids) for reply in output_ids[:, prompt_length:].tolist()]
 
 
-def many_replies(
-    model: Any,
+def generate_in_batches(
+    model: CausalLM,
     prompts: Mapping[int, list[int]],
     stop_ids: list[int],
-    most_tokens: int,
-    budget: int,
+    max_new_tokens: int,
+    token_budget: int,
     on_progress: Callable[[float], None],
 ) -> dict[int, list[int]]:
-    """Prompts of like length go together, in batches of up to `budget` tokens."""
-    waiting = sorted(prompts, key=lambda number: (-len(prompts[number]), number))
+    """Return a greedy reply under each prompt's key. Prompts of similar length share batches of `token_budget`."""
+    waiting = sorted(prompts, key=lambda key: (-len(prompts[key]), key))
     replies: dict[int, list[int]] = {}
 
-    def should_end(have_stopped: bool) -> bool:
+    def should_stop(have_all_stopped: bool) -> bool:
         on_progress(len(replies) / len(prompts))
-        return have_stopped
+        return have_all_stopped
 
     while waiting:
         longest = len(prompts[waiting[0]])
-        room = min(most_tokens, limit_of(model) - longest)
-        numbers = waiting[: max(1, min(_MOST_ROWS_AT_ONCE, budget // (longest + room)))]
-        if room < most_tokens:  # The context's end must not cut off the replies to shorter prompts.
-            numbers = [number for number in numbers if len(prompts[number]) == longest]
+        reply_room = min(max_new_tokens, max_context(model) - longest)
+        keys = waiting[: max(1, min(_MAX_BATCH_ROWS, token_budget // (longest + reply_room)))]
+        if reply_room < max_new_tokens:  # The context's end must not cut off the replies to shorter prompts.
+            keys = [key for key in keys if len(prompts[key]) == longest]
         try:
-            written = greedy_replies(model, [prompts[number] for number in numbers], stop_ids, room, should_end)
+            batch_replies = generate(model, [prompts[key] for key in keys], stop_ids, reply_room, should_stop)
         except torch.OutOfMemoryError:
-            if len(numbers) == 1:
+            if len(keys) == 1:
                 raise
-            budget = len(numbers) // 2 * (longest + room)
+            token_budget = len(keys) // 2 * (longest + reply_room)
             continue
-        replies |= zip(numbers, written, strict=True)
-        del waiting[: len(numbers)]
+        replies |= zip(keys, batch_replies, strict=True)
+        del waiting[: len(keys)]
     return replies
 
 
-def greedy_replies(
-    model: Any, prompts: list[list[int]], stop_ids: list[int], most_tokens: int, should_end: Callable[[bool], bool]
-) -> list[list[int]]:
-    """Each ends with its stop token if it stopped by itself.
-
-    After every token, `should_end` is told whether all have stopped. It alone decides, so that ranks can agree.
-    """
-    device, longest = stored_weight(model.get_output_embeddings()).device, max(map(len, prompts))
-    ids = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
-    stops = torch.tensor(stop_ids, device=device)
-
-    def is_over(written: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        have_stopped = bool(torch.isin(written[:, longest:], stops).any(dim=1).all())
-        return torch.full((len(ids),), should_end(have_stopped), device=device)
-
-    # The model's own settings may hold a repetition penalty, which would count against the end token.
-    owner = model.get_base_model() if hasattr(model, "peft_config") else model
-    own_settings, owner.generation_config = owner.generation_config, transformers.GenerationConfig()
-    try:
-        written = owner.generate(
-            input_ids=ids.clamp(min=0),
-            attention_mask=(ids >= 0).long(),
-            use_cache=True,
-            disable_compile=True,  # On a GPU, transformers compiles models with a static cache, which takes minutes.
-            max_new_tokens=most_tokens,
-            stopping_criteria=[is_over],
-            synced_gpus=False,
-        )
-    finally:
-        owner.generation_config = own_settings
-    rows = written[:, longest:].tolist()
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in stop_ids), len(row))] for row in rows]
+def _up_to_first_stop(reply: list[int], stop_ids: list[int]) -> list[int]:
+    end = next((index + 1 for index, token in enumerate(reply) if token in stop_ids), len(reply))
+    return reply[:end]

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
+
+from finetune_engine.model.ops.linear_cross_entropy import scale_logits
 
 _TOKENS = 2
 
@@ -45,7 +47,7 @@ def has_known_head(model: PreTrainedModel) -> bool:
             stack.enter_context(_forward_replaced(backbone, skip_backbone))
         try:
             logits = model(input_ids=input_ids, use_cache=False).logits[0, 0].float()
-            is_as_expected = torch.allclose(logits, _expected_logits(config, ramp), rtol=1e-2, atol=1e-2)
+            is_as_expected = torch.allclose(logits, scale_logits(config, ramp), rtol=1e-2, atol=1e-2)
         except Exception:  # An unusual head may fail in any way, and the plain path is right for every head.
             return False
     return is_as_expected and input_shapes == [(1, _TOKENS)]
@@ -59,15 +61,6 @@ def _backbones(model: PreTrainedModel, head: torch.nn.Module) -> list[PreTrained
 def _backbone_width(model: PreTrainedModel) -> int:
     width: int = getattr(model.config.get_text_config(), "hidden_size", model.get_input_embeddings().weight.shape[1])
     return width
-
-
-def _expected_logits(config: PreTrainedConfig, head_output: torch.Tensor) -> torch.Tensor:
-    """Return the logits that the chunked loss would make of the head's output. Shape [vocabulary]."""
-    multiplier = getattr(config, "logit_scale", None) or 1
-    divisor = getattr(config, "logits_scaling", None) or 1
-    scaled = head_output * multiplier / divisor
-    cap = getattr(config, "final_logit_softcapping", None)
-    return cap * torch.tanh(scaled / cap) if cap else scaled
 
 
 @contextmanager

@@ -1,145 +1,130 @@
-"""Loading a base model's weights onto one device."""
+"""The one loader of weights, for training, chat, evaluation and export."""
 
-import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
 
-import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.contract.spec import Precision, Spec
+from finetune_engine.contract.result_note import ResultNote
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware.device import CPU
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.facts import load_config
+from finetune_engine.model.files import ModelFiles, check_base, fetch_weights
+from finetune_engine.model.lora import add_new_adapter, add_saved_adapter
+from finetune_engine.model.placement import Placement
+from finetune_engine.model.quantization import keep_trainable, quantization_config
+from finetune_engine.model.shards import is_checkpoint, read_weights_into
 from finetune_engine.util.progress import Progress
 
-DTYPES: dict[Precision, torch.dtype] = {
-    "fp32": torch.float32,
-    "tf32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
+_ACTIVITY = "Loading the model"
 
 
-def load_weights(
-    spec: Spec,
-    source: str,
-    config: Any,
-    dtype: torch.dtype,
-    device: torch.device | None,
-    progress: Progress,
-    is_spread: bool = False,
-) -> Any:
-    """The causal LM in the folder `source`, quantised if the method asks for it.
+def load_model(
+    spec: Spec, placement: Placement, progress: Progress, trained: Path | None = None, new_end_ids: Sequence[int] = ()
+) -> CausalLM:
+    """Load a run's model, in eval mode and in the reference forward mode.
 
-    With no `device`, the weights stay as they are stored. They are then views of the files' pages, which all ranks
-    share and which the kernel can drop, until `materialise` takes them. `is_spread` puts the layers on all the
-    cards, which only inference may do.
+    `trained` is the folder of a result or of a checkpoint. Without one, this is the model that training starts from:
+    the base, with an untrained adapter if the method has one. `new_end_ids` are the tokens that the data's replies end
+    with and that the base does not stop on, whose rows of the head such an adapter trains too.
     """
-    progress("Loading the model", None)
-    if device is None:
+    result = trained if trained and not is_checkpoint(trained) else None
+    if result and spec.method == "full":
+        files = ModelFiles(result, None)
+    else:
+        files = fetch_weights(spec, progress)
+        if trained:
+            check_base(ResultNote.read(trained), spec)
+    config = load_config(spec, files)
+    original_dropout = _switch_off_dropout(config)
+    model = _from_pretrained(spec, files, config, placement, progress)
+    if spec.method != "full" and result:
+        model = add_saved_adapter(model, result, placement.device or CPU)
+    elif spec.method != "full":
+        model = add_new_adapter(model, spec, new_end_ids)
+    causal_lm = CausalLM(model, placement.compute_dtype, original_dropout).eval()
+    if trained and not result:
+        read_weights_into(causal_lm.trainable_parameters(), trained)
+    return causal_lm
+
+
+def set_activation_checkpointing(model: CausalLM, spec: Spec) -> None:
+    """Have as many of the first layers recomputed in the backward pass as the spec asks for."""
+    if not spec.activation_checkpointing:
+        return
+    inner = model.model.get_base_model() if model.has_adapter else model.model
+    if not inner.supports_gradient_checkpointing:
+        cause = f"{type(inner).__name__} does not support it."
+        raise FinetuneError("No activation checkpointing", cause, "Set activation_checkpointing=false.")
+    # transformers is renaming this method.
+    enable = getattr(inner, "activation_checkpointing_enable", None) or inner.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    layers = [module for module in inner.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers[spec.checkpointed_layers(len(layers)) :]:
+        layer.gradient_checkpointing = False
+
+
+def _from_pretrained(
+    spec: Spec, files: ModelFiles, config: PreTrainedConfig, placement: Placement, progress: Progress
+) -> PreTrainedModel:
+    progress(_ACTIVITY, None)
+    is_mapped = placement.device is None
+    if is_mapped:
         config.dtype = None  # So that "auto" means the files' dtype, which a config may misstate.
-    with _loading_progress(progress):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source,
+    quant = None if is_mapped else placement.quantization
+    with _progress_in_place_of_bar(progress):
+        model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
+            str(files.path),
             config=config,
-            dtype=dtype if device else "auto",
-            device_map="balanced" if is_spread else {"": device or "cpu"},
-            quantization_config=_quantization(spec, dtype) if spec.method == "qlora" and device else None,
+            dtype="auto" if is_mapped else placement.dtype,
+            device_map="balanced" if placement.is_spread else {"": placement.device or CPU},
+            quantization_config=quantization_config(quant, placement.dtype) if quant else None,
             trust_remote_code=spec.trust_remote_code,
             use_kernels=False,  # transformers 5.27 would swap in layers from the Hub, and fail without it.
             output_loading_info=True,
         )
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(loading_info["missing_keys"]):
         raise FinetuneError(
             "The model's weights are incomplete",
             f"{len(missing)} tensors, such as {missing[0]}, are not in {spec.model} and would start out random.",
             "Choose a checkpoint that was saved as a causal language model.",
         )
-    _keep_trainable(model)
+    keep_trainable(model)
     return model
 
 
-def storage_dtype(spec: Spec) -> torch.dtype:
-    """Of the base model's weights while it trains."""
-    has_fp32_weights = spec.method == "full" and not spec.has_bf16_weights and spec.strategy != "zero2"
-    return torch.float32 if has_fp32_weights else DTYPES[spec.precision]
-
-
-def materialise(part: torch.nn.Module, head: torch.nn.Module, spec: Spec, device: torch.device) -> None:
-    """Convert, quantise and move a part of a model that was loaded with no device. What is sharded is passed over."""
-    dtype = storage_dtype(spec)
-    for parent in list(part.modules()) if spec.method == "qlora" else []:
-        for name, child in parent.named_children():
-            is_base = type(child) in (torch.nn.Linear, Conv1D) and not child.weight.requires_grad
-            if is_base and not any(module is child for module in head.modules()):
-                setattr(parent, name, _in_4_bits(child, spec, dtype, device))
-    for parameter in part.parameters():
-        if type(parameter) is torch.nn.Parameter:
-            is_adapter = parameter.requires_grad and spec.method != "full"
-            parameter.data = parameter.data.to(device, torch.float32 if is_adapter else dtype)
-    _keep_trainable(part)
-
-
-def _in_4_bits(linear: Any, spec: Spec, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
-    import bitsandbytes
-
-    weight = (linear.weight.data.T if isinstance(linear, Conv1D) else linear.weight.data).to(dtype).contiguous()
-    # FSDP splits only floating-point tensors, so the packed codes are stored as such.
-    options = {"compress_statistics": spec.quant.double, "quant_type": "nf4", "quant_storage": dtype}
-    layer = bitsandbytes.nn.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=dtype, device="meta", **options)
-    layer.weight = bitsandbytes.nn.Params4bit(weight, requires_grad=False, module=layer, **options).to(device)
-    layer.bias = linear.bias
-    return layer  # type: ignore[no-any-return]
-
-
-def _keep_trainable(model: torch.nn.Module) -> None:
-    """On some CPUs bitsandbytes repacks a layer at its first evaluation, into a form that cannot be trained."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-
-
-def switch_off_dropout(config: Any) -> Callable[[Any], None]:
-    """Zero every kind of dropout in a config. Returns the function that puts the values back into a copy."""
+def _switch_off_dropout(config: PreTrainedConfig) -> dict[str, float]:
+    """Set every dropout rate in a config to zero, so that batching cannot change the result. Return the old rates."""
     text_config = config.get_text_config()
-    noisy = {
+    rates = {
         name: value
         for name, value in vars(text_config).items()
         if isinstance(value, float) and re.search(r"dropout|pdrop|layerdrop|drop_path", name)
     }
-    text_config.update(dict.fromkeys(noisy, 0.0))
-    return lambda copy: copy.get_text_config().update(noisy)
-
-
-def _quantization(spec: Spec, dtype: torch.dtype) -> Any:
-    if spec.quant.bits == 8:
-        # It would say on every product that it computes in fp16.
-        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
-        return transformers.BitsAndBytesConfig(load_in_8bit=True)
-    return transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=spec.quant.double,
-        bnb_4bit_compute_dtype=dtype,
-    )
+    text_config.update(dict.fromkeys(rates, 0.0))
+    return rates
 
 
 @contextmanager
-def _loading_progress(progress: Progress) -> Iterator[None]:
+def _progress_in_place_of_bar(progress: Progress) -> Iterator[None]:
     """Send transformers' "Loading weights" bar to `progress`."""
 
-    def counted(items: Iterable[Any]) -> Iterator[Any]:
+    def counted(items: Iterable[object]) -> Iterator[object]:
         items = list(items)
         for done, item in enumerate(items):
-            progress("Loading the model", done / len(items))
+            progress(_ACTIVITY, done / len(items))
             yield item
 
-    def hook(factory: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def hook(make_bar: Callable[..., object], args: tuple[Iterable[object], ...], options: dict[str, object]) -> object:
         wrapped = (counted(args[0]), *args[1:]) if args else args
-        return factory(*wrapped, **options | {"disable": True})
+        return make_bar(*wrapped, **options | {"disable": True})
 
     previous = transformers_logging.set_tqdm_hook(hook)
     try:

@@ -1,113 +1,156 @@
-"""Which examples make a step, and how they are spread over ranks and micro-batches. All pure functions."""
+"""How a step's examples are spread over ranks, and cut into micro-batches that fit a budget of tokens."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Self
+from itertools import pairwise
+from typing import Self, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.sizes import SHARED_TOKENS_FOR_ONE
-from finetune_engine.contract.spec import Spec
-from finetune_engine.data.shuffle import shuffled
-from finetune_engine.model.prefixes import prefix_order, shared_prefix_length
+from finetune_engine.contract.spec import ForwardPath, Spec
+from finetune_engine.hardware.device import capabilities
+from finetune_engine.model.batch import MicroBatch, TokenizedExample
+from finetune_engine.model.prefixes import TokenIds, prefix_order, shared_prefix_length
 
-Numbers = NDArray[np.intp]
-Shares = list[list[list[int]]]
-"""For each rank, its micro-batches as positions among a step's examples."""
+Indices = list[int]
+_Lengths = TypeVar("_Lengths", int, NDArray[np.int64])
 
-_SHORTEST_FIXED_LENGTH = 64
+_DUMMY_EXAMPLE: TokenizedExample = (np.zeros(2, np.int64), np.full(2, IGNORE_INDEX))
+"""An example with no trained token. A rank with nothing left runs it, so that all ranks run equally many passes."""
+_MIN_FIXED_LENGTH = 64
 _SHARING_GIVEN_UP = 32
-"""To fill a gap in another pack, an example may forgo sharing up to one part in this many of the budget."""
-
-
-def step_indices(count: int, batch_size: int, seed: int, step: int) -> Numbers:
-    """The examples of a step, counted from 1. An epoch holds each example once, so its last step may be smaller."""
-    epoch, within = divmod(step - 1, -(-count // batch_size))
-    return _epoch_order(count, seed, epoch)[within * batch_size : (within + 1) * batch_size]
-
-
-@lru_cache(maxsize=1)
-def _epoch_order(count: int, seed: int, epoch: int) -> Numbers:
-    return shuffled(np.arange(count), seed, epoch)
-
-
-def share_out(lengths: list[int], world_size: int, budget: int) -> Shares:
-    """Padded, a micro-batch stays within `budget`, except that a longer example runs alone."""
-    shares: Shares = []
-    for own in _deal(lengths, world_size):
-        share: list[list[int]] = []
-        shares.append(share)
-        for at in own:
-            if share and (len(share[-1]) + 1) * lengths[share[-1][0]] <= budget:
-                share[-1].append(at)
-            else:
-                share.append([at])
-    return _evened(shares)
-
-
-def share_out_packed(sequences: list[NDArray[np.int64]], world_size: int, budget: int) -> Shares:
-    """Examples that open alike go side by side, and what they share counts little against the budget."""
-    hands = _deal([len(ids) for ids in sequences], world_size)
-    return _evened(
-        [_pack(sequences, [own[n] for n in prefix_order([sequences[at] for at in own])], budget) for own in hands]
-    )
-
-
-def _pack(sequences: list[NDArray[np.int64]], order: list[int], budget: int) -> list[list[int]]:
-    """Of the packs with room, an example joins the one where it shares most, and of those the fullest."""
-    packs: list[list[int]] = []
-    used, shared = np.empty(0, np.int64), np.empty(0, np.int64)
-    for before, at in zip([None, *order], order, strict=False):
-        length, most = (
-            len(sequences[at]),
-            0 if before is None else shared_prefix_length(sequences[before], sequences[at]),
-        )
-        shared = np.minimum(shared, most)  # With each pack's last example, since they come in order.
-        totals = used + length - shared + shared // SHARED_TOKENS_FOR_ONE
-        can_take = (totals <= budget) & (shared >= most - budget // _SHARING_GIVEN_UP)
-        if can_take.any():
-            number = int(np.where(can_take, used + shared * budget, -1).argmax())
-            packs[number].append(at)
-            used[number], shared[number] = totals[number], length
-        else:
-            packs.append([at])
-            used, shared = np.append(used, length), np.append(shared, length)
-    return packs
-
-
-def _deal(lengths: list[int], world_size: int) -> list[list[int]]:
-    """For each rank, its examples from the longest down, with about equal token counts."""
-    hands: list[list[int]] = [[] for _ in range(world_size)]
-    loads = [0] * world_size
-    for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
-        rank = loads.index(min(loads))
-        loads[rank] += lengths[at]
-        hands[rank].append(at)
-    return hands
-
-
-def _evened(shares: Shares) -> Shares:
-    """An empty micro-batch fills each gap, because a rank that ran fewer would leave the others waiting."""
-    most = max(map(len, shares))
-    return [share + [[] for _ in range(most - len(share))] for share in shares]
+"""To fill a gap in another pack, an example may give up shared tokens worth one part in this many of the budget."""
 
 
 @dataclass(frozen=True)
 class FixedShapes:
-    """For a device that compiles each new shape: lengths are powers of two, and each length has one number of rows."""
+    """The few batch shapes of a device that compiles each new one: each power-of-two length has one number of rows."""
 
     max_length: int
-    budget: int
     max_rows: int
+    token_budget: int
 
-    @classmethod
-    def of(cls, spec: Spec) -> Self:
-        return cls(spec.max_length or 2**31, spec.micro_batch_tokens, spec.batch_size)
-
-    def length_for(self, length: int) -> int:
-        return min(max(_SHORTEST_FIXED_LENGTH, 1 << (length - 1).bit_length()), self.max_length)
+    def padded_length(self, length: int) -> int:
+        return min(max(_MIN_FIXED_LENGTH, 1 << (length - 1).bit_length()), self.max_length)
 
     def shape_for(self, length: int) -> tuple[int, int]:
-        length = self.length_for(length)
-        return max(1, min(self.budget // length, self.max_rows)), length
+        padded_length = self.padded_length(length)
+        return max(1, min(self.token_budget // padded_length, self.max_rows)), padded_length
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Turns examples into one rank's micro-batches. An example that is longer than the budget runs alone."""
+
+    device: torch.device
+    token_budget: int
+    is_packed: bool
+    fixed_shapes: FixedShapes | None = None
+    rank: int = 0
+    world_size: int = 1
+    group_size: int = 1
+    """So many consecutive examples, such as a preference pair, always share a micro-batch."""
+
+    @classmethod
+    def for_spec(cls, spec: Spec, path: ForwardPath, device: torch.device) -> Self:
+        """Return the batcher of a single process."""
+        fixed_shapes = None
+        if capabilities(device).needs_fixed_shapes:
+            fixed_shapes = FixedShapes(spec.max_length or 2**31, spec.batch_size, spec.micro_batch_tokens)
+        return cls(device, spec.micro_batch_tokens, path == "packed", fixed_shapes)
+
+    def assign(self, sequences: Sequence[TokenIds]) -> list[Indices]:
+        """Return this rank's micro-batches as indices into `sequences`. Every rank gets equally many, some empty."""
+        groups = [sequences[start : start + self.group_size] for start in range(0, len(sequences), self.group_size)]
+        if self.is_packed:
+            sizes = [sum(map(len, group)) for group in groups]
+        else:
+            sizes = [self.group_size * self._padded_length(max(map(len, group))) for group in groups]
+        by_rank = [
+            _pack(groups, indices, self.token_budget) if self.is_packed else _pad(sizes, indices, self.token_budget)
+            for indices in balance_ranks(sizes, self.world_size)
+        ]
+        own = [
+            [group * self.group_size + member for group in batch for member in range(self.group_size)]
+            for batch in by_rank[self.rank]
+        ]
+        # A rank that ran fewer passes would leave the others waiting in a collective.
+        return own + [[] for _ in range(max(map(len, by_rank)) - len(own))]
+
+    def collate(self, examples: Sequence[TokenizedExample], indices: Indices) -> MicroBatch:
+        """Return the tensors of the micro-batch that holds the examples at `indices`."""
+        chosen = [examples[index] for index in indices] or [_DUMMY_EXAMPLE]
+        if self.is_packed:
+            return MicroBatch.packed(chosen, self.device)
+        longest = max(len(ids) for ids, _ in chosen)
+        return MicroBatch.padded(
+            chosen, self.device, self.fixed_shapes.shape_for(longest) if self.fixed_shapes else None
+        )
+
+    def micro_batches(self, examples: Sequence[TokenizedExample]) -> Iterator[tuple[MicroBatch, bool]]:
+        """Yield this rank's micro-batches, each with whether it is the last."""
+        assignment = self.assign([ids for ids, _ in examples])
+        for count, indices in enumerate(assignment, 1):
+            yield self.collate(examples, indices), count == len(assignment)
+
+    def _padded_length(self, length: int) -> int:
+        return self.fixed_shapes.padded_length(length) if self.fixed_shapes else length
+
+
+def balance_ranks(sizes: list[int], world_size: int) -> list[Indices]:
+    """Return each rank's indices into `sizes`, from the largest down, so that the ranks' totals are about equal."""
+    by_rank: list[Indices] = [[] for _ in range(world_size)]
+    loads = [0] * world_size
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        rank = loads.index(min(loads))
+        loads[rank] += sizes[index]
+        by_rank[rank].append(index)
+    return by_rank
+
+
+def _pad(sizes: list[int], largest_first: Indices, token_budget: int) -> list[Indices]:
+    """Cut groups into micro-batches in which each is padded to the size of the first."""
+    batches: list[Indices] = []
+    for index in largest_first:
+        if batches and (len(batches[-1]) + 1) * sizes[batches[-1][0]] <= token_budget:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches
+
+
+def _pack(groups: list[Sequence[TokenIds]], indices: Indices, token_budget: int) -> list[Indices]:
+    """Cut groups into packs. Among packs with room, a group joins where it shares most, or else the fullest."""
+    packs: list[Indices] = []
+    used = np.empty(0, np.int64)  # The tokens that each pack has cost so far.
+    shared = np.empty(0, np.int64)  # The prefix that each pack's last sequence shares with the current one.
+    previous = np.empty(0, np.int64)
+    for position in prefix_order([groups[index][0] for index in indices]):
+        first, *others = group = groups[indices[position]]
+        cost_of_others = sum(_cost(len(ids), shared_prefix_length(before, ids)) for before, ids in pairwise(group))
+        most_shared = shared_prefix_length(previous, first)
+        # The groups come in prefix order, so what is shared with an earlier one can only shrink.
+        shared = np.minimum(shared, most_shared)
+        totals = used + _cost(len(first), shared) + cost_of_others
+        has_room = (totals <= token_budget) & (shared >= most_shared - token_budget // _SHARING_GIVEN_UP)
+        shared_with_last = shared_prefix_length(first, others[-1]) if others else len(first)
+        if has_room.any():
+            best = int(np.where(has_room, used + shared * token_budget, -1).argmax())
+            packs[best].append(indices[position])
+            used[best] = totals[best]
+            shared[best] = shared_with_last
+        else:
+            packs.append([indices[position]])
+            used = np.append(used, len(first) + cost_of_others)
+            shared = np.append(shared, shared_with_last)
+        previous = first
+    return packs
+
+
+def _cost(length: int, shared_length: _Lengths) -> _Lengths:
+    """Return what a sequence counts against the budget. A shared token counts a little, for its keys and values."""
+    return length - shared_length + shared_length // SHARED_TOKENS_FOR_ONE

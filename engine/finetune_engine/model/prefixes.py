@@ -1,27 +1,29 @@
-"""The opening tokens that examples have in common, which need computing only once."""
+"""The prefixes that token sequences share, which need to be computed only once."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_SHORTEST_SHARED = 4
+TokenIds = NDArray[np.int64]
+
+_MIN_SHARED_LENGTH = 4
 
 
-def prefix_order(sequences: Sequence[NDArray[Any]]) -> list[int]:
-    """Their positions in dictionary order, where each shares the most with the one just before it."""
-    return sorted(range(len(sequences)), key=lambda at: sequences[at].astype(">u4").tobytes())
+def prefix_order(sequences: Sequence[TokenIds]) -> list[int]:
+    """Return the sequences' indices in lexicographic order, in which each shares the most with the one before it."""
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
 
 
-def shared_prefix_length(first: NDArray[Any], second: NDArray[Any]) -> int:
+def shared_prefix_length(first: TokenIds, second: TokenIds) -> int:
+    """Return how many leading tokens two sequences share, or 0 if they are too few to be worth sharing."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     shared = int(differences[0]) if len(differences) else length
-    return shared if shared >= _SHORTEST_SHARED else 0
+    return shared if shared >= _MIN_SHARED_LENGTH else 0
 
 
-def shared_tokens(sequences: Sequence[NDArray[Any]]) -> int:
-    """How many of their tokens repeat another's opening."""
-    ordered = [sequences[at] for at in prefix_order(sequences)]
+def shared_tokens(sequences: Sequence[TokenIds]) -> int:
+    """Return how many of the sequences' tokens repeat another sequence's prefix."""
+    ordered = [sequences[index] for index in prefix_order(sequences)]
     return sum(map(shared_prefix_length, ordered, ordered[1:]))

@@ -1,113 +1,263 @@
-"""Before a run, the faster paths are held to the model's own forward, so that no architecture trains wrongly."""
+"""The start-up probe, which holds the faster forward modes to the model's own forward on the real device.
 
-from collections.abc import Callable
+It runs a few dozen tokens. Whatever disagrees, or fails, is switched off with a notice, so that no architecture and no
+library version trains wrongly.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
-from finetune_engine.contract.errors import summarise
+from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.spec import ForwardPath, Spec
-from finetune_engine.model.batch import MicroBatch, Row
-from finetune_engine.model.causal_lm import SummedLoss
-from finetune_engine.model.ops.linear_cross_entropy import finish_logits
+from finetune_engine.hardware.device import capabilities
+from finetune_engine.model.batch import MicroBatch, TokenizedExample
+from finetune_engine.model.causal_lm import REFERENCE_MODE, CausalLM, ForwardMode
+from finetune_engine.model.gradients import Sample, largest_relative_error, sample_gradients
+from finetune_engine.model.ops.linear_cross_entropy import scale_logits
+from finetune_engine.model.prefixes import TokenIds
+from finetune_engine.model.shards import local_shard
 
 PROBE_TOKENS = 32
-_OPENING_TOKENS = 5
+_CAUSAL_PREFIX_TOKENS = 5
+_LORA_B_DEVIATION = 0.01
+
+AllGather = Callable[[str | None], list[str | None]]
+"""Returns every rank's value, so that all ranks come to the same decision."""
 
 
-class _DisagreementError(Exception):
-    pass
+class _MismatchError(Exception):
+    """A faster mode gave another result than the reference. The message completes a notice to the user."""
 
 
-def first_fault(loss: SummedLoss, spec: Spec, tokens: np.typing.NDArray[np.int64]) -> tuple[ForwardPath, str] | None:
-    """If `spec.forward` is wrong for this model, the plainer path to take and why. `tokens` are some of the data's."""
-    checks: list[tuple[ForwardPath, Callable[[SummedLoss, Spec, list[Row]], None]]] = [("plain", _check_head)]
-    if spec.forward == "packed":
-        checks.append(("padded", _check_packing))
-    for fallback, check in checks:
+@dataclass(frozen=True)
+class Probe:
+    """Chooses a model's forward mode. `tokens` are any of the data's, and are repeated or cut as needed."""
+
+    model: CausalLM
+    spec: Spec
+    tokens: TokenIds
+    all_gather: AllGather = lambda value: [value]
+
+    def choose_for_inference(self) -> list[str]:
+        """Set the fastest mode that gives the reference's results, and return a notice for each fallback."""
+        with torch.no_grad():
+            path, notices = self._fastest_sound_path()
+        self.model.set_forward_mode(ForwardMode(path))
+        return notices
+
+    def choose_for_training(self) -> list[str]:
+        """Set the fastest mode that also gives the reference's gradients, and return a notice for each fallback."""
+        model = self.model.eval()  # Without LoRA's dropout, which would make any two passes differ.
+        with torch.no_grad():
+            path, notices = self._fastest_sound_path()
+            if path != "packed":  # Packed attention is causal, so a model that agrees with it is too.
+                self._check_causal()
+        mode = REFERENCE_MODE
+        if path != "plain":
+            recomputes = self.spec.uses_selective_recomputation(on_cpu=capabilities(model.device).is_cpu)
+            mode, more_notices = self._fastest_mode_with_sound_gradients(
+                ForwardMode(path, model.has_adapter, recomputes)
+            )
+            notices += more_notices
+        model.set_forward_mode(mode)
+        model.train()
+        return notices
+
+    def _fastest_sound_path(self) -> tuple[ForwardPath, list[str]]:
+        wanted = self.spec.forward
+        is_spread = len({parameter.device for parameter in self.model.parameters() if not parameter.is_cpu}) > 1
+        if wanted == "plain" or is_spread or capabilities(self.model.device).needs_fixed_shapes:
+            return "plain", []
+        fallback: ForwardPath = "plain"
+        reason = self._failure_on_any_rank(self._check_head)
+        if reason is None and wanted == "packed":
+            fallback = "padded"
+            reason = self._failure_on_any_rank(self._check_packing)
+        if reason is None:
+            return wanted, []
+        return fallback, [
+            f"This model cannot take forward={wanted}: {reason}. It runs as forward={fallback}, more slowly."
+        ]
+
+    def _fastest_mode_with_sound_gradients(self, wanted: ForwardMode) -> tuple[ForwardMode, list[str]]:
+        with _nonzero_adapter(self.model):
+            try:
+                expected = self._gradients(REFERENCE_MODE)
+            except RuntimeError as error:
+                self._refuse_qlora_after(error)
+                raise
+            overflows = not all(gradient.isfinite().all() for gradient in expected.values())
+            if any(self.all_gather("overflows" if overflows else None)):
+                return wanted, []  # There is nothing to compare with. Training lowers the loss scale, or says why not.
+            first_reason = None
+            for mode in _from_fastest_to_plainest(wanted):
+                reason = self._failure_on_any_rank(partial(self._check_gradients, mode, expected))
+                if reason is None:
+                    break
+                first_reason = first_reason or reason
+            else:
+                mode = REFERENCE_MODE
+        if mode == wanted:
+            return mode, []
+        return mode, [f"The run goes without {_difference(wanted, mode)}, since with that {first_reason}."]
+
+    def _failure_on_any_rank(self, check: Callable[[], None]) -> str | None:
+        """Run a check on every rank, and return the first rank's reason for failing it, if any does."""
+        reason = None
         try:
-            check(loss, spec, _probe(np.resize(tokens, PROBE_TOKENS)))
+            check()
         except torch.OutOfMemoryError:
             raise
-        except _DisagreementError as error:
-            return fallback, str(error)
-        except Exception as error:  # A model that was not written for this may fail in any way.
-            return fallback, f"it fails on it ({summarise(error)[:120]})"
-    return None
+        except _MismatchError as error:
+            reason = str(error)
+        except Exception as error:  # A model that was not written for a faster mode may fail on it in any way.
+            reason = f"it fails ({summarise(error)[:120]})"
+        return next(filter(None, self.all_gather(reason)), None)
 
+    def _check_head(self) -> None:
+        """Swap the head's output for a wide ramp, so that a soft cap which ordinary logits barely touch shows too."""
+        model = self.model
+        ramp = torch.linspace(-200, 200, model.text_config.vocab_size, device=model.device)
+        input_shapes = []
 
-def own_fault(loss: SummedLoss, spec: Spec, tokens: np.typing.NDArray[np.int64]) -> tuple[str, str, str] | None:
-    """The words of an error, if not even the model's own forward can be trained on."""
-    try:
-        looks_ahead = _looks_ahead(loss, spec, np.resize(tokens, PROBE_TOKENS))
-    except Exception as error:  # As when a model reads a layer's packed weight, where it should call the layer.
-        if spec.method != "qlora" or isinstance(error, torch.OutOfMemoryError):
+        def swap_output(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+            input_shapes.append(inputs[0].shape[:-1])
+            return ramp.expand_as(output).clone()
+
+        model.set_forward_mode(REFERENCE_MODE)
+        ids = np.resize(self.tokens, 2)
+        with model.head.register_forward_hook(swap_output):
+            logits = model.logits(MicroBatch.padded([(ids, ids)], model.device))
+        expected = scale_logits(model.text_config, ramp)
+        if input_shapes != [(1, 2)] or not torch.allclose(logits[0, 0].float(), expected, rtol=1e-2, atol=1e-2):
+            raise _MismatchError("its output head does more than is known here")
+
+    def _check_packing(self) -> None:
+        """Check that examples in a packed row get their own hidden states, whatever comes before them."""
+        model = self.model
+        if getattr(model.text_config, "attn_temperature_tuning", False):  # Too far along a row for a probe to see.
+            raise _MismatchError("its attention depends on a token's place in the row")
+        (first, _), *others = self._examples()
+        no_labels = np.full(len(first), IGNORE_INDEX)  # The first example is only there to leak into the others.
+        model.set_forward_mode(REFERENCE_MODE)
+        expected = model.hidden_states(MicroBatch.padded(others, model.device))
+        model.set_forward_mode(ForwardMode("packed"))
+        packed = model.hidden_states(MicroBatch.packed([(first, no_labels), *others], model.device))
+        after_another = model.hidden_states(MicroBatch.packed([(first[::-1].copy(), no_labels), *others], model.device))
+        leak_tolerance = self._tolerance if self._has_8_bit_base else self._tolerance / 20
+        if _mean_relative_error(after_another, packed) > leak_tolerance:
+            raise _MismatchError("one example would leak into the next")
+        if (error := _mean_relative_error(packed, expected)) > self._tolerance:
+            raise _MismatchError(f"its results would change by {error:.1%}")
+
+    def _check_gradients(self, mode: ForwardMode, expected: Sample) -> None:
+        error = largest_relative_error(self._gradients(mode), expected)
+        if error > (5e-3 if self._is_exact else 0.3):
+            raise _MismatchError(f"the gradients would change by {error:.0%}")
+
+    def _check_causal(self) -> None:
+        """Refuse a model in which a prefix's logits depend on the tokens after it."""
+        model = self.model
+        ids = np.resize(self.tokens, PROBE_TOKENS)
+        other_ids = np.append(ids[: _CAUSAL_PREFIX_TOKENS + 1], np.full_like(ids, ids[_CAUSAL_PREFIX_TOKENS]))[
+            : len(ids)
+        ]
+        model.set_forward_mode(REFERENCE_MODE)
+        try:
+            first, second = (
+                model.logits(MicroBatch.padded([(row, row)], model.device))[0, :_CAUSAL_PREFIX_TOKENS].float()
+                for row in (ids, other_ids)
+            )
+        except Exception as error:
+            self._refuse_qlora_after(error)
             raise
-        return "No QLoRA for this model", f"Quantised, it fails: {summarise(error)[:120]}", "Use --set method=lora."
-    cause = f"In {spec.model}, a token sees the ones after it, so it would only learn to copy them."
-    return ("Not a causal language model", cause, "Choose a text-generation model.") if looks_ahead else None
+        # The median is taken because rounding alone may send one token to another expert.
+        change = float(((first - second).std(dim=1) / first.std(dim=1)).median())
+        if any(self.all_gather("looks ahead" if change > self._tolerance else None)):
+            cause = f"In {self.spec.model}, a token sees the ones after it, so it would only learn to copy them."
+            raise FinetuneError("Not a causal language model", cause, "Choose a text-generation model.")
+
+    def _refuse_qlora_after(self, error: Exception) -> None:
+        """Explain a failure of the reference under QLoRA, as when a model reads a layer's quantised weight directly."""
+        if self.spec.method == "qlora" and not isinstance(error, torch.OutOfMemoryError):
+            cause = f"Quantised, it fails: {summarise(error)[:120]}"
+            raise FinetuneError("No QLoRA for this model", cause, "Use --set method=lora.") from error
+
+    def _gradients(self, mode: ForwardMode) -> Sample:
+        """Return a sample of the gradients of the probe examples' loss, and leave none on the model."""
+        model = self.model
+        model.set_forward_mode(mode)
+        collate = MicroBatch.packed if mode.path == "packed" else MicroBatch.padded
+        try:
+            model.token_logprobs(collate(self._examples(), model.device)).mean().backward()
+            return sample_gradients(model.trainable_parameters())
+        finally:
+            model.zero_grad()
+
+    def _examples(self) -> list[TokenizedExample]:
+        """Return one example alone, and three that share a prefix, of which one is mostly that prefix."""
+        tokens = np.resize(self.tokens, PROBE_TOKENS)
+        prefix = tokens[8:14]
+        sequences = [tokens[:8], tokens[8:18], np.append(prefix, tokens[18:29]), np.append(prefix, tokens[29:])]
+        return [(ids, ids) for ids in sequences]
+
+    @property
+    def _has_8_bit_base(self) -> bool:
+        """Whether results depend on the rest of the micro-batch, from which an 8-bit base picks its outlier columns."""
+        return self.spec.method == "qlora" and self.spec.quant.bits == 8
+
+    @property
+    def _is_exact(self) -> bool:
+        return self.model.compute_dtype == torch.float32 and self.spec.precision != "tf32" and not self._has_8_bit_base
+
+    @property
+    def _tolerance(self) -> float:
+        """The relative error in hidden states that rounding can explain."""
+        return 1e-3 if self._is_exact else 0.06
 
 
-def _looks_ahead(loss: SummedLoss, spec: Spec, tokens: np.typing.NDArray[np.int64]) -> bool:
-    opening, rest = np.split(tokens, [_OPENING_TOKENS])
-    rows = [np.append(opening, ending) for ending in (rest, np.full_like(rest, rest[0]))]
-    loss.take("plain")
-    one, other = (loss.run(MicroBatch.padded([(ids, ids)], loss.device)).logits[0, : len(opening)] for ids in rows)
-    changes = (one - other).float().std(dim=1) / one.float().std(dim=1)
-    return float(changes.median()) > _tolerance(spec)  # The median, since rounding may send a token to another expert.
+def _from_fastest_to_plainest(wanted: ForwardMode) -> list[ForwardMode]:
+    """Return the modes to try, so that as little as possible is given up."""
+    modes = [
+        replace(wanted, path=path, fused_lora=fused_lora, selective_recomputation=recomputes)
+        for path in (wanted.path, "padded")
+        for fused_lora in (wanted.fused_lora, False)
+        for recomputes in (wanted.selective_recomputation, False)
+    ]
+    return list(dict.fromkeys(modes))
 
 
-def _is_8_bit(spec: Spec) -> bool:
-    """Such a base picks its outlier columns from the whole micro-batch."""
-    return (spec.method, spec.quant.bits) == ("qlora", 8)
+def _difference(wanted: ForwardMode, taken: ForwardMode) -> str:
+    """Name the optimisations that `wanted` has and `taken` lacks."""
+    lost = {
+        f"forward={wanted.path}": wanted.path != taken.path,
+        "the fused LoRA layers": wanted.fused_lora != taken.fused_lora,
+        "selective recomputation": wanted.selective_recomputation != taken.selective_recomputation,
+    }
+    return " and ".join(name for name, is_lost in lost.items() if is_lost)
 
 
-def _tolerance(spec: Spec) -> float:
-    return 1e-3 if spec.precision == "fp32" and not _is_8_bit(spec) else 0.06
+def _mean_relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Compare two [tokens, hidden] tensors, token by token."""
+    return float(((actual.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).mean())
 
 
-def _probe(tokens: np.typing.NDArray[np.int64]) -> list[Row]:
-    """An example alone, then three that share an opening: one mostly its own, and one mostly shared."""
-    opening = tokens[8:14]
-    examples = [tokens[:8], tokens[8:18], np.append(opening, tokens[18:29]), np.append(opening, tokens[29:])]
-    return [(ids, ids) for ids in examples]
-
-
-def _check_head(loss: SummedLoss, spec: Spec, rows: list[Row]) -> None:
-    """The head's output is swapped for a wide ramp, so that a cap which ordinary logits barely touch shows too."""
-    ramp, calls = torch.linspace(-200, 200, loss.text_config.vocab_size, device=loss.device), []
-
-    def swap(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        calls.append(inputs[0].shape[:-1])
-        return ramp.expand_as(output).clone()
-
-    loss.take("plain")
-    with loss.model.get_output_embeddings().register_forward_hook(swap):
-        logits = loss.run(MicroBatch.padded([(rows[0][0][:2],) * 2], ramp.device)).logits
-    if calls != [(1, 2)] or not torch.allclose(logits[0, 0].float(), finish_logits(loss.text_config, ramp), 1e-2, 1e-2):
-        raise _DisagreementError("its output head does more than is known here")
-
-
-def _check_packing(loss: SummedLoss, spec: Spec, rows: list[Row]) -> None:
-    if getattr(loss.text_config, "attn_temperature_tuning", False):  # Too far along a row for a short probe to see.
-        raise _DisagreementError("its attention depends on a token's place in the row")
-    device, (first, _), *others = loss.device, *rows
-    # The first example is only there to be leaked, so it has no trained places.
-    untrained = np.full(len(first), IGNORE_INDEX)
-    loss.take("plain")
-    expected, _ = loss.run_to_head(MicroBatch.padded(others, device))
-    loss.take("packed")
-    packed, after_another = (
-        loss.run_to_head(MicroBatch.packed([(ids, untrained), *others], device))[0]
-        for ids in (first, first[::-1].copy())
-    )
-
-    def error(got: torch.Tensor, wanted: torch.Tensor) -> float:
-        return float(((got.float() - wanted.float()).norm(dim=1) / wanted.float().norm(dim=1)).mean())
-
-    tolerance = _tolerance(spec)
-    if error(after_another, packed) > (tolerance if _is_8_bit(spec) else tolerance / 20):
-        raise _DisagreementError("one example would leak into the next")
-    if error(packed, expected) > tolerance:
-        raise _DisagreementError(f"its results would change by {error(packed, expected):.1%}")
+@contextlib.contextmanager
+def _nonzero_adapter(model: CausalLM) -> Iterator[None]:
+    """Fill a new adapter's B matrices with noise. They start at zero, which would make half of its gradients zero."""
+    parameters = [parameter for name, parameter in model.trainable_parameters().items() if "lora_B" in name]
+    originals = [local_shard(parameter.detach()).clone() for parameter in parameters]
+    generator = torch.Generator().manual_seed(0)
+    for parameter, original in zip(parameters, originals, strict=True):
+        local_shard(parameter.detach()).copy_(torch.randn(original.shape, generator=generator) * _LORA_B_DEVIATION)
+    try:
+        yield
+    finally:
+        for parameter, original in zip(parameters, originals, strict=True):
+            local_shard(parameter.detach()).copy_(original)

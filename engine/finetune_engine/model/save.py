@@ -1,36 +1,54 @@
-"""Writing a whole model, so that plain transformers loads it."""
+"""Saving a model so that plain transformers loads it, or its adapter so that plain peft does."""
 
 import copy
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedConfig
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from finetune_engine.contract.sizes import FILE_BYTES
+from finetune_engine.model.causal_lm import CausalLM
+
+StateDict = dict[str, torch.Tensor]
 
 
-def save_model(
-    model: Any, folder: Path, state: dict[str, torch.Tensor] | None = None, amend: Callable[[Any], None] | None = None
-) -> None:
-    """`amend` changes the saved copy of the config. The generation config is left blank, for the caller to write."""
+def state_dict_to_save(model: CausalLM) -> StateDict:
+    """Return the adapter's tensors, or all tensors if there is no adapter. Tied weights are one object."""
+    state = model.model.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in state.items() if tensor.requires_grad or not model.has_adapter}
+
+
+def save_weights(model: CausalLM, folder: Path, state_dict: StateDict | None = None) -> None:
+    """Write the weights or the adapter, with their config. `state_dict` stands in for tensors that are sharded."""
+    inner = model.model
+    if model.has_adapter:
+        inner.save_pretrained(folder, state_dict=state_dict, save_embedding_layers=False)
+        return
     # transformers refuses to save sampling settings that it loads with a mere warning.
-    generation, model.generation_config = model.generation_config, type(model.generation_config)()
-    model.save_pretrained(folder, state_dict=state, max_shard_size=FILE_BYTES)
-    model.generation_config = generation
-    config = copy.deepcopy(model.config)  # Only now, since saving sets its dtype and architecture.
-    if amend:
-        amend(config)
-    _loadable(config).save_pretrained(folder)
+    generation_config = inner.generation_config
+    inner.generation_config = type(generation_config)()
+    inner.save_pretrained(folder, state_dict=state_dict, max_shard_size=FILE_BYTES)
+    inner.generation_config = generation_config
+    config = copy.deepcopy(inner.config)  # It is copied only now, since saving sets its dtype and architecture.
+    config.get_text_config().update(model.original_dropout)
+    _loadable_config(config).save_pretrained(folder)
 
 
-def _loadable(config: Any) -> Any:
-    """No Auto class takes the config of Llama 3.2 Vision's text half alone, so such a one goes inside its family's."""
+def save_generation_config(model: CausalLM, folder: Path, stop_ids: list[int]) -> None:
+    """Write the base's generation settings, changed to stop where the trained replies do."""
+    generation_config = copy.deepcopy(model.model.generation_config)
+    generation_config.eos_token_id = stop_ids
+    generation_config._from_model_config = False
+    generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _loadable_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Wrap a text config that no Auto class takes alone, such as Llama 3.2 Vision's, in its family's config."""
     family = model_type_to_module_name(config.model_type)
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or family not in transformers.CONFIG_MAPPING:
         return config
-    whole = transformers.CONFIG_MAPPING[family]
-    is_text_half = whole.sub_configs.get("text_config") is type(config)
-    return whole(text_config=config, dtype=config.dtype) if is_text_half else config
+    family_config = transformers.CONFIG_MAPPING[family]
+    is_text_half = family_config.sub_configs.get("text_config") is type(config)
+    return family_config(text_config=config, dtype=config.dtype) if is_text_half else config

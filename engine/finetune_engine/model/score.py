@@ -1,71 +1,41 @@
 """Each example's loss and likeliest tokens, through the forward pass that training uses."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from finetune_engine.contract.reports import IGNORE_INDEX
-from finetune_engine.contract.sizes import logits_at_once
 from finetune_engine.contract.spec import Spec
-from finetune_engine.hardware.device import capabilities
-from finetune_engine.model.batch import MicroBatch, Row
-from finetune_engine.model.causal_lm import SummedLoss
-from finetune_engine.model.ops.linear_cross_entropy import finish_logits
-from finetune_engine.model.packing import share_out, share_out_packed
-from finetune_engine.model.probe import PROBE_TOKENS, first_fault
+from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.packing import Batcher
 
 
-class Scored(NamedTuple):
+class ExampleScore(NamedTuple):
     loss: float
-    """Summed over the trained tokens."""
-    guesses: list[int]
-    """For each of them, the token that the model finds likeliest after the true ones before it."""
+    """The cross-entropy, summed over the example's trained tokens."""
+    argmax_ids: list[int]
+    """For each trained token, the token that the model finds likeliest after the true ones before it."""
 
 
 def score(
-    model: Any, spec: Spec, dtype: torch.dtype, rows: Sequence[Row], on_progress: Callable[[float], None]
-) -> list[Scored]:
-    loss, scored = SummedLoss(model, dtype).eval(), {}
-    is_spread = len({parameter.device for parameter in model.parameters()}) > 1
-    try:
-        path = "plain" if is_spread or capabilities(loss.device).needs_fixed_shapes else spec.forward
-        if path != "plain" and (fault := first_fault(loss, spec, rows[0][0][-PROBE_TOKENS:])):
-            path = fault[0]
-        loss.take(path)
-        sequences, budget = [ids for ids, _ in rows], spec.micro_batch_tokens
-        (batches,) = (
-            share_out_packed(sequences, 1, budget)
-            if path == "packed"
-            else share_out(list(map(len, sequences)), 1, budget)
-        )
-        for done, numbers in enumerate(batches):
-            on_progress(done / len(batches))
-            own = [rows[number] for number in numbers]
-            batch = (MicroBatch.packed if path == "packed" else MicroBatch.padded)(own, loss.device)
-            counts = [np.count_nonzero(labels[1:] != IGNORE_INDEX) for _, labels in own]
-            losses, guesses = (
-                torch.cat(parts).cpu().split(counts) for parts in zip(*_chunks(loss, batch), strict=True)
-            )
-            for number, own_losses, own_guesses in zip(numbers, losses, guesses, strict=True):
-                scored[number] = Scored(own_losses.double().sum().item(), own_guesses.tolist())
-    finally:
-        loss.take("plain")
-    return [scored[number] for number in range(len(rows))]
+    model: CausalLM, spec: Spec, examples: Sequence[TokenizedExample], on_progress: Callable[[float], None]
+) -> list[ExampleScore]:
+    """Score examples in the model's current forward mode, in micro-batches of the size that the run trained with."""
+    batcher = Batcher.for_spec(spec, model.mode.path, model.device)
+    assignment = batcher.assign([ids for ids, _ in examples])
+    scores = {}
+    for done, indices in enumerate(assignment):
+        on_progress(done / len(assignment))
+        batch = batcher.collate(examples, indices)
+        logprobs, argmax_ids = (tensor.cpu() for tensor in model.token_predictions(batch))
+        owners = torch.where(batch.labels == IGNORE_INDEX, -1, batch.example_indices).cpu()
+        for position, index in enumerate(indices):
+            is_own = owners == position
+            scores[index] = ExampleScore(-logprobs[is_own].double().sum().item(), argmax_ids[is_own].tolist())
+    return [scores[index] for index in range(len(examples))]
 
 
-def _chunks(loss: SummedLoss, batch: MicroBatch) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The losses and guesses of its trained tokens."""
-
-    def of(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        losses = torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
-        return losses, logits.argmax(-1)
-
-    if loss.path == "plain":
-        logits = loss.run(batch).logits.flatten(0, 1)
-        return [of(logits[batch.places.to(logits.device)], batch.targets)]
-    hidden, head = loss.run_to_head(batch)[0], loss.model.get_output_embeddings()
-    size = max(1, logits_at_once(capabilities(hidden.device).is_cpu) // loss.text_config.vocab_size)
-    chunks = zip(hidden.split(size), batch.targets.split(size), strict=True)
-    return [of(finish_logits(loss.text_config, head(rows)), targets) for rows, targets in chunks]
+def mean_token_loss(scores: Sequence[ExampleScore]) -> float:
+    return sum(one.loss for one in scores) / sum(len(one.argmax_ids) for one in scores)

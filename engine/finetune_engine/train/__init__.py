@@ -1,1 +1,1 @@
-"""The training engine. `run.train` works in-process; `python -m finetune_engine.train RUN` is what gets launched."""
+"""The training engine. Read `trainer.py` first. A launch runs `python -m finetune_engine.train RUN DEVICE_KIND`."""

@@ -1,4 +1,4 @@
-"""The process that `accelerate launch` starts: `python -m finetune_engine.train RUN cpu|cuda|hpu`."""
+"""The engine's entry point: `python -m finetune_engine.train RUN cpu|cuda|hpu`, alone or under `accelerate launch`."""
 
 import contextlib
 import os
@@ -16,31 +16,33 @@ from finetune_engine.util.imports import block_hub_kernels, collect_garbage_rare
 
 
 def main() -> None:
-    folder, is_one_of_several = RunFolder.open(sys.argv[1]), "LOCAL_RANK" in os.environ
-    if is_one_of_several:
+    folder = RunFolder.open(sys.argv[1])
+    kind = cast(DeviceKind, sys.argv[2])
+    is_one_of_several = "LOCAL_RANK" in os.environ
+    if is_one_of_several:  # Its signals are left alone, since torchrun uses them to end the ranks when one has died.
         exit_when_the_run_fails(folder)
-    else:  # torchrun uses these signals to end the other ranks when one has died.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: folder.request_stop())
+    else:
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signal_number, lambda *_: folder.request_stop())
 
     collect_garbage_rarely()
     block_hub_kernels()
-    with contextlib.suppress(FinetuneError):  # `train` reads it again, and records what is wrong with it.
+    hide_outdated_libraries()
+    with contextlib.suppress(FinetuneError):  # `train` reads the spec again, and records what is wrong with it.
         if not folder.read_spec().needs_bitsandbytes:
             hide_bitsandbytes()
-    hide_outdated_libraries()
     try:
-        from finetune_engine.train.process import train  # Takes seconds, so it follows the above.
+        from finetune_engine.train.process import train  # This takes seconds, and depends on the calls above.
     except Exception as error:
         if broken := explain_broken_installation(error):
             folder.emit(events.Error.of(broken))  # The supervisor records the end.
         raise
 
-    status = train(folder, cast(DeviceKind, sys.argv[2])).status
-    # A lone engine has recorded its failure, and an exit status would only add the launcher's traceback.
+    status = train(folder, kind).status
+    # A lone engine has recorded its failure, so it needs no exit status.
     if is_one_of_several:
         # In an orderly exit, a failed rank would wait for the others, and gloo's threads sometimes abort a sound one.
-        os._exit(status == "failed")
+        os._exit(1 if status == "failed" else 0)
 
 
 if __name__ == "__main__":

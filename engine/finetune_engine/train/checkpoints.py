@@ -1,142 +1,131 @@
-"""Checkpoints: which are kept, and what each must match. The `Updater` writes and reads their tensors."""
+"""Saving and restoring checkpoints, and saving the result. Every rank calls each method, and each writes its shard."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
 
-from pydantic import BaseModel
+from transformers import PreTrainedTokenizerBase
 
-from finetune_engine.contract.errors import FinetuneError, InputError
 from finetune_engine.contract.result_note import ResultNote
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import LEARNING_KEYS, Spec
-from finetune_engine.data.prepare import RunData
-from finetune_engine.model.files import fetch_config, fingerprint
-from finetune_engine.model.shards import open_shards, write_shard
+from finetune_engine.model.card import write_card
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.save import save_generation_config, save_weights
+from finetune_engine.model.shards import read_weights_into, write_shard
 from finetune_engine.train.distributed.base import Strategy
-from finetune_engine.train.optimizer import Updater
-from finetune_engine.train.scaler import LossScaler
+from finetune_engine.train.failures import disk_full
+from finetune_engine.train.optimizer import OptimizerWrapper
+from finetune_engine.train.state import TrainState
 from finetune_engine.util.disk import checksum, remove_atomically
 from finetune_engine.util.locations import free_bytes
 from finetune_engine.util.units import MIB, format_bytes
 
-_STATE = "state.json"
 _SPARE_BYTES = MIB
 
 
-class Position(BaseModel):
-    """With the spec, `step` fixes the schedule, the place in the data and every random draw."""
+@dataclass
+class CheckpointManager:
+    """Keeps the last few checkpoints and the best one. Each appears whole or not at all, and has checksums."""
 
-    step: int = 0
-    scaler: LossScaler
-    held_out_losses: dict[int, float] = {}
-    learnt_from: dict[str, Any]
-    """The fingerprints of the data and the base model, and the settings that must not change under a run."""
-    checksums: dict[str, str] = {}
-
-    @classmethod
-    def read(cls, checkpoint: Path) -> Self | None:
-        try:
-            return cls.model_validate_json((checkpoint / _STATE).read_bytes())
-        except (OSError, ValueError):
-            return None
-
-
-def learnt_from(spec: Spec, data: RunData) -> dict[str, Any]:
-    settings, sources = spec.by_key(), {"the data": data.fingerprint, "the base model": fingerprint(fetch_config(spec))}
-    if spec.early_stopping:  # It decides when the run ends, and what its result is.
-        sources["the held-out data"] = data.held_out_fingerprint
-    return sources | {key: settings[key] for key in LEARNING_KEYS}
-
-
-def check_unchanged(folder: RunFolder, now: dict[str, Any]) -> None:
-    saved = next(filter(None, map(Position.read, reversed(folder.checkpoints()))), None)
-    if saved and (changed := [key for key, value in saved.learnt_from.items() if now.get(key) != value]):
-        raise InputError(
-            "The run has changed since its checkpoint",
-            f"These differ from what it was trained with: {', '.join(changed)}.",
-            "Put them back as they were, or start a new run.",
-        )
-
-
-@dataclass(frozen=True)
-class Checkpoints:
     folder: RunFolder
-    updater: Updater
     strategy: Strategy
+    optimizer: OptimizerWrapper
     note: ResultNote
-    kept: int
-
-    def save(self, position: Position) -> Path:
-        target, strategy = self.folder.checkpoints_dir / f"step-{position.step:08}", self.strategy
-        with strategy.written_together(target) as staged:
-            self.updater.save(staged, strategy.shard)
-            self._seal(staged, position)
-        for old in self.folder.checkpoints()[: -self.kept] if strategy.rank == 0 else []:
-            remove_atomically(old)
-        return target
-
-    def save_best(self, position: Position) -> None:
-        """Its weights alone, since it is for use and not for going on."""
-        self.require_room(self.weight_bytes, "The best checkpoint")
-        with self.strategy.written_together(self.folder.best_checkpoint) as staged:
-            if self.strategy.shard is not None:
-                write_shard(staged, "weights", self.strategy.shard, self.updater.parameters)
-            self._seal(staged, position)
-
-    def take_best(self) -> int | None:
-        """Put its weights in place, and return its step."""
-        if (position := self._whole(self.folder.best_checkpoint)) is None:
-            return None
-        with open_shards(self.folder.best_checkpoint, "weights") as weights:
-            for name, parameter in self.updater.parameters.items():
-                weights.read_into(name, parameter)
-        return position.step
-
-    def restore(self, notice: Callable[[str], None]) -> Position | None:
-        """The last one that is whole."""
-        for path in reversed(self.folder.checkpoints()):
-            if position := self._whole(path):
-                self.updater.load(path)
-                return position
-            notice(f"{path.name} is damaged, so the run goes on from before it.")
-            if self.strategy.rank == 0:  # Set aside, so that it never counts as one of those kept.
-                remove_atomically(aside := path.with_name(f"damaged-{path.name}"))
-                path.rename(aside)
-        return None
+    """What is written beside the weights, apart from the step."""
+    keep_last: int
+    saved_step: int = 0
+    saved_at: float = field(default_factory=time.monotonic)
 
     @property
     def weight_bytes(self) -> int:
-        return sum(parameter.numel() * parameter.element_size() for parameter in self.updater.parameters.values())
+        return sum(parameter.numel() * parameter.element_size() for parameter in self.optimizer.parameters.values())
 
-    def require_room(self, size: int, what: str) -> None:
-        """Checkpoints before the last give way first."""
+    def save(self, state: TrainState) -> Path:
+        """Write the weights and the optimizer's state, remove the checkpoints that are too old, and return the path."""
+        target = self.folder.checkpoints_dir / f"step-{state.step:08}"
+        with self.strategy.atomic_dir(target) as staged:
+            self.optimizer.save(staged, self.strategy.shard)
+            self._write_metadata(staged, state)
+        if self.strategy.rank == 0:
+            for old in self.folder.checkpoints()[: -self.keep_last]:
+                remove_atomically(old)
+        self._mark_saved(state)
+        return target
+
+    def restore(self, notice: Callable[[str], None]) -> TrainState | None:
+        """Load the last checkpoint that is intact, and return its state."""
+        for path in reversed(self.folder.checkpoints()):
+            if state := self._read_if_intact(path):
+                self.optimizer.load(path)
+                self._mark_saved(state)
+                return state
+            notice(f"{path.name} is damaged, so the run goes on from before it.")
+            if self.strategy.rank == 0:  # It is renamed, so that it never counts as one of those kept.
+                renamed = path.with_name(f"damaged-{path.name}")
+                remove_atomically(renamed)
+                path.rename(renamed)
+        return None
+
+    def save_best(self, state: TrainState) -> None:
+        """Write the weights alone, since the best checkpoint is for use and is never resumed from."""
+        self.require_room(self.weight_bytes, "The best checkpoint")
+        with self.strategy.atomic_dir(self.folder.best_checkpoint) as staged:
+            if self.strategy.shard is not None:
+                write_shard(staged, "weights", self.strategy.shard, self.optimizer.parameters)
+            self._write_metadata(staged, state)
+
+    def restore_best(self) -> int | None:
+        """Load the best checkpoint's weights and return its step, or return None if it is damaged."""
+        if (state := self._read_if_intact(self.folder.best_checkpoint)) is None:
+            return None
+        read_weights_into(self.optimizer.parameters, self.folder.best_checkpoint)
+        return state.step
+
+    def save_result(
+        self, model: CausalLM, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], step: int, is_final: bool
+    ) -> None:
+        """Write model/, in the form that transformers or peft loads."""
+        self.require_room(self.weight_bytes, "The result")
+        state_dict = self.strategy.full_state_dict(model)
+        with self.strategy.atomic_dir(self.folder.model_dir) as staged:
+            if self.strategy.rank == 0:
+                save_weights(model, staged, state_dict)
+                save_generation_config(model, staged, stop_ids)
+                tokenizer.save_pretrained(staged)
+                self.note.model_copy(update={"step": step, "is_final": is_final}).write(staged)
+                write_card(self.folder, staged, "result")
+
+    def make_room(self, size: int) -> bool:
+        """Return whether `size` bytes fit the disk, after removing older checkpoints as far as needed."""
         older = self.folder.checkpoints()[:-1] if self.strategy.rank == 0 else []
         while older and free_bytes(self.folder.path) < size + _SPARE_BYTES:
             remove_atomically(older.pop(0))
-        if (free := self.strategy.gather(free_bytes(self.folder.path))[0]) < size + _SPARE_BYTES:
-            raise disk_full(self.folder, f"{what} needs {format_bytes(size)}, and {format_bytes(free)} is free.")
+        return self.strategy.all_gather(free_bytes(self.folder.path))[0] >= size + _SPARE_BYTES
 
-    def _seal(self, staged: Path, position: Position) -> None:
-        self.strategy.gather("written")
+    def require_room(self, size: int, what: str) -> None:
+        if not self.make_room(size):
+            free = format_bytes(free_bytes(self.folder.path))
+            raise disk_full(self.folder, f"{what} needs {format_bytes(size)}, and {free} is free.")
+
+    def _mark_saved(self, state: TrainState) -> None:
+        self.saved_step = state.step
+        self.saved_at = time.monotonic()
+
+    def _write_metadata(self, staged: Path, state: TrainState) -> None:
+        self.strategy.barrier()  # Every rank's tensors must be there before they are listed.
         names = sorted(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())
         checksums = self._checksums(staged, names)
         if self.strategy.rank == 0:
-            self.note.model_copy(update={"step": position.step}).write(staged)
-            (staged / _STATE).write_text(position.model_copy(update={"checksums": checksums}).model_dump_json())
+            self.note.model_copy(update={"step": state.step}).write(staged)
+            state.model_copy(update={"checksums": checksums}).write(staged)
 
-    def _whole(self, path: Path) -> Position | None:
-        position = self.strategy.gather(Position.read(path))[0]
-        return position if position and self._checksums(path, list(position.checksums)) == position.checksums else None
+    def _read_if_intact(self, path: Path) -> TrainState | None:
+        state = self.strategy.all_gather(TrainState.read(path))[0]
+        return state if state and self._checksums(path, list(state.checksums)) == state.checksums else None
 
     def _checksums(self, folder: Path, names: list[str]) -> dict[str, str]:
-        own = names[self.strategy.rank :: self.strategy.world_size]
-        parts = self.strategy.gather({name: checksum(folder / name) for name in own if (folder / name).is_file()})
-        return {name: value for part in parts for name, value in part.items()}
-
-
-def disk_full(folder: RunFolder, cause: str) -> FinetuneError:
-    intact = f" {saved[-1].name} is intact." if (saved := folder.checkpoints()) else ""
-    next_step = f"Free some space or move the folder, then `finetune-tui resume {folder.path}`."
-    return FinetuneError("The disk is full", cause + intact, next_step)
+        """Return the checksums of those files that exist. The ranks share the reading."""
+        own_names = names[self.strategy.rank :: self.strategy.world_size]
+        own = {name: checksum(folder / name) for name in own_names if (folder / name).is_file()}
+        return {name: value for part in self.strategy.all_gather(own) for name, value in part.items()}

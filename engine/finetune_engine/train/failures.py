@@ -1,37 +1,76 @@
-"""From an exception in the engine to a title, a cause and a next step."""
+"""The ways in which training fails: how each is recognised, what can be tried, and what the user is told."""
 
 import errno
 import re
 import time
 
+import torch
 from safetensors import SafetensorError
 
 from finetune_engine.contract.errors import FinetuneError, summarise
-from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.run_folder import OomFallback, RunFolder
+from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.installation import explain_broken_installation
 from finetune_engine.plan.forecast import PlanFacts
-from finetune_engine.train.checkpoints import disk_full
-from finetune_engine.train.out_of_memory import is_out_of_memory
+from finetune_engine.util.units import ceil_div
 
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|bad_alloc|PT_DEVMEM|out of memory|ALLOC_FAILED")
 _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
-_NO_ROOM = re.compile(rf"(Errno|os error) ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\b")
-_SECONDS_FOR_THE_REAL_CAUSE = 5
+_DISK_FULL = re.compile(rf"(Errno|os error) ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\b")
+_SECONDS_TO_WAIT_FOR_THE_CAUSE = 5
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an error means that memory ran out. A CPU and a Gaudi say so only in a RuntimeError's text."""
+    says_so = isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def next_oom_fallback(spec: Spec, longest_example: int, can_checkpoint: bool) -> OomFallback | None:
+    """Return the next change that saves memory and keeps the gradients, or None if there is none left.
+
+    The micro-batches halve down to the longest example, and then every layer is checkpointed. So retries are few.
+    """
+    tokens_in_use = min(spec.micro_batch_tokens, ceil_div(spec.batch_size, spec.world_size) * longest_example)
+    if tokens_in_use > longest_example:
+        return OomFallback(key="micro_batch_tokens", value=max(longest_example, tokens_in_use // 2))
+    if can_checkpoint and spec.activation_checkpointing is not True:
+        return OomFallback(key="activation_checkpointing", value=True)
+    return None
+
+
+def diverged(spec: Spec, skipped_steps: int) -> FinetuneError:
+    cause = f"The gradients of {skipped_steps} steps in a row were not finite. Earlier checkpoints are kept."
+    if spec.precision == "fp16":
+        next_step = "Some models overflow fp16. Start a new run with precision=bf16 or precision=fp32."
+    else:
+        next_step = "Start a new run with a lower learning_rate."
+    return FinetuneError("Training diverged", cause, next_step)
+
+
+def disk_full(folder: RunFolder, cause: str) -> FinetuneError:
+    if checkpoints := folder.checkpoints():
+        cause += f" {checkpoints[-1].name} is intact."
+    next_step = f"Free some space or move the folder, then `finetune-tui resume {folder.path}`."
+    return FinetuneError("The disk is full", cause, next_step)
 
 
 def explain(error: Exception, folder: RunFolder, kind: DeviceKind) -> FinetuneError:
+    """Turn any exception of the engine into a title, a cause and a next step."""
     resume = f"`finetune-tui resume {folder.path}`"
     if broken := explain_broken_installation(error):
         return broken
     if isinstance(error, FinetuneError):
         return error
     if is_out_of_memory(error):
-        facts = PlanFacts.read(folder, spec := folder.read_spec())
+        spec = folder.read_spec()
+        facts = PlanFacts.read(folder, spec)
         advice = (
             facts.what_would_fit(spec, kind) if facts else "A new run needs less with a lower max_length, or QLoRA."
         )
         return FinetuneError("Out of memory", summarise(error)[:200], f"{advice} Or free some memory, and {resume}.")
-    if _NO_ROOM.search(str(error)):
+    if _DISK_FULL.search(str(error)):
         return disk_full(folder, f"{summarise(error)}.")
     if isinstance(error, OSError | SafetensorError):
         return FinetuneError("A file could not be read or written", summarise(error), f"Check the disk, then {resume}.")
@@ -39,9 +78,10 @@ def explain(error: Exception, folder: RunFolder, kind: DeviceKind) -> FinetuneEr
 
 
 def explain_for_rank(error: Exception, folder: RunFolder, kind: DeviceKind, rank: int) -> FinetuneError:
+    """Explain an exception of one rank among several, which may only be the result of another rank's death."""
     if isinstance(error, RuntimeError) and _LOST_CONTACT.search(str(error)):
-        # Only an echo of another rank's death. If that was on this machine, torchrun ends this process meanwhile.
-        time.sleep(_SECONDS_FOR_THE_REAL_CAUSE)
+        # If the other rank was on this machine, torchrun ends this process meanwhile, and the real cause is reported.
+        time.sleep(_SECONDS_TO_WAIT_FOR_THE_CAUSE)
         next_step = f"Read the other machines' output. Then start them again, and `finetune-tui resume {folder.path}`."
         return FinetuneError("Another rank is gone", f"Rank {rank} lost contact with it.", next_step)
     explained = explain(error, folder, kind)

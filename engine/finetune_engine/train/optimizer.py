@@ -1,7 +1,7 @@
-"""From a step's gradients to new weights, and all that a checkpoint must hold of that."""
+"""The optimizers, behind one interface that unscales, clips, steps, saves and loads."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,144 +10,165 @@ from torch.distributed.tensor import DTensor
 
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import capabilities
-from finetune_engine.model.load import DTYPES
-from finetune_engine.model.shards import open_shards, write_shard
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.placement import DTYPES
+from finetune_engine.model.shards import open_shards, read_weights_into, write_shard
 from finetune_engine.util.locations import cache_dir
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
 
 Parameters = dict[str, torch.nn.Parameter]
-Groups = list[dict[str, Any]]
+ParameterGroup = dict[str, Any]
+"""torch's own form: the parameters, and options of any type."""
+ParameterState = dict[str, torch.Tensor | float]
 
 
-class Updater:
-    """Unscales and clips the gradients, then steps. Gradients that are not finite change nothing."""
+class OptimizerWrapper:
+    """Wraps torch's AdamW. Subclasses wrap the other optimizers."""
 
-    def __init__(self, optimizer: Any, parameters: Parameters, max_norm: float) -> None:
-        self.optimizer, self.parameters, self._max_norm = optimizer, parameters, max_norm
+    def __init__(self, optimizer: torch.optim.Optimizer, parameters: Parameters, max_grad_norm: float) -> None:
+        self.optimizer = optimizer
+        self.parameters = parameters
+        self._max_grad_norm = max_grad_norm
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
-        """Returns the gradient norm, unscaled and before clipping."""
+        """Update the weights, unless the gradients are not finite. Return their norm, unscaled and before clipping."""
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-        norm = self._step(loss_scale)
+        grad_norm = self._clip_and_step(loss_scale)
         self.optimizer.zero_grad()
-        return norm
+        return grad_norm
 
-    def claim_state(self) -> None:
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+
+    def allocate_state(self) -> None:
         """Allocate now what the first step would."""
         for parameter in self.parameters.values():
             if not self.optimizer.state.get(parameter):
                 try:
-                    self._blank_state(parameter)
-                except (RuntimeError, MemoryError):  # Half of it would be taken for all on the next try.
+                    self._init_state(parameter)
+                except (RuntimeError, MemoryError):  # The next try would take a half-made state for a whole one.
                     del self.optimizer.state[parameter]
                     raise
 
-    def discard_gradients(self) -> None:
-        self.optimizer.zero_grad()
-
-    def saved_bytes(self) -> int:
-        """Of a checkpoint, over all ranks."""
+    def checkpoint_bytes(self) -> int:
+        """Return the size of a checkpoint, over all ranks."""
         state = (value for entries in self.optimizer.state.values() for value in entries.values())
-        tensors = [t for t in (*self.parameters.values(), *state) if isinstance(t, torch.Tensor)]
+        tensors = [value for value in (*self.parameters.values(), *state) if isinstance(value, torch.Tensor)]
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
     def save(self, folder: Path, shard: int | None) -> None:
-        if shard is not None:
-            state = {
-                f"{name}/{key}": torch.as_tensor(value)
-                for name, parameter in self.parameters.items()
-                for key, value in self.optimizer.state.get(parameter, {}).items()
-            }
-            write_shard(folder, "weights", shard, self.parameters)
-            write_shard(folder, "optimizer", shard, state)
+        """Write this rank's shard of the weights and the optimizer's state, if it has one to write."""
+        if shard is None:
+            return
+        state = {
+            f"{name}/{key}": torch.as_tensor(value)
+            for name, parameter in self.parameters.items()
+            for key, value in self.optimizer.state.get(parameter, {}).items()
+        }
+        write_shard(folder, "weights", shard, self.parameters)
+        write_shard(folder, "optimizer", shard, state)
 
     def load(self, folder: Path) -> None:
-        with open_shards(folder, "weights") as weights, open_shards(folder, "optimizer") as saved:
-            stepped = {name.rpartition("/")[0] for name in saved.names}
+        read_weights_into(self.parameters, folder)
+        with open_shards(folder, "optimizer") as saved:
+            names_with_state = {name.rpartition("/")[0] for name in saved.names}
             for name, parameter in self.parameters.items():
-                weights.read_into(name, parameter)
-                state = self._blank_state(parameter) if name in stepped else {}
+                state = self._init_state(parameter) if name in names_with_state else {}
                 for key, value in state.items():
                     if isinstance(value, torch.Tensor):
                         saved.read_into(f"{name}/{key}", value)
                     else:
                         state[key] = saved.scalar(f"{name}/{key}").item()
 
-    def _blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
-        """A parameter's state, laid out as the optimizer would."""
-        state: dict[str, Any] = self.optimizer.state[parameter]
+    def _init_state(self, parameter: torch.nn.Parameter) -> ParameterState:
+        """Create and return a parameter's state, as the optimizer would at its first step."""
+        state: ParameterState = self.optimizer.state[parameter]
         state["step"] = torch.zeros((), device=parameter.device if self.optimizer.defaults["fused"] else "cpu")
-        state |= {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        state["exp_avg"] = torch.zeros_like(parameter)
+        state["exp_avg_sq"] = torch.zeros_like(parameter)
         return state
 
-    def _step(self, loss_scale: float) -> float:
+    def _clip_and_step(self, loss_scale: float) -> float:
         gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        total = torch.nn.utils.get_total_norm(gradients)
-        norm = (total.full_tensor() if isinstance(total, DTensor) else total).item() / loss_scale
-        if math.isfinite(norm):
-            torch._foreach_mul_(gradients, min(1.0, self._max_norm / (norm + 1e-6)) / loss_scale)
+        scaled_norm = torch.nn.utils.get_total_norm(gradients)
+        grad_norm = (scaled_norm.full_tensor() if isinstance(scaled_norm, DTensor) else scaled_norm).item() / loss_scale
+        if math.isfinite(grad_norm):
+            clip_factor = min(1.0, self._max_grad_norm / (grad_norm + 1e-6))
+            torch._foreach_mul_(gradients, clip_factor / loss_scale)
             self.optimizer.step()
-        return norm
+        return grad_norm
 
 
-class _FusedUpdater(Updater):
+class _FusedAdamWWrapper(OptimizerWrapper):
+    """Wraps our AdamW kernel, which unscales and clips as it steps."""
+
     optimizer: FusedAdamW
 
-    def _blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
+    def _init_state(self, parameter: torch.nn.Parameter) -> ParameterState:
         return self.optimizer.state_of(parameter)
 
-    def _step(self, loss_scale: float) -> float:
+    def _clip_and_step(self, loss_scale: float) -> float:
         self.optimizer.step(loss_scale=loss_scale)
         return self.optimizer.grad_norm.item()
 
 
-class _EightBitUpdater(Updater):
-    def _blank_state(self, parameter: torch.nn.Parameter) -> dict[str, Any]:
+class _EightBitAdamWWrapper(OptimizerWrapper):
+    """Wraps bitsandbytes' AdamW."""
+
+    def _init_state(self, parameter: torch.nn.Parameter) -> ParameterState:
         group = next(group for group in self.optimizer.param_groups if any(p is parameter for p in group["params"]))
-        self.optimizer.init_state(group, parameter, 0, 0)  # Only this makes a paged buffer.
-        state: dict[str, Any] = self.optimizer.state[parameter]
+        self.optimizer.init_state(group, parameter, 0, 0)  # type: ignore[attr-defined]
+        state: ParameterState = self.optimizer.state[parameter]
         return state
 
 
-def parameter_groups(spec: Spec, parameters: Parameters, embeddings: Collection[int]) -> Groups:
-    """`embeddings` holds the `id` of each parameter that is an embedding table. Norms and biases are not decayed."""
-    kinds: dict[tuple[bool, bool], list[torch.nn.Parameter]] = {}
-    for parameter in parameters.values():
-        kinds.setdefault((parameter.ndim > 1, id(parameter) in embeddings), []).append(parameter)
+def create_optimizer(model: CausalLM, spec: Spec, notice: Callable[[str], None]) -> OptimizerWrapper:
+    parameters = model.trainable_parameters()
+    groups = parameter_groups(model, spec, separates_embeddings=True)
+    max_grad_norm = spec.max_grad_norm or math.inf
+    device = next(iter(parameters.values())).device  # With FSDP's offloading, this is the CPU.
+    if spec.optimizer == "torch":
+        return OptimizerWrapper(torch_adamw(groups, device), parameters, max_grad_norm)
+    if spec.optimizer in ("8bit", "paged_8bit"):
+        optimizer = _eight_bit_adamw(groups, is_paged=spec.optimizer == "paged_8bit")
+        return _EightBitAdamWWrapper(optimizer, parameters, max_grad_norm)
+    backend, fallback_notice = choose_backend(device, cache_dir() / "kernels")
+    if fallback_notice:
+        notice(fallback_notice)
+    moment_dtype = DTYPES[spec.optimizer_state]
+    fused = FusedAdamW(groups, max_grad_norm=max_grad_norm, moment_dtype=moment_dtype, seed=spec.seed, backend=backend)
+    return _FusedAdamWWrapper(fused, parameters, max_grad_norm)
+
+
+def parameter_groups(model: CausalLM, spec: Spec, separates_embeddings: bool) -> list[ParameterGroup]:
+    """Group the trained parameters so that norms and biases are not decayed.
+
+    The groups' order is part of the checkpoint format, for DeepSpeed and for the fused optimizer's random rounding.
+    """
+    embeddings = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    members: dict[tuple[bool, bool], list[torch.nn.Parameter]] = {}
+    for parameter in model.trainable_parameters().values():
+        is_embedding = separates_embeddings and any(parameter is weight for weight in embeddings)
+        members.setdefault((parameter.ndim > 1, is_embedding), []).append(parameter)
     return [
-        {"params": members, "weight_decay": spec.weight_decay * is_matrix, "is_embedding": is_embedding}
-        for (is_matrix, is_embedding), members in kinds.items()
+        {"params": parameters, "weight_decay": spec.weight_decay if is_matrix else 0.0, "is_embedding": is_embedding}
+        for (is_matrix, is_embedding), parameters in members.items()
     ]
 
 
-def make_updater(
-    spec: Spec, parameters: Parameters, embeddings: Collection[int], notice: Callable[[str], None]
-) -> Updater:
-    groups, max_norm = parameter_groups(spec, parameters, embeddings), spec.max_grad_norm or math.inf
-    device = next(iter(parameters.values())).device
-    if spec.optimizer == "torch":
-        return Updater(
-            torch.optim.AdamW(groups, fused=capabilities(device).has_fused_torch_adamw), parameters, max_norm
-        )
-    if spec.optimizer != "fused":
-        return _EightBitUpdater(_eight_bit_adamw(groups, spec.optimizer == "paged_8bit"), parameters, max_norm)
-    backend, fallback = choose_backend(device, cache_dir() / "kernels")
-    if fallback:
-        notice(fallback)
-    moments = DTYPES[spec.optimizer_state]
-    fused = FusedAdamW(groups, max_grad_norm=max_norm, moment_dtype=moments, seed=spec.seed, backend=backend)
-    return _FusedUpdater(fused, parameters, max_norm)
+def torch_adamw(groups: list[ParameterGroup], device: torch.device) -> torch.optim.AdamW:
+    return torch.optim.AdamW(groups, fused=capabilities(device).has_fused_torch_adamw)
 
 
-def _eight_bit_adamw(groups: Groups, is_paged: bool) -> Any:
+def _eight_bit_adamw(groups: list[ParameterGroup], is_paged: bool) -> torch.optim.Optimizer:
     import bitsandbytes
 
     class AdamW(bitsandbytes.optim.AdamW8bit):  # type: ignore[misc]
-        def get_config(self, group_number: int, number: int, group: dict[str, Any]) -> Any:
+        def get_config(self, group_index: int, parameter_index: int, group: ParameterGroup) -> dict[str, object]:
             # The moments of common and rare tokens differ too much to share an 8-bit scale.
-            config = super().get_config(group_number, number, group)
+            config: dict[str, object] = super().get_config(group_index, parameter_index, group)
             return config | {"optim_bits": 32} if group["is_embedding"] else config
 
     return AdamW(groups, is_paged=is_paged)

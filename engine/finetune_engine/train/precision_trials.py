@@ -1,7 +1,9 @@
-"""`doctor precision`: the same few batches in each precision, through the code that trains."""
+"""`doctor precision`: a few of a run's own batches in each precision, through the forward pass that trains."""
 
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,51 +14,62 @@ from finetune_engine.contract.precision import PrecisionReport, Trial
 from finetune_engine.contract.spec import Precision, Spec
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.loading import load_data
-from finetune_engine.hardware.device import capabilities, device_name, release_cached_memory, select_device
-from finetune_engine.model.load import DTYPES
-from finetune_engine.model.packing import Numbers, step_indices
-from finetune_engine.train.distributed.base import Strategy
-from finetune_engine.train.model import Trainee
-from finetune_engine.train.scaler import LossScaler
-from finetune_engine.train.stepper import Stepper
+from finetune_engine.hardware.device import allow_tf32, capabilities, device_name, release_cached_memory, select_device
+from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.gradients import sample_gradients, sample_stride, sample_tensor
+from finetune_engine.model.load import load_model, set_activation_checkpointing
+from finetune_engine.model.packing import Batcher
+from finetune_engine.model.placement import DTYPES, Placement
+from finetune_engine.model.probe import Probe
+from finetune_engine.train.objectives.sft import Sft
+from finetune_engine.train.schedule import step_indices
+from finetune_engine.train.state import LossScaler
 from finetune_engine.util.progress import Progress
 
-_GPU_BATCHES, _CPU_BATCHES = 4, 2
-_CPU_BATCH_TOKENS = 100
+Steps = list[list[TokenizedExample]]
+
+_GPU_STEPS = 4
+_CPU_STEPS = 2
+_CPU_STEP_TOKENS = 100
 """A CPU may run 16-bit arithmetic at a few tokens a second."""
-_SAMPLES_A_TENSOR = 2**16
 
 
-class _Sample(NamedTuple):
-    """Evenly spaced elements of every trained tensor, since a copy of all the gradients might not fit."""
+class _Measurement(NamedTuple):
+    """Evenly spaced elements of every trained tensor, since a copy of all the gradients might not fit. Each is [n]."""
 
     weights: torch.Tensor
     gradients: torch.Tensor
-    stands_for: torch.Tensor
+    multiplicities: torch.Tensor
+    """How many elements each sampled one stands for."""
 
 
 def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
-    device, (renderer, data) = select_device(), load_data(spec, progress)
-    batches = _batches(spec, data.train, device)
-    has_tf32 = capabilities(device).has_tf32
-    precisions: list[Precision] = ["fp32", "tf32", "bf16", "fp16"] if has_tf32 else ["fp32", "bf16", "fp16"]
-    trials, reference = [], None
-    for number, precision in enumerate(precisions):
-
-        def report(*_: object, name: str = f"Trying {precision}", done: float = number / len(precisions)) -> None:
-            progress(name, done)
-
-        settings = spec.replace({"precision": precision})
+    """Measure each precision's loss, gradient error and speed, against the most exact precision that runs."""
+    device = select_device()
+    renderer, data = load_data(spec, progress)
+    new_end_ids = renderer.new_end_ids(data.train.store.summary.end_ids)
+    steps = _first_steps(spec, data.train, device)
+    precisions: list[Precision] = ["fp32", "tf32", "bf16", "fp16"]
+    if not capabilities(device).has_tf32:
+        precisions.remove("tf32")
+    trials = []
+    reference = None
+    for done, precision in enumerate(precisions):
+        on_progress = partial(progress, f"Trying {precision}", done / len(precisions))
+        trial_spec = spec.replace({"precision": precision})
         try:
-            trainee = Trainee.load(settings, renderer, data.train.store.summary.end_ids, device, report)
-            trial, sample = _try(settings, trainee, Strategy(device), data.train, batches, report)
+            trial, measurement = _run_trial(trial_spec, device, new_end_ids, steps, on_progress)
         except torch.OutOfMemoryError:
-            trial, sample = Trial(precision=precision, fits=False), None
-        trainee = None  # type: ignore[assignment]
+            trial, measurement = Trial(precision=precision, fits=False), None
         release_cached_memory()
-        if sample:
-            reference = reference or sample
-            trial = trial.model_copy(update=_against(reference, sample, settings))
+        if measurement:
+            reference = reference or measurement
+            errors = {
+                "gradient_error": _gradient_error(measurement, reference),
+                "lost_updates": _share_of_lost_updates(reference, trial_spec),
+            }
+            trial = trial.model_copy(update=errors)
         trials.append(trial)
     if reference is None:
         raise FinetuneError(
@@ -64,66 +77,82 @@ def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
             "Each one overflowed, or did not fit one device.",
             "Try with --set method=qlora, or with a smaller model.",
         )
-    return PrecisionReport.judge(spec, device_name(device), _tokens(data.train, batches), trials)
+    return PrecisionReport.judge(spec, device_name(device), _token_count(steps), trials)
 
 
-def _batches(spec: Spec, examples: Examples, device: torch.device) -> list[Numbers]:
-    """The run's first steps; on a CPU, only their shortest examples."""
-    is_cpu, lengths, batches = capabilities(device).is_cpu, examples.index["length"], []
-    for step in range(1, (_CPU_BATCHES if is_cpu else _GPU_BATCHES) + 1):
-        numbers = step_indices(len(examples), spec.batch_size, spec.seed, step)
-        numbers = numbers[np.argsort(lengths[numbers])]
-        affordable = np.count_nonzero(np.cumsum(lengths[numbers]) <= _CPU_BATCH_TOKENS) if is_cpu else len(numbers)
-        batches.append(numbers[: max(1, affordable)])
-    return batches
+def _first_steps(spec: Spec, examples: Examples, device: torch.device) -> Steps:
+    """Return the examples of the run's first steps. On a CPU, only the shortest of them are kept."""
+    is_cpu = capabilities(device).is_cpu
+    steps = []
+    for step in range(1, (_CPU_STEPS if is_cpu else _GPU_STEPS) + 1):
+        indices = step_indices(len(examples), spec.batch_size, spec.seed, step)
+        indices = indices[np.argsort(examples.lengths[indices])]
+        if is_cpu:
+            affordable = np.count_nonzero(np.cumsum(examples.lengths[indices]) <= _CPU_STEP_TOKENS)
+            indices = indices[: max(1, affordable)]
+        steps.append(examples.tokenized(indices))
+    return steps
 
 
-def _tokens(examples: Examples, batches: list[Numbers]) -> int:
-    return int(examples.index["length"][np.concatenate(batches)].sum())
+def _token_count(steps: Steps) -> int:
+    return sum(len(ids) for examples in steps for ids, _ in examples)
 
 
-def _try(
-    spec: Spec, trainee: Trainee, strategy: Strategy, examples: Examples, batches: list[Numbers], progress: Progress
-) -> tuple[Trial, _Sample | None]:
-    stepper = Stepper(spec, strategy, trainee.loss, LossScaler.for_precision(spec.precision))
-    stepper.choose_path(trainee.loss, examples)
-    passes = 1 if capabilities(strategy.device).is_cpu else 2  # A GPU's first pass is spent choosing kernels.
+def _run_trial(
+    spec: Spec, device: torch.device, new_end_ids: list[int], steps: Steps, on_progress: Callable[[], None]
+) -> tuple[Trial, _Measurement | None]:
+    allow_tf32(spec.precision == "tf32")
+    model = load_model(spec, Placement.for_training(spec, device), lambda *_: on_progress(), new_end_ids=new_end_ids)
+    set_activation_checkpointing(model, spec)
+    Probe(model, spec, np.concatenate([ids for ids, _ in steps[0]])[::-1].copy()).choose_for_training()
+    parameters = model.trainable_parameters()
+    scaler = LossScaler.for_precision(spec.precision)
+    if not capabilities(device).is_cpu:  # A GPU spends its first pass over a shape choosing kernels.
+        _accumulate(model, spec, steps, scaler.scale, on_progress)
     while True:
-        for _ in range(passes):
-            trainee.loss.zero_grad()
-            began, loss = time.perf_counter(), 0.0
-            for batch in batches:
-                progress("", None)
-                loss += stepper.accumulate(examples, batch).item() / len(batches)
-            seconds = time.perf_counter() - began
-        parameters = list(trainee.trainable().values())
-        if math.isfinite(loss) and all(p.grad is None or p.grad.isfinite().all() for p in parameters):
-            trial = Trial(precision=spec.precision, loss=loss, tokens_per_second=_tokens(examples, batches) / seconds)
-            return trial, _sample(parameters, stepper.scaler.scale)
-        if not (math.isfinite(loss) and stepper.scaler.back_off()):
+        began = time.perf_counter()
+        loss = _accumulate(model, spec, steps, scaler.scale, on_progress)
+        seconds = time.perf_counter() - began
+        if math.isfinite(loss) and all(p.grad is None or p.grad.isfinite().all() for p in parameters.values()):
+            break
+        if not (math.isfinite(loss) and scaler.back_off()):
             return Trial(precision=spec.precision, overflows=True), None
-
-
-def _sample(parameters: list[torch.nn.Parameter], scale: float) -> _Sample:
-    parts = []
-    for parameter in parameters:
-        stride = parameter.numel() // _SAMPLES_A_TENSOR | 1  # Odd, so that it does not keep to one column.
-        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        weights, gradients = (t.detach().flatten()[::stride].float().cpu().clone() for t in (parameter, gradient))
-        parts.append((weights, gradients / scale, torch.full_like(weights, stride)))
-    return _Sample(*map(torch.cat, zip(*parts, strict=True)))
-
-
-def _against(reference: _Sample, sample: _Sample, spec: Spec) -> dict[str, float]:
-    def norm(values: torch.Tensor) -> float:
-        return math.sqrt((values.double().square() * reference.stands_for).sum())
-
-    stored = reference.weights.to(DTYPES[spec.precision])
-    # AdamW's largest usual step is the learning rate itself.
-    stepped = (stored.float() - spec.learning_rate * reference.gradients.sign().where(reference.gradients != 0, 1)).to(
-        stored
+    weights = [sample_tensor(parameter) for parameter in parameters.values()]
+    strides = map(sample_stride, parameters.values())
+    measurement = _Measurement(
+        weights=torch.cat(weights),
+        gradients=torch.cat(list(sample_gradients(parameters).values())) / scaler.scale,
+        multiplicities=torch.cat(list(map(torch.full_like, weights, strides))),
     )
-    return {
-        "gradient_error": norm(sample.gradients - reference.gradients) / (norm(reference.gradients) or 1),
-        "lost_updates": float(reference.stands_for[stepped == stored].sum() / reference.stands_for.sum()),
-    }
+    return Trial(precision=spec.precision, loss=loss, tokens_per_second=_token_count(steps) / seconds), measurement
+
+
+def _accumulate(model: CausalLM, spec: Spec, steps: Steps, loss_scale: float, on_progress: Callable[[], None]) -> float:
+    """Leave the sum of the steps' gradients on the model, and return the mean of their losses."""
+    objective = Sft()
+    batcher = Batcher.for_spec(spec, model.mode.path, model.device)
+    total = torch.zeros((), device=model.device)
+    model.zero_grad()
+    for examples in steps:
+        on_progress()
+        for batch, _ in batcher.micro_batches(examples):
+            logprobs = model.token_logprobs(batch, objective.token_weights(batch))
+            loss = objective.loss(logprobs, batch) / objective.normaliser(examples)
+            (loss * loss_scale).backward()
+            total += loss.detach()
+    return total.item() / len(steps)
+
+
+def _gradient_error(measurement: _Measurement, reference: _Measurement) -> float:
+    def norm(values: torch.Tensor) -> float:
+        return math.sqrt((values.double().square() * reference.multiplicities).sum())
+
+    return norm(measurement.gradients - reference.gradients) / (norm(reference.gradients) or 1)
+
+
+def _share_of_lost_updates(reference: _Measurement, spec: Spec) -> float:
+    """Return the share of weights that a full step would not move, if they were stored in the spec's precision."""
+    stored = reference.weights.to(DTYPES[spec.precision])
+    direction = reference.gradients.sign().where(reference.gradients != 0, 1)
+    stepped = (stored.float() - spec.learning_rate * direction).to(stored)  # AdamW's largest usual step is the rate.
+    return float(reference.multiplicities[stepped == stored].sum() / reference.multiplicities.sum())

@@ -1,41 +1,32 @@
-"""A run from its folder to its `end` event."""
+"""One process of a run, from taking its place in the launch to recording how the run ended."""
 
 import contextlib
 import os
 import traceback
 
 from finetune_engine.contract import events
-from finetune_engine.contract.errors import FinetuneError, redact
-from finetune_engine.contract.result_note import ResultNote
+from finetune_engine.contract.errors import redact
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import Spec
-from finetune_engine.data.loading import load_data
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.hardware.device import capabilities, peak_memory_bytes
-from finetune_engine.hardware.host import ram
-from finetune_engine.plan.forecast import PlanFacts
-from finetune_engine.plan.memory import estimate_memory
-from finetune_engine.train.checkpoints import Checkpoints, Position, check_unchanged, learnt_from
-from finetune_engine.train.distributed import setup as ranks
-from finetune_engine.train.distributed.base import Strategy
+from finetune_engine.hardware.device import peak_memory_bytes
+from finetune_engine.train.distributed.setup import create_strategy
 from finetune_engine.train.failures import explain, explain_for_rank
-from finetune_engine.train.model import Trainee
-from finetune_engine.train.scaler import LossScaler
-from finetune_engine.train.stepper import Stepper
 from finetune_engine.train.telemetry import Reporter
-from finetune_engine.train.trainer import Loop
+from finetune_engine.train.trainer import Trainer
 from finetune_engine.util.imports import collect_garbage_as_usual
 
 
 def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
     """Train to the end or to a stop request. Whatever happens is recorded in the folder, failures included."""
     rank = int(os.environ["RANK"]) if "LOCAL_RANK" in os.environ else None
-    reporter, strategy = Reporter(folder, is_silent=bool(rank)), None
-    with contextlib.nullcontext() if rank else folder.lock("engine"):
+    is_main = rank in (None, 0)
+    reporter = Reporter(folder, is_silent=not is_main)
+    strategy = None
+    with folder.lock("engine") if is_main else contextlib.nullcontext():
         try:
             spec = folder.read_spec()
-            strategy = ranks.join(spec, folder, kind)
-            end = run_to_end(folder, spec, strategy, reporter)
+            strategy = create_strategy(spec, folder, kind)
+            end = run_and_record(Trainer(folder, spec, strategy, reporter))
             strategy.close()
         except Exception as error:
             folder.release_reserve()
@@ -50,46 +41,12 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
     return end
 
 
-def run_to_end(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Reporter) -> events.End:
-    loop = build_loop(folder, spec, strategy, reporter)
+def run_and_record(trainer: Trainer) -> events.End:
+    """Run a trainer with its trackers open, and record its end."""
     collect_garbage_as_usual()
-    with reporter.tracking(spec):
-        status = loop.run()
-    end = events.End(status=status, peak_bytes=max(strategy.gather(peak_memory_bytes(strategy.device))))
-    reporter.emit(end)
+    with trainer.reporter.tracking(trainer.spec):
+        status = trainer.run()
+    peaks = trainer.strategy.all_gather(peak_memory_bytes(trainer.strategy.device))
+    end = events.End(status=status, peak_bytes=max(peaks))
+    trainer.reporter.emit(end)
     return end
-
-
-def build_loop(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Reporter) -> Loop:
-    renderer, data = load_data(spec, reporter.progress)
-    for notice in data.notices:
-        reporter.notice(notice)
-    summary = data.train.store.summary
-    check_unchanged(folder, sources := learnt_from(spec, data))
-    trainee = Trainee.load(spec, renderer, summary.end_ids, strategy.load_device, reporter.progress)
-    if len(set(strategy.gather(data.fingerprint))) > 1:
-        cause = f"{spec.data} does not give the same examples on every machine."
-        raise FinetuneError("The machines have different data", cause, "Put the data on the shared storage.")
-    module, updater = strategy.prepare(spec, trainee, reporter.notice)
-    stepper = Stepper(spec, strategy, module, LossScaler.for_precision(spec.precision))
-    if fallback := stepper.choose_path(trainee.loss, data.train):
-        reporter.notice(fallback)
-    note = ResultNote(
-        step=0,
-        data_format=summary.format,
-        end_ids=summary.end_ids,
-        base_fingerprint=sources["the base model"],
-        data_fingerprint=data.fingerprint,
-    )
-    checkpoints = Checkpoints(folder, updater, strategy, note, spec.keep_checkpoints)
-    position = Position(scaler=stepper.scaler, learnt_from=sources)
-    rehearses = strategy.any(not capabilities(strategy.device).is_cpu or _is_tight(folder, spec))
-    return Loop(folder, data, trainee, stepper, updater, checkpoints, reporter, position, rehearses)
-
-
-def _is_tight(folder: RunFolder, spec: Spec) -> bool:
-    """On a CPU a rehearsal takes as long as a step, which is not worth it where most of the RAM is to spare."""
-    facts = PlanFacts.read(folder, spec)
-    return (
-        facts is None or 2 * spec.devices * estimate_memory(spec, facts.model, facts.workload, "cpu").total > ram()[1]
-    )

@@ -1,51 +1,84 @@
-"""A few held-out prompts, answered by the model while it trains."""
+"""Replies to a few held-out prompts, which the monitor shows while the model trains."""
 
 import time
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
+from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.contract.events import Sample
+from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
-from finetune_engine.model.generate import greedy_replies, limit_of, question_in
-from finetune_engine.train.model import Trainee
-from finetune_engine.train.stepper import Stepper
+from finetune_engine.data.render import Renderer
+from finetune_engine.hardware.device import capabilities
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.generate import generate, max_context
+from finetune_engine.train.distributed.base import Strategy
+from finetune_engine.train.telemetry import Reporter
 
-_MOST_TOKENS = 64
-_SHOWN_CHARS = 400
+_MAX_NEW_TOKENS = 64
+_TOKENS_BEYOND_REFERENCE = 8
+_SHOWN_CHARACTERS = 400
+_SHARE_OF_TRAINING_TIME = 0.03
+_MIN_SECONDS = 1
 
 
-@torch.no_grad()
-def sample_replies(
-    stepper: Stepper, trainee: Trainee, examples: Examples, step: int, seconds: float
-) -> Iterator[Sample]:
-    """Every rank writes the same replies, since under FSDP none can alone. They are cut off after `seconds`."""
-    strategy, loss, renderer, count = stepper.strategy, trainee.loss, trainee.renderer, stepper.spec.eval_samples
-    shorter_half = np.argsort(examples.index["length"], kind="stable")[: max(count, len(examples) // 2)]
-    questions = [question_in(examples, n) for n in shorter_half[:: max(1, len(shorter_half) // count)][:count]]
-    room = limit_of(loss.model) - max(len(question.prompt) for question in questions)
-    most = min(_MOST_TOKENS, room, 8 + max(len(question.reference) for question in questions))
-    deadline, path, replies = time.monotonic() + seconds, loss.path, []
+@dataclass
+class SampleWriter:
+    """Writes sample replies within a small share of the time that training took since the last ones."""
 
-    def should_end(have_stopped: bool) -> bool:
-        return strategy.any(have_stopped or time.monotonic() > deadline)
+    renderer: Renderer
+    held_out: Examples
+    stop_ids: list[int]
+    strategy: Strategy
+    reporter: Reporter
+    _last_written_at: float = field(default_factory=time.monotonic)
+    _has_failed: bool = False
 
-    def write() -> None:
-        replies.extend(greedy_replies(loss.model, [q.prompt for q in questions], trainee.stop_ids, most, should_end))
+    def write(self, model: CausalLM, spec: Spec, step: int) -> None:
+        """Report this step's samples. Every rank generates the same ones, since under FSDP none can do so alone."""
+        # Each generated token is a new shape, so a device that compiles each one would take minutes.
+        if self._has_failed or not spec.eval_samples or capabilities(self.strategy.device).needs_fixed_shapes:
+            return
+        model.eval()
+        try:
+            samples = self._generate(model, spec.eval_samples, step)
+        except Exception as error:  # A model may train although it cannot generate here.
+            if spec.is_distributed:  # The ranks may no longer be in step.
+                next_step = "Resume with --set eval_samples=0."
+                raise FinetuneError("Writing sample replies failed", summarise(error), next_step) from error
+            self._has_failed = True
+            self.reporter.notice(f"There are no sample replies, since writing them failed: {summarise(error)}")
+            return
+        finally:
+            model.train()
+            self._last_written_at = time.monotonic()
+        for sample in samples:
+            self.reporter.emit(sample)
 
-    stepper.module.eval()
-    loss.take("plain")
-    try:
-        stepper.module(write)
-    finally:
-        loss.take(path)
-        stepper.module.train()
-    for question, reply in zip(questions, replies, strict=True):
-        yield Sample(
-            step=step,
-            prompt=renderer.last_message(question.prompt)[-_SHOWN_CHARS:],
-            reference=renderer.reply_text(question.reference, trainee.stop_ids)[:_SHOWN_CHARS],
-            reply=renderer.reply_text(reply, trainee.stop_ids),
-            stopped=reply[-1] in trainee.stop_ids,
+    def _generate(self, model: CausalLM, count: int, step: int) -> list[Sample]:
+        shorter_half = np.argsort(self.held_out.lengths, kind="stable")[: max(count, len(self.held_out) // 2)]
+        evenly_spaced = shorter_half[:: max(1, len(shorter_half) // count)][:count]
+        prompts = [self.held_out.eval_prompt(index) for index in evenly_spaced]
+        max_new_tokens = min(
+            _MAX_NEW_TOKENS,
+            max_context(model) - max(len(prompt.prompt_ids) for prompt in prompts),
+            _TOKENS_BEYOND_REFERENCE + max(len(prompt.reference_ids) for prompt in prompts),
         )
+        now = time.monotonic()
+        deadline = now + max(_MIN_SECONDS, (now - self._last_written_at) * _SHARE_OF_TRAINING_TIME)
+
+        def should_stop(have_all_stopped: bool) -> bool:
+            return self.strategy.any_rank(have_all_stopped or time.monotonic() > deadline)
+
+        replies = generate(model, [prompt.prompt_ids for prompt in prompts], self.stop_ids, max_new_tokens, should_stop)
+        return [
+            Sample(
+                step=step,
+                prompt=self.renderer.last_message(prompt.prompt_ids)[-_SHOWN_CHARACTERS:],
+                reference=self.renderer.reply_text(prompt.reference_ids, self.stop_ids)[:_SHOWN_CHARACTERS],
+                reply=self.renderer.reply_text(reply, self.stop_ids),
+                stopped=reply[-1] in self.stop_ids,
+            )
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]

@@ -1,57 +1,97 @@
-"""The engine's voice: events for front ends, the same facts as lines in the log, and figures for trackers."""
+"""What the engine reports: events for the front ends, the same facts as lines in the log, and metrics for trackers."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Iterable, Iterator
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import redact, summarise
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
-from finetune_engine.train.trackers import OPENERS, Tracker, figures_in
+from finetune_engine.hardware.device import peak_memory_bytes, read_memory
+from finetune_engine.hardware.host import ram
+from finetune_engine.train.distributed.base import Strategy
+from finetune_engine.train.trackers import TRACKER_OPENERS, Tracker, metrics_of
+from finetune_engine.util.locations import free_bytes
 from finetune_engine.util.progress import throttled
+
+_PROGRESS_EVERY_SECONDS = 0.5
+_MEMORY_EVERY_SECONDS = 2
 
 
 class Reporter:
+    """Every rank has one, and all but rank 0's are silent."""
+
     def __init__(self, folder: RunFolder, is_silent: bool = False) -> None:
-        """Every rank but the first is silent."""
-        self._folder, self._is_silent = folder, is_silent
-        self._noticed: set[str] = set()
+        self.folder = folder
+        self.is_silent = is_silent
+        self.progress = throttled(self._emit_phase, _PROGRESS_EVERY_SECONDS)
+        self._given_notices: set[str] = set()
         self._trackers: dict[str, Tracker] = {}
-        self.progress = throttled(lambda name, fraction: self.emit(events.Phase(name=name, fraction=fraction)), 0.5)
+        self._memory_reported_at = -math.inf
 
     def emit(self, event: events.Event) -> None:
-        if self._is_silent:
+        if self.is_silent:
             return
-        self._folder.emit(event)
+        self.folder.emit(event)
         if line := events.describe(event):
             print(line, flush=True)
         if isinstance(event, events.Step | events.Eval):
             for name, tracker in list(self._trackers.items()):
-                with self._never_failing(name):
-                    tracker.log(event.step, figures_in(event))
+                with self._dropping_on_error(name):
+                    tracker.log(event.step, metrics_of(event))
 
     def notice(self, message: str) -> None:
-        """Each is given once."""
-        if message not in self._noticed:
-            self._noticed.add(message)
+        """Give a notice, unless the same one has been given before."""
+        if message not in self._given_notices:
+            self._given_notices.add(message)
             self.emit(events.Notice(message=redact(message)))
+
+    def notices(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            self.notice(message)
+
+    def report_memory_if_due(self, strategy: Strategy) -> None:
+        """Report every rank's memory, every few seconds. All ranks must call this together."""
+        if not strategy.any_rank(time.monotonic() - self._memory_reported_at >= _MEMORY_EVERY_SECONDS):
+            return
+        total, free = ram()
+        disk_free = free_bytes(self.folder.path)
+        host = events.HostUse(ram_used_bytes=total - free, ram_total_bytes=total, disk_free_bytes=disk_free)
+        self.emit(events.Memory(devices=strategy.all_gather(read_memory(strategy.device)), host=host))
+        self._memory_reported_at = time.monotonic()
+
+    def report_dry_run(self, strategy: Strategy, step_seconds: float) -> None:
+        """Replace the planner's forecast with what the dry run measured. All ranks must call this together."""
+        measured = events.Forecast(
+            peak_bytes=max(strategy.all_gather(peak_memory_bytes(strategy.device))),
+            capacity_bytes=min(strategy.all_gather(read_memory(strategy.device).capacity_bytes)),
+            step_seconds=max(strategy.all_gather(step_seconds)),
+            is_measured=True,
+        )
+        self.emit(measured)
 
     @contextlib.contextmanager
     def tracking(self, spec: Spec) -> Iterator[None]:
-        for name in () if self._is_silent else spec.report_to:
-            with self._never_failing(name):
-                self._trackers[name] = OPENERS[name](self._folder, spec)
+        """Keep the trackers that `report_to` names open for the length of the block."""
+        for name in () if self.is_silent else spec.report_to:
+            with self._dropping_on_error(name):
+                self._trackers[name] = TRACKER_OPENERS[name](self.folder, spec)
         try:
             yield
         finally:
             for opened, tracker in list(self._trackers.items()):
-                with self._never_failing(opened):
+                with self._dropping_on_error(opened):
                     tracker.close()
 
+    def _emit_phase(self, name: str, fraction: float | None) -> None:
+        self.emit(events.Phase(name=name, fraction=fraction))
+
     @contextlib.contextmanager
-    def _never_failing(self, tracker: str) -> Iterator[None]:
+    def _dropping_on_error(self, tracker_name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # A lost connection must not cost a run.
-            self._trackers.pop(tracker, None)
-            self.notice(f"Reporting to {tracker} has ended, and training goes on: {summarise(error)}")
+            self._trackers.pop(tracker_name, None)
+            self.notice(f"Reporting to {tracker_name} has ended, and training goes on: {summarise(error)}")

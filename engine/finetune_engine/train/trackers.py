@@ -1,4 +1,4 @@
-"""Weights & Biases and TensorBoard, which hear of a run only where `report_to` names them."""
+"""Weights & Biases and TensorBoard, which get a run's metrics only if `report_to` names them."""
 
 import math
 from collections.abc import Callable
@@ -13,41 +13,48 @@ from finetune_engine.contract.spec import Spec
 
 class Tracker(NamedTuple):
     log: Callable[[int, dict[str, float]], object]
+    """Takes a step's number and its metrics."""
     close: Callable[[], object]
 
 
-def figures_in(event: events.Step | events.Eval) -> dict[str, float]:
-    figures = {"eval/loss": event.loss}
-    if isinstance(event, events.Step):
-        figures = {f"train/{name}": getattr(event, name) for name in ("loss", "learning_rate", "grad_norm")}
-        figures["train/tokens_per_second"] = event.tokens / event.seconds
-    return {name: math.nan if value is None else value for name, value in figures.items()}
+def metrics_of(event: events.Step | events.Eval) -> dict[str, float]:
+    if isinstance(event, events.Eval):
+        metrics = {"eval/loss": event.loss}
+    else:
+        metrics = {
+            "train/loss": event.loss,
+            "train/learning_rate": event.learning_rate,
+            "train/grad_norm": event.grad_norm,
+            "train/tokens_per_second": event.tokens / event.seconds,
+        }
+    return {name: math.nan if value is None else value for name, value in metrics.items()}
 
 
-def tensorboard(folder: RunFolder, spec: Spec) -> Tracker:
+def _open_tensorboard(folder: RunFolder, spec: Spec) -> Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter(folder.path / "tensorboard", flush_secs=10)
 
-    def log(step: int, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
+    def log(step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
             writer.add_scalar(name, value, step)
 
     return Tracker(log, writer.close)
 
 
-def wandb(folder: RunFolder, spec: Spec) -> Tracker:
+def _open_wandb(folder: RunFolder, spec: Spec) -> Tracker:
     import wandb
 
-    # The first event is as old as the run, so a resumed or moved one keeps its id.
+    # The id comes from the run's first event, so that a resumed or moved run keeps it.
     with folder.events_file.open("rb") as file:
-        identity = xxhash.xxh3_64_hexdigest(file.readline())
-    # Its capture of the console would send the sample replies, which are the user's data.
-    quiet = wandb.Settings(console="off", silent=True, disable_git=True)
-    options = {"name": folder.path.name, "id": identity, "resume": "allow", "dir": folder.path, "settings": quiet}
-    run = wandb.init(config=spec.by_key(), **options)
+        run_id = xxhash.xxh3_64_hexdigest(file.readline())
+    # Capturing the console would upload the sample replies, which are the user's data.
+    settings = wandb.Settings(console="off", silent=True, disable_git=True)
+    run = wandb.init(
+        config=spec.by_key(), name=folder.path.name, id=run_id, resume="allow", dir=folder.path, settings=settings
+    )
     run.define_metric("*", step_metric="step")
-    return Tracker(lambda step, figures: run.log({"step": step, **figures}), run.finish)
+    return Tracker(lambda step, metrics: run.log({"step": step, **metrics}), run.finish)
 
 
-OPENERS = {"tensorboard": tensorboard, "wandb": wandb}
+TRACKER_OPENERS = {"tensorboard": _open_tensorboard, "wandb": _open_wandb}

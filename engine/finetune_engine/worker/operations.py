@@ -74,7 +74,7 @@ class Operations:
         log_in(token)
 
     def check_unchanged(self, run: str) -> None:
-        from finetune_engine.train.checkpoints import check_unchanged, learnt_from
+        from finetune_engine.train.state import check_unchanged, learnt_from
 
         spec = (folder := RunFolder.open(run)).read_spec()
         check_unchanged(folder, learnt_from(spec, load_data(spec, self._progress)[1]))

@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 import safetensors.torch
 import torch
+import yaml
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.runs import control
@@ -35,6 +36,7 @@ EXACT = {
         "with-pictures": FULL | {"model": "gemma3"},
         "with-pictures-qlora": {"model": "gemma3", "method": "qlora"},
         "offload": FULL | {"cpu_offload": True},
+        "edited-config": {"method": "qlora"},
     },
     "zero2": METHODS | {"lora-halves": METHODS["lora"], "full-halves": FULL},
 }
@@ -53,6 +55,11 @@ OTHERS = {"fsdp": {"full-stopped": FULL, "large-load": FULL | {"model": "large"}
 OTHERS["fsdp"] |= {
     f"{name}-gradients": FULL | {"model": name, **gradients.SETTINGS}
     for name in [*gradients.ARCHITECTURES, "lfm2", "bloom"]
+}
+EDITED_FSDP_KEYS = {
+    "fsdp_auto_wrap_policy": "NO_WRAP",
+    "fsdp_reshard_after_forward": False,
+    "fsdp_cpu_ram_efficient_loading": False,
 }
 
 
@@ -103,6 +110,10 @@ class Runs:
             )
             for name, settings in table.items()
         }
+        if edited := folders.get("edited-config"):
+            config = yaml.safe_load(edited.accelerate_file().read_text())
+            config["fsdp_config"] |= EDITED_FSDP_KEYS
+            edited.accelerate_file().write_text(yaml.safe_dump(config))
         command, environment = launch_of(folders["full"], "support.many_runs")
         done = subprocess.run(
             [*command[:-1], *(folder.path for folder in folders.values())],
@@ -182,6 +193,16 @@ def test_under_fsdp_the_4_bit_weights_are_split_too(runs):
     whole = runs.figures("ddp", "qlora")[0]["weights"]
     assert whole < runs.figures("ddp", "lora")[0]["weights"] * 0.7
     assert [rank["weights"] for rank in runs.figures("fsdp", "qlora")] == pytest.approx([whole / 2] * 2, rel=0.01)
+
+
+def test_the_wrap_policy_in_the_fsdp_config_decides_the_units(runs):
+    """By default they are two layers, the embedding and the root."""
+    assert [runs.figures("fsdp", name)[0]["fsdp_units"] for name in ("qlora", "edited-config")] == [4, 1]
+
+
+def test_a_mixed_precision_that_contradicts_the_spec_is_refused(model, pairs, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert "mixed_precision: bf16" in train_here("run", model, pairs).failure().cause
 
 
 def test_under_fsdp_no_rank_loads_a_whole_copy(runs):

@@ -20,20 +20,24 @@ from finetune_engine.export.llama_cpp.prompting import Prompting
 from finetune_engine.export.llama_cpp.vocabulary import Vocabulary
 from finetune_engine.export.result import ExportResult, Quantisation, files_in
 from finetune_engine.model.card import write_card
+from finetune_engine.model.load import load_model
+from finetune_engine.model.placement import MEMORY_MAPPED
 from finetune_engine.util.disk import atomic_dir
 from finetune_engine.util.progress import Progress
 
 
 def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progress: Progress) -> ExportResult:
-    spec, target = folder.read_spec(), destination.resolve(folder, out)
+    """Write model.gguf and a Modelfile into a new folder, or beside each other if `out` names a .gguf file."""
+    spec = folder.read_spec()
+    target = destination.resolve(folder, out)
     is_file = target.suffix.lower() == ".gguf"
     file = target if is_file else target / "model.gguf"
-    recipe = file.with_name("Modelfile")
+    modelfile_path = file.with_name("Modelfile")
 
     def require_unused() -> None:
         if is_file:
             destination.require_absent(file)
-            destination.require_absent(recipe)
+            destination.require_absent(modelfile_path)
         else:
             destination.require_unused_folder(target)
 
@@ -45,18 +49,18 @@ def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progres
     prompting = Prompting.of(renderer, is_text, vocabulary.is_sentencepiece)
     instructions, notices = modelfile(file.name, renderer, prompting, spec.system_prompt)
 
-    model = weights.open_weights(folder, spec, progress)
-    destination.require_room(target, tensors.size(model, quantisation))
+    model = load_model(spec, MEMORY_MAPPED, progress, folder.model_dir)
+    destination.require_room(target, tensors.size(model.model, quantisation))
     if spec.method != "full":
-        model = weights.fold_in_adapter(model, folder, progress)
+        model = weights.merge_adapter(model, progress)
 
-    with _written_beside(file, recipe) if is_file else atomic_dir(target) as staged:
+    with _written_beside(file, modelfile_path) if is_file else atomic_dir(target) as staged:
         with contextlib.closing(gguf.GGUFWriter(staged / file.name, architecture.name)) as writer:
             writer.add_name(f"{Path(spec.model).name} (fine-tuned)")
             for part in (architecture, vocabulary, prompting):
                 part.describe(writer)
-            tensors.write(writer, model, architecture, quantisation, progress)
-        (staged / recipe.name).write_text(instructions, encoding="utf-8", newline="")
+            tensors.write(writer, model.model, architecture, quantisation, progress)
+        (staged / modelfile_path.name).write_text(instructions, encoding="utf-8", newline="")
         if not is_file:
             write_card(folder, staged, "gguf")
         require_unused()  # Again, since publishing replaces whatever has come meanwhile.
@@ -67,20 +71,20 @@ def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progres
     program = "llama-completion" if is_text else "llama-cli"
     next_step = (
         f"Run `{program} -m {shlex.quote(str(file))}`, "
-        f"or `ollama create my-model -f {shlex.quote(str(recipe))}` and then `ollama run my-model`."
+        f"or `ollama create my-model -f {shlex.quote(str(modelfile_path))}` and then `ollama run my-model`."
     )
-    files = {path.name: path for path in (file, recipe)} if is_file else files_in(target)
+    files = {path.name: path for path in (file, modelfile_path)} if is_file else files_in(target)
     return ExportResult.of(str(target), files, notices + drift_notices(model, folder, spec, progress), next_step)
 
 
 @contextlib.contextmanager
-def _written_beside(file: Path, recipe: Path) -> Iterator[Path]:
-    """`atomic_dir`, for two files that join a folder of others. The model comes last."""
+def _written_beside(file: Path, modelfile_path: Path) -> Iterator[Path]:
+    """Yield a staging folder, and then move the two files from it into a folder that has others. The model is last."""
     holder = file.with_name(f".{file.name}.whole")
     try:
         with atomic_dir(holder) as staged:
             yield staged
-        for path in (recipe, file):
+        for path in (modelfile_path, file):
             (holder / path.name).rename(path)
     finally:
         shutil.rmtree(holder, ignore_errors=True)

@@ -1,5 +1,5 @@
-"""From a micro-batch to its summed loss, with as little arithmetic as gives the same gradients.
+"""Faster or smaller versions of a model's operations, one in each file.
 
-`packed` has no padding and computes shared prefixes once. `padded` keeps only the chunked head. `plain` is the model's
-own forward, and the reference that `check` holds the others to.
+Each file names the reference that its operation must match. `model.probe` compares the two on the real device, in
+values and in gradients, before a run relies on them.
 """

@@ -1,17 +1,31 @@
-"""The output head and the loss, on trained tokens only and in chunks, so that the full logits never exist."""
+"""The output head fused with cross-entropy, in chunks, so that the logits of all tokens never exist at once.
+
+The reference is `label_logprobs` on the model's own logits.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig
 
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.sizes import logits_at_once
 from finetune_engine.hardware.device import capabilities
 
+ChunkFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""Maps hidden states [chunk, hidden] and labels [chunk] to log-probabilities [chunk]."""
 
-def finish_logits(config: Any, logits: torch.Tensor) -> torch.Tensor:
-    """What an architecture does to its head's output. `check` compares this with what the model really does."""
+
+def label_logprobs(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Map logits [tokens, vocab] and labels [tokens] to fp32 log-probabilities [tokens], 0 at an ignored label."""
+    return -torch.nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORE_INDEX, reduction="none")
+
+
+def scale_logits(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor:
+    """Apply the scale or soft cap that some architectures put after their head. The probe checks that this is all."""
     if scale := getattr(config, "logit_scale", None):
         logits = logits * scale
     if divisor := getattr(config, "logits_scaling", None):
@@ -21,47 +35,78 @@ def finish_logits(config: Any, logits: torch.Tensor) -> torch.Tensor:
     return logits
 
 
-def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(logits.float(), targets, ignore_index=IGNORE_INDEX, reduction="sum")
+def tokens_per_chunk(config: PreTrainedConfig, device: torch.device) -> int:
+    return max(1, logits_at_once(capabilities(device).is_cpu) // int(config.vocab_size))
 
 
-def chunked_loss(head: torch.nn.Module, config: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    def loss_of(rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-        return summed_cross_entropy(finish_logits(config, head(rows)), wanted)
+def chunked_logprobs(
+    head: torch.nn.Module,
+    config: PreTrainedConfig,
+    hidden_states: torch.Tensor,
+    labels: torch.Tensor,
+    token_weights: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Map hidden states [tokens, hidden] and labels [tokens] to the labels' log-probabilities [tokens].
 
-    size = max(1, logits_at_once(capabilities(hidden.device).is_cpu) // config.vocab_size)
-    if len(hidden) <= size or not hidden.requires_grad:
-        return torch.stack(list(map(loss_of, hidden.split(size), targets.split(size)))).sum()
-    trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-    loss: torch.Tensor = _GradientsAtOnce.apply(loss_of, size, targets, hidden, *trained)  # type: ignore[no-untyped-call]
-    return loss
+    `token_weights` [tokens] promises that the loss will be a multiple of `(token_weights * logprobs).sum()`. A head
+    that is trained needs that promise to compute its logits only once. A frozen head never computes them twice.
+    """
+
+    def chunk_logprobs(hidden_chunk: torch.Tensor, label_chunk: torch.Tensor) -> torch.Tensor:
+        return label_logprobs(scale_logits(config, head(hidden_chunk)), label_chunk)
+
+    chunk_size = tokens_per_chunk(config, hidden_states.device)
+    parameters = [parameter for parameter in head.parameters() if parameter.requires_grad]
+    function: ChunkFunction = chunk_logprobs
+    if len(labels) > chunk_size and hidden_states.requires_grad:
+        if token_weights is not None or not parameters:
+            arguments = (chunk_logprobs, chunk_size, labels, token_weights, hidden_states, *parameters)
+            logprobs: torch.Tensor = FusedLinearCrossEntropy.apply(*arguments)  # type: ignore[no-untyped-call]
+            return logprobs
+        function = partial(checkpoint, chunk_logprobs, use_reentrant=False)
+    return torch.cat(list(map(function, hidden_states.split(chunk_size), labels.split(chunk_size))))
 
 
-class _GradientsAtOnce(torch.autograd.Function):
-    """Each chunk's gradients are taken while its logits exist, so nothing is kept for backward or computed twice."""
+class FusedLinearCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients in the forward pass, while its logits exist. The backward pass only scales them."""
 
     @staticmethod
     def forward(
-        context: Any,
-        loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-        size: int,
-        targets: torch.Tensor,
-        hidden: torch.Tensor,
+        ctx: Any,
+        chunk_logprobs: ChunkFunction,
+        chunk_size: int,
+        labels: torch.Tensor,
+        token_weights: torch.Tensor | None,
+        hidden_states: torch.Tensor,
         *parameters: torch.Tensor,
     ) -> torch.Tensor:
-        losses, of_rows, of_parameters = [], [], list[torch.Tensor]()
-        for chunk, wanted in zip(hidden.split(size), targets.split(size), strict=True):
+        weights = token_weights if parameters else None
+        logprobs = []
+        grad_hidden = []
+        grad_parameters: list[torch.Tensor] = []
+        for start in range(0, len(labels), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            hidden_chunk = hidden_states[chunk].detach().requires_grad_()
             with torch.enable_grad():
-                loss = loss_of(rows := chunk.detach().requires_grad_(), wanted)
-            of_chunk, *of_head = torch.autograd.grad(loss, [rows, *parameters], materialize_grads=True)
-            losses.append(loss.detach())
-            of_rows.append(of_chunk)
-            of_parameters = list(map(torch.Tensor.add_, of_parameters, of_head)) or of_head
-            del of_head  # As large as the head, and it would outlive the making of the next.
-        context.gradients = [torch.cat(of_rows), *of_parameters]
-        return torch.stack(losses).sum()
+                output = chunk_logprobs(hidden_chunk, labels[chunk])
+            grad_output = torch.ones_like(output) if weights is None else weights[chunk]
+            grad_chunk, *grad_head = torch.autograd.grad(
+                output, [hidden_chunk, *parameters], grad_output, materialize_grads=True
+            )
+            logprobs.append(output.detach())
+            grad_hidden.append(grad_chunk)
+            grad_parameters = list(map(torch.Tensor.add_, grad_parameters, grad_head)) if start else grad_head
+            del grad_head  # It is as large as the head, and would otherwise live while the next one is made.
+        ctx.weights = weights
+        ctx.gradients = [torch.cat(grad_hidden), *grad_parameters]
+        return torch.cat(logprobs)
 
     @staticmethod
-    def backward(context: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, context.gradients = context.gradients, None
-        return None, None, None, *(gradient.mul_(factor) for gradient in gradients)
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients = ctx.gradients
+        ctx.gradients = None
+        if ctx.weights is None:  # There is only the hidden states' gradient, whose rows each belong to one token.
+            factor = grad_output[:, None]
+        else:  # `grad_output` is a multiple of the weights, and this is that multiple.
+            factor = (grad_output * ctx.weights).sum() / ctx.weights.square().sum().clamp(min=1e-30)
+        return None, None, None, None, *(gradient.mul_(factor) for gradient in gradients)

@@ -1,82 +1,96 @@
-"""Element-wise results are made again for the backward pass, from tensors that autograd keeps anyway.
+"""Selective recomputation: element-wise results are recomputed in the backward pass, from tensors saved anyway.
 
-That covers an activation function's output, a gate's product and a written-out norm's output: two fifths of what a
-Llama layer would keep, for a few cheap passes. The recipes are read from autograd's graph, so no architecture is named.
-They cannot know of a change to an intermediate result that is hidden from autograd, as through `.data`.
+That covers an activation function's output, a gate's product and an unfused norm's output. They are two fifths of what
+a Llama layer would save, and cost a few cheap passes. The reference is the same model without these hooks.
+
+How a tensor was computed is read from private fields of autograd's graph, so that no architecture has to be named. The
+public means do not give this saving. Selective activation checkpointing runs every operator through Python, twice,
+and module hooks or a `TorchFunctionMode` never see the casts that autocast makes. A torch that changes those fields is
+caught by the probe's gradient check, as is a model that changes a result behind autograd's back, through `.data`.
 """
 
 import weakref
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
 import torch
+from torch.autograd.graph import Node, saved_tensors_hooks
+
+Operation = Callable[..., torch.Tensor]
 
 
-class _Kept:
-    """Hooks switch off autograd's own check for changes in place."""
+def selective_recomputation() -> saved_tensors_hooks:
+    """Return the context for one forward pass. A checkpointed layer within it keeps its own hooks."""
+    return saved_tensors_hooks(_pack, _unpack)
+
+
+class _SavedTensor:
+    """A tensor that is saved as usual. Hooks switch off autograd's check for changes in place, so it is done here."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._version = tensor.detach(), tensor._version
+        self._tensor = tensor.detach()
+        self._version = tensor._version
 
     @property
-    def result(self) -> torch.Tensor:
+    def value(self) -> torch.Tensor:
         if self._tensor._version != self._version:
             raise RuntimeError("The model changed a tensor in place that its backward pass needs.")
         return self._tensor
 
 
-class _Recipe:
-    """Its result is shared by all that saved it, and freed with the last of them."""
+class _RecomputedTensor:
+    """A tensor that is recomputed once, for all the nodes that saved it, and is freed with the last of them."""
 
-    def __init__(self, function: Callable[..., torch.Tensor], operands: list["_Kept | _Recipe"]) -> None:
-        self._function, self._operands = function, operands
+    def __init__(self, operation: Operation, operands: list["_SavedTensor | _RecomputedTensor"]) -> None:
+        self._operation = operation
+        self._operands = operands
 
     @cached_property
-    def result(self) -> torch.Tensor:
-        return self._function(*(operand.result for operand in self._operands))
+    def value(self) -> torch.Tensor:
+        return self._operation(*(operand.value for operand in self._operands))
 
 
-def remaking() -> torch.autograd.graph.saved_tensors_hooks:
-    """A context for a forward pass. A checkpointed layer within it is left to its own hooks."""
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+def _pack(tensor: torch.Tensor) -> _SavedTensor | _RecomputedTensor:
+    was_changed_in_place = tensor._version > 0
+    recomputed = None if was_changed_in_place else _recompute_output_of(tensor.grad_fn)
+    return recomputed or _SavedTensor(tensor)
 
 
-def _pack(tensor: torch.Tensor) -> _Kept | _Recipe:
-    return (tensor._version == 0 and _recipe_for(tensor.grad_fn)) or _Kept(tensor)
+def _unpack(packed: _SavedTensor | _RecomputedTensor) -> torch.Tensor:
+    return packed.value
 
 
-def _unpack(packed: _Kept | _Recipe) -> torch.Tensor:
-    return packed.result
-
-
-def _recipe_for(node: Any) -> _Recipe | None:
-    if node is None or (rule := _rule_for(node)) is None:
+def _recompute_output_of(node: Node | None) -> _RecomputedTensor | None:
+    """Return a way to recompute a node's output, if each of its operands is saved or can be recomputed in turn."""
+    if node is None or (known := _forward_operation(node)) is None:
         return None
-    known: weakref.ref[_Recipe] | None = node.metadata.get("recipe")
-    if known and (recipe := known()):
-        return recipe
-    function, names = rule
+    metadata: dict[str, weakref.ref[_RecomputedTensor]] = node.metadata  # type: ignore[assignment]
+    if "recomputed" in metadata and (existing := metadata["recomputed"]()):
+        return existing
+    operation, operand_names = known
     operands = []
-    for name, (source, _) in zip(names, node.next_functions, strict=True):
-        saved: Any = getattr(node, f"_raw_saved_{name}", None)
-        operand = saved.data if getattr(saved, "unpack_hook", None) is _unpack else _recipe_for(source)
+    for name, (producer, _) in zip(operand_names, node.next_functions, strict=True):
+        saved = getattr(node, f"_raw_saved_{name}", None)
+        is_saved_by_us = saved is not None and getattr(saved, "unpack_hook", None) is _unpack
+        operand = saved.data if saved is not None and is_saved_by_us else _recompute_output_of(producer)
         if operand is None:
             return None
         operands.append(operand)
-    node.metadata["recipe"] = weakref.ref(recipe := _Recipe(function, operands))
-    return recipe
+    recomputed = _RecomputedTensor(operation, operands)
+    metadata["recomputed"] = weakref.ref(recomputed)
+    return recomputed
 
 
-def _rule_for(node: Any) -> tuple[Callable[..., torch.Tensor], tuple[str, ...]] | None:
-    """The function that made a node's result, and the names of its operands."""
+def _forward_operation(node: Node) -> tuple[Operation, tuple[str, ...]] | None:
+    """Return the operation that a backward node belongs to, and its operands' names, if it is a cheap one."""
     match node.name():
         case "MulBackward0":
             return torch.mul, ("self", "other")
         case "SiluBackward0":
             return torch.nn.functional.silu, ("self",)
         case "GeluBackward0":
-            return partial(torch.nn.functional.gelu, approximate=node._saved_approximate), ("self",)
+            approximate = node._saved_approximate  # type: ignore[attr-defined]
+            return partial(torch.nn.functional.gelu, approximate=approximate), ("self",)
         case "ViewBackward0":
             return partial(torch.reshape, shape=node._input_metadata[0].shape), ("self",)
         case "ToCopyBackward0":

@@ -1,1 +1,1 @@
-"""How a run uses its devices. `base.Strategy` is the interface, and the others override what differs."""
+"""How a run uses its devices. `base.Strategy` is the interface, and the other strategies override what differs."""

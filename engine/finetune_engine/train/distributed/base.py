@@ -1,4 +1,4 @@
-"""One process on one device, and the interface of every strategy."""
+"""The strategy for one process on one device, which is also the interface of every other strategy."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,56 +8,76 @@ from typing import TypeVar
 import torch
 
 from finetune_engine.contract.spec import Spec
-from finetune_engine.hardware.device import capabilities
-from finetune_engine.train.model import Trainee
-from finetune_engine.train.optimizer import Updater, make_updater
+from finetune_engine.model.batch import MicroBatch
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.placement import Placement
+from finetune_engine.model.save import StateDict
+from finetune_engine.train.optimizer import OptimizerWrapper, create_optimizer
 from finetune_engine.util.disk import atomic_dir
 
 Value = TypeVar("Value")
+Notice = Callable[[str], None]
 
 
 class Strategy:
-    rank, world_size = 0, 1
+    """Decides how the model is loaded, run, stepped and saved, and how ranks communicate."""
+
+    rank = 0
+    world_size = 1
     shard: int | None = 0
-    """The part of a checkpoint that this rank writes, if any."""
+    """The number of the checkpoint shard that this rank writes, or None if it writes nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.load_device: torch.device | None = device
-        """None leaves the weights in their files, for `prepare` to take piece by piece."""
-        self.has_fixed_shapes = capabilities(device).needs_fixed_shapes
 
-    def prepare(self, spec: Spec, trainee: Trainee, notice: Callable[[str], None]) -> tuple[torch.nn.Module, Updater]:
-        """The module to call for training and evaluation, and what steps its weights."""
-        return trainee.loss, make_updater(spec, trainee.trainable(), trainee.embedding_ids(), notice)
+    def placement(self, spec: Spec) -> Placement:
+        """Return where and how the model is loaded."""
+        return Placement.for_training(spec, self.device)
 
-    def backward(self, loss: torch.Tensor, scale: float, is_last: bool) -> None:
-        """Add one micro-batch's gradients, times `scale`. After the last, they are the sum over every rank."""
-        (loss * scale).backward()
+    def distribute(self, model: CausalLM, spec: Spec, notice: Notice) -> None:
+        """Make the loaded model ready for forward and backward passes on this rank's device."""
+        if spec.has_bf16_weights and spec.gradient_sum == "fp32":
+            for parameter in model.parameters():
+                parameter.grad_dtype = torch.float32
 
-    def end_rehearsal(self) -> None:
+    def create_optimizer(self, model: CausalLM, spec: Spec, notice: Notice) -> OptimizerWrapper:
+        return create_optimizer(model, spec, notice)
+
+    def token_logprobs(self, model: CausalLM, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
+        """Call `CausalLM.token_logprobs`, through whatever this strategy has wrapped the model in."""
+        return model.token_logprobs(batch, token_weights)
+
+    def backward(self, loss: torch.Tensor, loss_scale: float, is_last: bool) -> None:
+        """Accumulate one micro-batch's scaled gradients. After a step's last one, they are the sum over all ranks."""
+        (loss * loss_scale).backward()
+
+    def discard_pending_gradients(self) -> None:
         """Drop what `backward` has held back for a last micro-batch that will not come."""
 
-    def whole_weights(self, trainee: Trainee) -> dict[str, torch.Tensor] | None:
-        """On rank 0, the state to save; or None where that is simply the model's own."""
+    def full_state_dict(self, model: CausalLM) -> StateDict | None:
+        """Return, on rank 0, the unsharded tensors to save. None means that the model's own are whole."""
         return None
 
-    def sum(self, value: torch.Tensor) -> torch.Tensor:
-        return value
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor on the device over all ranks, in place."""
+        return tensor
 
-    def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank. It also makes them wait for each other, for as long as it takes."""
+    def all_gather(self, value: Value) -> list[Value]:
+        """Return every rank's value, on every rank. The ranks wait for each other for as long as it takes."""
         return [value]
 
-    def any(self, flag: bool) -> bool:
-        """Whether it holds on some rank, so that all of them act alike."""
+    def any_rank(self, flag: bool) -> bool:
+        """Return whether a flag is set on any rank, so that all of them act alike."""
         return flag
 
+    def barrier(self) -> None:
+        self.all_gather(None)
+
     @contextmanager
-    def written_together(self, target: Path) -> Iterator[Path]:
-        """`atomic_dir`, for a folder that every rank may add files to."""
+    def atomic_dir(self, target: Path) -> Iterator[Path]:
+        """Yield a folder that every rank may add files to, and that becomes `target` once all have finished."""
         with atomic_dir(target) as staged:
             yield staged
 
     def close(self) -> None:
-        """After a run that did not fail."""
+        """Shut down after a run that did not fail."""

@@ -1,89 +1,151 @@
-"""FSDP2: weights, gradients and optimizer state are split by rows. The code is the same on CPUs and GPUs."""
+"""FSDP2: weights, gradients and optimizer state are sharded by rows. The code is the same on CPUs and GPUs."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import torch
+from pydantic import BaseModel
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 
 from finetune_engine.contract.spec import Spec
-from finetune_engine.model.load import DTYPES, materialise
+from finetune_engine.hardware.device import capabilities
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.ops.trainable_tokens import stored_weight
-from finetune_engine.train.distributed.process_group import Group
-from finetune_engine.train.model import Trainee
-from finetune_engine.train.optimizer import Updater
+from finetune_engine.model.placement import DTYPES, Placement
+from finetune_engine.model.quantization import quantise_linears
+from finetune_engine.train.distributed.base import Notice
+from finetune_engine.train.distributed.process_group import ProcessGroupStrategy
 
 
-class Fsdp(Group):
-    def __init__(self, device: torch.device, config: Mapping[str, Any]) -> None:
-        """`config` is the `fsdp_config` of accelerate.yaml."""
+class FsdpConfig(BaseModel):
+    """The `fsdp_config` of accelerate.yaml."""
+
+    fsdp_version: Literal[2]
+    fsdp_auto_wrap_policy: Literal["TRANSFORMER_BASED_WRAP", "NO_WRAP"]
+    fsdp_reshard_after_forward: bool
+    fsdp_offload_params: bool
+    fsdp_cpu_ram_efficient_loading: bool
+
+
+class Fsdp(ProcessGroupStrategy):
+    def __init__(self, device: torch.device, config: FsdpConfig) -> None:
         super().__init__(device)
         self._config = config
-        self._sums: dict[torch.nn.Parameter, torch.Tensor] = {}
-        if config["fsdp_cpu_ram_efficient_loading"]:
-            self.load_device = None
+        self._fp32_sums: dict[torch.nn.Parameter, torch.Tensor] = {}
         # transformers would take this to mean that rank 0 alone reads the weights, and leave the others' empty.
         os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
 
-    def prepare(self, spec: Spec, trainee: Trainee, notice: Callable[[str], None]) -> tuple[torch.nn.Module, Updater]:
+    def placement(self, spec: Spec) -> Placement:
+        # Layers are quantised later, in `distribute`, because transformers' 4-bit storage cannot be sharded.
+        placement = replace(Placement.for_training(spec, self.device), quantization=None)
+        return replace(placement, device=None) if self._config.fsdp_cpu_ram_efficient_loading else placement
+
+    def distribute(self, model: CausalLM, spec: Spec, notice: Notice) -> None:
+        """Convert, quantise and shard the model one unit at a time, so that no rank ever holds all of it."""
         # Gathering fp32 weights for autocast to convert would leave its copies, whole, on every rank until backward.
-        gathered_as = DTYPES[spec.precision] if spec.method == "full" else None
-        stored_as = torch.bfloat16 if spec.has_bf16_weights else torch.float32
-        offload = self._config["fsdp_offload_params"]
+        gather_dtype = DTYPES[spec.precision] if spec.method == "full" else None
+        reduce_dtype = torch.bfloat16 if spec.has_bf16_weights else torch.float32
+        pins_memory = capabilities(self.device).kind == "cuda"
         shard = partial(
             fully_shard,
             mesh=init_device_mesh(self.device.type, (self.world_size,)),
-            reshard_after_forward=self._config["fsdp_reshard_after_forward"],
-            mp_policy=MixedPrecisionPolicy(gathered_as, stored_as, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if offload else OffloadPolicy(),
+            reshard_after_forward=self._config.fsdp_reshard_after_forward,
+            mp_policy=MixedPrecisionPolicy(gather_dtype, reduce_dtype, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(pins_memory) if self._config.fsdp_offload_params else OffloadPolicy(),
         )
-        model = trainee.loss.model
-        if not (layers := _layers(model)):
-            notice(
-                "The model has no repeated layers to split one by one, so each device holds all of it while it runs."
-            )
-        # The root takes what is left: the head and the last norm, and the embeddings if they are the head's.
-        embedding = model.get_input_embeddings()
-        is_tied = stored_weight(embedding) is stored_weight(model.get_output_embeddings())
-        stays_in_root = is_tied or not type(embedding).__name__.endswith("Embedding")
-        for module in (*layers, *([] if stays_in_root else [embedding]), trainee.loss):
-            if self.load_device is None:
-                materialise(module, model.get_output_embeddings(), spec, self.device)
-            sharded = shard(module)
-            if self.device.type == "cpu":
+        placement = Placement.for_training(spec, self.device)
+        for unit in [*self._units_below_root(model, notice), model]:
+            self._materialise(unit, model, placement)
+            sharded = shard(unit)
+            if capabilities(self.device).is_cpu:
                 # In torch 2.8, gloo's reduce-scatter sums when it is asked for the mean. This way FSDP itself divides.
                 sharded.set_force_sum_reduction_for_comms(True)
-        self._parameters = list(trainee.trainable().values())
+        for method_name in model.ENTRY_POINTS:
+            register_fsdp_forward_method(model, method_name)
+        if not self._config.fsdp_reshard_after_forward:
+            _reshard_after_inference(model)
+        self._parameters = list(model.trainable_parameters().values())
         self._sums_in_fp32 = spec.has_bf16_weights and spec.gradient_sum == "fp32"
-        return super().prepare(spec, trainee, notice)
 
-    def backward(self, loss: torch.Tensor, scale: float, is_last: bool) -> None:
-        """Every micro-batch is reduced at once, since a gradient that is held back stays whole. FSDP takes the mean."""
-        super().backward(loss, scale * self.world_size, is_last)
+    def backward(self, loss: torch.Tensor, loss_scale: float, is_last: bool) -> None:
+        """Reduce every micro-batch's gradients at once, since a gradient that is held back stays unsharded."""
+        super().backward(loss, loss_scale * self.world_size, is_last)  # FSDP takes the mean over the ranks.
         if self._sums_in_fp32:
-            self._move_to_sums(is_last)
+            self._accumulate_in_fp32(is_last)
 
-    def end_rehearsal(self) -> None:
-        self._sums.clear()
+    def discard_pending_gradients(self) -> None:
+        self._fp32_sums.clear()
 
-    def _move_to_sums(self, is_last: bool) -> None:
+    def _units_below_root(self, model: CausalLM, notice: Notice) -> list[torch.nn.Module]:
+        """Return the modules that are gathered one at a time. The root keeps the rest: the head and the last norm."""
+        if self._config.fsdp_auto_wrap_policy == "NO_WRAP":
+            return []
+        units = _transformer_blocks(model.model)
+        if not units:
+            notice(
+                "The model has no repeated layers to shard one by one, so each device holds all of it while it runs."
+            )
+        embedding = model.model.get_input_embeddings()
+        is_tied = stored_weight(embedding) is stored_weight(model.head)
+        if not is_tied and type(embedding).__name__.endswith("Embedding"):
+            units.append(embedding)
+        return units
+
+    def _materialise(self, unit: torch.nn.Module, model: CausalLM, placement: Placement) -> None:
+        """Quantise and convert a unit's weights, and move them to the device. What is sharded already is skipped."""
+        if placement.quantization:
+            quantise_linears(unit, model.head, placement.quantization, placement.dtype, self.device)
+        for parameter in unit.parameters():
+            if type(parameter) is torch.nn.Parameter:
+                is_adapter = parameter.requires_grad and model.has_adapter
+                parameter.data = parameter.data.to(self.device, torch.float32 if is_adapter else placement.dtype)
+
+    def _accumulate_in_fp32(self, is_last: bool) -> None:
+        """Move the bf16 gradients into fp32 sums, and after the last micro-batch make those sums the gradients."""
         for parameter in self._parameters:
             if (gradient := parameter.grad) is not None:
-                earlier = self._sums.get(parameter)
-                self._sums[parameter] = gradient.float() if earlier is None else earlier.add_(gradient)
+                earlier = self._fp32_sums.get(parameter)
+                self._fp32_sums[parameter] = gradient.float() if earlier is None else earlier.add_(gradient)
                 parameter.grad = None
-        while is_last and self._sums:
-            parameter, total = self._sums.popitem()
+        while is_last and self._fp32_sums:
+            parameter, total = self._fp32_sums.popitem()
             parameter.grad_dtype = None
             parameter.grad = total
 
 
-def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The blocks that transformers says must not be split; failing that, the members of the largest list."""
-    names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+def _reshard_after_inference(model: CausalLM) -> None:
+    """Shard the weights again after a pass without gradients, since FSDP would wait for a backward pass to do so."""
+
+    def reshard(*_: object) -> None:
+        if not torch.is_grad_enabled():
+            for module in model.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+
+    def call_and_reshard(method: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
+        output = method(*args, **kwargs)
+        reshard()
+        return output
+
+    model.register_forward_hook(reshard)
+    for method_name in model.ENTRY_POINTS:
+        setattr(model, method_name, partial(call_and_reshard, getattr(model, method_name)))
+
+
+def _transformer_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the blocks that transformers says must not be split, or else the members of the largest module list."""
+    block_names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
-    blocks = [block for members in lists for block in members if type(block).__name__ in names]
+    blocks = [block for members in lists for block in members if type(block).__name__ in block_names]
     return blocks or list(max(lists, key=lambda members: sum(p.numel() for p in members.parameters()), default=[]))

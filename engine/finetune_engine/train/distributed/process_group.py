@@ -1,8 +1,8 @@
-"""What the strategies for several processes share."""
+"""The communication that all strategies for several processes share."""
 
 import datetime
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import cast
 
@@ -10,40 +10,45 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.save import StateDict, state_dict_to_save
 from finetune_engine.train.distributed.base import Strategy, Value
-from finetune_engine.train.model import Trainee
 from finetune_engine.util.disk import atomic_dir, staging_path
 
-_PATIENCE = datetime.timedelta(hours=12)
-"""A rank may wait this long for another's download or save. A dead one is noticed at once, by its closed socket."""
+_HOST_TIMEOUT = datetime.timedelta(hours=12)
+"""A rank may wait this long for another's download or save. A dead rank is noticed at once, by its closed socket."""
 
 
-class Group(Strategy):
+class ProcessGroupStrategy(Strategy):
+    """A strategy whose ranks are in torch's default process group."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
         self.shard = self.rank
         # Flags and reports go between the hosts, so that they never make a device wait.
-        self._hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
 
-    def sum(self, value: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(value)
-        return value
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(tensor)
+        return tensor
 
-    def gather(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         values = [value] * self.world_size
-        dist.all_gather_object(values, value, self._hosts)
+        dist.all_gather_object(values, value, self._host_group)
         return values
 
-    def any(self, flag: bool) -> bool:
-        dist.all_reduce(count := torch.tensor(int(flag)), group=self._hosts)
+    def any_rank(self, flag: bool) -> bool:
+        count = torch.tensor(int(flag))
+        dist.all_reduce(count, group=self._host_group)
         return bool(count)
 
-    def whole_weights(self, trainee: Trainee) -> dict[str, torch.Tensor] | None:
-        copies: dict[int, torch.Tensor] = {}
-        state = trainee.state_to_save()
+    def full_state_dict(self, model: CausalLM) -> StateDict | None:
+        state = state_dict_to_save(model)
+        copies: dict[int, torch.Tensor] = {}  # They are kept by id, so that tied weights stay one tensor.
         for tensor in state.values():
-            if id(tensor) not in copies:  # Tied weights stay one tensor.
+            if id(tensor) not in copies:
                 whole = tensor.detach()
                 if isinstance(whole, DTensor):
                     whole = cast(DTensor, whole.to(self.device)).full_tensor()
@@ -51,18 +56,13 @@ class Group(Strategy):
         return {name: copies[id(tensor)] for name, tensor in state.items()}
 
     @contextmanager
-    def written_together(self, target: Path) -> Iterator[Path]:
-        with atomic_dir(target) if self.rank == 0 else _already_staged(target) as staged:
-            self.gather("staged")
+    def atomic_dir(self, target: Path) -> Iterator[Path]:
+        with atomic_dir(target) if self.rank == 0 else nullcontext(staging_path(target)) as staged:
+            self.barrier()  # Rank 0 has made the folder.
             yield staged
-            self.gather("written")
-        self.gather("published")
+            self.barrier()  # Every rank has written its files.
+        self.barrier()  # Rank 0 has published the folder.
 
     def close(self) -> None:
-        self.gather("done")
+        self.barrier()
         dist.destroy_process_group()
-
-
-@contextmanager
-def _already_staged(target: Path) -> Iterator[Path]:
-    yield staging_path(target)

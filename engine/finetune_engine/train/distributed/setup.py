@@ -1,27 +1,25 @@
-"""Joining a launch."""
+"""Taking this process's place in a launch, and creating the strategy that the spec asks for."""
 
 import os
 
 import torch
 import yaml
-from accelerate import PartialState
+from pydantic import ValidationError
 
-from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.device import CPU, is_available, set_up
 from finetune_engine.train.distributed.base import Strategy
-from finetune_engine.train.distributed.ddp import Ddp
-from finetune_engine.train.distributed.fsdp import Fsdp
 from finetune_engine.train.distributed.watchdogs import exit_if_it_hangs
 
-_PROBE_SECONDS = 90
+_FIRST_ALL_REDUCE_SECONDS = 90
 _LAUNCHER_FLAGS = {"fsdp": "ACCELERATE_USE_FSDP", "zero2": "ACCELERATE_USE_DEEPSPEED"}
 
 
-def join(spec: Spec, folder: RunFolder, kind: DeviceKind) -> Strategy:
-    """Take this process's place in the launch, and check that it is the launch that was asked for."""
+def create_strategy(spec: Spec, folder: RunFolder, kind: DeviceKind) -> Strategy:
+    """Check that this is the launch that the spec asks for, set up the device, and join the other ranks."""
     if not is_available(kind):
         raise FinetuneError(
             "torch cannot use the GPU",
@@ -34,34 +32,53 @@ def join(spec: Spec, folder: RunFolder, kind: DeviceKind) -> Strategy:
         device = CPU if kind == "cpu" else torch.device(kind, 0)
         set_up(device)
         return Strategy(device)
-    state = PartialState(cpu=kind == "cpu")  # This starts the process group.
-    device = CPU if kind == "cpu" else state.device
+
+    from accelerate import PartialState
+
+    launch = PartialState(cpu=kind == "cpu")  # This starts the process group.
+    device = CPU if kind == "cpu" else launch.device
     set_up(device)
-    strategy = group_for(spec, folder, device)
-    strategy.gather("here")
-    with exit_if_it_hangs(folder, _PROBE_SECONDS):
-        strategy.sum(torch.ones(2**20, device=device))[0].item()
+    strategy = _distributed_strategy(spec, folder, device)
+    strategy.barrier()
+    with exit_if_it_hangs(folder, _FIRST_ALL_REDUCE_SECONDS):
+        strategy.all_reduce(torch.ones(2**20, device=device))[0].item()
     return strategy
 
 
 def _check_launch(spec: Spec, folder: RunFolder) -> None:
+    """Refuse a launch whose accelerate config disagrees with run.yaml, as after an edit to only one of them."""
     launched = next((name for name, flag in _LAUNCHER_FLAGS.items() if os.environ.get(flag) == "true"), None)
     expected = spec.strategy if spec.strategy in _LAUNCHER_FLAGS else None
     processes = int(os.environ["WORLD_SIZE"]) if "LOCAL_RANK" in os.environ else 1
+    mixed_precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if processes != spec.world_size or launched != expected:
-        raise FinetuneError(
-            "The launch is not the planned one",
+        cause = (
             f"run.yaml asks for {spec.strategy} on {spec.world_size}, "
-            f"and accelerate started {launched or 'plain processes'} on {processes}.",
-            f"`finetune-tui resume {folder.path}` writes accelerate.yaml again from run.yaml.",
+            f"and accelerate started {launched or 'plain processes'} on {processes}."
         )
+    elif mixed_precision not in ("no", spec.precision):
+        cause = f"run.yaml asks for {spec.precision}, and accelerate was given mixed_precision: {mixed_precision}."
+    else:
+        return
+    next_step = f"`finetune-tui resume {folder.path}` writes accelerate.yaml again from run.yaml."
+    raise FinetuneError("The launch is not the planned one", cause, next_step)
 
 
-def group_for(spec: Spec, folder: RunFolder, device: torch.device) -> Strategy:
-    if spec.strategy == "fsdp":
-        return Fsdp(device, yaml.safe_load(folder.accelerate_file().read_text())["fsdp_config"])
+def _distributed_strategy(spec: Spec, folder: RunFolder, device: torch.device) -> Strategy:
+    """Create the strategy. Each is imported only here, since FSDP takes time to import and DeepSpeed is optional."""
     if spec.strategy == "zero2":
-        from finetune_engine.train.distributed.zero2 import Zero2  # DeepSpeed is an extra.
+        from finetune_engine.train.distributed.zero2 import Zero2
 
         return Zero2(device, folder.deepspeed_file)
+    if spec.strategy == "fsdp":
+        from finetune_engine.train.distributed.fsdp import Fsdp, FsdpConfig
+
+        try:
+            config = FsdpConfig.model_validate(yaml.safe_load(folder.accelerate_file().read_text())["fsdp_config"])
+        except ValidationError as error:
+            next_step = f"Correct it, or have `finetune-tui resume {folder.path}` write it again."
+            raise FinetuneError("accelerate.yaml has an unsupported fsdp_config", summarise(error), next_step) from None
+        return Fsdp(device, config)
+    from finetune_engine.train.distributed.ddp import Ddp
+
     return Ddp(device)

@@ -1,4 +1,4 @@
-"""Leaving a launch that cannot go on. A thread must do it, since the rank itself is stuck in a collective."""
+"""Ending a rank whose launch cannot go on. A thread must do it, since the rank itself is stuck in a collective."""
 
 import os
 import threading
@@ -12,7 +12,10 @@ from finetune_engine.contract.run_folder import RunFolder
 
 @contextmanager
 def exit_if_it_hangs(folder: RunFolder, seconds: float) -> Iterator[None]:
-    """On some hosts, peer-to-peer transport hangs for ever. The marker has the supervisor try again without it."""
+    """End this process if the block takes too long, and leave a marker for the supervisor.
+
+    On some hosts, NCCL's peer-to-peer transport hangs for ever. The supervisor then launches again without it.
+    """
 
     def give_up() -> None:
         folder.hang_marker.touch()
@@ -27,14 +30,14 @@ def exit_if_it_hangs(folder: RunFolder, seconds: float) -> Iterator[None]:
 
 
 def exit_when_the_run_fails(folder: RunFolder) -> None:
-    """A rank that waits in NCCL would never learn that another, perhaps on another machine, has failed."""
+    """End this process once any rank records a failure. A rank that waits in NCCL would never learn of it."""
     reader = events.EventReader.from_now(folder.events_file)
 
-    def has_failed(event: events.Event) -> bool:
+    def is_failure(event: events.Event) -> bool:
         return isinstance(event, events.Error) or (isinstance(event, events.End) and event.status == "failed")
 
     def watch() -> None:
-        while not any(map(has_failed, reader.read())):
+        while not any(map(is_failure, reader.read())):
             time.sleep(1)
         os._exit(1)
 

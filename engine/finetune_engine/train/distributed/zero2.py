@@ -1,75 +1,83 @@
-"""DeepSpeed ZeRO-2: whole weights on every rank, with gradients and optimizer state split."""
+"""DeepSpeed ZeRO-2: whole weights on every rank, with the gradients and the optimizer state sharded."""
 
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import deepspeed
 import torch
 
 from finetune_engine.contract.spec import Spec
-from finetune_engine.hardware.device import capabilities
+from finetune_engine.model.batch import MicroBatch
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.shards import write_shard
-from finetune_engine.train.distributed.process_group import Group
-from finetune_engine.train.model import Trainee
-from finetune_engine.train.optimizer import Parameters, Updater, parameter_groups
+from finetune_engine.train.distributed.base import Notice
+from finetune_engine.train.distributed.process_group import ProcessGroupStrategy
+from finetune_engine.train.optimizer import OptimizerWrapper, Parameters, parameter_groups, torch_adamw
 
-_TAG = "deepspeed"
+_CHECKPOINT_TAG = "deepspeed"
+_FP32_STATE_BYTES = 12
+"""For each parameter, DeepSpeed saves an fp32 master weight and two fp32 moments."""
 
 
-class Zero2(Group):
+class Zero2(ProcessGroupStrategy):
     def __init__(self, device: torch.device, config_file: Path) -> None:
         super().__init__(device)
         self._config = json.loads(config_file.read_text())
 
-    def prepare(self, spec: Spec, trainee: Trainee, notice: Callable[[str], None]) -> tuple[torch.nn.Module, Updater]:
-        parameters = trainee.trainable()
-        is_fused = capabilities(self.device).has_fused_torch_adamw
-        optimizer = torch.optim.AdamW(parameter_groups(spec, parameters, set()), fused=is_fused)
+    def create_optimizer(self, model: CausalLM, spec: Spec, notice: Notice) -> OptimizerWrapper:
+        """Hand the model to DeepSpeed, whose engine runs the forward pass, the backward pass and the step."""
+        parameters = model.trainable_parameters()
+        optimizer = torch_adamw(parameter_groups(model, spec, separates_embeddings=False), self.device)
         buffers = [
-            (module, name, b) for module in trainee.loss.modules() for name, b in module.named_buffers(recurse=False)
+            (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
         ]
-        self._engine: Any = deepspeed.initialize(model=trainee.loss, optimizer=optimizer, config=self._config)[0]
-        # DeepSpeed casts buffers with the weights, and rotary frequencies in 16 bits misplace every later token.
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=self._config)
+        # DeepSpeed casts buffers with the weights, and rotary frequencies in 16 bits would misplace every later token.
         for module, name, buffer in buffers:
             setattr(module, name, buffer)
-        return self._engine, _DeepSpeedUpdater(self._engine, parameters)
+        return DeepSpeedOptimizerWrapper(self._engine, parameters)
 
-    def backward(self, loss: torch.Tensor, scale: float, is_last: bool) -> None:
+    def token_logprobs(self, model: CausalLM, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
+        logprobs: torch.Tensor = self._engine(batch, token_weights)
+        return logprobs
+
+    def backward(self, loss: torch.Tensor, loss_scale: float, is_last: bool) -> None:
         if self._engine.fp16_enabled():
-            self._engine.optimizer.override_loss_scale(scale)
+            self._engine.optimizer.override_loss_scale(loss_scale)
         self._engine.set_gradient_accumulation_boundary(is_last)
-        self._engine.backward(loss * self.world_size, scale_wrt_gas=False)  # DeepSpeed takes the mean over ranks.
+        self._engine.backward(loss * self.world_size, scale_wrt_gas=False)  # DeepSpeed takes the mean over the ranks.
 
 
-class _DeepSpeedUpdater(Updater):
-    def __init__(self, engine: Any, parameters: Parameters) -> None:
+class DeepSpeedOptimizerWrapper(OptimizerWrapper):
+    def __init__(self, engine: "deepspeed.DeepSpeedEngine", parameters: Parameters) -> None:
         super().__init__(engine.optimizer, parameters, engine.gradient_clipping())
         self._engine = engine
 
-    def claim_state(self) -> None:
-        """DeepSpeed allocates its own."""
+    def allocate_state(self) -> None:
+        """Do nothing, since DeepSpeed allocates its own state."""
 
-    def discard_gradients(self) -> None:
-        """Only a rehearsal's are ever discarded, and those are zero."""
+    def zero_grad(self) -> None:
+        """Do nothing, since only the dry run's gradients are ever discarded, and those are zero."""
 
-    def saved_bytes(self) -> int:
-        return sum((12 + 2 * p.element_size()) * p.numel() for p in self.parameters.values())
+    def checkpoint_bytes(self) -> int:
+        # The weights are saved twice more: by DeepSpeed, and in our own format.
+        return sum((_FP32_STATE_BYTES + 2 * p.element_size()) * p.numel() for p in self.parameters.values())
 
     def save(self, folder: Path, shard: int | None) -> None:
-        if shard == 0:  # For chat, which reads no pickle.
+        if shard == 0:  # This copy is for chat, which never reads a pickle.
             write_shard(folder, "weights", shard, self.parameters)
-        self._engine.save_checkpoint(folder, _TAG, save_latest=False, exclude_frozen_parameters=True)
+        self._engine.save_checkpoint(folder, _CHECKPOINT_TAG, save_latest=False, exclude_frozen_parameters=True)
 
     def load(self, folder: Path) -> None:
-        if self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)[0] is None:
-            raise FileNotFoundError(f"It holds no {_TAG} folder.")
+        loaded_path, _ = self._engine.load_checkpoint(str(folder), _CHECKPOINT_TAG, load_module_strict=False)
+        if loaded_path is None:
+            raise FileNotFoundError(f"The checkpoint holds no {_CHECKPOINT_TAG} folder.")
 
-    def _step(self, loss_scale: float) -> float:
-        if not hasattr(self.optimizer, "check_grad_overflow"):
+    def _clip_and_step(self, loss_scale: float) -> float:
+        zero_optimizer = self._engine.optimizer
+        if not hasattr(zero_optimizer, "check_grad_overflow"):
             # Intel's fork checks only fp16 gradients by itself, but skips a step whenever this has found an overflow.
-            self.optimizer.check_overflow()
+            zero_optimizer.check_overflow()
         self._engine.step()
-        return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+        return math.nan if zero_optimizer.overflow else float(self._engine.get_global_grad_norm())

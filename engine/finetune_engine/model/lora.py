@@ -1,0 +1,65 @@
+"""Adding a LoRA adapter to a model, through peft. peft is imported late, since full training starts sooner without."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from finetune_engine.contract.spec import Spec
+from finetune_engine.model.linears import peft_targets
+from finetune_engine.model.ops.trainable_tokens import avoid_matrix_copies
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def add_new_adapter(model: PreTrainedModel, spec: Spec, new_end_ids: Sequence[int]) -> "PeftModel":
+    """Return the model with an untrained fp32 adapter, whose first values depend on the seed alone."""
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=spec.lora.rank,
+        lora_alpha=spec.lora.alpha,
+        lora_dropout=spec.lora.dropout,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_trainable_head_rows(model, list(new_end_ids)),
+        **peft_targets(model, spec.lora.targets),
+    )
+    adapted = peft.get_peft_model(model, config, revision=spec.revision)
+    adapted.peft_config["default"].base_model_name_or_path = spec.model
+    avoid_matrix_copies(adapted)
+    generator = torch.Generator().manual_seed(spec.seed)
+    for name, parameter in adapted.named_parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+        if "lora_A" in name:  # It is drawn again, because peft has rounded it to the dtype that the base has just now.
+            drawn = torch.nn.init.kaiming_uniform_(torch.empty(parameter.shape), a=5**0.5, generator=generator)
+            parameter.data.copy_(drawn)
+    return adapted
+
+
+def add_saved_adapter(model: PreTrainedModel, folder: Path, device: torch.device) -> "PeftModel":
+    """Return the model with the adapter that peft saved in a folder."""
+    import peft
+
+    adapted = peft.PeftModel.from_pretrained(model, str(folder), torch_device=str(device))
+    avoid_matrix_copies(adapted)
+    return adapted
+
+
+def _trainable_head_rows(model: PreTrainedModel, token_ids: list[int]) -> dict[str, list[int]] | None:
+    """Return peft's `trainable_token_indices`, which make the adapter train these rows of the output head as well.
+
+    A base model may carry a chat template whose end token it never saw. That token's row is then much like every other
+    unused one, and no change to the layers before it could make the model pick it.
+    """
+    if not token_ids:
+        return None
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    owner = embedding if head.weight is embedding.weight else head
+    return {name: token_ids for name, module in model.named_modules() if module is owner}

@@ -1,0 +1,117 @@
+"""The indices with which attention finds each example in a packed row."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from finetune_engine.hardware.device import capabilities, to_device
+
+_MAX_PADDING_FACTOR = 1.25
+"""Examples attend in one call as long as padding makes the call at most this much larger."""
+_CALL_OVERHEAD_TOKEN_PAIRS = {"cpu": 2**11, "cuda": 2**19, "hpu": 0}
+"""One more attention call costs about as much as attention over this many query-key pairs."""
+
+
+class PackedExample(NamedTuple):
+    """Where one example's tokens lie in a packed row."""
+
+    token_indices: NDArray[np.int64]
+    """The index in the row of each of its tokens. Shape [length]."""
+    prefix_length: int
+    """How many of its first tokens belong to an earlier example, and are shared with it."""
+
+    @property
+    def length(self) -> int:
+        return len(self.token_indices)
+
+    @property
+    def first_query(self) -> int:
+        """The first position whose attention is computed. Leaving out a short prefix is not worth the mask it needs."""
+        return self.prefix_length if 2 * self.prefix_length > self.length else 0
+
+    @property
+    def query_count(self) -> int:
+        return self.length - self.first_query
+
+
+class Bucket(NamedTuple):
+    """Examples of similar length, which attend in one call. They are padded on the right, for that call only."""
+
+    examples: int
+    query_length: int
+    key_length: int
+    query_positions: torch.Tensor | None
+    """Each query's position in its example, or None if they start at 0. Shape [examples, query_length]."""
+
+
+@dataclass(frozen=True)
+class AttentionLayout:
+    """Gathers a packed row's tokens into padded buckets, and scatters attention's output back."""
+
+    buckets: list[Bucket]
+    query_indices: torch.Tensor
+    """The row's index of each query of each bucket, in order. Shape [padded queries]."""
+    key_indices: torch.Tensor
+    """The row's index of each key and value of each bucket, in order. Shape [padded keys]."""
+    output_indices: torch.Tensor
+    """For each token of the row, the index of its query in `query_indices`. Shape [tokens]."""
+    masks: dict[tuple[int, int | None], torch.Tensor] = field(default_factory=dict)
+    """The masks built so far, by bucket and sliding window, so that all layers share them."""
+
+    @classmethod
+    def build(cls, examples: list[PackedExample], token_count: int, device: torch.device) -> Self:
+        buckets = []
+        query_indices = []
+        key_indices = []
+        output_indices = np.empty(token_count, np.int64)
+        queries_so_far = 0
+        # An example that is wholly a prefix of the one before it has no token of its own.
+        with_own_tokens = [example for example in examples if example.prefix_length < example.length]
+        for members in _bucket_by_length(with_own_tokens, _CALL_OVERHEAD_TOKEN_PAIRS[capabilities(device).kind]):
+            query_length, key_length = _padded_lengths(members)
+            positions = [_padded_range(example.first_query, query_length, example.length) for example in members]
+            for example, query_positions in zip(members, positions, strict=True):
+                query_indices.append(example.token_indices[query_positions])
+                key_indices.append(example.token_indices[_padded_range(0, key_length, example.length)])
+                own = np.arange(example.prefix_length, example.length)
+                output_indices[example.token_indices[own]] = queries_so_far + own - example.first_query
+                queries_so_far += query_length
+            late_positions = to_device(np.stack(positions), device) if members[0].first_query else None
+            buckets.append(Bucket(len(members), query_length, key_length, late_positions))
+        return cls(
+            buckets=buckets,
+            query_indices=to_device(np.concatenate(query_indices), device),
+            key_indices=to_device(np.concatenate(key_indices), device),
+            output_indices=to_device(output_indices, device),
+        )
+
+
+def _padded_range(start: int, count: int, length: int) -> NDArray[np.int64]:
+    """Return `count` positions from `start` on. Those past the example's end repeat its last position."""
+    return np.minimum(np.arange(start, start + count), length - 1)
+
+
+def _padded_lengths(members: list[PackedExample]) -> tuple[int, int]:
+    """Return the query length and the key length that a bucket of these examples is padded to."""
+    return max(example.query_count for example in members), max(example.length for example in members)
+
+
+def _bucket_by_length(examples: list[PackedExample], call_overhead: int) -> list[list[PackedExample]]:
+    """Group examples from the longest down. Those that skip a prefix need a mask, so they are kept apart."""
+    buckets: list[list[PackedExample]] = []
+    useful_pairs = 0
+    for example in sorted(examples, key=lambda example: (example.first_query > 0, -example.query_count)):
+        pairs = example.query_count * example.length
+        if buckets and (buckets[-1][0].first_query > 0) == (example.first_query > 0):
+            grown = [*buckets[-1], example]
+            query_length, key_length = _padded_lengths(grown)
+            if len(grown) * query_length * key_length <= (useful_pairs + pairs) * _MAX_PADDING_FACTOR + call_overhead:
+                buckets[-1] = grown
+                useful_pairs += pairs
+                continue
+        buckets.append([example])
+        useful_pairs = pairs
+    return buckets

@@ -1,0 +1,59 @@
+"""Quantising a base model with bitsandbytes, while it is loaded or a layer at a time afterwards."""
+
+import logging
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from finetune_engine.contract.spec import Quant
+
+
+def quantization_config(quant: Quant, dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
+    if quant.bits == 8:
+        # It would say on every product that it computes in fp16.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=quant.double,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def quantise_linears(
+    part: torch.nn.Module, head: torch.nn.Module, quant: Quant, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Replace the frozen linear layers in a part of a model, except the head, by 4-bit ones that FSDP can shard."""
+    for parent in list(part.modules()):
+        for name, child in parent.named_children():
+            is_frozen_linear = type(child) in (torch.nn.Linear, Conv1D) and not child.weight.requires_grad
+            if is_frozen_linear and not any(module is child for module in head.modules()):
+                setattr(parent, name, _linear_in_4_bits(child, quant, dtype, device))
+    keep_trainable(part)
+
+
+def keep_trainable(model: torch.nn.Module) -> None:
+    """Stop bitsandbytes from repacking a layer at its first evaluation on some CPUs, after which it cannot train."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+def _linear_in_4_bits(
+    linear: torch.nn.Linear | Conv1D, quant: Quant, dtype: torch.dtype, device: torch.device
+) -> torch.nn.Module:
+    import bitsandbytes
+
+    weight = linear.weight.data.T if isinstance(linear, Conv1D) else linear.weight.data
+    weight = weight.to(dtype).contiguous()
+    out_features, in_features = weight.shape
+    # FSDP shards only floating-point tensors, so the 4-bit codes are stored as such.
+    options = {"compress_statistics": quant.double, "quant_type": "nf4", "quant_storage": dtype}
+    layer: torch.nn.Module = bitsandbytes.nn.Linear4bit(
+        in_features, out_features, bias=False, compute_dtype=dtype, device="meta", **options
+    )
+    layer.weight = bitsandbytes.nn.Params4bit(weight, requires_grad=False, module=layer, **options).to(device)
+    layer.bias = linear.bias
+    return layer

@@ -1,0 +1,63 @@
+"""The choice of micro-batches for the dry run, which finds out before the first step whether a run fits in memory."""
+
+import heapq
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.data.examples import Examples
+from finetune_engine.hardware.device import capabilities
+from finetune_engine.hardware.host import ram
+from finetune_engine.model.batch import MicroBatch
+from finetune_engine.model.packing import Batcher
+from finetune_engine.plan.forecast import PlanFacts
+from finetune_engine.plan.memory import estimate_memory
+from finetune_engine.train.schedule import step_indices
+from finetune_engine.util.units import ceil_div
+
+_STEPS_SEARCHED = 16
+
+
+def is_worthwhile(folder: RunFolder, spec: Spec, device: torch.device) -> bool:
+    """Return whether to do a dry run. On a CPU it takes several steps' time, so it is left out if RAM is plentiful."""
+    facts = PlanFacts.read(folder, spec)
+    if facts is None or not capabilities(device).is_cpu:
+        return True
+    _, free_ram = ram()
+    return 2 * spec.devices * estimate_memory(spec, facts.model, facts.workload, "cpu").total > free_ram
+
+
+def trial_steps(examples: Examples, spec: Spec, batcher: Batcher) -> list[list[MicroBatch]]:
+    """Return the micro-batches of three steps to try: the largest, one with the longest example, and a typical one."""
+    steps_to_see = min(spec.total_steps(len(examples)), ceil_div(len(examples), spec.batch_size))
+    steps = [step_indices(len(examples), spec.batch_size, spec.seed, step) for step in range(1, steps_to_see + 1)]
+
+    def token_count(indices: NDArray[np.intp]) -> int:
+        return int(examples.lengths[indices].sum())
+
+    def micro_batches(indices: NDArray[np.intp]) -> list[MicroBatch]:
+        return [batch for batch, _ in batcher.micro_batches(examples.tokenized(indices))]
+
+    largest_steps = heapq.nlargest(_STEPS_SEARCHED, steps, key=token_count)
+    longest = examples.lengths.argmax()
+    with_longest = np.append(longest, np.setdiff1d(largest_steps[0], longest)[: spec.batch_size - 1])
+    typical = sorted(steps, key=token_count)[len(steps) // 2]
+    return [
+        _largest_first_and_later(list(map(micro_batches, largest_steps))),
+        _largest_first_and_later([micro_batches(with_longest)]),
+        micro_batches(typical),
+    ]
+
+
+def _largest_first_and_later(steps: list[list[MicroBatch]]) -> list[MicroBatch]:
+    """Return the largest micro-batch that opens a step, and the largest that runs beside accumulated gradients."""
+    first = [batches[0] for batches in steps]
+    later = [batch for batches in steps for batch in batches[1:]]  # All ranks agree on whether there are any.
+    return [
+        max(candidates, key=lambda batch: (batch.input_ids.numel(), len(batch.labels)))
+        for candidates in (first, later)
+        if candidates
+    ]

@@ -1,0 +1,34 @@
+"""The interface between the trainer and an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from finetune_engine.model.batch import MicroBatch, TokenizedExample
+
+
+class Objective(ABC):
+    """Turns log-probabilities into a loss.
+
+    A step's loss is the sum of `loss` over its micro-batches on all ranks, divided by one `normaliser`. So it does not
+    depend on how the step's examples are batched.
+    """
+
+    group_size = 1
+    """So many consecutive sequences must stay in one micro-batch, as the two replies of a preference pair would."""
+
+    @abstractmethod
+    def loss(self, logprobs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        """Return the micro-batch's loss as a sum, not a mean. `logprobs` is [trained tokens]."""
+
+    @abstractmethod
+    def normaliser(self, examples: Sequence[TokenizedExample]) -> int:
+        """Return the count that these examples' summed loss is divided by."""
+
+    def token_weights(self, batch: MicroBatch) -> torch.Tensor | None:
+        """Return the weights [trained tokens] if `loss` is a weighted sum of the log-probabilities, and otherwise None.
+
+        Knowing them beforehand saves a trained head from computing its logits twice.
+        """
+        return None
