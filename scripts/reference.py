@@ -21,9 +21,10 @@ WIDGETS = {"Data": ReportPage, "Chat": Composer}
 
 
 def commands(command: Any, path: str = "finetune-tui") -> Iterator[str]:
-    arguments = [p.metavar for p in command.params if p.param_type_name == "argument"]
+    """Yield the lines on a command and its options, and then on each of its subcommands."""
+    arguments = [param.metavar for param in command.params if param.param_type_name == "argument"]
     yield from (f"## `{' '.join([path, *arguments])}`", "", command.help, "")
-    if flags := [p for p in command.params if p.param_type_name == "option"]:
+    if flags := [param for param in command.params if param.param_type_name == "option"]:
         yield from ("| Option | Means |", "|---|---|", *(f"| `{flag.opts[0]}` | {flag.help} |" for flag in flags), "")
     for name, inner in getattr(command, "commands", {}).items():
         yield from commands(inner, f"{path} {name}")
@@ -48,6 +49,7 @@ def settings() -> Iterator[str]:
 
 
 def keyboard() -> Iterator[str]:
+    """Yield the lines of the page on each screen's key bindings."""
     owners: dict[str, Any] = {"Everywhere": FinetuneApp}
     for name in SCREENS:
         owners[name.title()] = getattr(importlib.import_module(f"finetune_tui.screens.{name}"), f"{name.title()}Screen")

@@ -7,16 +7,17 @@ from finetune_engine.runs.state import RunState
 from finetune_engine.util.disk import atomic_dir
 
 
-def step(number, loss):
-    return events.Step(step=number, loss=loss, learning_rate=1, grad_norm=1, tokens=100, seconds=2)
+def step(index, loss):
+    return events.Step(step=index, loss=loss, learning_rate=1, grad_norm=1, tokens=100, seconds=2)
 
 
-def start(at):
-    return events.Start(step=at, total_steps=10, train_examples=1, eval_examples=0, trainable_parameters=1)
+def start(steps_done):
+    return events.Start(step=steps_done, total_steps=10, train_examples=1, eval_examples=0, trainable_parameters=1)
 
 
 def test_readers_skip_unknown_types_and_wait_for_a_torn_line(tmp_path):
-    path, line = tmp_path / "events.jsonl", step(1, 2.0).model_dump_json()
+    path = tmp_path / "events.jsonl"
+    line = step(1, 2.0).model_dump_json()
     path.write_text('{"type": "from the future", "time": 1}\n' + line[:20])
     reader = events.EventReader(path)
     assert reader.read() == []
@@ -33,17 +34,17 @@ def test_after_a_resume_the_later_step_and_the_last_end_win(tmp_path):
     for event in (start(1), step(2, 2.0), events.End(status="stopped")):
         folder.emit(event)
     state = RunState.read(folder)
-    assert {number: event.loss for number, event in state.steps.items()} == {1: 3.0, 2: 2.0}
+    assert {index: event.loss for index, event in state.steps.items()} == {1: 3.0, 2: 2.0}
     assert state.status == "stopped"
 
 
 def test_samples_stay_until_those_of_the_next_evaluation_arrive(tmp_path):
     state = RunState(RunFolder(tmp_path))
 
-    def replies_after(number, *replies):
-        state.folder.emit(events.Eval(step=number, loss=1))
+    def replies_after(index, *replies):
+        state.folder.emit(events.Eval(step=index, loss=1))
         for reply in replies:
-            state.folder.emit(events.Sample(step=number, prompt="", reference="", reply=reply, stopped=True))
+            state.folder.emit(events.Sample(step=index, prompt="", reference="", reply=reply, stopped=True))
         state.refresh()
         return [sample.reply for sample in state.samples]
 

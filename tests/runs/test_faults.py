@@ -1,4 +1,4 @@
-"""Real faults, dealt to real processes."""
+"""Runs that meet real failures: signals, full disks and failed allocations."""
 
 import json
 import os
@@ -8,14 +8,20 @@ import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pexpect
 import psutil
 import pytest
+import torch
+import transformers
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs import control
+from finetune_engine.runs.launch import plan_launch
 from finetune_engine.runs.state import RunState
+from finetune_engine.runs.supervisor import Supervisor
+from finetune_engine.train.process import train
 from support import kills, tiny
 from support.helpers import (
     COMMAND,
@@ -23,6 +29,7 @@ from support.helpers import (
     cli,
     cli_json,
     launch_of,
+    load_result,
     losses,
     plan_folder,
     processes_of,
@@ -54,6 +61,8 @@ def supervised(folder, command, **variables):
 )
 def test_a_run_that_is_killed_in_its_writes_ends_with_the_same_weights(tmp_path, method, strategy):
     straight, killed = (kills.plan(tmp_path, name, method, strategy) for name in ("straight", "killed"))
+    if strategy == "single":  # One device needs no launch.
+        train(straight, "cpu")
     kills.kill_at(killed, "checkpoint", 0)
     assert RunState.read(killed).status == "dead"
     kills.kill_at(killed, "final save", 1)
@@ -69,7 +78,9 @@ def test_a_run_outlives_a_hang_up_saves_on_request_is_missed_when_silent_and_nev
     terminal.expect("tokens/s", timeout=120)
     terminal.ptyproc.fileobj.close()  # The kernel hangs up. pexpect's own close would follow that with a Ctrl-C.
     wait_until(lambda: not terminal.isalive())
-    step, heard = (state := RunState.read(folder)).step, len(state.notices)
+    state = RunState.read(folder)
+    step = state.step
+    heard = len(state.notices)
     wait_until(lambda: RunState.read(folder).step > step + 20)
 
     assert folder.checkpoints() == []
@@ -96,31 +107,58 @@ def test_a_crash_that_quotes_the_token_hides_it(model, pairs, monkeypatch, capsy
 
 
 def test_a_failed_write_ends_the_run_with_the_earlier_checkpoint_intact(model, pairs):
-    folder = plan_folder("run", model, pairs, method="full", max_steps=10**6, save_every_steps=10)
+    settings = {"method": "full", "schedule": "constant", "warmup_steps": 0, "learning_rate": 1e-3, "batch_size": 8}
+    folder = plan_folder("run", model, pairs, max_steps=10**6, save_every_steps=10, **settings)
     control.start(folder, CPU_MACHINE)
     wait_until(folder.checkpoints)
     engine_of(folder).rlimit(psutil.RLIMIT_FSIZE, (300_000, 300_000))
     failure = ended(folder).failure()
-    assert (failure.title, f"{folder.checkpoints()[-1].name} is intact" in failure.cause) == ("The disk is full", True)
+    assert failure.title == "The disk is full"
+    assert f"{folder.checkpoints()[-1].name} is intact" in failure.cause
     assert not list(folder.path.rglob("*.partial"))
-    assert cli("chat", "run", "--checkpoint", folder.checkpoints()[-1].name, "--prompt", "Hi").stdout
+
+    # The checkpoint holds the very weights of a run that ended at its step.
+    checkpoint = folder.require_model(folder.checkpoints()[-1].name)
+    step = int(checkpoint.name.removeprefix("step-"))
+    reference = train_here("reference", model, pairs, **(settings | {"max_steps": step})).folder
+    saved = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    torch.testing.assert_close(saved.state_dict(), load_result(reference).state_dict())
 
 
 @pytest.mark.parametrize("how", ["SIGTERM", pytest.param("time limit", marks=pytest.mark.slow)])
 def test_a_nearing_time_limit_and_sigterm_each_checkpoint_first(model, pairs, monkeypatch, how):
     if how == "time limit":
         monkeypatch.setenv("SLURM_JOB_ID", "1")
-        monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 45))
-    control.start(folder := plan_folder("run", model, pairs, max_steps=10**6), CPU_MACHINE)
+        monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3600))
+    folder = plan_folder("run", model, pairs, max_steps=10**6)
     if how == "SIGTERM":
+        control.start(folder, CPU_MACHINE)
         wait_until(lambda: RunState.read(folder).step)
-        next(p for p in processes_of(folder) if "finetune_engine.runs.supervisor" in p.cmdline()).send_signal(
-            signal.SIGTERM
-        )
+        supervisor = next(p for p in processes_of(folder) if "finetune_engine.runs.supervisor" in p.cmdline())
+        supervisor.send_signal(signal.SIGTERM)
+    else:
+        supervisor = Supervisor(folder, plan_launch(folder, folder.read_spec(), CPU_MACHINE).command())
+        # The supervisor's clock jumps to a minute before the limit once the run has made a step.
+        clock = SimpleNamespace(time=lambda: time.time() + (3540 if RunState.read(folder).step else 0))
+        monkeypatch.setattr("finetune_engine.runs.supervisor.time", clock)
+        monkeypatch.setattr(signal, "signal", lambda *_: None)  # The tests' own handlers stay in place.
+        supervisor.run()
     state = ended(folder)
     assert state.status == "stopped"
-    assert [path.name for path in folder.checkpoints()] == [f"step-{state.step:08}"][: state.step]
+    assert state.step > 0
+    assert [path.name for path in folder.checkpoints()] == [f"step-{state.step:08}"]
     assert any("SLURM's time limit" in notice for notice in state.notices) == (how == "time limit")
+
+
+def test_a_killed_lone_engine_is_explained_despite_an_earlier_launch_in_the_log(model, pairs):
+    folder = plan_folder("run", model, pairs, max_steps=10**6)
+    folder.log_file.write_text("Root Cause (first observed failure):\n  rank      : 1\n  exitcode  : 1\n")
+    control.start(folder, CPU_MACHINE)
+    wait_until(lambda: any("finetune_engine.train" in process.cmdline()[:3] for process in processes_of(folder)))
+    engine_of(folder).kill()
+    failure = ended(folder).failure()
+    assert failure.title == "The engine was killed"
+    assert "out of RAM" in failure.cause
 
 
 def test_an_engine_that_dies_before_its_first_event_is_explained(model, pairs):

@@ -1,4 +1,4 @@
-"""Several processes through the real commands: faults, two machines, and the recipes."""
+"""Real launches: by hand, on several ranks and machines, and from the recipes."""
 
 import socket
 import subprocess
@@ -10,11 +10,11 @@ import pytest
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs import control
+from finetune_engine.runs.launch import start_commands
 from finetune_engine.runs.state import RunState
 from support import tiny
 from support.helpers import (
     CPU_MACHINE,
-    cli,
     cli_json,
     load_result,
     losses,
@@ -25,23 +25,31 @@ from support.helpers import (
 )
 
 
+def test_the_accelerate_config_of_one_device_works_by_hand(model, pairs):
+    folder = plan_folder("run", model, pairs, max_steps=3)
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", folder.accelerate_file()]
+    subprocess.run([*launcher, "-m", "finetune_engine.train", folder.path, "cpu"], check=True)
+    expected = losses(train_here("alone", model, pairs, max_steps=3))
+    assert losses(RunState.read(folder)) == pytest.approx(expected, abs=1e-5)
+
+
 def fill_the_disk(rank):
     rank.rlimit(psutil.RLIMIT_FSIZE, (200_000, 200_000))
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"), [(psutil.Process.kill, "Rank 1 was killed"), (fill_the_disk, "On rank 1: .*too large")]
+    ("break_rank", "message"), [(psutil.Process.kill, "Rank 1 was killed"), (fill_the_disk, "On rank 1: .*too large")]
 )
-def test_the_death_of_a_rank_ends_the_run_with_its_error_and_leaves_no_process(model, pairs, fault, said):
+def test_the_death_of_a_rank_ends_the_run_with_its_error_and_leaves_no_process(model, pairs, break_rank, message):
     folder = plan_folder("run", model, pairs, method="full", strategy="fsdp", max_steps=10**6, save_every_steps=5)
     control.start(folder, CPU_MACHINE)
     wait_until(lambda: RunState.read(folder).step > 1)
-    fault(next(p for p in processes_of(folder) if p.environ().get("RANK") == "1"))
+    break_rank(next(p for p in processes_of(folder) if p.environ().get("RANK") == "1"))
     # An exiting process loses its command line a moment before its lock.
     wait_until(lambda: not processes_of(folder) and not folder.is_live(), seconds=30)
     state = RunState.read(folder)
     assert state.status == "failed"
-    with pytest.raises(Exception, match=said):
+    with pytest.raises(Exception, match=message):
         raise state.failure()
 
 
@@ -50,13 +58,14 @@ def test_two_machines_train_together(model, pairs):
         port = probe.getsockname()[1]
     learning = {"method": "full", "max_steps": 4}
     settings = learning | {"machines": 2, "main_address": "127.0.0.1", "main_port": port}
-    flags = [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
-    first, second = cli_json("plan", "--model", model, "--data", pairs, *flags, "--out", "run")["commands"]
+    folder = plan_folder("run", model, pairs, **settings)
+    first, second = start_commands(folder, folder.read_spec())
     assert first.startswith("finetune-tui train ")
     with subprocess.Popen(second, shell=True) as other:
-        cli("train", "run")
+        control.start(folder, CPU_MACHINE)
+        wait_until(lambda: not folder.is_live())
         assert other.wait(60) == 0
-    state = RunState.read(RunFolder.open("run"))
+    state = RunState.read(folder)
     assert len(state.memory) == 2
     assert losses(state) == pytest.approx(losses(train_here("alone", model, pairs, **learning)), abs=1e-4)
 

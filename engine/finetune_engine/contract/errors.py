@@ -1,4 +1,4 @@
-"""The one kind of error that reaches a user: a title, a cause and a next step."""
+"""Defines the errors that reach a user. Each has a title, a cause and a next step."""
 
 import os
 import re
@@ -20,17 +20,19 @@ def redact(text: str) -> str:
 
 
 def summarise(error: BaseException) -> str:
-    """A library's message on one line, short enough to read."""
+    """Return a library's error message on one line, without secrets and short enough to read."""
     return " ".join(redact(str(error)).split())[:400] or type(error).__name__
 
 
 class FinetuneError(Exception):
-    """Work that had started and then failed."""
+    """Work that had started has failed. This is also the base class of all errors that users see."""
 
     exit_status = 1
 
     def __init__(self, title: str, cause: str, next_step: str) -> None:
-        self.title, self.cause, self.next_step = redact(title), redact(cause), redact(next_step)
+        self.title = redact(title)
+        self.cause = redact(cause)
+        self.next_step = redact(next_step)
         super().__init__(f"{self.title}: {self.cause} {self.next_step}")
 
     def as_dict(self) -> dict[str, str]:
@@ -38,21 +40,22 @@ class FinetuneError(Exception):
 
     @classmethod
     def unexpected(cls, error: BaseException, next_step: str) -> Self:
+        """Wrap an exception that nothing has foreseen."""
         return cls("Unexpected error", f"{type(error).__name__}: {summarise(error)}", next_step)
 
 
 class InputError(FinetuneError):
-    """Bad input, found before anything was started or changed."""
+    """The input is bad, and this was found before anything was started or changed."""
 
     exit_status = 2
 
 
 class GatedModelError(InputError):
-    """The wizard asks for a token; the commands say where one goes."""
+    """The model needs a Hub token. The wizard asks for one, and the commands say where one goes."""
 
 
 class RemoteCodeError(InputError):
-    """The wizard asks for a yes; the commands name the key."""
+    """The model needs its own Python code to run. The wizard asks for consent, and the commands name the key."""
 
 
 class RamError(InputError):
@@ -66,4 +69,6 @@ class ColumnChoiceError(InputError):
         self, title: str, cause: str, next_step: str, columns: list[str], prompts: list[str], responses: list[str]
     ) -> None:
         super().__init__(title, cause, next_step)
-        self.columns, self.prompts, self.responses = columns, prompts, responses
+        self.columns = columns
+        self.prompts = prompts
+        self.responses = responses

@@ -1,4 +1,4 @@
-"""What a run reports, one JSON object a line. A number that is not finite is written as null."""
+"""Defines the events that a run logs, one JSON object a line. A number that is not finite is written as null."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ class _Event(BaseModel):
 
 
 class Phase(_Event):
-    """What the engine is busy with, and how far along it is where that is known."""
+    """Says what the engine is busy with, and how far along it is where that is known."""
 
     type: Literal["phase"] = "phase"
     name: str
@@ -32,7 +32,7 @@ class Phase(_Event):
 
 
 class Forecast(_Event):
-    """The peak memory of the fullest device, in the terms that `memory` and `end` measure, and a step's time.
+    """Predicts a step's time, and the highest peak memory of any device as `memory` and `end` measure it.
 
     The planner's estimates come first. What the start-up dry run measures then replaces them.
     """
@@ -56,6 +56,8 @@ class Start(_Event):
 
 
 class Step(_Event):
+    """Reports one optimizer step. Its `grad_norm` is None if the step was skipped."""
+
     type: Literal["step"] = "step"
     step: int
     loss: float | None
@@ -66,6 +68,8 @@ class Step(_Event):
 
 
 class DeviceMemory(BaseModel):
+    """Holds one reading of a device's memory and sensors."""
+
     name: str
     used_bytes: int
     capacity_bytes: int
@@ -75,24 +79,32 @@ class DeviceMemory(BaseModel):
 
 
 class HostUse(BaseModel):
+    """Holds one reading of the host's RAM and disk."""
+
     ram_used_bytes: int
     ram_total_bytes: int
     disk_free_bytes: int
 
 
 class Memory(_Event):
+    """Reports the present use of each device and of the host."""
+
     type: Literal["memory"] = "memory"
     devices: list[DeviceMemory]
     host: HostUse | None = None
 
 
 class Eval(_Event):
+    """Reports the held-out loss after a step."""
+
     type: Literal["eval"] = "eval"
     step: int
     loss: float | None
 
 
 class Sample(_Event):
+    """Reports the model's reply to a held-out prompt during an evaluation."""
+
     type: Literal["sample"] = "sample"
     step: int
     prompt: str
@@ -102,17 +114,23 @@ class Sample(_Event):
 
 
 class Checkpoint(_Event):
+    """Reports that a checkpoint is completely written."""
+
     type: Literal["checkpoint"] = "checkpoint"
     step: int
     path: str
 
 
 class Notice(_Event):
+    """Tells the user something that does not stop the run."""
+
     type: Literal["notice"] = "notice"
     message: str
 
 
 class Error(_Event):
+    """Reports why the run fails."""
+
     type: Literal["error"] = "error"
     title: str
     cause: str
@@ -127,6 +145,8 @@ class Error(_Event):
 
 
 class End(_Event):
+    """Reports how a launch ended. A resume may add more events after it."""
+
     type: Literal["end"] = "end"
     status: Literal["finished", "stopped", "failed"]
     peak_bytes: int | None = None
@@ -135,7 +155,8 @@ class End(_Event):
 Event = Phase | Forecast | Start | Step | Memory | Eval | Sample | Checkpoint | Notice | Error | End
 _ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 _CHUNK_BYTES = 2**20
-_MOST_BYTES_READ_IN_FULL = 2**22
+_MAX_BYTES_READ_IN_FULL = 2**22
+_SKIPPED_STEP = b'"grad_norm":null'
 _ROUTINE = re.compile(rb'"type": ?"(?:step|memory|phase|sample)"')
 
 
@@ -144,7 +165,7 @@ def format_number(value: float | None) -> str:
 
 
 def describe(event: Event) -> str | None:
-    """An event as a line for people, if it is worth one."""
+    """Return an event as a line for people to read, or None if it is not worth one."""
     match event:
         case Phase():
             return event.name + ("" if event.fraction is None else f" {event.fraction:.0%}")
@@ -175,49 +196,57 @@ def append_event(path: Path, event: Event) -> None:
     with path.open("a+b", buffering=0) as file:
         # A killed writer may have left half a line, which must not swallow this one.
         size = file.seek(0, os.SEEK_END)
-        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" * torn + event.model_dump_json().encode() + b"\n")
+        is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        separator = b"\n" if is_torn else b""
+        file.write(separator + event.model_dump_json().encode() + b"\n")
 
 
 class EventReader:
     """Follows an event file. Unknown types and damaged lines are skipped; an unfinished line waits for its end."""
 
     def __init__(self, path: Path, offset: int = 0) -> None:
-        self._path, self._offset = path, offset
+        self._path = path
+        self._offset = offset
 
     @classmethod
     def from_now(cls, path: Path) -> Self:
+        """Return a reader that skips the events which are already in the file."""
         return cls(path, path.stat().st_size if path.exists() else 0)
 
     def read(self) -> list[Event]:
-        """The events written since the last call. Of a long backlog's routine ones, an even sample and the last."""
+        """Return the events written since the last call.
+
+        A long backlog is downsampled: of its routine events, only an even sample and the latest are returned.
+        """
         if not self._path.exists():
             return []
         events = []
         with self._path.open("rb") as file:
             end = file.seek(0, os.SEEK_END)
-            # Odd, so that it does not keep to one of two kinds that alternate.
-            stride = (end - file.seek(self._offset)) // _MOST_BYTES_READ_IN_FULL * 2 + 1
+            # The stride is odd, so that it samples both of two event types that alternate.
+            stride = (end - file.seek(self._offset)) // _MAX_BYTES_READ_IN_FULL * 2 + 1
             while self._offset < end and (chunk := file.read(_CHUNK_BYTES) + file.readline()):
-                whole = chunk[: chunk.rfind(b"\n") + 1]
-                self._offset += len(whole)
-                lines = whole.split(b"\n")[:-1]
+                complete_lines = chunk[: chunk.rfind(b"\n") + 1]
+                self._offset += len(complete_lines)
+                lines = complete_lines.split(b"\n")[:-1]
                 if stride > 1 and self._offset < end - _CHUNK_BYTES:
-                    lines = _sampled(whole, lines, stride)
+                    lines = _downsample(complete_lines, lines, stride)
                 for line in lines:
                     with contextlib.suppress(ValidationError):
                         events.append(_ADAPTER.validate_json(line))
-                if len(whole) < len(chunk):
+                if len(complete_lines) < len(chunk):
                     break
         return events
 
 
-def _sampled(whole: bytes, lines: list[bytes], stride: int) -> list[bytes]:
-    if sum(map(whole.count, (b'{"type":"step"', b'{"type":"memory"'))) == len(lines) and b'_norm":null' not in whole:
+def _downsample(complete_lines: bytes, lines: list[bytes], stride: int) -> list[bytes]:
+    """Keep every `stride`th line, and also each line that is not routine or that reports a skipped step."""
+    # Most chunks hold only ordinary steps and memory readings, which counting finds far faster than a regex.
+    routine_count = complete_lines.count(b'{"type":"step"') + complete_lines.count(b'{"type":"memory"')
+    if routine_count == len(lines) and _SKIPPED_STEP not in complete_lines:
         return lines[::stride]
-    is_routine = _ROUTINE.search
     return [
         line
-        for number, line in enumerate(lines)
-        if not number % stride or not is_routine(line) or b'"grad_norm":null' in line
+        for index, line in enumerate(lines)
+        if index % stride == 0 or not _ROUTINE.search(line) or _SKIPPED_STEP in line
     ]

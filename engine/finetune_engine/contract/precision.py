@@ -1,4 +1,4 @@
-"""What each precision costs on a run's own model and data, and the verdict that follows."""
+"""Defines the report on what each precision costs on a run's own model and data, and chooses one."""
 
 from pydantic import BaseModel
 
@@ -11,20 +11,22 @@ _WORTHWHILE_SPEED_UP = 1.25
 
 
 class Trial(BaseModel):
-    """A precision's figures. They are None where it did not fit, or gave numbers that are not finite."""
+    """Holds one precision's measurements. They are None if it did not fit, or gave numbers that are not finite."""
 
     precision: Precision
     fits: bool = True
     overflows: bool = False
     loss: float | None = None
     gradient_error: float | None = None
-    """The norm of the difference from the reference's gradient, over the norm of that."""
+    """The relative error of the gradient: |gradient - reference| / |reference|."""
     tokens_per_second: float | None = None
     lost_updates: float | None = None
-    """The share of trained weights that a full step would not move, if they were stored so and plainly rounded."""
+    """The share of trained weights that a full step would not move, if stored in this precision and rounded to nearest."""
 
 
 class PrecisionReport(BaseModel):
+    """Compares the precisions with the most exact one that ran, and recommends a setting."""
+
     device: str
     tokens: int
     reference: Precision
@@ -34,12 +36,12 @@ class PrecisionReport(BaseModel):
 
     @classmethod
     def judge(cls, spec: Spec, device: str, tokens: int, trials: list[Trial]) -> "PrecisionReport":
-        """`trials` run from the highest precision down, and at least one has figures."""
+        """Choose a precision. `trials` run from the highest precision down, and at least one has measurements."""
         reference = next(trial for trial in trials if trial.gradient_error is not None)
-        faults = {trial.precision: _fault(trial, reference) for trial in trials}
-        sound = [trial for trial in trials if not faults[trial.precision]]
-        best = next((trial for trial in sound if trial.precision == spec.precision), sound[0])
-        for trial in sorted(sound, key=lambda trial: trial.precision == "fp16"):  # fp16 may yet overflow later.
+        problems = {trial.precision: _find_problem(trial, reference) for trial in trials}
+        usable = [trial for trial in trials if not problems[trial.precision]]
+        best = next((trial for trial in usable if trial.precision == spec.precision), usable[0])
+        for trial in sorted(usable, key=lambda trial: trial.precision == "fp16"):  # fp16 may yet overflow later.
             if _speed(trial) > _speed(best) * _WORTHWHILE_SPEED_UP:
                 best = trial
 
@@ -51,7 +53,7 @@ class PrecisionReport(BaseModel):
                 f"Its gradients are within {best.gradient_error:.1%} of {reference.precision}'s, "
                 f"at {_speed(best) / _speed(reference):.1f} times the speed."
             )
-        sentences += [f"{precision} {fault}." for precision, fault in faults.items() if fault]
+        sentences += [f"{precision} {problem}." for precision, problem in problems.items() if problem]
         if lost := next((trial.lost_updates for trial in trials if trial.precision == "bf16"), None):
             stochastic = spec.replace({"precision": "bf16"}).has_bf16_weights
             remedy = "rounds them stochastically" if stochastic else "keeps the trained weights in fp32"
@@ -70,7 +72,8 @@ def _speed(trial: Trial) -> float:
     return trial.tokens_per_second or 0
 
 
-def _fault(trial: Trial, reference: Trial) -> str | None:
+def _find_problem(trial: Trial, reference: Trial) -> str | None:
+    """Return why a precision should not be used, or None if it is usable."""
     if not trial.fits:
         return "does not fit"
     if trial.loss is None or trial.gradient_error is None or reference.loss is None:

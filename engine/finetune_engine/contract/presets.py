@@ -1,4 +1,4 @@
-"""The catalogue, the recipes, the demo and the support table, read from the data files in `finetune_presets`."""
+"""Reads the catalogue, the recipes, the demo and the support table from the data files in `finetune_presets`."""
 
 import tomllib
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ SupportStatus = Literal["yes", "partly", "no", "refused"]
 
 
 class CatalogueModel(BaseModel):
+    """Describes a model that the wizard suggests. catalogue.toml explains `shape`."""
+
     name: str
     size: str
     note: str
@@ -27,21 +29,26 @@ class CatalogueModel(BaseModel):
 
 
 class Recipe(BaseModel):
+    """Holds the settings of a named preset, and the dataset that it uses unless it is given another."""
+
     about: str
     settings: dict[str, Any]
     default_data: dict[str, Any]
-    """The keys that describe its own dataset, and that give way together to the user's."""
+    """The keys that describe the recipe's own dataset. They are all dropped if the user gives other data."""
 
     def under(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the recipe's settings by dotted key, with the user's `overrides` on top."""
         settings = flatten(self.settings)
         if overrides.get("data", self.default_data["data"]) == self.default_data["data"]:
-            names_columns = any(key.startswith("columns.") for key in overrides)
-            settings |= {k: v for k, v in flatten(self.default_data).items() if not (names_columns and "columns." in k)}
+            data_settings = flatten(self.default_data)
+            if any(key.startswith("columns.") for key in overrides):
+                data_settings = {key: value for key, value in data_settings.items() if not key.startswith("columns.")}
+            settings |= data_settings
         return settings | dict(overrides)
 
 
 class HardwareSupport(BaseModel):
-    """Which strategies have run on one kind of device. support.toml explains the fields."""
+    """Says which strategies have run on one kind of device. support.toml explains the fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -62,7 +69,7 @@ class HardwareSupport(BaseModel):
 
 
 class FeatureSupport(BaseModel):
-    """Whether a feature has run on the real service, program or device that it is for."""
+    """Says whether a feature has run on the real service, program or device that it is for."""
 
     name: str
     status: SupportStatus
@@ -98,11 +105,12 @@ def recipe(name: str) -> Recipe:
 
 
 def key_help() -> dict[str, str]:
+    """Return the line of help for each spec key."""
     return {key: info.help for key, info in KEY_INFO.items()}
 
 
 def general_text() -> str:
-    """A model-written page of ordinary prose, on which a tuned model shows what it has forgotten."""
+    """Return a model-written page of ordinary prose, on which a tuned model shows what it has forgotten."""
     return (_FOLDER / "general.txt").read_text(encoding="utf-8")
 
 
@@ -112,4 +120,5 @@ def demo_settings() -> dict[str, Any]:
 
 
 def read_table(name: str) -> dict[str, Any]:
+    """Parse one of the TOML files."""
     return tomllib.loads((_FOLDER / name).read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""What the worker finds out about a model and about data, in a form that needs no heavy library to read."""
+"""Defines what the worker finds out about a model and about data, in a form that needs no heavy library to read."""
 
 from collections import Counter
 from typing import Any, Literal
@@ -16,7 +16,7 @@ class _Report(BaseModel):
 
 
 class LinearGroup(_Report):
-    """The linear layers that share a name and a shape, such as every `q_proj`."""
+    """Describes the linear layers that share a name and a shape, such as every `q_proj`."""
 
     name: str
     inputs: int
@@ -25,7 +25,7 @@ class LinearGroup(_Report):
     can_be_quantised: bool
     """bitsandbytes is not given subclasses of a linear layer, such as Falcon's."""
     can_be_adapted: bool = True
-    """A picture encoder's cannot, for one."""
+    """Whether LoRA may be applied. It is not to a vision encoder's layers, for example."""
 
     @property
     def is_in_attention(self) -> bool:
@@ -33,35 +33,38 @@ class LinearGroup(_Report):
 
 
 class LayerDims(_Report):
-    """The widths of what an average layer computes for one token."""
+    """Holds the sizes, in elements, of the activations that an average decoder layer computes for one token."""
 
     heads: int
     query_width: int
     key_width: int
     inner_width: int
-    """Of the feed-forward part; in a mixture, of the chosen experts together."""
+    """The MLP's intermediate size. In a mixture of experts, it is the sum over a token's experts."""
     is_gated: bool = True
     activation_copies: int = 1
     """How many tensors of the inner width the activation function keeps."""
     fused_norm_width: int = 0
+    """The summed sizes of the norms that run as one kernel."""
     plain_norm_width: int
-    """Summed over the norms that are one kernel, and over those that are written out."""
+    """The summed sizes of the norms that are written as separate torch operations."""
     has_plain_pre_norms: bool = True
-    """Whether attention and the feed-forward part read a written-out RMS norm's result."""
+    """Whether attention and the MLP take their input from such an unfused RMS norm."""
     holds_scores: bool = False
     """Whether attention keeps its whole matrix of scores."""
     experts_a_token: int = 0
     idle_parameters: int = 0
-    """Of the whole model, those of the experts that a token does not visit."""
+    """The parameters of the experts that a token does not visit, summed over the whole model."""
 
 
 class ModelFacts(_Report):
+    """Holds all that the planner needs to know about a model. It comes from the config, without the weights."""
+
     name: str
     revision: str | None
     architecture: str
     parameters: int
     embedding_parameters: int
-    """Of the input embedding and the output head, once if they are tied."""
+    """The parameters of the input embedding and the output head, counted once if they are tied."""
     layers: int
     hidden_size: int
     vocab_size: int
@@ -71,7 +74,7 @@ class ModelFacts(_Report):
     """Run folders of format version 1 have it under the name "anatomy"."""
     is_tied: bool
     stored_width: int = 2
-    """The bytes of a weight in the model's files."""
+    """The bytes per weight in the model's files."""
     can_checkpoint: bool = True
     fastest_forward: Literal["packed", "padded", "plain"] = "packed"
     """The fastest forward path that the architecture is expected to take. The start-up probe has the last word."""
@@ -81,6 +84,8 @@ class ModelFacts(_Report):
 
 
 class DroppedRow(_Report):
+    """Names a row of the data that is not trained on, and says why."""
+
     row: int
     reason: str
     file: str | None = None
@@ -91,13 +96,15 @@ class DroppedRow(_Report):
 
 
 class Span(_Report):
-    """A stretch of an example's decoded tokens that are all trained, or all context."""
+    """Holds a stretch of an example's decoded tokens that are all trained, or all context."""
 
     text: str
     trained: bool
 
 
 class ShownExample(_Report):
+    """Holds one example as the user previews it: its source, its tokens, and which of them are trained."""
+
     row: int
     messages: list[dict[str, Any]] | None = None
     text: str | None = None
@@ -107,13 +114,15 @@ class ShownExample(_Report):
 
 
 class LengthBin(_Report):
-    """How many rendered sequences, before any cut, are longer than the bin before and at most `up_to` tokens."""
+    """Counts the sequences that, before truncation, are longer than the previous bin and at most `up_to` tokens."""
 
     up_to: int
     count: int
 
 
 class DataReport(_Report):
+    """Describes how the data was read, and what would be trained on."""
+
     format: str
     complete: bool
     columns: list[str]
@@ -127,7 +136,7 @@ class DataReport(_Report):
     tokens: int
     trained_tokens: int
     shared_fraction: float
-    """Of the tokens in a typical step, those that repeat another example's opening."""
+    """The share of a typical step's tokens that repeat another example's prefix."""
     longest: int
     length_deviation: float
     max_length: int
@@ -139,30 +148,38 @@ class DataReport(_Report):
             raise nothing_to_train_on(self.dropped)
 
     def as_json(self) -> dict[str, Any]:
-        """An example holds `messages` or `text`, and a dropped row names its file only where there are several."""
+        """Return the JSON of `inspect`.
+
+        An example holds `messages` or `text`, and a dropped row names its file only where there are several.
+        """
         return self.model_dump(exclude_none=True, exclude={"complete"})
 
     def sample_prompts(self) -> list[str]:
-        """The shown examples' opening questions, where they fit on a line."""
-        asked = (next(m["content"] for m in e.messages if m["role"] == "user") for e in self.examples if e.messages)
-        return [prompt for prompt in dict.fromkeys(asked) if prompt.isprintable() and len(prompt) < 500]
+        """Return the first user message of each shown example, where it fits on a line."""
+        prompts = [
+            next(message["content"] for message in example.messages if message["role"] == "user")
+            for example in self.examples
+            if example.messages
+        ]
+        return [prompt for prompt in dict.fromkeys(prompts) if prompt.isprintable() and len(prompt) < 500]
 
     def notices(self) -> list[str]:
-        """The warnings, led by a line for each of the commonest reasons that rows were dropped for."""
+        """Return the warnings, led by a line for each of the commonest reasons that rows were dropped for."""
         places: dict[str, list[str]] = {}
         for row in self.dropped:
             places.setdefault(row.reason, []).append(row.place)
         commonest = sorted(places.items(), key=lambda item: -len(item[1]))
-        lines = [
-            f"Dropped {plural(len(rows), 'row')} ({', '.join(rows[:5])}{', …' * (len(rows) > 5)}): {reason}."
-            for reason, rows in commonest[:10]
-        ]
+        lines = []
+        for reason, rows in commonest[:10]:
+            listed = rows if len(rows) <= 5 else [*rows[:5], "…"]
+            lines.append(f"Dropped {plural(len(rows), 'row')} ({', '.join(listed)}): {reason}.")
         if others := sum(len(rows) for _, rows in commonest[10:]):
             lines.append(f"Dropped {plural(others, 'row')} for other reasons; `inspect --json` lists them all.")
         return [*lines, *self.warnings]
 
 
 def nothing_to_train_on(dropped: list[DroppedRow]) -> InputError:
+    """Return the error for data whose rows were all dropped, with the commonest reason."""
     reason, count = Counter(row.reason for row in dropped).most_common(1)[0]
     first = next(row for row in dropped if row.reason == reason)
     return InputError(

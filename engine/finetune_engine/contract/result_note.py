@@ -1,4 +1,4 @@
-"""The note that a run leaves beside the weights, in `model/` and in each checkpoint."""
+"""Defines the note that a run leaves beside the weights, in `model/` and in each checkpoint."""
 
 from pathlib import Path
 from typing import Self
@@ -9,6 +9,8 @@ from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
 
 
 class ResultNote(BaseModel):
+    """Says at which step the weights were saved, and what they were trained from."""
+
     step: int
     data_format: str
     end_ids: list[int] = []
@@ -25,7 +27,7 @@ class ResultNote(BaseModel):
         (folder / NOTE_FILE).write_text(self.model_dump_json(indent=2) + "\n")
 
     def outdated_in(self, folder: RunFolder) -> list[str]:
-        """A notice, where the run went on after this result was written and has not finished since."""
+        """Return a notice if the run went on after this result was written, and has not finished since."""
         latest = max((int(path.name.removeprefix("step-")) for path in folder.checkpoints()), default=0)
         if self.is_final or latest <= self.step:
             return []

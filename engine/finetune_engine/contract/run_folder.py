@@ -1,8 +1,9 @@
-"""The run folder: the only interface between the engine and the front ends."""
+"""Defines the run folder, which is the only interface between the engine and the front ends."""
 
 import contextlib
 import fcntl
 import os
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,13 +23,15 @@ FORMAT_VERSION = 1
 NOTE_FILE = "finetune.json"
 
 _RESERVE_BYTES = 2**16
+_OOM_FALLBACK_FILE = "retreat"
+_COMMENTS_ABOVE_KEY = re.compile(r"^(?P<comments>(?:#.*\n)+)(?P<key>\w+):", re.MULTILINE)
 
 Holder = Literal["supervisor", "engine"]
 ControlRequest = Literal["stop", "save", "kill"]
 
 
 class OomFallback(BaseModel):
-    """A change to the spec that needs less memory for the same result."""
+    """Changes one spec key after an out-of-memory error, so that the same result needs less memory."""
 
     key: str
     value: bool | int
@@ -39,26 +42,38 @@ class OomFallback(BaseModel):
 
 
 def spec_to_yaml(spec: Spec, reasons: Mapping[str, str]) -> str:
-    """The text of run.yaml, with the reason for each automatic choice as a comment above its key."""
+    """Return the text of run.yaml, with the reason for each automatic choice as a comment above its key."""
+    comments: dict[str, str] = {}
+    for key, reason in reasons.items():
+        if key not in spec.set_by_user:
+            top_level_key = key.partition(".")[0]
+            comments[top_level_key] = comments.get(top_level_key, "") + f"# {reason}\n"
+    return _commented_yaml(spec, comments)
+
+
+def _commented_yaml(spec: Spec, comments: Mapping[str, str]) -> str:
+    """Return the text of run.yaml. `comments` holds the whole lines to put above each top-level key."""
     parts = [f"format_version: {FORMAT_VERSION}\n"]
     for key, value in spec.model_dump(mode="json").items():
-        for name, reason in reasons.items():
-            if name.partition(".")[0] == key and name not in spec.set_by_user:
-                parts.append(f"# {reason}\n")
+        parts.append(comments.get(key, ""))
         parts.append(yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True, width=1000))
     return "".join(parts)
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Names the files of one run, and reads and writes its spec, requests and locks."""
+
     path: Path
 
     @classmethod
     def at(cls, path: str | Path) -> Self:
+        """Return the run folder at `path`, which need not exist yet."""
         return cls(expand_home(path).resolve())
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
+        """Return the run folder at `path`, or raise an error if there is no run there."""
         folder = cls.at(path)
         if not folder.spec_file.is_file():
             raise InputError(
@@ -82,7 +97,7 @@ class RunFolder:
 
     @property
     def hang_marker(self) -> Path:
-        """Left by a rank whose first exchange with the others never ended."""
+        """Return the file that a rank leaves when its first collective operation never ends."""
         return self.control_dir / "first-exchange-hung"
 
     @property
@@ -118,14 +133,15 @@ class RunFolder:
         return self.checkpoints_dir / "best"
 
     def usable_checkpoints(self) -> list[str]:
-        """Their names, the best and then the newest first."""
+        """Return the checkpoints' names: the best one, and then the others from newest to oldest."""
         return [path.name for path in (self.best_checkpoint, *reversed(self.checkpoints())) if path.is_dir()]
 
     def checkpoints(self) -> list[Path]:
-        """The oldest first."""
+        """Return the step checkpoints, from oldest to newest."""
         return sorted(self.checkpoints_dir.glob("step-*"))
 
     def read_spec(self) -> Spec:
+        """Read run.yaml. Conflicts between keys are checked only before training, so that any run can be opened."""
         next_step = "Correct the file, or plan the run again."
         try:
             document = yaml.safe_load(self.spec_file.read_text(encoding="utf-8"))
@@ -142,11 +158,17 @@ class RunFolder:
         set_by_user = document.pop("set_by_user", None) or ()
         return Spec.from_keys(flatten(document), set_by_user)
 
-    def replace_spec(self, spec: Spec) -> None:
-        replace_text(self.spec_file, spec_to_yaml(spec, {}))
+    def replace_spec(self, spec: Spec, reasons: Mapping[str, str] | None = None) -> None:
+        """Rewrite run.yaml. A key keeps its comments unless its value changes, and `reasons` gives new ones."""
+        old_values = self.read_spec().model_dump()
+        unchanged = {key for key, value in spec.model_dump().items() if value == old_values[key]}
+        matches = _COMMENTS_ABOVE_KEY.finditer(self.spec_file.read_text(encoding="utf-8"))
+        comments = {match["key"]: match["comments"] for match in matches if match["key"] in unchanged}
+        comments |= {key: f"# {reason}\n" for key, reason in (reasons or {}).items()}
+        replace_text(self.spec_file, _commented_yaml(spec, comments))
 
     def require_model(self, checkpoint: str | None = None) -> Path:
-        """The folder of the result, or of a checkpoint given by its name or its step."""
+        """Return the folder of the result, or of a checkpoint that is given by its name or its step."""
         known = self.usable_checkpoints()
         if checkpoint is not None:
             name = f"step-{int(checkpoint):08}" if checkpoint.isdecimal() else checkpoint
@@ -156,25 +178,28 @@ class RunFolder:
             return self.checkpoints_dir / name
         if not self.model_dir.is_dir():
             action = "wait for it with `finetune-tui watch" if self.is_live() else "train it with `finetune-tui resume"
-            raise InputError(
-                "This run has no model yet",
-                "A model is written when a run finishes or is stopped.",
-                f"First {action} {self.path}`." + "".join(f" Or chat with --checkpoint {name}." for name in known[:1]),
-            )
+            next_step = f"First {action} {self.path}`."
+            if known:
+                next_step += f" Or chat with --checkpoint {known[0]}."
+            cause = "A model is written when a run finishes or is stopped."
+            raise InputError("This run has no model yet", cause, next_step)
         return self.model_dir
 
     def emit(self, event: Event) -> None:
+        """Append an event to the run's event log."""
         append_event(self.events_file, event)
 
-    def request(self, what: ControlRequest) -> None:
-        (self.control_dir / what).touch()
+    def request(self, kind: ControlRequest) -> None:
+        """Leave a request for the engine or its supervisor."""
+        (self.control_dir / kind).touch()
 
-    def has_request(self, what: ControlRequest) -> bool:
-        return (self.control_dir / what).exists()
+    def has_request(self, kind: ControlRequest) -> bool:
+        return (self.control_dir / kind).exists()
 
-    def take_request(self, what: ControlRequest) -> bool:
-        if was_there := self.has_request(what):
-            (self.control_dir / what).unlink(missing_ok=True)
+    def take_request(self, kind: ControlRequest) -> bool:
+        """Return whether the request was made, and remove it."""
+        if was_there := self.has_request(kind):
+            (self.control_dir / kind).unlink(missing_ok=True)
         return was_there
 
     def request_stop(self) -> None:
@@ -184,27 +209,33 @@ class RunFolder:
         return self.has_request("stop")
 
     def clear_requests(self) -> None:
-        for name in (*get_args(ControlRequest), "retreat"):
+        for name in (*get_args(ControlRequest), _OOM_FALLBACK_FILE):
             (self.control_dir / name).unlink(missing_ok=True)
 
-    def request_oom_fallback(self, retreat: OomFallback) -> None:
-        """A link is made in one step, so the supervisor never reads half a request from a rank that was killed."""
+    def request_oom_fallback(self, fallback: OomFallback) -> None:
+        """Ask the supervisor to launch again with `fallback` applied.
+
+        The request is a symlink, which is made in one step, so a rank that is killed never leaves half of one.
+        """
         with contextlib.suppress(FileExistsError):  # Another rank has asked for the same.
-            (self.control_dir / "retreat").symlink_to(retreat.model_dump_json())
+            (self.control_dir / _OOM_FALLBACK_FILE).symlink_to(fallback.model_dump_json())
 
     def take_oom_fallback(self) -> OomFallback | None:
-        if not (link := self.control_dir / "retreat").is_symlink():
+        """Return the fallback that a rank has requested, if any, and remove the request."""
+        if not (link := self.control_dir / _OOM_FALLBACK_FILE).is_symlink():
             return None
-        retreat = OomFallback.model_validate_json(str(link.readlink()))
+        fallback = OomFallback.model_validate_json(str(link.readlink()))
         link.unlink()
-        return retreat
+        return fallback
 
-    def apply_oom_fallback(self, retreat: OomFallback) -> Spec:
-        self.replace_spec(spec := self.read_spec().replace({retreat.key: retreat.value}))
+    def apply_oom_fallback(self, fallback: OomFallback) -> Spec:
+        """Record the fallback in run.yaml, and return the new spec."""
+        spec = self.read_spec().replace({fallback.key: fallback.value})
+        self.replace_spec(spec, {fallback.key: "Memory ran out with the earlier value."})
         return spec
 
     def hold_reserve(self) -> None:
-        """Space that is given up when a run fails, so that on a full disk it can still say why."""
+        """Reserve disk space that is released when a run fails, so that on a full disk it can still say why."""
         (self.control_dir / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
 
     def release_reserve(self) -> None:
@@ -223,13 +254,20 @@ class RunFolder:
         raise self.already_running()
 
     def already_running(self) -> InputError:
+        """Return the error to show when a second engine would write to the folder."""
         return InputError(
             "This run is already training",
             f"An engine is writing to {self.path}.",
             f"Follow it with `finetune-tui watch {self.path}`.",
         )
 
+    def unwritable(self, error: OSError) -> InputError:
+        """Return the error to show when writing to the folder has failed."""
+        next_step = "Free some space, or choose another folder."
+        return InputError(f"Cannot write to {self.path}", summarise(error), next_step)
+
     def is_live(self) -> bool:
+        """Return whether a supervisor or an engine holds a lock on the folder."""
         for path in self.control_dir.glob("*.lock"):
             with path.open("rb") as file:
                 try:

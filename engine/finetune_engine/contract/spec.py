@@ -309,6 +309,43 @@ class Spec(_Section):
         """Return whether the trained weights are bf16, which only stochastic rounding makes safe, and not fp32."""
         return (self.method, self.precision, self.optimizer) == ("full", "bf16", "fused")
 
+    def check_consistency(self) -> None:
+        """Raise an error if two keys conflict, whatever the hardware and the model. The planner must have run."""
+        is_fsdp = self.strategy == "fsdp"
+        is_zero2 = self.strategy == "zero2"
+        has_8bit_base = self.method == "qlora" and self.quant.bits == 8
+        rules = [
+            (self.strategy == "single" and self.world_size > 1, "strategy=single uses one device.", "strategy=ddp"),
+            (self.cpu_offload and not is_fsdp, "Only FSDP offloads to the CPU.", "strategy=fsdp"),
+            (is_fsdp and has_8bit_base, "FSDP cannot split 8-bit weights.", "quant.bits=4"),
+            (is_fsdp and "8bit" in self.optimizer, "bitsandbytes cannot step FSDP's shards.", "optimizer=fused"),
+            (is_zero2 and self.optimizer != "torch", "DeepSpeed handles its own optimizer.", "optimizer=torch"),
+            (is_zero2 and has_8bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
+            (
+                self.optimizer_state == "bf16" and self.optimizer != "fused",
+                f"optimizer_state=bf16 needs stochastic rounding, which optimizer={self.optimizer} lacks.",
+                "optimizer_state=fp32",
+            ),
+            (
+                self.machines > 1 and not (self.main_address and self.main_port),
+                "Several machines need main_address and main_port.",
+                "both to the first machine's",
+            ),
+            (
+                # Where the planner found too few examples to hold any out, it has warned, and the run may go on.
+                self.early_stopping and not self.has_held_out_data and "eval_fraction" in self.set_by_user,
+                "early_stopping watches the held-out loss, and nothing is held out.",
+                "eval_fraction above 0",
+            ),
+        ]
+        for is_broken, cause, remedy in rules:
+            if is_broken:
+                raise InputError("These settings do not go together", cause, f"Set {remedy}.")
+
+    @property
+    def has_held_out_data(self) -> bool:
+        return bool(self.eval_fraction or self.eval_data)
+
     def check_max_length(self, model_limit: int | None) -> None:
         if model_limit and self.max_length and self.max_length > model_limit:
             raise InputError(

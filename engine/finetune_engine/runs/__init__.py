@@ -1,1 +1,1 @@
-"""What front ends do with runs: plan, create, start, follow and list them. Heavy work goes to subprocesses."""
+"""Lets front ends plan, create, start, follow and list runs. Heavy work goes to subprocesses."""

@@ -1,4 +1,4 @@
-"""Starting and stopping a run."""
+"""Starts, resumes and stops runs."""
 
 import contextlib
 import subprocess
@@ -17,8 +17,7 @@ from finetune_engine.plan.cautions import check_disk
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.storage import estimate_host
 from finetune_engine.runs import history
-from finetune_engine.runs.create import unwritable
-from finetune_engine.runs.launching import check_launchable, plan_launch, write_launch_files
+from finetune_engine.runs.launch import check_launchable, plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.disk import remove_leftovers
 from finetune_engine.util.processes import child_environment
@@ -36,7 +35,8 @@ def start(folder: RunFolder, machine: Machine, stop_at_checkpoint: int | None = 
         raise no_data()
     _require_startable(folder)
     check_launchable(spec, machine)
-    launch, facts = plan_launch(folder, spec, machine), PlanFacts.read(folder, spec)
+    launch = plan_launch(folder, spec, machine)
+    facts = PlanFacts.read(folder, spec)
     if facts and facts.kind in ("cuda", "hpu") and not machine.gpus:
         next_step = "Switch the accelerator on, or see `finetune-tui doctor`. For the CPU, plan a new run."
         raise InputError("No GPU was found", "This run was planned for one, and would crawl on the CPU.", next_step)
@@ -55,7 +55,7 @@ def start(folder: RunFolder, machine: Machine, stop_at_checkpoint: int | None = 
             # A request is a file that exists, and a link exists once its target does. So no polling can come too late.
             (folder.control_dir / "stop").symlink_to(folder.checkpoints_dir / f"step-{stop_at_checkpoint:08}")
         folder.hold_reserve()
-        write_launch_files(launch)
+        launch.write_files()
         activity = "Starting the engine" if spec.machines == 1 else "Waiting for the other machines"
         folder.emit(Phase(name=activity, is_launch=True))
         supervisor = subprocess.Popen(
@@ -74,9 +74,9 @@ def start(folder: RunFolder, machine: Machine, stop_at_checkpoint: int | None = 
 def resume(
     folder: RunFolder, machine: Machine, worker: Worker, progress: Progress, settings: Mapping[str, str] | None = None
 ) -> None:
-    """`start` with these `settings` amended, unless what the run has learnt from is no longer the same."""
+    """Apply `settings` and start the run, unless its data or base model has changed since its last checkpoint."""
     if folder.checkpoints():
-        _require_startable(folder)  # Before the slow part.
+        _require_startable(folder)  # This check is quick, so it comes before the slow one.
         worker.check_unchanged(folder, progress)
     if settings:
         amend(folder, settings, machine)
@@ -84,32 +84,35 @@ def resume(
 
 
 def amend(folder: RunFolder, settings: Mapping[str, str], machine: Machine) -> None:
-    """Change how a run goes on, but never what it learns."""
+    """Change keys in run.yaml that a resume may change, and write the launch files again."""
     _require_startable(folder)
     spec = folder.read_spec()
     changed = Spec.from_keys(spec.by_key() | dict(settings), [*spec.set_by_user, *settings])
-    if "strategy" not in settings and (changed.strategy, changed.world_size > 1) == ("single", True):
+    if "strategy" not in settings and changed.strategy == "single" and changed.world_size > 1:
         changed = changed.replace({"strategy": "ddp"})
     elif settings.get("strategy") == "single" and "devices" not in settings:
         changed = changed.replace({"devices": 1})
-    before, after = spec.by_key(), changed.by_key()
+    before = spec.by_key()
+    after = changed.by_key()
     if fixed := [key for key in settings if key not in RESUME_KEYS and before[key] != after[key]]:
         raise InputError(
             "That would change what is learnt",
             f"A run keeps its {' and '.join(fixed)}. Only these can change: {', '.join(RESUME_KEYS)}.",
             "Start a new run with the other settings.",
         )
-    is_respread = (spec.strategy, spec.world_size) != (changed.strategy, changed.world_size)
-    if is_respread and "zero2" in (spec.strategy, changed.strategy) and folder.checkpoints():
+    if "early_stopping" in settings and not changed.has_held_out_data:
+        raise InputError("Nothing is held out", "early_stopping watches the held-out loss.", "Resume without it.")
+    changes_placement = (spec.strategy, spec.world_size) != (changed.strategy, changed.world_size)
+    if changes_placement and "zero2" in (spec.strategy, changed.strategy) and folder.checkpoints():
         cause = "Its checkpoints have a format of their own, for one number of devices."
         raise InputError("DeepSpeed cannot take that change", cause, "Resume as it was, or start a new run.")
     check_launchable(changed, machine)
     folder.replace_spec(changed)
-    write_launch_files(plan_launch(folder, changed, machine))
+    plan_launch(folder, changed, machine).write_files()
 
 
 def stop(folder: RunFolder, by_force: bool = False) -> None:
-    """Ask the engine to save and end after the step that it is on; or have it killed."""
+    """Ask the engine to save and end after its current step, or with `by_force` have it killed."""
     if not folder.is_live():
         raise InputError(
             "This run is not training",
@@ -126,7 +129,7 @@ def _writing_to(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise unwritable(folder, error) from None
+        raise folder.unwritable(error) from None
 
 
 def _require_startable(folder: RunFolder) -> None:

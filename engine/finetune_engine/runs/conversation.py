@@ -1,4 +1,4 @@
-"""A chat's history, in which the tuned model and its base each remember their own replies."""
+"""Keeps a chat's history, in which the tuned model and its base each remember their own replies."""
 
 import datetime
 import json
@@ -8,25 +8,31 @@ from typing import NamedTuple
 
 from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.runs.create import unwritable
 from finetune_engine.runs.state import RunState
 
 
 class Turn(NamedTuple):
+    """Holds one prompt and the replies to it."""
+
     prompt: str
     replies: dict[str, str]
-    """By speaker: "tuned", "base" or both."""
+    """The reply of each speaker that answered. The speakers are "tuned" and "base"."""
 
 
 @dataclass
 class Conversation:
+    """Holds the turns of a chat so far."""
+
     turns: list[Turn] = field(default_factory=list)
 
     def add(self, prompt: str, replies: dict[str, str]) -> None:
         self.turns.append(Turn(prompt, replies))
 
     def asking(self, prompt: str, speaker: str) -> list[dict[str, str]]:
-        """Where a speaker joined late, the other's replies stand in for its own."""
+        """Return the messages that ask `speaker` a new prompt.
+
+        For the turns before that speaker joined, the other's replies stand in for its own.
+        """
         messages = []
         for turn in self.turns:
             reply = turn.replies.get(speaker, next(iter(turn.replies.values())))
@@ -34,17 +40,20 @@ class Conversation:
         return [*messages, {"role": "user", "content": prompt}]
 
     def save(self, folder: RunFolder) -> Path:
+        """Write the transcript into the run folder, and return its path."""
         path = folder.path / "chats" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}.json"
         turns = [{"prompt": turn.prompt, **turn.replies} for turn in self.turns]
         try:
             path.parent.mkdir(exist_ok=True)
             path.write_text(json.dumps(turns, indent=2, ensure_ascii=False) + "\n", "utf-8", "replace")
         except OSError as error:
-            raise unwritable(folder, error) from None
+            raise folder.unwritable(error) from None
         return path
 
 
 def held_out_prompts(folder: RunFolder) -> list[str]:
-    outcome = EvalReport.saved_in(folder)
+    """Return the distinct held-out prompts that the run has answered, to suggest in a chat."""
     prompts = [sample.prompt for sample in RunState.read(folder).samples]
-    return list(dict.fromkeys(filter(None, prompts + [one.prompt for one in (outcome.examples if outcome else [])])))
+    if report := EvalReport.saved_in(folder):
+        prompts += [example.prompt for example in report.examples]
+    return [prompt for prompt in dict.fromkeys(prompts) if prompt]

@@ -1,4 +1,4 @@
-"""The list of this user's runs, wherever their folders are."""
+"""Keeps the list of this user's runs, wherever their folders are."""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ from finetune_engine.util.locations import state_dir
 
 
 def remember(folder: RunFolder) -> None:
+    """Add a run to the list."""
     with contextlib.suppress(OSError):  # The list is a convenience, and a read-only home must not stop a run.
         state_dir().mkdir(parents=True, exist_ok=True)
         with (state_dir() / "runs.jsonl").open("a") as file:
@@ -16,14 +17,14 @@ def remember(folder: RunFolder) -> None:
 
 
 def past_runs() -> list[RunFolder]:
-    """The remembered runs that still exist, and those under ./runs, the newest first."""
+    """Return the remembered runs that still exist, and those under ./runs, from newest to oldest."""
     paths = [file.parent.resolve() for file in Path("runs").glob("*/run.yaml")]
     with contextlib.suppress(OSError), (state_dir() / "runs.jsonl").open() as file:
         for line in file:
             with contextlib.suppress(ValueError):
                 paths.append(Path(json.loads(line)))
-    changed = {}
+    modified_at = {}
     for folder in map(RunFolder, paths):
         with contextlib.suppress(OSError):
-            changed[folder] = folder.spec_file.stat().st_mtime
-    return sorted(changed, key=lambda folder: -changed[folder])
+            modified_at[folder] = folder.spec_file.stat().st_mtime
+    return sorted(modified_at, key=lambda folder: -modified_at[folder])

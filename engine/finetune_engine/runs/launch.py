@@ -1,37 +1,45 @@
-"""The configs, commands and environment that follow from a spec."""
+"""Works out how a spec is launched on a machine: the checks, the config files, the command and the environment.
 
+`control.start` uses this to start a supervisor, which runs the command.
+"""
+
+import importlib.util
 import json
 import shlex
+import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.sizes import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.contract.spec import Spec
-from finetune_engine.hardware import Machine
+from finetune_engine.hardware import DeviceKind, Machine
+from finetune_engine.plan.placement import refusal
 
 _VISIBLE_DEVICES_VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "hpu": "HABANA_VISIBLE_MODULES"}
 _MALLOC = ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
-"""Freed tensors are reused, where glibc would give their pages back and fault them in again on every pass. Its caches
-of small blocks are off, since each block in them keeps two large free ones from merging."""
+"""With these glibc tunables, freed tensors are reused. Otherwise glibc would give their pages back, and fault them in
+again on every pass. Its caches of small blocks are off, since each block in them keeps two large free ones apart."""
 _MALLOC_UNDER_FSDP = ("hugetlb=1", f"mmap_threshold={2**18}")
-"""In a heap, each gathered layer would leave a hole behind, until every rank held the room for a whole model."""
+"""FSDP needs mmap. On the heap each gathered layer would leave a hole, until every rank held room for a whole model."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Describes how one run's engine is started."""
+
     folder: RunFolder
     spec: Spec
     machine: Machine
     port: int
-    """Where the ranks meet."""
+    """The port of the ranks' rendezvous."""
 
     def files(self) -> dict[Path, str]:
-        """Machine 0 is started by `finetune-tui train`, and each of the others by its script."""
+        """Return the text of each launch file. Each machine but the first is started by a script of its own."""
         files = {
             self.folder.accelerate_file(machine_rank): self.accelerate_yaml(machine_rank)
             for machine_rank in range(self.spec.machines)
@@ -45,36 +53,36 @@ class Launch:
             )
         return files
 
+    def write_files(self) -> None:
+        for path, text in self.files().items():
+            if not (path.exists() and path.read_text() == text):  # Another machine may be reading its own just now.
+                path.write_text(text)
+
     def accelerate_yaml(self, machine_rank: int = 0) -> str:
-        spec, kind = self.spec, self.machine.using(self.spec.devices).kind
-        # On a CPU too: MULTI_CPU needs MPI, and without it silently starts one process.
-        replicated = "MULTI_HPU" if kind == "hpu" else "MULTI_GPU"
-        launcher = {"fsdp": "FSDP", "zero2": "DEEPSPEED"}.get(
-            spec.strategy, replicated if spec.is_distributed else "NO"
-        )
-        config: dict[str, Any] = {"distributed_type": launcher, "num_processes": spec.world_size}
+        """Return the config for `accelerate launch`. It holds only keys that accelerate or the engine acts on."""
+        spec = self.spec
+        kind = self.machine.using(spec.devices).kind
+        config: dict[str, object] = {"distributed_type": self._distributed_type(kind), "num_processes": spec.world_size}
         if spec.strategy == "fsdp":
             config["fsdp_config"] = self._fsdp_config()
-        config |= {
-            "compute_environment": "LOCAL_MACHINE",
-            "num_machines": spec.machines,
-            "machine_rank": machine_rank,
-            "use_cpu": kind == "cpu" and not spec.is_distributed,
-        }
-        if spec.strategy != "zero2":  # accelerate refuses it beside a DeepSpeed file.
-            config["mixed_precision"] = spec.precision if kind != "cpu" and spec.precision in ("bf16", "fp16") else "no"
         if kind != "cpu":
-            config["gpu_ids"] = ",".join(self._card_ids(machine_rank))
+            config["gpu_ids"] = ",".join(self._gpu_ids(machine_rank))
+        elif not spec.is_distributed:
+            config["use_cpu"] = True
+        if spec.strategy == "zero2":  # accelerate refuses `mixed_precision` beside a DeepSpeed file.
+            deepspeed = {"deepspeed_config_file": str(self.folder.deepspeed_file)}
+            if spec.machines > 1:  # The default launcher would start the other machines itself, over SSH.
+                deepspeed["deepspeed_multinode_launcher"] = "standard"
+            config["deepspeed_config"] = deepspeed
+        else:
+            config["mixed_precision"] = spec.precision if kind != "cpu" and spec.precision in ("bf16", "fp16") else "no"
         if spec.is_distributed:
             config["main_process_port"] = self.port
         if spec.machines > 1:
-            config |= {"main_process_ip": spec.main_address, "rdzv_backend": "static", "same_network": True}
-        if spec.strategy == "zero2":
-            config["deepspeed_config"] = {
-                "deepspeed_config_file": str(self.folder.deepspeed_file),
-                "deepspeed_multinode_launcher": "standard",
-                "zero3_init_flag": False,
-            }
+            config["num_machines"] = spec.machines
+            config["machine_rank"] = machine_rank
+            config["main_process_ip"] = spec.main_address
+            config["same_network"] = True
         return yaml.safe_dump(config, sort_keys=False, width=1000)
 
     def command(self, machine_rank: int = 0) -> list[str]:
@@ -83,21 +91,20 @@ class Launch:
         if not self.spec.is_distributed:
             # One process needs no launcher, which would spend seconds importing torch only to select the GPU.
             variable = _VISIBLE_DEVICES_VARIABLES.get(self.machine.kind)
-            selection = ["env", f"{variable}={self._card_ids(0)[0]}"] if variable else []
+            selection = ["env", f"{variable}={self._gpu_ids(0)[0]}"] if variable else []
             return [*selection, sys.executable, *engine]
         launcher = [sys.executable, "-m", "accelerate.commands.launch"]
         return [*launcher, "--config_file", str(self.folder.accelerate_file(machine_rank)), *engine]
 
     def environment(self) -> dict[str, str]:
-        """Defaults, which the user's own environment overrides."""
+        """Return the engine's environment variables. They are defaults, which the user's own override."""
         threads = max(1, self.machine.host.cores // self.spec.devices)
         variables = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
         if self.machine.kind == "cpu":
             settings = _MALLOC_UNDER_FSDP if self.spec.strategy == "fsdp" else _MALLOC
             variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{setting}" for setting in settings)
-        if (
-            self.machine.capabilities.has_expandable_segments
-        ):  # Micro-batches differ in size, which fragments fixed ones.
+        if self.machine.capabilities.has_expandable_segments:
+            # Micro-batches differ in size, which fragments the allocator's fixed segments.
             is_old_torch = self.machine.torch_version is not None and self.machine.torch_version < (2, 10)
             variables["PYTORCH_CUDA_ALLOC_CONF" if is_old_torch else "PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         if self.machine.kind == "hpu":
@@ -107,13 +114,23 @@ class Launch:
             variables["DS_ACCELERATOR"] = self.machine.kind
         return variables
 
-    def _card_ids(self, machine_rank: int) -> list[str]:
-        if machine_rank:  # Its cards cannot be seen from here.
-            return [str(number) for number in range(self.spec.devices)]
-        # By UUID, since CUDA and NVML may number the cards differently.
+    def _distributed_type(self, kind: DeviceKind) -> str:
+        if self.spec.strategy == "fsdp":
+            return "FSDP"
+        if self.spec.strategy == "zero2":
+            return "DEEPSPEED"
+        if not self.spec.is_distributed:
+            return "NO"
+        # MULTI_GPU serves a CPU too, since MULTI_CPU needs MPI and without it silently starts one process.
+        return "MULTI_HPU" if kind == "hpu" else "MULTI_GPU"
+
+    def _gpu_ids(self, machine_rank: int) -> list[str]:
+        if machine_rank:  # Its GPUs cannot be seen from here.
+            return [str(index) for index in range(self.spec.devices)]
+        # By UUID, since CUDA and NVML may number the GPUs differently.
         return [gpu.uuid or str(gpu.module_id) for gpu in self.machine.using(self.spec.devices).gpus]
 
-    def _fsdp_config(self) -> dict[str, Any]:
+    def _fsdp_config(self) -> dict[str, object]:
         return {
             "fsdp_version": 2,
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
@@ -122,8 +139,11 @@ class Launch:
             "fsdp_cpu_ram_efficient_loading": True,
         }
 
-    def _deepspeed_config(self) -> dict[str, Any]:
-        """The loop marks the end of each step and sets the loss scale, so the batch sizes here are placeholders."""
+    def _deepspeed_config(self) -> dict[str, object]:
+        """Return DeepSpeed's config.
+
+        The trainer marks the end of each step and sets the loss scale, so the batch sizes here are placeholders.
+        """
         buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), ZERO2_BUCKET_ELEMENTS)
         return {
             "train_micro_batch_size_per_gpu": 1,
@@ -134,3 +154,37 @@ class Launch:
             "bf16": {"enabled": self.spec.precision == "bf16", "check_grad_overflow": True},
             "data_types": {"grad_accum_dtype": "fp32"},
         }
+
+
+def plan_launch(folder: RunFolder, spec: Spec, machine: Machine) -> Launch:
+    """Return the launch of a run, on the spec's port or else on a free one."""
+    return Launch(folder, spec, machine, spec.main_port or _free_port())
+
+
+def start_commands(folder: RunFolder, spec: Spec) -> list[str]:
+    """Return the shell command that starts the run on each machine."""
+    others = [["sh", str(folder.launch_script(machine_rank))] for machine_rank in range(1, spec.machines)]
+    return [shlex.join(command) for command in (["finetune-tui", "train", str(folder.path)], *others)]
+
+
+def check_launchable(spec: Spec, machine: Machine) -> None:
+    """Raise an error if the spec's keys conflict, or if this machine lacks a device or package that they need."""
+    if error := refusal(spec, machine):
+        raise error
+    spec.check_consistency()
+    if problem := next((gpu.problem for gpu in machine.using(spec.devices).gpus if gpu.problem), None):
+        next_step = f"{problem.next_step} Or train on the CPU, with CUDA_VISIBLE_DEVICES=''."
+        raise InputError("torch cannot use the GPU", problem.cause, next_step)
+    for name in spec.report_to:
+        if not importlib.util.find_spec(name):
+            raise InputError(f"{name} is not installed", "report_to names it.", f"Run `pip install {name}`.")
+    if spec.strategy == "zero2" and not importlib.util.find_spec("deepspeed"):
+        fork = "Install Intel's fork, HabanaAI/DeepSpeed, at the tag of your Gaudi release."
+        next_step = fork if machine.kind == "hpu" else "Run `pip install deepspeed`, or use --set strategy=fsdp."
+        raise InputError("DeepSpeed is not installed", "strategy=zero2 needs it.", next_step)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,10 +1,12 @@
-"""A run's events folded into its present state. Watching, reattaching and replaying are all this."""
+"""Folds a run's events into its present state, which serves watching, reattaching and replaying alike."""
 
 import itertools
 import os
 import time
 from collections import deque
-from typing import Any, Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar
+
+from pydantic import JsonValue
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import FinetuneError
@@ -15,29 +17,33 @@ Status = Literal["ready", "running", "finished", "stopped", "failed", "dead"]
 Value = TypeVar("Value")
 
 _RECENT_STEPS = 20
-_MOST_POINTS = 4096
-_MOST_NOTICES = 200
-_MOST_READINGS = 240
+_MAX_POINTS = 4096
+_MAX_NOTICES = 200
+_MAX_READINGS = 240
 
 
 class RunState:
-    """It stays of one size however long the run: older steps are thinned out, and the last ones are all there."""
+    """Holds what is known of a run so far.
+
+    Its size is bounded however long the run is: older steps are downsampled, and the latest are all kept.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._reader = events.EventReader(folder.events_file)
-        self._live = self._launched = False
+        self._live = False
+        self._launched = False
         self._last_heard = 0.0
-        self._skipped: deque[int] = deque(maxlen=_MOST_POINTS)
+        self._skipped: deque[int] = deque(maxlen=_MAX_POINTS)
         self.phase: events.Phase | None = None
         self.forecast: events.Forecast | None = None
         self.start: events.Start | None = None
         self.steps: dict[int, events.Step] = {}
         self.evals: dict[int, events.Eval] = {}
         self.samples: list[events.Sample] = []
-        """Of the last evaluation that has any, so that they stay while the next ones are written."""
+        """The samples of the last evaluation that has any. They stay while the next ones are written."""
         self._next_samples: list[events.Sample] = []
-        self.readings: deque[events.Memory] = deque(maxlen=_MOST_READINGS)
+        self.readings: deque[events.Memory] = deque(maxlen=_MAX_READINGS)
         self.checkpoint: events.Checkpoint | None = None
         self.notices: list[str] = []
         self.error: events.Error | None = None
@@ -51,19 +57,23 @@ class RunState:
 
     def refresh(self) -> list[events.Event]:
         """Take in what has happened since the last call, and return it."""
-        # Asked first: an engine that has let go by now has written all of its events.
+        # The lock is checked first, since an engine that has released it has written all of its events.
         self._live = self.folder.is_live()
         new = self._reader.read()
         for event in new:
             self._apply(event)
-        self.steps, self.evals, self.notices = _thinned(self.steps), _thinned(self.evals), self.notices[-_MOST_NOTICES:]
+        self.steps = _downsampled(self.steps)
+        self.evals = _downsampled(self.evals)
+        self.notices = self.notices[-_MAX_NOTICES:]
         return new
 
     @property
     def status(self) -> Status:
         if self._live:
             return "running"
-        return self.end.status if self.end else "dead" if self._launched else "ready"
+        if self.end:
+            return self.end.status
+        return "dead" if self._launched else "ready"
 
     @property
     def last_step(self) -> events.Step | None:
@@ -91,25 +101,26 @@ class RunState:
 
     @property
     def tokens_per_second(self) -> float | None:
-        recent = self._recent()
+        recent = self._recent_steps()
         seconds = sum(step.seconds for step in recent)
         return sum(step.tokens for step in recent) / seconds if seconds else None
 
     @property
     def seconds_left(self) -> float | None:
-        """The time that the remaining steps take, by the latest steps or, before the first, by the forecast."""
+        """Return the time that the remaining steps take, from the latest steps or else from the forecast."""
         if not (self._live and self.start):
             return None
-        if recent := self._recent():
+        if recent := self._recent_steps():
             return (self.start.total_steps - recent[0].step) * sum(step.seconds for step in recent) / len(recent)
         step_seconds = self.forecast and self.forecast.step_seconds
         return (self.start.total_steps - self.start.step) * step_seconds if step_seconds else None
 
     @property
     def silence(self) -> str | None:
-        """A warning, where a live engine has said nothing for far longer than a step takes."""
-        usual = max((step.seconds for step in self._recent()), default=0)
-        quiet, limit = time.time() - self._last_heard, float(os.environ.get("FINETUNE_SILENCE_SECONDS", 180))
+        """Return a notice if a live engine has reported nothing for far longer than a step takes."""
+        usual = max((step.seconds for step in self._recent_steps()), default=0)
+        quiet = time.time() - self._last_heard
+        limit = float(os.environ.get("FINETUNE_SILENCE_SECONDS", 180))
         if not (self._live and self._last_heard) or self.end or quiet < max(limit, 10 * usual):
             return None
         return (
@@ -118,6 +129,7 @@ class RunState:
         )
 
     def failure(self) -> FinetuneError | None:
+        """Return the error that ended the run, or None if it has not failed."""
         if self.status == "dead" and not self.error:
             next_step = f"Continue from its last checkpoint with `finetune-tui resume {self.folder.path}`."
             return FinetuneError("The run died", "Its processes are gone, and it recorded no end.", next_step)
@@ -126,7 +138,7 @@ class RunState:
         unexplained = FinetuneError("The run failed", "It gave no cause.", f"Read {self.folder.log_file}.")
         return self.error.as_exception() if self.error else unexplained
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, JsonValue]:
         return {
             "run": str(self.folder.path),
             "status": self.status,
@@ -138,7 +150,7 @@ class RunState:
             "peak_bytes": self.end.peak_bytes if self.end else None,
         }
 
-    def _recent(self) -> list[events.Step]:
+    def _recent_steps(self) -> list[events.Step]:
         return list(itertools.islice(reversed(self.steps.values()), _RECENT_STEPS))
 
     def _apply(self, event: events.Event) -> None:
@@ -149,42 +161,54 @@ class RunState:
                 if event.is_launch:
                     self.error = None
                 if self.end:  # Before an end, a rank may still report after another has failed.
-                    self.error = self.end = None
-                self.phase, self._launched = event, True
+                    self.error = None
+                    self.end = None
+                self.phase = event
+                self._launched = True
             case events.Forecast():
                 self.forecast = event
             case events.Start():
                 # Steps past the checkpoint that a resume starts from are about to be done again.
-                self.steps = {number: step for number, step in self.steps.items() if number <= event.step}
-                self.evals = {number: result for number, result in self.evals.items() if number <= event.step}
-                self._skipped = deque((number for number in self._skipped if number <= event.step), _MOST_POINTS)
-                self.start, self.phase, self.error, self.end, self._launched = event, None, None, None, True
+                self.steps = {step: point for step, point in self.steps.items() if step <= event.step}
+                self.evals = {step: point for step, point in self.evals.items() if step <= event.step}
+                self._skipped = deque((step for step in self._skipped if step <= event.step), _MAX_POINTS)
+                self.start = event
+                self.phase = None
+                self.error = None
+                self.end = None
+                self._launched = True
             case events.Step():
-                self.steps[event.step], self.phase, self._launched = event, None, True
+                self.steps[event.step] = event
+                self.phase = None
+                self._launched = True
                 if event.grad_norm is None:
                     self._skipped.append(event.step)
             case events.Eval():
-                self.evals[event.step], self.phase, self._next_samples = event, None, []
+                self.evals[event.step] = event
+                self.phase = None
+                self._next_samples = []
             case events.Sample():
                 self.samples = self._next_samples
                 self.samples.append(event)
             case events.Memory():
                 self.readings.append(event)
             case events.Checkpoint():
-                self.checkpoint, self.phase = event, None
+                self.checkpoint = event
+                self.phase = None
             case events.Notice():
                 self.notices.append(event.message)
             case events.Error():
                 self.error = self.error or event  # Later ones are other ranks' echoes of it.
             case events.End():
-                self.end, self.phase = event, None
+                self.end = event
+                self.phase = None
 
 
-def _thinned(points: dict[int, Value]) -> dict[int, Value]:
-    """One point for each of many even stretches of the run, and then the last ones."""
-    if len(points) <= _MOST_POINTS:
+def _downsampled(points: dict[int, Value]) -> dict[int, Value]:
+    """Return the first point of each of many equal intervals of steps, and all of the latest points."""
+    if len(points) <= _MAX_POINTS:
         return points
-    numbers = list(points)
-    stretch = max(1, 2 * numbers[-1] // _MOST_POINTS)
-    firsts = {number // stretch: number for number in reversed(numbers)}
-    return {number: points[number] for number in sorted({*firsts.values(), *numbers[-_RECENT_STEPS:]})}
+    steps = list(points)
+    interval = max(1, 2 * steps[-1] // _MAX_POINTS)
+    first_of_interval = {step // interval: step for step in reversed(steps)}
+    return {step: points[step] for step in sorted({*first_of_interval.values(), *steps[-_RECENT_STEPS:]})}

@@ -1,4 +1,4 @@
-"""Files and folders that are whole or absent, even after a power loss."""
+"""Writes files and folders atomically, so that they are whole or absent even after a power loss."""
 
 import contextlib
 import hashlib
@@ -11,13 +11,14 @@ import xxhash
 
 
 def staging_path(target: Path) -> Path:
-    """Where a folder is put together before `publish` gives it its name."""
+    """Return where a file or folder is put together before it gets its name."""
     return target.with_name(f".{target.name}.partial")
 
 
 def publish(target: Path) -> None:
     """Give the staged folder its name, so that it is whole or absent even after a power loss."""
-    staged, replaced = staging_path(target), target.with_name(f".{target.name}.replaced")
+    staged = staging_path(target)
+    replaced = target.with_name(f".{target.name}.replaced")
     for path in (*staged.rglob("*"), staged):
         _sync(path)
     shutil.rmtree(replaced, ignore_errors=True)
@@ -50,6 +51,7 @@ def _sync(path: Path) -> None:
 
 
 def replace_text(target: Path, text: str) -> None:
+    """Replace a file's text atomically."""
     staged = staging_path(target)
     staged.write_text(text, encoding="utf-8")
     _sync(staged)
@@ -57,18 +59,20 @@ def replace_text(target: Path, text: str) -> None:
 
 
 def remove_atomically(target: Path) -> None:
-    """It loses its name first, so that half of it is never taken for all."""
+    """Remove a folder. It is renamed first, so that half of it is never mistaken for the whole."""
     if target.exists():
-        shutil.rmtree(doomed := staging_path(target), ignore_errors=True)
-        shutil.rmtree(target.rename(doomed))
+        renamed = staging_path(target)
+        shutil.rmtree(renamed, ignore_errors=True)
+        shutil.rmtree(target.rename(renamed))
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Of writes that were cut short."""
+    """Remove the staging folders that interrupted writes have left in `folder`."""
     for path in (*folder.glob(".*.partial"), *folder.glob(".*.replaced")):
         shutil.rmtree(path, ignore_errors=True)
 
 
 def checksum(path: Path) -> str:
+    """Return a fast, non-cryptographic hash of a file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -1,20 +1,23 @@
-"""How the heavy libraries are imported: sooner, and without code from the Hub."""
+"""Makes the heavy libraries import faster, and keeps them from running code from the Hub."""
 
 import gc
 import logging
 import sys
 
-_USUAL = gc.get_threshold()
+_DEFAULT_GC_THRESHOLD = gc.get_threshold()
 
 
 def collect_garbage_rarely() -> None:
-    """Imports make millions of objects that live for ever, and Python would search them for garbage again and again."""
+    """Raise the garbage collector's threshold.
+
+    Imports make millions of objects that live for ever, and Python would search them for garbage again and again.
+    """
     gc.set_threshold(200_000)
 
 
 def collect_garbage_as_usual() -> None:
-    """For a process whose imports are done, and whose garbage may now hold tensors."""
-    gc.set_threshold(*_USUAL)
+    """Restore the threshold once the imports are done, since garbage may now hold tensors."""
+    gc.set_threshold(*_DEFAULT_GC_THRESHOLD)
 
 
 def block_hub_kernels() -> None:
@@ -28,5 +31,5 @@ def block_hub_kernels() -> None:
 
 
 def hide_bitsandbytes() -> None:
-    """For a process that will not use it: peft imports it wherever it is installed, and with it torch's compiler."""
+    """Make bitsandbytes look absent. peft imports it wherever it is installed, and with it torch's compiler."""
     sys.modules["bitsandbytes"] = None  # type: ignore[assignment]

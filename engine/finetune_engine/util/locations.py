@@ -1,4 +1,4 @@
-"""Where finetune-tui keeps its own files. `FINETUNE_HOME` moves them all."""
+"""Says where finetune-tui keeps its own files. `FINETUNE_HOME` moves them all."""
 
 import os
 import shutil
@@ -8,31 +8,33 @@ import platformdirs
 
 
 def cache_dir() -> Path:
-    """Holds only what can be rebuilt, so it may be deleted whenever no run is live."""
+    """Return the folder for what can be rebuilt. It may be deleted whenever no run is live."""
     home = os.environ.get("FINETUNE_HOME")
     return Path(home, "cache") if home else platformdirs.user_cache_path("finetune-tui")
 
 
 def state_dir() -> Path:
+    """Return the folder for the list of runs and the doctor's report."""
     home = os.environ.get("FINETUNE_HOME")
     return Path(home, "state") if home else platformdirs.user_state_path("finetune-tui")
 
 
 def expand_home(path: str | Path) -> Path:
-    """Unlike pathlib's, this leaves "~name" alone where there is no such user."""
+    """Expand "~" in a path. Unlike pathlib, this leaves "~name" alone if there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def model_cache_dir() -> Path:
-    """As huggingface_hub finds it, which is too slow to import for this."""
+    """Return the Hub's cache folder, found as huggingface_hub finds it. That library is too slow to import for this."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     return expand_home(os.environ.get("HF_HUB_CACHE") or Path(home, "hub"))
 
 
 def nearest_existing(path: Path) -> Path:
+    """Return `path` if it exists, and otherwise its nearest parent that does."""
     return next(part for part in (path.absolute(), *path.absolute().parents) if os.path.exists(part))  # noqa: PTH110
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk that `path` is, or would be, on."""
+    """Return the free space on the disk that `path` is, or would be, on."""
     return shutil.disk_usage(nearest_existing(path)).free

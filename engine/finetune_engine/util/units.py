@@ -1,7 +1,8 @@
-"""Sizes, counts and durations, written the same way everywhere."""
+"""Formats sizes, counts and durations in the same way everywhere."""
 
 MIB = 2**20
 GIB = 2**30
+_SECONDS_IN = {"min": 60, "h": 3600, "days": 86400}
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -23,14 +24,24 @@ def format_parameters(count: int) -> str:
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def format_time_range(low: float, high: float) -> str:
-    """No more exact than an estimate deserves."""
-    unit, size = ("days", 86400) if high > 4 * 86400 else ("h", 3600) if high > 3 * 3600 else ("min", 60)
-    return "under 1 min" if high < 60 else f"{max(1, round(low / size))}–{max(2, round(high / size))} {unit}"
+    """Format a range of seconds as coarsely as an estimate deserves, such as "3–5 min"."""
+    if high < 60:
+        return "under 1 min"
+    if high > 4 * _SECONDS_IN["days"]:
+        unit = "days"
+    elif high > 3 * _SECONDS_IN["h"]:
+        unit = "h"
+    else:
+        unit = "min"
+    return f"{max(1, round(low / _SECONDS_IN[unit]))}–{max(2, round(high / _SECONDS_IN[unit]))} {unit}"

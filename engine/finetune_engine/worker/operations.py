@@ -1,114 +1,174 @@
-"""The requests that a worker answers. Arguments and results are JSON values.
+"""Defines what a front end can ask of its worker. Each public method of `Operations` is also a method of `Worker`.
 
-The trainer takes seconds to import, so only the requests that need it do so.
+To add a call, add a method here. Its arguments travel as JSON, and are validated against its annotations. Its result
+is a JSON value or a pydantic model from `contract`. It may take one callback, named `progress` or `on_text`.
+
+The heavy libraries are imported inside the methods, so that a request is acknowledged while they are still loading.
 """
 
 import gc
+import importlib
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from finetune_engine.contract.chat import Sampling
-from finetune_engine.contract.errors import FinetuneError
+from pydantic import JsonValue
+
+from finetune_engine.contract.chat import Reply, Sampling
+from finetune_engine.contract.errors import FinetuneError, summarise
+from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.precision import PrecisionReport
+from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.loading import load_data, load_renderer
-from finetune_engine.data.prepare import prepare, prepare_eval_data
-from finetune_engine.data.report import describe
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.model.facts import describe_model
-from finetune_engine.model.hub_login import log_in
-from finetune_engine.util.progress import throttled
-from finetune_engine.worker.protocol import Response
+from finetune_engine.util.progress import Progress, ignore_progress
 
 if TYPE_CHECKING:
     from finetune_engine.infer.run_models import RunModels
 
+_Method = TypeVar("_Method", bound=Callable[..., object])
+
+ACTIVITIES: dict[str, str] = {}
+"""What each operation reports as its progress as soon as it is requested."""
+
+
+def _activity(name: str) -> Callable[[_Method], _Method]:
+    def register(method: _Method) -> _Method:
+        ACTIVITIES[method.__name__] = name
+        return method
+
+    return register
+
+
+def preload_libraries() -> None:
+    """Import what planning needs, while the user is still answering the first questions."""
+    try:
+        importlib.import_module("torch")
+    except Exception as error:  # A broken installation can fail in any way.
+        cause = f"Importing torch fails with {type(error).__name__}: {summarise(error)}"
+        next_step = "Install a build of torch that suits this machine, as pytorch.org/get-started describes."
+        raise FinetuneError("torch cannot be imported", cause, next_step) from error
+    for module in ("data.loading", "data.report", "model.facts"):
+        importlib.import_module(f"finetune_engine.{module}")
+
 
 class Operations:
-    def __init__(self, send: Callable[[Response], None], cancelled: threading.Event) -> None:
-        self._send, self._cancelled = send, cancelled
-        self._report = throttled(lambda *value: send(Response(kind="progress", value=value)), seconds=0.1)
+    """Answers requests inside the worker process, and keeps the chat model between them."""
+
+    def __init__(self, cancelled: threading.Event) -> None:
+        self._cancelled = cancelled
         self._models: RunModels | None = None
 
-    def _progress(self, name: str, fraction: float | None) -> None:
-        if self._cancelled.is_set():
-            raise FinetuneError("Cancelled", f"{name} was cancelled.", "Ask again to finish it.")
-        self._report(name, fraction)
+    @_activity("Reading the model's config")
+    def model_facts(self, spec: Spec, progress: Progress = ignore_progress) -> ModelFacts:
+        """Describe the model from its config, without loading its weights."""
+        from finetune_engine.model.facts import describe_model
 
-    def model_facts(self, spec: dict[str, Any]) -> dict[str, Any]:
-        return describe_model(Spec.model_validate(spec)).model_dump()
+        return describe_model(spec)
 
-    def inspect(self, spec: dict[str, Any], show: int, preview: bool) -> dict[str, Any]:
-        settings = Spec.model_validate(spec)
-        renderer, limit = load_renderer(settings, self._progress)
-        prepared = prepare(settings, renderer, limit, self._progress, preview=preview)
-        if settings.eval_data and not preview:  # So that a mistake in it is found before a run starts.
-            prepare_eval_data(settings, renderer, prepared.max_length, self._progress)
-        return describe(prepared, settings, renderer, show).model_dump()
+    def inspect(self, spec: Spec, show: int, progress: Progress = ignore_progress, preview: bool = False) -> DataReport:
+        """Tokenise the data, or with `preview` only its start, and report on it with `show` examples."""
+        from finetune_engine.data.loading import load_renderer
+        from finetune_engine.data.prepare import prepare, prepare_eval_data
+        from finetune_engine.data.report import describe
 
-    def compare_precisions(self, spec: dict[str, Any]) -> dict[str, Any]:
+        renderer, context_length = load_renderer(spec, progress)
+        prepared = prepare(spec, renderer, context_length, progress, preview=preview)
+        if spec.eval_data and not preview:  # A mistake in it is then found before a run starts.
+            prepare_eval_data(spec, renderer, prepared.max_length, progress)
+        return describe(prepared, spec, renderer, show)
+
+    def compare_precisions(self, spec: Spec, progress: Progress) -> PrecisionReport:
+        """Measure each precision's gradient error and speed on the spec's model and data."""
         from finetune_engine.train.precision_trials import compare_precisions
 
-        return compare_precisions(Spec.model_validate(spec), self._progress).model_dump()
+        return compare_precisions(spec, progress)
 
     def try_libraries(self, kind: DeviceKind) -> str:
-        from finetune_engine.worker.self_test import try_libraries
+        """Check that the libraries import and the devices compute, and return the libraries' versions."""
+        from finetune_engine.worker.diagnostics import try_libraries
 
         return try_libraries(kind)
 
-    def build_tiny_model(self, folder: str) -> None:
+    def build_tiny_model(self, folder: Path) -> None:
+        """Write the tiny model that `doctor --full` trains."""
         from finetune_engine.model.tiny import build_model
 
-        build_model(Path(folder))
+        build_model(folder)
 
-    def reply_from_export(self, folder: str, prompt: str) -> str:
-        from finetune_engine.worker.exported import reply_from_export
+    def reply_from_export(self, folder: Path, prompt: str) -> str:
+        """Return the greedy reply of a merged export that is loaded by transformers alone."""
+        from finetune_engine.worker.diagnostics import reply_from_export
 
         return reply_from_export(folder, prompt)
 
     def log_in(self, token: str) -> None:
+        """Check a Hub token, and use it from now on."""
+        from finetune_engine.model.hub_login import log_in
+
         log_in(token)
 
-    def check_unchanged(self, run: str) -> None:
+    @_activity("Checking the data and the base model")
+    def check_unchanged(self, folder: RunFolder, progress: Progress) -> None:
+        """Raise an error if the run's data, base model or learning keys differ from its last checkpoint's."""
+        from finetune_engine.data.loading import load_data
         from finetune_engine.train.state import check_unchanged, learnt_from
 
-        spec = (folder := RunFolder.open(run)).read_spec()
-        check_unchanged(folder, learnt_from(spec, load_data(spec, self._progress)[1]))
+        spec = folder.read_spec()
+        _, data = load_data(spec, progress)
+        check_unchanged(folder, learnt_from(spec, data))
 
-    def evaluate(self, run: str, data: str | None, rows: int | None, checkpoint: str | None) -> dict[str, Any]:
+    @_activity("Loading the model")
+    def evaluate(
+        self,
+        folder: RunFolder,
+        progress: Progress,
+        data: str | None = None,
+        rows: int | None = None,
+        checkpoint: str | None = None,
+    ) -> EvalReport:
+        """Compare the tuned model with its base, on `data` or else on the run's held-out examples."""
         from finetune_engine.infer.evaluate import evaluate
 
-        return evaluate(RunFolder.open(run), data, rows, checkpoint, self._progress).model_dump()
+        return evaluate(folder, data, rows, checkpoint, progress)
 
-    def export(self, run: str, **options: Any) -> dict[str, Any]:
+    @_activity("Exporting")
+    def export(self, folder: RunFolder, progress: Progress, **options: Any) -> dict[str, JsonValue]:
+        """Export the run's model. The options are those of `export_run`."""
         from finetune_engine.export import export_run
 
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Unwinds, which removes what is half written.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Unwinding removes what is half written.
         try:
-            return export_run(RunFolder.open(run), progress=self._progress, **options)
+            return dict(export_run(folder, progress=progress, **options))
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def load_chat(self, run: str, base: bool, checkpoint: str | None) -> bool:
+    @_activity("Loading the model")
+    def load_chat(
+        self, folder: RunFolder, base: bool = False, progress: Progress = ignore_progress, checkpoint: str | None = None
+    ) -> bool:
+        """Load a run's model for `reply`. Return whether it continues plain text, as opposed to answering messages."""
         from finetune_engine.infer.run_models import RunModels
 
-        self._models = None  # Frees the last model before the next is loaded.
+        self._models = None  # This frees the last model before the next is loaded.
         gc.collect()
-        self._models = RunModels(RunFolder.open(run), checkpoint, self._progress)
+        self._models = RunModels(folder, checkpoint, progress)
         with self._models.using(base):
             return self._models.continues_text
 
-    def reply(self, messages: list[dict[str, str]], sampling: dict[str, Any], base: bool) -> dict[str, Any]:
+    def reply(
+        self,
+        messages: list[dict[str, str]],
+        on_text: Callable[[str], None],
+        sampling: Sampling | None = None,
+        base: bool = False,
+    ) -> Reply:
+        """Stream the loaded model's reply to `on_text`. With no `sampling`, it is greedy."""
         from finetune_engine.infer.chat import reply
 
-        def write(text: str) -> None:
-            self._send(Response(kind="text", value=text))
-
-        assert self._models is not None
-        return reply(
-            self._models, messages, write, self._cancelled, Sampling.model_validate(sampling), base
-        ).model_dump()
+        assert self._models is not None, "load_chat must be called first"
+        return reply(self._models, messages, on_text, self._cancelled, sampling or Sampling(), base)

@@ -1,4 +1,4 @@
-"""`doctor --full`: a tiny model goes through the real launch on this box's own devices.
+"""`doctor --full`: a tiny model goes through the real launch on this machine's own devices.
 
 The check has a process of its own. There it can move the caches and the list of runs to a scratch folder, and it
 cleans up after itself however its front end ends.
@@ -19,7 +19,7 @@ __all__ = ["CheckResult", "FullCheck"]
 
 
 class FullCheck:
-    """The front end's side of the check, which starts at once. `cancel` may come from any thread."""
+    """Starts the check's process at once, and follows it. `cancel` may come from any thread."""
 
     def __init__(self) -> None:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `__exit__`

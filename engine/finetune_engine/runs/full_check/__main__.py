@@ -1,4 +1,4 @@
-"""The full check's process. It writes the worker protocol's responses, and ends when its input is closed."""
+"""Runs the full check. It writes the worker protocol's responses, and ends when its input is closed."""
 
 import os
 import signal
@@ -17,8 +17,8 @@ _DETECTION_SECONDS = 120
 
 
 def main() -> None:
-    for number in ENDING_SIGNALS:
-        signal.signal(number, lambda *_: sys.exit(INTERRUPTED))  # Unwinds, which cleans up.
+    for signal_number in ENDING_SIGNALS:
+        signal.signal(signal_number, lambda *_: sys.exit(INTERRUPTED))  # Unwinds, which cleans up.
     threading.Thread(target=_end_with_the_front_end, daemon=True).start()
     try:
         machine = _detect_in_time()
@@ -31,7 +31,7 @@ def main() -> None:
 
 
 def _detect_in_time() -> Machine:
-    """Detect the box on a thread, because no signal interrupts a call into a driver that hangs."""
+    """Detect the machine on a thread, because no signal interrupts a call into a driver that hangs."""
     detected: Future[Machine] = Future()
 
     def look() -> None:
@@ -45,7 +45,7 @@ def _detect_in_time() -> Machine:
         return detected.result(_DETECTION_SECONDS)
     except TimeoutError:
         cause = f"Listing the devices did not end within {_DETECTION_SECONDS} seconds."
-        raise FinetuneError("The driver does not answer", cause, "Restart the box.") from None
+        raise FinetuneError("The driver does not answer", cause, "Restart the machine.") from None
 
 
 def _send(response: Response) -> None:

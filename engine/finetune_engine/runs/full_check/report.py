@@ -1,4 +1,4 @@
-"""The full check's result, and its report as a text that is safe to paste into a bug report."""
+"""Writes the full check's report, as a text that is safe to paste into a bug report."""
 
 import contextlib
 import os
@@ -28,6 +28,8 @@ _TRACEBACK = "Traceback (most recent call last)"
 
 
 class CheckResult(BaseModel):
+    """Holds the full check's findings and its report."""
+
     findings: list[Finding]
     report: str
     report_file: str | None
@@ -41,10 +43,11 @@ class CheckResult(BaseModel):
     def verdict(self) -> str:
         if self.problems:
             return f"The check found {plural(len(self.problems), 'problem')}."
-        return "The check found no problem: this box can train."
+        return "The check found no problem: this machine can train."
 
     @property
     def whereabouts(self) -> str:
+        """Return a sentence that says where the report is."""
         if self.report_file is None:
             return "The report could not be written to a file."
         return f"A report to paste into a bug report is in {self.report_file}"
@@ -66,7 +69,7 @@ def _report_lines(machine: Machine, findings: list[Finding], logs: Mapping[str, 
     problems = sum(finding.status == "problem" for finding in findings)
     yield f"finetune-tui doctor --full: {plural(problems, 'problem')}"
     yield from ("", "Machine")
-    yield from (f"  {line}" for line in _box_lines(machine))
+    yield from (f"  {line}" for line in _machine_lines(machine))
     yield from ("", "Versions", f"  Python {platform.python_version()}")
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -79,16 +82,16 @@ def _report_lines(machine: Machine, findings: list[Finding], logs: Mapping[str, 
             yield from ("", f"End of the log of: {subject}", textwrap.indent(_relevant_end(log), "  "))
 
 
-def _box_lines(machine: Machine) -> Iterator[str]:
+def _machine_lines(machine: Machine) -> Iterator[str]:
     yield f"{platform.system()} {platform.machine()}, kernel {platform.release().partition('-')[0]}"
     if machine.is_wsl:
         yield "WSL"
     if machine.platform:
         yield machine.platform.name
     yield f"{plural(machine.host.cores, 'core')}, {format_bytes(machine.host.ram_total_bytes)} of RAM"
-    for number, gpu in enumerate(machine.gpus):
+    for index, gpu in enumerate(machine.gpus):
         capability = f", compute capability {gpu.capability[0]}.{gpu.capability[1]}" if gpu.capability else ""
-        yield f"GPU {number}: {gpu.name}, {format_bytes(gpu.total_bytes)}{capability}"
+        yield f"GPU {index}: {gpu.name}, {format_bytes(gpu.total_bytes)}{capability}"
     if not machine.gpus:
         yield "No GPU"
     with contextlib.suppress(pynvml.NVMLError):

@@ -50,8 +50,8 @@ def scratch_folder() -> Iterator[Path]:
     try:
         yield scratch
     finally:
-        for number in ENDING_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
+        for signal_number in ENDING_SIGNALS:
+            signal.signal(signal_number, signal.SIG_IGN)
         kill_processes_under(scratch)
         _kill(psutil.Process().children(recursive=True))
         shutil.rmtree(scratch, ignore_errors=True)

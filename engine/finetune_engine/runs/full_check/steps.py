@@ -1,4 +1,4 @@
-"""The steps of the full check. Each uses the product as a command would, and ends in a finding."""
+"""Runs the steps of the full check. Each uses the product as a command would, and ends in a finding."""
 
 import os
 import time
@@ -122,7 +122,7 @@ class Steps:
                 detail = step()
         except TimeLimitReached:
             kill_processes_under(self._scratch)
-            next_step = "If the box is merely slow, set FINETUNE_CHECK_SECONDS higher. Otherwise please report it."
+            next_step = "If the machine is merely slow, set FINETUNE_CHECK_SECONDS higher. Otherwise please report it."
             self._fail(subject, self._describe_hang(), next_step, self._read_log(earlier_log))
             self._close_worker()
         except FinetuneError as error:

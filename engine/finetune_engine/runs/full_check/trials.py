@@ -1,4 +1,4 @@
-"""Which runs the full check makes on a box, and what their results must be."""
+"""Lists the runs that the full check makes on a machine, and says what their results must be."""
 
 import importlib.util
 import math
@@ -35,7 +35,7 @@ class WrongResultError(FinetuneError):
 
 @dataclass(frozen=True)
 class Trial:
-    """One run of the tiny model. The planner chooses what is not set here, such as the precision."""
+    """Describes one run of the tiny model. The planner chooses what is not set here, such as the precision."""
 
     name: str
     method: Method = "lora"
@@ -64,7 +64,7 @@ def method_trials() -> list[Trial]:
 
 
 def strategy_trials(machine: Machine) -> list[Trial]:
-    """Return a trial of each strategy that the box allows, on as many of its devices as work together."""
+    """Return a trial of each strategy that the machine allows, on as many of its devices as work together."""
     strategies: list[StrategyName] = ["ddp", "fsdp"]
     if importlib.util.find_spec("deepspeed"):
         strategies.append("zero2")

@@ -1,4 +1,4 @@
-"""`doctor`: what is wrong with this box, and how to mend it."""
+"""Runs the quick checks of `doctor`, which say what is wrong with this machine and how to mend it."""
 
 import importlib.util
 import os
@@ -16,10 +16,14 @@ from finetune_engine.util.locations import cache_dir, model_cache_dir, nearest_e
 from finetune_engine.util.units import GIB, format_bytes, format_duration, plural
 from finetune_engine.worker.client import Worker
 
-_LOW_RAM, _LOW_DISK = 4 * GIB, 10 * GIB
+_LOW_RAM = 4 * GIB
+_LOW_DISK = 10 * GIB
+_IDLE_GPU_FREE_SHARE = 0.85
 
 
 class Finding(BaseModel):
+    """Holds the outcome of one check."""
+
     subject: str
     status: Literal["ok", "warning", "problem"]
     detail: str
@@ -27,25 +31,30 @@ class Finding(BaseModel):
 
 
 def examine(machine: Machine, worker: Worker) -> list[Finding]:
-    return [*_cards(machine), *_versions(), *_libraries(machine, worker), *_host(machine), *_platform(machine)]
+    """Check the GPUs, the libraries, the RAM, the disks and the hosting platform."""
+    return [*_gpus(machine), *_versions(), *_libraries(machine, worker), *_host(machine), *_platform(machine)]
 
 
-def _judge(subject: str, detail: str, is_amiss: object, next_step: str) -> Finding:
-    if is_amiss:
+def _ok_or_warning(subject: str, detail: str, should_warn: bool, next_step: str) -> Finding:
+    if should_warn:
         return Finding(subject=subject, status="warning", detail=detail, next_step=next_step)
     return Finding(subject=subject, status="ok", detail=detail)
 
 
-def _cards(machine: Machine) -> Iterator[Finding]:
+def _gpus(machine: Machine) -> Iterator[Finding]:
     for problem in machine.problems:
         yield Finding(subject="GPU", status="problem", detail=problem.cause, next_step=problem.next_step)
     if not (machine.gpus or machine.problems):
         detail = " ".join(["None was found.", *machine.notes])
-        yield _judge("GPU", detail, True, "Small models train on the CPU. On a hosted box, switch an accelerator on.")
-    for number, gpu in enumerate(machine.gpus):
+        yield _ok_or_warning(
+            "GPU", detail, True, "Small models train on the CPU. On a hosted machine, switch an accelerator on."
+        )
+    for index, gpu in enumerate(machine.gpus):
         detail = f"{gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}. {gpu.used_by}"
-        is_busy = gpu.free_bytes < gpu.total_bytes * 0.85 and not gpu.is_unified
-        yield _judge(f"GPU {number}", detail.strip(), is_busy, "End what is using it, such as an old notebook kernel.")
+        is_busy = gpu.free_bytes < gpu.total_bytes * _IDLE_GPU_FREE_SHARE and not gpu.is_unified
+        yield _ok_or_warning(
+            f"GPU {index}", detail.strip(), is_busy, "End what is using it, such as an old notebook kernel."
+        )
 
 
 def _versions() -> Iterator[Finding]:
@@ -62,7 +71,9 @@ def _libraries(machine: Machine, worker: Worker) -> Iterator[Finding]:
         yield Finding(subject="Libraries", status="problem", detail=error.cause, next_step=error.next_step)
     if not machine.gpus:
         compiler = shutil.which(os.environ.get("CXX", "g++"))
-        yield _judge("Compiler", compiler or "None was found.", not compiler, "Install g++ for the faster optimizer.")
+        yield _ok_or_warning(
+            "Compiler", compiler or "None was found.", not compiler, "Install g++ for the faster optimizer."
+        )
     extras = [name for name in ("deepspeed", "gguf", "tensorboard", "wandb") if importlib.util.find_spec(name)]
     yield Finding(subject="Extras", status="ok", detail=", ".join(extras) or "None is installed.")
 
@@ -70,7 +81,9 @@ def _libraries(machine: Machine, worker: Worker) -> Iterator[Finding]:
 def _host(machine: Machine) -> Iterator[Finding]:
     host = machine.host
     detail = f"{format_bytes(host.ram_free_bytes)} free, and {plural(host.cores, 'core')}."
-    yield _judge("RAM", detail, host.ram_free_bytes < _LOW_RAM, "Close other programs, or choose a very small model.")
+    yield _ok_or_warning(
+        "RAM", detail, host.ram_free_bytes < _LOW_RAM, "Close other programs, or choose a very small model."
+    )
     for subject, path, free, remedy in (
         ("Runs", Path.cwd(), host.disk_free_bytes, "Give --out a folder elsewhere."),
         ("Models", model_cache_dir(), host.download_room, "Set HF_HOME to a folder elsewhere."),
@@ -79,13 +92,15 @@ def _host(machine: Machine) -> Iterator[Finding]:
         if not os.access(nearest_existing(path), os.W_OK):
             yield Finding(subject=subject, status="problem", detail=f"{path} cannot be written.", next_step=remedy)
         elif free is not None:
-            yield _judge(subject, f"{format_bytes(free)} free in {path}.", free < _LOW_DISK, remedy)
+            yield _ok_or_warning(subject, f"{format_bytes(free)} free in {path}.", free < _LOW_DISK, remedy)
 
 
 def _platform(machine: Machine) -> Iterator[Finding]:
     if (platform := machine.platform) is None:
         return
     left = f", with up to {format_duration(platform.seconds_left)} for a run" if platform.seconds_left else ""
-    loses = platform.loses(Path.cwd())
-    detail = f"{platform.name}{left}." + " This folder is lost when the box ends." * loses
-    yield _judge("Platform", detail, loses, f"Work under {platform.lasting_folder}.")
+    loses_folder = platform.loses(Path.cwd())
+    detail = f"{platform.name}{left}."
+    if loses_folder:
+        detail += " This folder is lost when the machine shuts down."
+    yield _ok_or_warning("Platform", detail, loses_folder, f"Work under {platform.lasting_folder}.")

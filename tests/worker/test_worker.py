@@ -1,0 +1,54 @@
+"""Calls to a real worker process."""
+
+import os
+import sys
+
+import pytest
+
+from finetune_engine.contract.chat import Reply, Sampling
+from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError
+from finetune_engine.model.facts import describe_model
+from finetune_engine.worker.client import Worker
+from support.helpers import plain_reply, request_for
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker() as worker:
+        yield worker
+
+
+def test_a_result_arrives_as_its_own_class_after_the_progress(worker, model):
+    spec = request_for(model)
+    updates = []
+    assert worker.model_facts(spec, progress=lambda *update: updates.append(update)) == describe_model(spec)
+    assert updates == [("Reading the model's config", None)]
+
+
+def test_an_error_keeps_its_class_and_fields_and_the_worker_goes_on(worker, model, pairs, tmp_path):
+    ambiguous = tmp_path / "ambiguous.csv"
+    ambiguous.write_text("alpha,beta,gamma\none a,two b,three c\nfour d,five e,six f\n")
+    with pytest.raises(ColumnChoiceError) as caught:
+        worker.inspect(request_for(model, ambiguous), 1)
+    assert caught.value.columns == ["alpha", "beta", "gamma"]
+    assert len(worker.inspect(request_for(model, pairs), show=2).examples) == 2
+
+
+def test_a_reply_is_streamed_from_the_loaded_model(worker, finished_run):
+    prompt = "What colour is coal?"
+    pieces = []
+    assert worker.load_chat(finished_run) is False
+    reply = worker.reply([{"role": "user", "content": prompt}], pieces.append, Sampling(max_tokens=30))
+    assert isinstance(reply, Reply)
+    assert "".join(pieces) == plain_reply(finished_run, prompt)
+
+
+def test_a_torch_that_cannot_be_imported_is_named_in_every_answer(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    with Worker() as worker:
+        for _ in range(2):
+            with pytest.raises(FinetuneError, match=r"torch cannot be imported.*libcudnn") as caught:
+                worker.try_libraries("cpu")
+            assert "bug" not in caught.value.next_step
+        assert "Traceback" in worker.read_log()
