@@ -18,7 +18,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect, device
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.run_models import RunModels
-from finetune_engine.runs.launching import check_launchable, plan_launch
+from finetune_engine.runs.launch import check_launchable, plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.process import train
 from finetune_engine.util.processes import child_environment

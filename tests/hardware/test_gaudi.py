@@ -11,7 +11,7 @@ import yaml
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
-from finetune_engine.runs.launching import plan_launch
+from finetune_engine.runs.launch import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.units import MIB
 from support.helpers import losses, plan_for, train_here, trainer_for

@@ -10,7 +10,7 @@ from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.plan.catalogue import facts_of
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.recommend import make_plan
-from finetune_engine.runs.launching import check_launchable
+from finetune_engine.runs.launch import check_launchable
 
 QWEN = next(facts_of(entry) for entry in catalogue() if entry.name == "Qwen/Qwen2.5-0.5B-Instruct")
 H100 = machine_from_gpu_name("H100")

@@ -14,7 +14,7 @@ from finetune_engine.contract.presets import recipe, recipes
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import Gpu, Machine
 from finetune_engine.runs.create import make_request
-from finetune_engine.runs.launching import check_launchable, plan_launch
+from finetune_engine.runs.launch import check_launchable, plan_launch
 from finetune_engine.util.units import GIB
 from support.helpers import CPU_MACHINE, HOST, gaudi_machine, gpu_machine, plan_folder, plan_for
 

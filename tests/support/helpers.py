@@ -22,7 +22,7 @@ from finetune_engine.hardware import Gpu, Host, Machine
 from finetune_engine.model.facts import describe_model
 from finetune_engine.plan.recommend import make_plan
 from finetune_engine.runs.create import create_run, make_request
-from finetune_engine.runs.launching import plan_launch
+from finetune_engine.runs.launch import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.process import train

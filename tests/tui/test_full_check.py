@@ -18,10 +18,9 @@ import finetune_tui
 from finetune_engine.contract import events
 from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
 from finetune_engine.contract.spec import Spec
-from finetune_engine.runs.doctor import Finding
-from finetune_engine.runs.full_check import trials
-from finetune_engine.runs.full_check.privacy import anonymise
-from finetune_engine.runs.full_check.report import conclude
+from finetune_engine.runs.doctor import Finding, trials
+from finetune_engine.runs.doctor.privacy import anonymise
+from finetune_engine.runs.doctor.report import conclude
 from finetune_tui import cli as commands
 from finetune_tui.app import FinetuneApp
 from finetune_tui.screens.check import CheckScreen

@@ -77,10 +77,8 @@ class EvalReport(BaseModel):
         if base.loss is None or tuned.loss is None or not math.isfinite(base.loss + tuned.loss):
             return "A loss is not finite, so the models cannot be compared."
         change = (tuned.loss - base.loss) / max(base.loss, 1e-9)
-        if abs(change) <= _CLEAR_CHANGE:
-            verdict = "much like"
-        else:
-            verdict = "better than" if change < 0 else "worse than"
+        direction = "better than" if change < 0 else "worse than"
+        verdict = "much like" if abs(change) <= _CLEAR_CHANGE else direction
         if base.exact_match is not None and tuned.exact_match is not None:
             evidence = f"{tuned.exact_match:.0%} of its replies are exact, against {base.exact_match:.0%}"
         else:

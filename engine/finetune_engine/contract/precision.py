@@ -21,7 +21,7 @@ class Trial(BaseModel):
     """The relative error of the gradient: |gradient - reference| / |reference|."""
     tokens_per_second: float | None = None
     lost_updates: float | None = None
-    """The share of trained weights that a full step would not move, if stored in this precision and rounded to nearest."""
+    """The share of trained weights whose update would be lost if they were rounded to nearest in this precision."""
 
 
 class PrecisionReport(BaseModel):

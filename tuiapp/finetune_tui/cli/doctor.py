@@ -7,7 +7,7 @@ import typer
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import detect
 from finetune_engine.runs.doctor import Finding, examine
-from finetune_engine.runs.full_check import FullCheck
+from finetune_engine.runs.doctor.full import FullCheck
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, say, show

@@ -12,7 +12,7 @@ from finetune_engine.hardware import Machine, detect
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.runs.create import check_unused, create_run, plan_run
-from finetune_engine.runs.launching import start_commands
+from finetune_engine.runs.launch import start_commands
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import has_terminal, print_json, progress_display, say, show

@@ -16,7 +16,7 @@ from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.runs import control
 from finetune_engine.runs.create import check_trainable, create_run, default_folder
 from finetune_engine.runs.history import past_runs
-from finetune_engine.runs.launching import start_commands
+from finetune_engine.runs.launch import start_commands
 from finetune_engine.runs.state import RunState
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options

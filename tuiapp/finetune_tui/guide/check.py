@@ -1,7 +1,7 @@
 """The guide's offer of `doctor --full` after a failed run."""
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.runs.full_check import FullCheck
+from finetune_engine.runs.doctor.full import FullCheck
 from finetune_tui.guide.dialogue import confirm, progress_lines, say
 
 

@@ -9,7 +9,7 @@ from textual.containers import VerticalScroll
 from textual.widgets import Label, Static
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.runs.full_check import CheckResult, FullCheck
+from finetune_engine.runs.doctor.full import CheckResult, FullCheck
 from finetune_tui.screens.dialogs import TextDialog
 from finetune_tui.screens.step import Step
 from finetune_tui.text import literal

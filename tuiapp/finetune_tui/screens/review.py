@@ -14,8 +14,7 @@ from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.runs.create import default_folder
-from finetune_engine.runs.launch import Launch
-from finetune_engine.runs.launching import plan_launch, start_commands
+from finetune_engine.runs.launch import Launch, plan_launch, start_commands
 from finetune_tui.draft import Draft, pinned
 from finetune_tui.screens.dialogs import TextDialog
 from finetune_tui.screens.step import Step

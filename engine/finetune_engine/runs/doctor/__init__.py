@@ -1,4 +1,8 @@
-"""Finds what is wrong with this machine: `quick` holds the checks of `doctor`, and `full` those of `doctor --full`."""
+"""Finds what is wrong with this machine.
+
+`quick` holds the checks of `doctor`. The other modules make up `doctor --full`: `full` starts its process, `__main__`
+is that process, and `steps` is what it does.
+"""
 
 from finetune_engine.runs.doctor.quick import Finding, examine
 

@@ -1,4 +1,4 @@
-"""Runs the full check. It writes the worker protocol's responses, and ends when its input is closed."""
+"""Runs the full check in its own process. It writes the worker protocol's responses, and ends when stdin closes."""
 
 import os
 import signal
@@ -8,9 +8,9 @@ from concurrent.futures import Future
 
 from finetune_engine.contract.errors import INTERRUPTED, FinetuneError
 from finetune_engine.hardware import Machine, detect
-from finetune_engine.runs.full_check.report import conclude
-from finetune_engine.runs.full_check.scratch import ENDING_SIGNALS, scratch_folder
-from finetune_engine.runs.full_check.steps import Steps
+from finetune_engine.runs.doctor.report import conclude
+from finetune_engine.runs.doctor.scratch import ENDING_SIGNALS, scratch_folder
+from finetune_engine.runs.doctor.steps import Steps
 from finetune_engine.worker.protocol import Response
 
 _DETECTION_SECONDS = 120

@@ -14,15 +14,15 @@ from finetune_engine.hardware import Machine
 from finetune_engine.model import tiny_task
 from finetune_engine.runs import control
 from finetune_engine.runs.create import check_trainable, create_run, make_request, plan_run
-from finetune_engine.runs.doctor import Finding, examine
-from finetune_engine.runs.full_check.scratch import (
+from finetune_engine.runs.doctor.quick import Finding, examine
+from finetune_engine.runs.doctor.scratch import (
     TimeLimitReached,
     confined_to,
     copy_deepspeed_extension,
     kill_processes_under,
     time_limit,
 )
-from finetune_engine.runs.full_check.trials import (
+from finetune_engine.runs.doctor.trials import (
     STOP_STEP,
     Trial,
     WrongResultError,

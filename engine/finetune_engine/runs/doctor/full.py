@@ -1,4 +1,4 @@
-"""`doctor --full`: a tiny model goes through the real launch on this machine's own devices.
+"""Starts and follows `doctor --full`, which takes a tiny model through a real launch on this machine's own devices.
 
 The check has a process of its own. There it can move the caches and the list of runs to a scratch folder, and it
 cleans up after itself however its front end ends.
@@ -10,7 +10,7 @@ import tempfile
 from typing import Self
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.runs.full_check.report import CheckResult
+from finetune_engine.runs.doctor.report import CheckResult
 from finetune_engine.util.processes import child_environment
 from finetune_engine.util.progress import Progress
 from finetune_engine.worker.protocol import Response
@@ -24,7 +24,7 @@ class FullCheck:
     def __init__(self) -> None:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `__exit__`
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "finetune_engine.runs.full_check"],
+            [sys.executable, "-m", "finetune_engine.runs.doctor"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._stderr,

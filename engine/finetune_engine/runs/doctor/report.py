@@ -11,8 +11,8 @@ import pynvml
 from pydantic import BaseModel
 
 from finetune_engine.hardware import Machine
-from finetune_engine.runs.doctor import Finding
-from finetune_engine.runs.full_check.privacy import anonymise
+from finetune_engine.runs.doctor.privacy import anonymise
+from finetune_engine.runs.doctor.quick import Finding
 from finetune_engine.util.locations import state_dir
 from finetune_engine.util.units import format_bytes, plural
 
