@@ -6,7 +6,8 @@ import pytest
 import transformers
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.data.prepare import prepare, prepare_run
+from finetune_engine.data.loading import load_data
+from finetune_engine.data.prepare import prepare
 from finetune_engine.data.render import Renderer
 from finetune_engine.util.progress import ignore_progress
 from support import tiny
@@ -62,8 +63,7 @@ def test_plain_text_is_cut_into_windows_with_nothing_lost(tmp_path, model, name)
 
 
 def split(model, data, **settings):
-    spec = request_for(model, data, **settings)
-    run = prepare_run(spec, Renderer.load(model, spec), None, ignore_progress)
+    _, run = load_data(request_for(model, data, **settings), ignore_progress)
     return [examples.index["sequence"].tolist() for examples in (run.train, run.held_out)]
 
 
@@ -97,7 +97,7 @@ def test_data_is_tokenised_once_for_each_content_tokenizer_and_settings(tmp_path
 
 
 def test_a_preview_reads_only_the_start_and_agrees_with_the_whole(tmp_path, model, monkeypatch):
-    monkeypatch.setattr("finetune_engine.data.prepare._PREVIEW_SECONDS", 0)
+    monkeypatch.setattr("finetune_engine.data.store._PREVIEW_SECONDS", 0)
     data = tiny.write_csv(tmp_path / "d.csv", tiny.PAIRS * 50)
     preview, whole = inspect(model, data, show=5, preview=True), inspect(model, data, show=5)
     assert (preview.complete, whole.complete) == (False, True)

@@ -1,28 +1,30 @@
-"""Stored sequences cut to `max_length`: the examples that a run trains on."""
+"""An example is a stored sequence, or a window of one, cut to `max_length`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.cache import TokenStore, reply_ends
 from finetune_engine.data.shuffle import mix
+from finetune_engine.data.store import TokenStore, reply_ends
+from finetune_engine.util.units import ceil_div
 
 EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("sequence", "<i4"), ("group", "<u8")])
 """Examples of one `group` have the same prompt, and stay on one side of the held-out split."""
 
 _TEXT_WINDOW = 1024
-_ALWAYS_AFFORDABLE = 2048
-_LONGEST_BY_DEFAULT = 8192
+_ALWAYS_KEPT_LENGTH = 2048
+_MAX_DEFAULT_LENGTH = 8192
 _TEXT_PROMPT_TOKENS = 32
 
 
 class EvalPrompt(NamedTuple):
-    """An example, split into what a model is given and what it should write."""
+    """This is an example, split into what a model is given and what it should write."""
 
     prompt_ids: list[int]
     reference_ids: list[int]
@@ -31,15 +33,18 @@ class EvalPrompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
+    """This is a selection of a store's examples. `index` has one `EXAMPLE` record for each. Shape [examples]."""
+
     store: TokenStore
-    index: NDArray[Any]
+    index: NDArray[np.void]
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def tokens(self, number: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """An example's `input_ids`, and its `labels` lined up with them."""
-        start, length = int(self.index["start"][number]), int(self.index["length"][number])
+    def tokens(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return an example's `input_ids` and its `labels`, which are not shifted. Both have shape [tokens]."""
+        start = int(self.index["start"][index])
+        length = int(self.index["length"][index])
         ids = np.array(self.store.ids[start : start + length], np.int64)
         labels = np.where(self.store.trained[start : start + length], ids, IGNORE_INDEX)
         labels[0] = IGNORE_INDEX
@@ -47,7 +52,7 @@ class Examples:
 
     @property
     def lengths(self) -> NDArray[np.int32]:
-        """The number of tokens in each example. Shape [examples]."""
+        """Return the number of tokens in each example. Shape [examples]."""
         return self.index["length"]
 
     def tokenized(self, indices: Iterable[int]) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
@@ -55,65 +60,83 @@ class Examples:
         return [self.tokens(index) for index in indices]
 
     def eval_prompt(self, index: int) -> EvalPrompt:
+        """Split an example before its last reply or, for plain text, after its first few tokens."""
         ids, labels = self.tokens(index)
-        if self.store.summary.format == "text":
+        if self.store.is_plain_text:
             ids = ids[: 2 * _TEXT_PROMPT_TOKENS]
             reply_start = len(ids) // 2
         else:
             reply_start = int(np.flatnonzero(labels == IGNORE_INDEX)[-1]) + 1
         return EvalPrompt(ids[:reply_start].tolist(), ids[reply_start:].tolist())
 
-    def select(self, chosen: NDArray[Any]) -> Self:
+    def select(self, chosen: NDArray[np.intp] | NDArray[np.bool_]) -> Self:
+        """Return the examples that these indices, or this mask, pick out."""
         return replace(self, index=self.index[chosen])
+
+    def fingerprint(self) -> str:
+        """Return a hash that changes whenever the examples do. Checkpoints store it, so its recipe must not change."""
+        digest = xxhash.xxh3_128(self.store.sequences["row_hash"].tobytes())
+        for field in ("sequence", "length"):
+            digest.update(self.index[field].tobytes())
+        return digest.hexdigest()
 
 
 def choose_max_length(store: TokenStore, spec: Spec, model_limit: int | None) -> int:
-    """By default, room for every conversation, except for the longest hundredth where those are very long."""
+    """Return the spec's `max_length`, or else one that fits the data.
+
+    The default has room for every conversation, except for the longest 1% where those are very long.
+    """
     spec.check_max_length(model_limit)
     if spec.max_length is not None:
         return spec.max_length
     lengths = store.sequences["length"]
     if not len(lengths):
         wanted = _TEXT_WINDOW
-    elif store.summary.format == "text":
+    elif store.is_plain_text:
         wanted = min(int(lengths.max()), _TEXT_WINDOW)
     else:
-        most = int(np.quantile(lengths, 0.99, method="higher"))
-        wanted = min(int(lengths.max()), max(_ALWAYS_AFFORDABLE, most), _LONGEST_BY_DEFAULT)
-    return min(-(-wanted // 64) * 64, model_limit or _LONGEST_BY_DEFAULT)
+        percentile_99 = int(np.quantile(lengths, 0.99, method="higher"))
+        wanted = min(int(lengths.max()), max(_ALWAYS_KEPT_LENGTH, percentile_99), _MAX_DEFAULT_LENGTH)
+    return min(ceil_div(wanted, 64) * 64, model_limit or _MAX_DEFAULT_LENGTH)
 
 
-def cut(store: TokenStore, max_length: int) -> Examples:
-    return Examples(store, (_windows if store.summary.format == "text" else _leading_exchanges)(store, max_length))
+def cut_to_length(store: TokenStore, max_length: int) -> Examples:
+    """Return the store's examples, none of which is longer than `max_length`."""
+    records = _windows(store, max_length) if store.is_plain_text else _leading_exchanges(store, max_length)
+    return Examples(store, records)
 
 
-def _windows(store: TokenStore, max_length: int) -> NDArray[Any]:
-    """Each window starts with the last token of the one before, so every token is predicted exactly once."""
-    sequences, stride = store.sequences, max_length - 1
-    counts = -(-(sequences["length"] - 1) // stride)
-    owner = np.repeat(np.arange(len(sequences)), counts)
-    offset = (np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts)) * stride
-    index = np.empty(len(owner), EXAMPLE)
-    index["sequence"] = owner
-    index["start"] = sequences["start"][owner] + offset
-    index["length"] = np.minimum(sequences["length"][owner] - offset, max_length)
-    index["trained"] = index["length"] - 1
-    index["group"] = mix(sequences["prompt_hash"][owner] + offset.astype(np.uint64))
-    return index
-
-
-def _leading_exchanges(store: TokenStore, max_length: int) -> NDArray[Any]:
-    """A sequence that is too long ends with its last whole reply that fits, and is left out if none does."""
+def _windows(store: TokenStore, max_length: int) -> NDArray[np.void]:
+    """Cut documents into windows that overlap by one token, so that every token is predicted exactly once."""
     sequences = store.sequences
-    index = np.empty(len(sequences), EXAMPLE)
-    index["sequence"] = np.arange(len(sequences))
-    index["group"] = sequences["prompt_hash"]
+    stride = max_length - 1
+    window_counts = np.ceil((sequences["length"] - 1) / stride).astype(np.int64)
+    sequence_indices = np.repeat(np.arange(len(sequences)), window_counts)
+    offset = (
+        np.arange(len(sequence_indices)) - np.repeat(np.cumsum(window_counts) - window_counts, window_counts)
+    ) * stride
+    records = np.empty(len(sequence_indices), EXAMPLE)
+    records["sequence"] = sequence_indices
+    records["start"] = sequences["start"][sequence_indices] + offset
+    records["length"] = np.minimum(sequences["length"][sequence_indices] - offset, max_length)
+    records["trained"] = records["length"] - 1
+    records["group"] = mix(sequences["prompt_hash"][sequence_indices] + offset.astype(np.uint64))
+    return records
+
+
+def _leading_exchanges(store: TokenStore, max_length: int) -> NDArray[np.void]:
+    """Cut each conversation after its last whole reply that fits, and leave it out if none does."""
+    sequences = store.sequences
+    records = np.empty(len(sequences), EXAMPLE)
+    records["sequence"] = np.arange(len(sequences))
+    records["group"] = sequences["prompt_hash"]
     for field in ("start", "length", "trained"):
-        index[field] = sequences[field]
-    for number in np.flatnonzero(sequences["length"] > max_length):
-        start = int(sequences["start"][number])
+        records[field] = sequences[field]
+    for index in np.flatnonzero(sequences["length"] > max_length):
+        start = int(sequences["start"][index])
         trained = np.asarray(store.trained[start : start + max_length + 1])
         ends = reply_ends(trained)
         length = ends[ends <= max_length].max(initial=0)
-        index["length"][number], index["trained"][number] = length, np.count_nonzero(trained[:length])
-    return index[index["length"] > 0]
+        records["length"][index] = length
+        records["trained"][index] = np.count_nonzero(trained[:length])
+    return records[records["length"] > 0]

@@ -13,8 +13,8 @@ from finetune_engine.data.records import Conversation, Document, Message, Notes,
 
 
 @dataclass(frozen=True)
-class Shape:
-    format: str
+class DatasetFormat:
+    name: str
     roles: dict[str, str]
     """The column that plays each part: text, messages, prompt, context, response, system, tools, history."""
 
@@ -96,7 +96,7 @@ class _Candidates:
         )
 
 
-def recognise(sample: list[Row], asked: Columns, headerless: bool, notes: Notes) -> tuple[Shape, list[str]]:
+def recognise(sample: list[Row], asked: Columns, headerless: bool, notes: Notes) -> tuple[DatasetFormat, list[str]]:
     """The one plausible reading of a table, and all its columns. Where there are several readings, this raises."""
     columns = _Candidates(sample)
     if asked.text and (asked.prompt or asked.response):
@@ -108,31 +108,37 @@ def recognise(sample: list[Row], asked: Columns, headerless: bool, notes: Notes)
     text = asked.text
     if not (text or asked.prompt or asked.response) and asked.text_if_present in columns.all:
         text = asked.text_if_present
-    shape = Shape("text", {"text": columns.find(text)}) if text else None
+    dataset_format = DatasetFormat("text", {"text": columns.find(text)}) if text else None
     if not (asked.prompt or asked.response):
-        shape = shape or _preferences(columns, notes) or _conversations(columns) or _plain_text(columns)
-        if shape is None and headerless and len(columns.all) == 2:
+        dataset_format = (
+            dataset_format or _preferences(columns, notes) or _conversations(columns) or _plain_text(columns)
+        )
+        if dataset_format is None and headerless and len(columns.all) == 2:
             notes.add("The first column was taken as the prompt and the second as the reply.")
-            shape = Shape("prompt_completion", {"prompt": columns.all[0], "response": columns.all[1]})
-    shape = shape or _pairs(columns, asked)
-    if shape.format == "text":
-        return shape, columns.all
+            dataset_format = DatasetFormat("prompt_completion", {"prompt": columns.all[0], "response": columns.all[1]})
+    dataset_format = dataset_format or _pairs(columns, asked)
+    if dataset_format.name == "text":
+        return dataset_format, columns.all
     extras = {"system": columns.named(names.SYSTEM), "tools": columns.named(names.TOOLS)}
-    if "prompt" in shape.roles:
+    if "prompt" in dataset_format.roles:
         extras["history"] = [
             c for c in columns.named(names.HISTORY | names.CONVERSATION) if _is_list(columns.first_values[c])
         ]
-    found = {role: found[0] for role, found in extras.items() if found and found[0] not in shape.roles.values()}
-    shape = Shape(shape.format, shape.roles | found)
-    unused = [c for c in columns.all if c not in shape.roles.values() and not is_blank(columns.first_values[c])]
+    found = {
+        role: found[0] for role, found in extras.items() if found and found[0] not in dataset_format.roles.values()
+    }
+    dataset_format = DatasetFormat(dataset_format.name, dataset_format.roles | found)
+    unused = [
+        c for c in columns.all if c not in dataset_format.roles.values() and not is_blank(columns.first_values[c])
+    ]
     if unused := [column for column in unused if not names.is_among(column, names.METADATA | names.PREFERENCE)]:
         hint = (
             ""
-            if "context" in shape.roles or "prompt" not in shape.roles
+            if "context" in dataset_format.roles or "prompt" not in dataset_format.roles
             else " columns.context adds one to the prompt."
         )
         notes.add(f"The model does not see {_listed(unused)}.{hint}")
-    return shape, columns.all
+    return dataset_format, columns.all
 
 
 def _is_list(value: Any) -> bool:
@@ -145,7 +151,7 @@ def _conversation_columns(columns: _Candidates) -> list[str]:
     return named or [column for column in holding if not names.is_among(column, names.PREFERENCE | names.RESPONSE)]
 
 
-def _preferences(columns: _Candidates, notes: Notes) -> Shape | None:
+def _preferences(columns: _Candidates, notes: Notes) -> DatasetFormat | None:
     if len(columns.named(names.PREFERENCE)) < 2:
         return None
     chosen = columns.find("chosen")
@@ -157,10 +163,10 @@ def _preferences(columns: _Candidates, notes: Notes) -> Shape | None:
     elif not holds_messages(columns.first_values[chosen]):
         return None
     notes.add("These are preference pairs: the chosen reply is trained, and the rejected one is not used.")
-    return Shape("preference", roles)
+    return DatasetFormat("preference", roles)
 
 
-def _conversations(columns: _Candidates) -> Shape | None:
+def _conversations(columns: _Candidates) -> DatasetFormat | None:
     found, responses = _conversation_columns(columns), columns.named(names.RESPONSE)
     if len(found) != 1:
         return None
@@ -169,9 +175,9 @@ def _conversations(columns: _Candidates) -> Shape | None:
     if responses and not (names.is_among(found[0], names.CONVERSATION) and _ends_in_a_reply(first)):
         if columns.named(names.PROMPT) or len(responses) > 1:
             return None
-        return Shape("messages", {"messages": found[0], "response": responses[0]})
+        return DatasetFormat("messages", {"messages": found[0], "response": responses[0]})
     is_sharegpt = bool(first) and isinstance(first[0], dict) and first[0].get("from") is not None
-    return Shape("sharegpt" if is_sharegpt else "messages", {"messages": found[0]})
+    return DatasetFormat("sharegpt" if is_sharegpt else "messages", {"messages": found[0]})
 
 
 def _ends_in_a_reply(value: Any) -> bool:
@@ -181,16 +187,16 @@ def _ends_in_a_reply(value: Any) -> bool:
         return False
 
 
-def _plain_text(columns: _Candidates) -> Shape | None:
+def _plain_text(columns: _Candidates) -> DatasetFormat | None:
     telling = [c for c in columns.all if not names.is_among(c, names.METADATA) and not c.startswith(("Unnamed", "__"))]
     if len(telling) != 1 or names.is_among(telling[0], names.PROMPT | names.RESPONSE | names.CONTEXT):
         return None
     if len(columns.all) == 1 or names.is_among(telling[0], names.TEXT):
-        return Shape("text", {"text": telling[0]})
+        return DatasetFormat("text", {"text": telling[0]})
     return None
 
 
-def _pairs(columns: _Candidates, asked: Columns) -> Shape:
+def _pairs(columns: _Candidates, asked: Columns) -> DatasetFormat:
     def first_tier(*tiers: list[str], without: list[str]) -> list[str]:
         return next((found for tier in tiers if (found := [c for c in tier if c not in without])), [])
 
@@ -226,7 +232,7 @@ def _pairs(columns: _Candidates, asked: Columns) -> Shape:
     if asked.context is None:
         context = _context(columns, prompt, response)
     roles = {"prompt": prompt, **context, "response": response}
-    return Shape(_pair_format(roles), roles)
+    return DatasetFormat(_pair_format(roles), roles)
 
 
 def _context(columns: _Candidates, prompt: str, response: str) -> dict[str, str]:

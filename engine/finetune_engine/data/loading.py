@@ -1,20 +1,39 @@
-"""A spec's tokenizer and examples, without the model's weights."""
+"""This module loads a run's tokenizer and its training and held-out examples, without the model's weights."""
 
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.prepare import RunData, prepare_run
+from finetune_engine.data import split
+from finetune_engine.data.prepare import RunData, prepare, prepare_eval_data
 from finetune_engine.data.render import Renderer
 from finetune_engine.model.facts import context_length, load_config
 from finetune_engine.model.files import fetch_tokenizer
 from finetune_engine.util.progress import Progress
+from finetune_engine.util.units import plural
 
 
 def load_renderer(spec: Spec, progress: Progress) -> tuple[Renderer, int | None]:
-    """With the most tokens that the model takes."""
+    """Return the model's renderer, and its context length if its config states one."""
     files = fetch_tokenizer(spec, progress)
-    limit = context_length(load_config(spec, files))
-    return Renderer.load(files.path, spec), limit
+    model_limit = context_length(load_config(spec, files))
+    return Renderer.load(files.path, spec), model_limit
 
 
 def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
-    renderer, limit = load_renderer(spec, progress)
-    return renderer, prepare_run(spec, renderer, limit, progress)
+    """Return the model's renderer, and the run's examples after sampling and the held-out split."""
+    renderer, model_limit = load_renderer(spec, progress)
+    prepared = prepare(spec, renderer, model_limit, progress)
+    prepared.require_examples()
+    examples = split.sample(prepared.examples, spec.sampled(len(prepared.examples)), spec.seed)
+    notices = []
+    if spec.eval_data is None:
+        train, held_out = split.hold_out(examples, spec.eval_fraction, spec.seed)
+        if spec.eval_fraction and not len(held_out):
+            notices.append("Nothing is held out: too few examples have a prompt of their own.")
+    else:
+        eval_data = prepare_eval_data(spec, renderer, prepared.max_length, progress)
+        train = examples
+        held_out = split.without_prompts_of(eval_data.examples, train)
+        if dropped := eval_data.dropped():
+            notices.append(f"eval_data loses {plural(len(dropped), 'row')}; {dropped[0].place} {dropped[0].reason}.")
+        if overlap := len(eval_data.examples) - len(held_out):
+            notices.append(f"eval_data loses {plural(overlap, 'example')} whose prompt is also trained on.")
+    return renderer, RunData(train, held_out, notices)

@@ -9,13 +9,13 @@ import numpy as np
 from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin, ShownExample, Span
 from finetune_engine.contract.sizes import SHARING_BATCH
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.cache import reply_ends
 from finetune_engine.data.examples import Examples
-from finetune_engine.data.prepare import Prepared, row_keys
+from finetune_engine.data.prepare import Prepared
 from finetune_engine.data.records import Conversation, Message, about_rows
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.scan import Scan
 from finetune_engine.data.shuffle import shuffled
+from finetune_engine.data.store import reply_ends
 from finetune_engine.model.prefixes import shared_tokens
 
 _BINS = 10
@@ -73,7 +73,8 @@ def _duplicate_rows(examples: Examples) -> np.typing.NDArray[np.int64]:
 
 
 def _shortened_rows(examples: Examples) -> np.typing.NDArray[np.int64]:
-    sequences, keys = examples.store.sequences, row_keys(examples.store)
+    sequences = examples.store.sequences
+    keys = examples.store.row_keys()
     kept = np.zeros(len(sequences), np.int64)
     kept[examples.index["sequence"]] = examples.index["length"]
     cut_short = (kept < sequences["length"]) & np.isin(keys, keys[kept > 0])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.formats import Shape, recognise
+from finetune_engine.data.formats import DatasetFormat, recognise
 from finetune_engine.data.names import is_known, normalise
 from finetune_engine.data.records import BadRow, Conversation, Document, Row, RowError, Table
 from finetune_engine.data.sources import Source
@@ -24,7 +24,7 @@ class Scan:
         self._reading = Reading(spec.data_config, spec.columns.header, preview)
         self.notes = self._reading.notes
         self.table_names: list[str] = []
-        self.shape: Shape | None = None
+        self.format: DatasetFormat | None = None
         self.columns: list[str] = []
 
     def progress(self) -> float | None:
@@ -42,11 +42,11 @@ class Scan:
         if not sample:
             self.notes.add(f"{table.name} holds no rows.")
             return
-        shape, columns = Shape("text", {}), list[str]()
+        dataset_format, columns = DatasetFormat("text", {}), list[str]()
         if not isinstance(sample[0], Document):
             sample += itertools.islice(table.rows, _SAMPLE_ROWS)
-            shape, columns = self._recognise(table, sample)
-        self._adopt(shape, table)
+            dataset_format, columns = self._recognise(table, sample)
+        self._adopt(dataset_format, table)
         seen = set(map(normalise, columns))
         for row in itertools.chain(sample, table.rows):
             if isinstance(row, Row) and (
@@ -56,28 +56,28 @@ class Scan:
                     f"'{late[:40]}' is not used, since none of the first {_SAMPLE_ROWS} rows has it", row.number
                 )
             try:
-                yield shape.convert(row, self._spec.system_prompt, self.notes) if isinstance(row, Row) else row
+                yield dataset_format.convert(row, self._spec.system_prompt, self.notes) if isinstance(row, Row) else row
             except RowError as error:
                 yield BadRow(row.number, str(error))
 
-    def _recognise(self, table: Table, sample: list[Row | BadRow | Document]) -> tuple[Shape, list[str]]:
+    def _recognise(self, table: Table, sample: list[Row | BadRow | Document]) -> tuple[DatasetFormat, list[str]]:
         rows = [row for row in sample if isinstance(row, Row)]
         if not rows:
             assert isinstance(sample[0], BadRow)
             cause = f"Row {sample[0].number} {sample[0].reason}, and the rows after it are no better."
             raise InputError(f"No readable rows in {table.name}", cause, "Check that its name matches its format.")
-        shape, columns = recognise(rows, self._spec.columns, table.headerless, self.notes)
+        dataset_format, columns = recognise(rows, self._spec.columns, table.headerless, self.notes)
         self.columns = self.columns or columns
-        return shape, columns
+        return dataset_format, columns
 
-    def _adopt(self, shape: Shape, table: Table) -> None:
-        if self.shape is None:
-            self.shape = shape
-            if shape.format == "text" and self._spec.system_prompt:
+    def _adopt(self, dataset_format: DatasetFormat, table: Table) -> None:
+        if self.format is None:
+            self.format = dataset_format
+            if dataset_format.name == "text" and self._spec.system_prompt:
                 self.notes.add("Plain text has no place for a system prompt, so it is not used.")
-        elif (shape.format == "text") != (self.shape.format == "text"):
+        elif (dataset_format.name == "text") != (self.format.name == "text"):
             raise InputError(
                 "The folder mixes plain text and conversations",
-                f"{table.name} is {shape.format}, and the files before it are {self.shape.format}.",
+                f"{table.name} is {dataset_format.name}, and the files before it are {self.format.name}.",
                 "Train on one kind at a time.",
             )

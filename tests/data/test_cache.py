@@ -1,0 +1,117 @@
+"""These tests cover which edits invalidate the token cache, and which entries are evicted."""
+
+import fcntl
+import gc
+import importlib.metadata
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from finetune_engine.data import cache
+from finetune_engine.data.code_version import CODE_VERSION, TOKEN_CONSUMERS, code_version, token_producers
+from finetune_engine.data.prepare import prepare
+from finetune_engine.data.render import Renderer
+from finetune_engine.util.progress import ignore_progress
+from support import tiny
+from support.helpers import request_for
+
+PACKAGE = Path(cache.__file__).parent
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "keeps_cache"),
+    [
+        ("report.py", "_BINS = 10", "_BINS = 12", True),
+        ("render.py", '"""', '"""Reworded. ', True),
+        ("render.py", "\nclass Renderer", "\n\n# A comment.\nclass Renderer", True),
+        ("render.py", "text: str", "text: object", True),
+        ("fallbacks.py", "### Assistant", "### Bot", False),
+        ("sources/delimited.py", "strict=True", "strict=False", False),
+        ("store.py", "rows_read: int", "rows_read: float", False),
+    ],
+)
+def test_only_an_edit_that_could_change_tokens_changes_the_code_version(tmp_path, file, old, new, keeps_cache):
+    copy = shutil.copytree(PACKAGE, tmp_path / "data")
+    source = (copy / file).read_text()
+    assert old in source
+    (copy / file).write_text(source.replace(old, new, 1))
+    assert (code_version(copy) == CODE_VERSION) == keeps_cache
+
+
+def test_a_library_upgrade_changes_the_code_version(monkeypatch):
+    installed = importlib.metadata.version
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "99" if name == "tokenizers" else installed(name))
+    assert code_version(PACKAGE) != CODE_VERSION
+
+
+def test_the_code_that_makes_tokens_imports_nothing_that_the_code_version_ignores():
+    imported = set()
+    for path in token_producers(PACKAGE):
+        for line in re.findall(r"(?:from|import) finetune_engine\.data(?:\.\w+| import .*)", path.read_text()):
+            imported.update(re.findall(r"\w+", line))
+    assert "render" in imported
+    assert not imported & TOKEN_CONSUMERS
+
+
+@pytest.fixture
+def tokenise(tmp_path, model, monkeypatch):
+    """Return a function that caches a one-row file, and returns its examples and its entry's folder."""
+    monkeypatch.setenv("FINETUNE_HOME", str(tmp_path / "home"))
+    renderer = Renderer.load(model, request_for(model))
+
+    def tokenise(reply):
+        spec = request_for(model, tiny.write_csv(tmp_path / "data.csv", [("Which one?", reply)]))
+        examples = prepare(spec, renderer, None, ignore_progress).examples
+        return examples, Path(examples.store.ids.filename).parent
+
+    return tokenise
+
+
+def set_idle_days(entry, days):
+    last_use = time.time() - days * 24 * 3600
+    os.utime(entry.with_suffix(".lock"), (last_use, last_use))
+
+
+def test_another_code_version_is_not_served_the_same_entry(tokenise, monkeypatch):
+    entry = tokenise("a")[1]
+    assert tokenise("a")[1] == entry
+    monkeypatch.setattr(cache, "CODE_VERSION", "the next release")
+    assert tokenise("a")[1] != entry
+
+
+def test_idle_entries_are_evicted_with_their_leftovers_and_use_keeps_an_entry(tokenise):
+    idle, reused = (tokenise(reply)[1] for reply in "ab")
+    idle.with_name(".killed.partial").mkdir()
+    idle.with_name("killed.lock").touch()
+    for entry in (idle, reused, idle.with_name("killed")):
+        set_idle_days(entry, 31)
+    tokenise("b")
+    new = tokenise("c")[1]
+    assert set(new.parent.iterdir()) == {reused, reused.with_suffix(".lock"), new, new.with_suffix(".lock")}
+
+
+def test_the_least_recently_used_entries_go_when_the_cache_is_too_large(tokenise, monkeypatch):
+    entries = [tokenise(reply)[1] for reply in "abc"]
+    for entry, days in zip(entries, (1, 3, 2), strict=True):
+        set_idle_days(entry, days)
+    monkeypatch.setattr(cache, "_MAX_CACHE_BYTES", 2 * sum(file.stat().st_size for file in entries[0].iterdir()))
+    tokenise("d")
+    assert [entry.exists() for entry in entries] == [True, False, True]
+
+
+def test_an_entry_that_is_open_or_locked_is_evicted_only_once_it_is_released(tokenise, monkeypatch):
+    examples, opened = tokenise("a")
+    locked = tokenise("b")[1]
+    monkeypatch.setattr(cache, "_MAX_CACHE_BYTES", 0)
+    with locked.with_suffix(".lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # flock treats each open file alike, whichever process holds it.
+        tokenise("c")
+    assert (opened.exists(), locked.exists()) == (True, True)
+    del examples
+    gc.collect()
+    tokenise("d")
+    assert (opened.exists(), locked.exists()) == (False, False)
