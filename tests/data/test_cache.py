@@ -61,6 +61,7 @@ def test_the_code_that_makes_tokens_imports_nothing_that_the_code_version_ignore
 def tokenise(tmp_path, model, monkeypatch):
     """Return a function that caches a one-row file, and returns its examples and its entry's folder."""
     monkeypatch.setenv("FINETUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(cache, "_EVICTION_INTERVAL_SECONDS", 0)
     renderer = Renderer.load(model, request_for(model))
 
     def tokenise(reply):
@@ -91,7 +92,19 @@ def test_idle_entries_are_evicted_with_their_leftovers_and_use_keeps_an_entry(to
         set_idle_days(entry, 31)
     tokenise("b")
     new = tokenise("c")[1]
-    assert set(new.parent.iterdir()) == {reused, reused.with_suffix(".lock"), new, new.with_suffix(".lock")}
+    assert {path.stem for path in new.parent.iterdir()} == {reused.name, new.name, "last-eviction"}
+    assert reused.is_dir()
+
+
+def test_eviction_waits_for_its_interval(tokenise, monkeypatch):
+    monkeypatch.setattr(cache, "_EVICTION_INTERVAL_SECONDS", 24 * 3600)
+    idle = tokenise("a")[1]
+    set_idle_days(idle, 31)
+    tokenise("b")
+    assert idle.exists()
+    os.utime(idle.with_name("last-eviction"), (0, 0))
+    tokenise("c")
+    assert not idle.exists()
 
 
 def test_the_least_recently_used_entries_go_when_the_cache_is_too_large(tokenise, monkeypatch):

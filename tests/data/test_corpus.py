@@ -1,4 +1,4 @@
-"""Public datasets as they were published, with no flags."""
+"""These tests read public datasets as they were published, with no flags."""
 
 import pytest
 
@@ -38,9 +38,9 @@ def smol():
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_dataset_is_read_with_no_flags(corpus, smol, name):
-    shape, read, used, start, end = EXPECTED[name]
+    format_name, read, used, start, end = EXPECTED[name]
     report = inspect(smol, corpus / "data" / name, show=1)
-    assert (report.format, report.rows_read, report.rows_used) == (shape, read, used)
+    assert (report.format, report.rows_read, report.rows_used) == (format_name, read, used)
     assert all("max_length" in row.reason for row in report.dropped)
     span = trained_texts(report.examples[0])[0]
     assert span.startswith(start)

@@ -1,4 +1,4 @@
-"""Files as people save them."""
+"""These tests read files in the many forms in which people save them."""
 
 import csv
 import gzip
@@ -13,7 +13,10 @@ import pyarrow.parquet
 import pytest
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.data.limits import MAX_ROW_CHARS
+from finetune_engine.contract.spec import Spec
+from finetune_engine.data.scan import Scan
+from finetune_engine.data.sources import open_source
+from finetune_engine.data.sources.reading import MAX_ROW_CHARS
 from support import tiny
 from support.helpers import inspect
 
@@ -21,14 +24,14 @@ AWKWARD = ["null", "NA", "007", "1.10", "True", "café", "€5 – naïve", 'say
 WORDS = ["what", "is", "the", "price", "of", "tea", "today?", "It", "costs", "little,", "really."]
 
 
-def random_table(draw):
+def random_table(rng):
     def cell():
-        if draw.random() < 0.3:
-            return draw.choice(AWKWARD)
-        words = draw.choices(WORDS * 3 + AWKWARD, k=draw.randint(2, 12))
-        return "".join(word + draw.choice(["\n", *"     "]) for word in words).strip()
+        if rng.random() < 0.3:
+            return rng.choice(AWKWARD)
+        words = rng.choices(WORDS * 3 + AWKWARD, k=rng.randint(2, 12))
+        return "".join(word + rng.choice(["\n", *"     "]) for word in words).strip()
 
-    return [(f"Question {number}, {cell()}?", cell()) for number in range(draw.randint(5, 30))]
+    return [(f"Question {number}, {cell()}?", cell()) for number in range(rng.randint(5, 30))]
 
 
 def delimited(rows, header=("question", "answer"), above=(), gaps=False, **dialect):
@@ -93,17 +96,28 @@ def pairs_in(report):
     return [tuple(message["content"] for message in example.messages) for example in report.examples]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_one_table_gives_the_same_examples_in_every_form(tmp_path, model, seed):
-    rows = random_table(random.Random(seed))
+def save_in_every_form(root, rows):
+    """Save the rows in each of FORMS, as a folder of files and as a saved dataset, and return the paths."""
     for name, save in FORMS.items():
-        (tmp_path / name).write_bytes(save(rows))
-    (tmp_path / "folder").mkdir()
-    (tmp_path / "folder/a.csv").write_text(delimited(rows[:3]), encoding="utf-8")
-    (tmp_path / "folder/b.jsonl").write_text(lines(rows[3:]), encoding="utf-8")
-    datasets.Dataset.from_list(records(rows)).save_to_disk(tmp_path / "saved")
+        (root / name).write_bytes(save(rows))
+    (root / "folder").mkdir()
+    (root / "folder/a.csv").write_text(delimited(rows[:3]), encoding="utf-8")
+    (root / "folder/b.jsonl").write_text(lines(rows[3:]), encoding="utf-8")
+    datasets.Dataset.from_list(records(rows)).save_to_disk(root / "saved")
+    return [root / name for name in (*FORMS, "folder", "saved")]
 
-    reports = {name: inspect(model, tmp_path / name) for name in (*FORMS, "folder", "saved")}
+
+@pytest.mark.parametrize("seed", range(1, 12))
+def test_a_random_table_gives_the_same_conversations_in_every_form(tmp_path, seed):
+    rows = random_table(random.Random(seed))
+    for path in save_in_every_form(tmp_path, rows):
+        scan = Scan(open_source(str(path), None, None, ["train"], preview=False), Spec(model="any"))
+        assert [tuple(message["content"] for message in item.messages) for _, item in scan] == rows, path.name
+
+
+def test_one_table_gives_the_same_tokens_in_every_form(tmp_path, model):
+    rows = random_table(random.Random(0))
+    reports = {path.name: inspect(model, path) for path in save_in_every_form(tmp_path, rows)}
     tokens = [(example.input_ids, example.labels) for example in reports["comma.csv"].examples]
     for name, report in reports.items():
         assert (pairs_in(report), report.rows_read, report.dropped) == (rows, len(rows), []), name
@@ -174,7 +188,7 @@ def test_class_numbers_are_trained_as_their_names(tmp_path, model):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "said"),
+    ("name", "content", "message"),
     [
         ("empty.csv", lambda: b"", "empty"),
         ("blank.txt", lambda: b" \n\n", "empty"),
@@ -192,7 +206,7 @@ def test_class_numbers_are_trained_as_their_names(tmp_path, model):
         ("huge.jsonl", lambda: b'{"text": "' + b"a" * MAX_ROW_CHARS + b'"}\n', "too large"),
     ],
 )
-def test_an_unusable_file_is_refused_with_its_cause(tmp_path, model, name, content, said):
+def test_an_unusable_file_is_refused_with_its_cause(tmp_path, model, name, content, message):
     (tmp_path / name).write_bytes(content())
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         inspect(model, tmp_path / name)

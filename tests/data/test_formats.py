@@ -1,4 +1,4 @@
-"""What a table's columns are taken to mean."""
+"""These tests cover what a table's columns are taken to mean."""
 
 import json
 
@@ -24,7 +24,7 @@ def read(tmp_path, model):
 
 
 @pytest.mark.parametrize(
-    ("record", "shape", "messages"),
+    ("record", "format_name", "messages"),
     [
         ({"messages": [says("system", "S"), Q, A, Q, A]}, "messages", [says("system", "S"), Q, A, Q, A]),
         ({"messages": [says("user", [{"type": "text", "text": "Q"}]), A, Q]}, "messages", [Q, A]),
@@ -52,11 +52,11 @@ def read(tmp_path, model):
         ({"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "R"}}, "preference", [Q, A]),
     ],
 )
-def test_shapes_are_recognised_with_no_configuration(read, record, shape, messages):
+def test_formats_are_recognised_with_no_configuration(read, record, format_name, messages):
     report = read(record)
-    assert (report.format, report.examples[0].messages) == (shape, messages)
+    assert (report.format, report.examples[0].messages) == (format_name, messages)
     assert trained_texts(report.examples[0]) == ["A<|im_end|>"] * messages.count(A)
-    assert any("chosen reply" in warning for warning in report.warnings) == (shape == "preference")
+    assert any("chosen reply" in warning for warning in report.warnings) == (format_name == "preference")
 
 
 def test_a_reply_with_weight_zero_is_context_only(read):

@@ -1,4 +1,4 @@
-"""Hub datasets and models, through the real libraries and a stand-in server."""
+"""These tests load Hub datasets and models through the real libraries, from a stand-in server."""
 
 import shutil
 
@@ -12,7 +12,7 @@ from support import tiny
 from support.helpers import request_for
 from support.hub_stand_in import COMMIT, serving
 
-CARD = """---
+DATASET_CARD = """---
 configs:
 - config_name: short
   data_files:
@@ -34,7 +34,7 @@ def worker(tmp_path_factory, model):
         (path := root / f"owner/colours/{name}.parquet").parent.mkdir(parents=True, exist_ok=True)
         records = [{"question": question, "answer": answer} for question, answer in rows]
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
-    (root / "owner/colours/README.md").write_text(CARD)
+    (root / "owner/colours/README.md").write_text(DATASET_CARD)
     (root / "owner/sheet").mkdir()
     tiny.write_csv(root / "owner/sheet/train.csv", [("Which agent?", "007"), ("Which price?", "1.10")])
     with serving(root, tmp_path_factory.mktemp("hub-home")) as environment:
@@ -62,15 +62,15 @@ def test_the_cells_of_a_csv_on_the_hub_stay_text(worker):
 
 
 @pytest.mark.parametrize(
-    ("data", "settings", "said"),
+    ("data", "settings", "message"),
     [
         ("owner/colours", {}, "data_config"),
         ("owner/colours", {"data_config": "short", "data_split": "dev"}, "has the splits train, test"),
         ("owner/missing", {}, "Data not found"),
     ],
 )
-def test_a_wrong_dataset_config_or_split_is_refused(worker, data, settings, said):
-    with pytest.raises(InputError, match=said):
+def test_a_wrong_dataset_config_or_split_is_refused(worker, data, settings, message):
+    with pytest.raises(InputError, match=message):
         pairs_in(worker, data, **settings)
 
 

@@ -1,4 +1,4 @@
-"""Every stock chat template that trl carries, on a tokenizer that has its markers."""
+"""These tests render every stock chat template that trl carries, on a tokenizer that has its markers."""
 
 import datetime
 import importlib.util
@@ -44,9 +44,9 @@ def renderer_for(template, **settings):
     return Renderer(tokenizer, [tokenizer.eos_token_id], Spec(model="any", **settings))
 
 
-def replies_of(renderer, messages, tools=None, notes=None):
-    """For each trained stretch, the ids before it and its own ids."""
-    (sequences,) = renderer.render([Conversation(1, messages, tools)], notes or Notes())
+def replies_of(renderer, messages, tools=None, warnings=None):
+    """Return, for each trained span, the ids before it and its own ids."""
+    (sequences,) = renderer.render([Conversation(1, messages, tools)], warnings or Notes())
     assert not isinstance(sequences, BadRow), sequences
     found = []
     for sequence in sequences:
@@ -60,10 +60,10 @@ def test_only_replies_and_their_ends_are_trained_after_the_prompt_that_chat_uses
     renderer = renderer_for(STOCK[name])
     found = replies_of(renderer, MESSAGES)
     assert len(found) == 2
-    for (before, trained), reply, at in zip(found, REPLIES, (2, 4), strict=True):
-        assert before == renderer.prompt_ids(MESSAGES[:at])
+    for (before, trained), reply, index in zip(found, REPLIES, (2, 4), strict=True):
+        assert before == renderer.prompt_ids(MESSAGES[:index])
         assert before.count(renderer.tokenizer.bos_token_id) <= 1
-        assert all(message["content"] in renderer.decode(before) for message in MESSAGES[:at])
+        assert all(message["content"] in renderer.decode(before) for message in MESSAGES[:index])
         assert trained[-1] in renderer.tokenizer.get_added_vocab().values()
         # Besides markers, a model writes at most the name of its channel.
         words = MARKER.sub("", renderer.decode(trained)).removesuffix("</s>").strip()
@@ -83,18 +83,21 @@ def test_the_well_known_templates_train_exactly_what_the_model_writes(name):
 
 @pytest.mark.parametrize("name", ["gemma", "mistral_v3"])
 def test_a_system_message_that_the_template_refuses_leads_the_first_user_turn(name):
-    renderer, notes = renderer_for(STOCK[name], system_prompt="Be brief."), Notes()
-    before, _ = replies_of(renderer, MESSAGES, notes=notes)[0]
+    renderer, warnings = renderer_for(STOCK[name], system_prompt="Be brief."), Notes()
+    before, _ = replies_of(renderer, MESSAGES, warnings=warnings)[0]
     assert "Be brief.\n\nFirst question?" in renderer.decode(before)
     assert renderer.prompt_ids(MESSAGES[1:2]) == before
-    assert "no system role" in notes.warnings()[0]
+    assert "no system role" in warnings.messages()[0]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "deepseek_r1_distill_v2", "qwen3_thinking_2507"])
 def test_reasoning_is_trained_even_where_the_template_strips_it(name):
     renderer = renderer_for(STOCK[name])
     thought = [
-        m | {"content": f"<think>\nHmm.\n</think>\n\n{m['content']}"} if m in MESSAGES[2::2] else m for m in MESSAGES
+        message | {"content": f"<think>\nHmm.\n</think>\n\n{message['content']}"}
+        if message in MESSAGES[2::2]
+        else message
+        for message in MESSAGES
     ]
     for (before, trained), reply in zip(replies_of(renderer, thought), REPLIES, strict=True):
         assert f"Hmm.\n</think>\n\n{reply}" in renderer.decode(trained)

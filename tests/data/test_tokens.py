@@ -1,4 +1,4 @@
-"""From conversations and text to examples: special tokens, lengths, splits and the cache."""
+"""These tests follow conversations and text to examples: special tokens, lengths, splits and the cache."""
 
 import json
 
@@ -15,7 +15,9 @@ from support.helpers import inspect, plain_reply, request_for, train_here, train
 
 
 def exchanges(*texts):
-    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
+    return {
+        "messages": [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    }
 
 
 def test_the_end_token_is_trained_where_it_is_also_the_padding(model, pairs):
@@ -68,11 +70,11 @@ def split(model, data, **settings):
 
 
 def test_samples_are_seeded_and_never_the_head_and_no_prompt_lands_on_both_sides(tmp_path, model):
-    rows = [(f"{'Prompt' if n % 2 else 'PROMPT '} {n // 4}", f"reply {n}") for n in range(400)]
+    rows = [(f"{'Prompt' if row % 2 else 'PROMPT '} {row // 4}", f"reply {row}") for row in range(400)]
     data = tiny.write_csv(tmp_path / "d.csv", rows)
     train, held_out = split(model, data, eval_fraction=0.1)
     assert (len(held_out), sorted(train + held_out)) == (40, list(range(400)))
-    assert not {n // 4 for n in train} & {n // 4 for n in held_out}
+    assert not {row // 4 for row in train} & {row // 4 for row in held_out}
     assert min(held_out) < 150 < 250 < max(held_out)
     assert split(model, data, eval_fraction=0.1)[1] == held_out != split(model, data, eval_fraction=0.1, seed=1)[1]
 
@@ -83,9 +85,10 @@ def test_samples_are_seeded_and_never_the_head_and_no_prompt_lands_on_both_sides
 
 def test_data_is_tokenised_once_for_each_content_tokenizer_and_settings(tmp_path, model):
     def tokenises(folder, **settings):
-        spec, heard = request_for(folder, tmp_path / "d.csv", **settings), []
-        prepare(spec, Renderer.load(folder, spec), None, lambda name, _: heard.append(name))
-        return "Tokenising" in heard
+        spec = request_for(folder, tmp_path / "d.csv", **settings)
+        stages = []
+        prepare(spec, Renderer.load(folder, spec), None, lambda name, _: stages.append(name))
+        return "Tokenising" in stages
 
     tiny.write_csv(tmp_path / "d.csv", [("Cached?", "yes")])
     tiny.build_tokenizer(" " + tiny.CHATML).save_pretrained(tmp_path / "other")

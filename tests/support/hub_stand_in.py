@@ -1,4 +1,4 @@
-"""As much of the Hub's server as `datasets` and `huggingface_hub` need, on loopback."""
+"""This loopback server implements as much of the Hub's API as `datasets` and `huggingface_hub` need."""
 
 import base64
 import hashlib
@@ -11,12 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "1" * 40
-OWNER, TOKEN = "owner", "hf_" + "w" * 34
-"""The one account, and the token with which it may write."""
+OWNER = "owner"
+TOKEN = "hf_" + "w" * 34
+"""With this token, the one account may write."""
 
 
 def privacy_marker(repository):
-    """A repository is private while this file, which lies beside its folder, exists."""
+    """Return the file, beside a repository's folder, whose existence makes the repository private."""
     return repository.with_name(f".{repository.name}.private")
 
 
@@ -25,17 +26,18 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         if re.fullmatch(r"/api/(whoami-v2|repos/create|validate-yaml|models/.+/(preupload|commit)/main)", path):
             return self._write(path)
-        found = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", path)
-        if not (found and (root := self.server.root / found[1]).is_dir()):
+        match = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", path)
+        if not (match and (root := self.server.root / match[1]).is_dir()):
             return self._answer(b"", 404, {"X-Error-Code": "RepoNotFound"})
-        if found[1].endswith("/gated") and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+        if match[1].endswith("/gated") and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self._answer(b"", 401, {"X-Error-Code": "GatedRepo"})
-        verb, inner = found[2], root / (found[3] or "")
-        if not inner.exists():
+        action = match[2]
+        target = root / (match[3] or "")
+        if not target.exists():
             return self._answer(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
-        if verb == "resolve":
-            return self._file(inner.read_bytes())
-        paths = inner.rglob("*") if verb != "tree" or "recursive=true" in self.path.lower() else inner.iterdir()
+        if action == "resolve":
+            return self._file(target.read_bytes())
+        paths = target.rglob("*") if action != "tree" or "recursive=true" in self.path.lower() else target.iterdir()
         entries = [
             {
                 "type": "file" if entry.is_file() else "directory",
@@ -45,34 +47,33 @@ class _Handler(BaseHTTPRequestHandler):
             }
             for entry in sorted(paths)
         ]
-        if verb == "paths-info":
-            asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            entries = [entry for entry in entries if re.search(f"paths={re.escape(entry['path'])}(&|$)", asked)]
-        elif verb != "tree":
+        if action == "paths-info":
+            request = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            entries = [entry for entry in entries if re.search(f"paths={re.escape(entry['path'])}(&|$)", request)]
+        elif action != "tree":
             siblings = [{"rfilename": entry["path"]} for entry in entries if entry["type"] == "file"]
-            entries = {"id": found[1], "sha": COMMIT, "siblings": siblings, "private": privacy_marker(root).exists()}
+            entries = {"id": match[1], "sha": COMMIT, "siblings": siblings, "private": privacy_marker(root).exists()}
         return self._answer(json.dumps(entries).encode())
 
     do_HEAD = do_POST = do_GET
 
     def _write(self, path):
-        """Every file is asked for inside the commit, where the real Hub takes large ones by another route."""
+        """Answer a request that needs the token. Files come inside the commit, where the real Hub uses LFS for some."""
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self._answer(b"{}", 401, {"X-Error-Message": "Invalid credentials in Authorization header"})
-        answer, address = (
-            {"name": OWNER, "auth": {"accessToken": {"role": "write", "displayName": "t"}}},
-            f"http://{self.headers['Host']}",
-        )
+        answer = {"name": OWNER, "auth": {"accessToken": {"role": "write", "displayName": "t"}}}
+        address = f"http://{self.headers['Host']}"
         if path.endswith("/create"):
-            asked = json.loads(body)
-            if asked["organization"] != OWNER:
+            request = json.loads(body)
+            if request["organization"] != OWNER:
                 return self._answer(b"{}", 403)
-            root, answer = self.server.root / OWNER / asked["name"], {"url": f"{address}/{OWNER}/{asked['name']}"}
+            root = self.server.root / OWNER / request["name"]
+            answer = {"url": f"{address}/{OWNER}/{request['name']}"}
             if root.exists():
                 return self._answer(json.dumps(answer).encode(), 409)
             root.mkdir(parents=True)
-            if asked.get("private") or asked.get("visibility") == "private":
+            if request.get("private") or request.get("visibility") == "private":
                 privacy_marker(root).touch()
         elif path.endswith("/preupload/main"):
             modes = {"uploadMode": "regular", "shouldIgnore": False}
@@ -85,9 +86,10 @@ class _Handler(BaseHTTPRequestHandler):
         return self._answer(json.dumps(answer).encode())
 
     def _file(self, content):
+        """Send a file, or the range of it that was requested."""
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
-        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
-            return self._answer(content[int(asked[1]) : int(asked[2] or len(content)) + 1], 206, headers)
+        if request := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return self._answer(content[int(request[1]) : int(request[2] or len(content)) + 1], 206, headers)
         return self._answer(content, 200, headers)
 
     def _answer(self, body, status=200, headers=None):
@@ -104,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(root, home):
-    """Serve `root/owner/name`. Yields the environment of a process that is to use it, with its caches in `home`."""
+    """Serve `root/owner/name`, and yield the environment for a client process whose caches are in `home`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.root = root
         threading.Thread(target=server.serve_forever, daemon=True).start()

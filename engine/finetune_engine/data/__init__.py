@@ -1,1 +1,5 @@
-"""From data to tokens: read (`sources`), recognise (`shapes`), `render`, `cache`, cut (`examples`), `split`."""
+"""This package turns a user's files into training examples.
+
+`sources` reads rows, `formats` makes conversations or documents of them, `render` tokenises those, and `store` and
+`cache` keep the tokens on disk. `examples` cuts them to length, and `split` holds some out. Start at `loading`.
+"""

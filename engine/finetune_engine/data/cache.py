@@ -26,6 +26,7 @@ from finetune_engine.util.units import GIB
 
 _MAX_IDLE_SECONDS = 30 * 24 * 3600
 _MAX_CACHE_BYTES = 10 * GIB
+_EVICTION_INTERVAL_SECONDS = 600
 
 
 def cached_store(source: Source, spec: Spec, renderer: Renderer, progress: Progress) -> TokenStore:
@@ -58,6 +59,10 @@ def _locked(entry: Path, *, wait: bool) -> Iterator[None]:
 
 def _evict_old_entries(root: Path) -> None:
     """Delete the entries that have been idle too long, and the least recently used ones beyond the size limit."""
+    stamp = root / "last-eviction"
+    if stamp.exists() and abs(time.time() - stamp.stat().st_mtime) < _EVICTION_INTERVAL_SECONDS:
+        return  # Measuring every entry costs more than tokenising a small file.
+    stamp.touch()
     entries = []
     for lock in root.glob("*.lock"):
         entry = lock.with_suffix("")

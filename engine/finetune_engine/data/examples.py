@@ -112,9 +112,8 @@ def _windows(store: TokenStore, max_length: int) -> NDArray[np.void]:
     stride = max_length - 1
     window_counts = np.ceil((sequences["length"] - 1) / stride).astype(np.int64)
     sequence_indices = np.repeat(np.arange(len(sequences)), window_counts)
-    offset = (
-        np.arange(len(sequence_indices)) - np.repeat(np.cumsum(window_counts) - window_counts, window_counts)
-    ) * stride
+    first_windows = np.repeat(np.cumsum(window_counts) - window_counts, window_counts)
+    offset = (np.arange(len(sequence_indices)) - first_windows) * stride
     records = np.empty(len(sequence_indices), EXAMPLE)
     records["sequence"] = sequence_indices
     records["start"] = sequences["start"][sequence_indices] + offset

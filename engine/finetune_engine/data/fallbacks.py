@@ -1,15 +1,14 @@
-"""What a chat template cannot say by itself, rewritten as what it can: system messages, tools, or all of it."""
+"""These fallbacks stand in for what a chat template lacks: a system role, tools, or the whole template."""
 
 import json
-from typing import Any
 
-from finetune_engine.data.records import Message
+from finetune_engine.data.records import Message, Tools
 
 
 def base_template(with_bos: bool) -> str:
-    """A template for a model without one. It adds no tokens, so a reply ends with one that the model already knows."""
+    """Return a template for a model without one. It adds no tokens, so replies end with one that the model knows."""
     return (
-        "{{ bos_token }}" * with_bos
+        ("{{ bos_token }}" if with_bos else "")
         + "{% for message in messages %}"
         + "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
         + "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n\\n' }}"
@@ -28,9 +27,9 @@ def fold_system(messages: list[Message]) -> list[Message]:
     return [system | {"role": "user"}, *rest]
 
 
-def tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    """Schemas go into the system message, calls into the reply, and results into a user turn."""
-    written: list[Message] = []
+def tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
+    """Write tool schemas into the system message, calls into the reply, and results into a user turn."""
+    rewritten: list[Message] = []
     after_result = False
     for message in messages:
         is_result = message["role"] == "tool"
@@ -41,16 +40,16 @@ def tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -
             kept = {key: value for key, value in message.items() if key != "tool_calls"}
             message = kept | {"content": "\n".join(filter(None, [message["content"], *calls]))}
         if after_result and message["role"] == "user":  # Many templates insist that roles alternate.
-            message = {"role": "user", "content": f"{written.pop()['content']}\n{message['content']}"}
-        written.append(message)
+            message = {"role": "user", "content": f"{rewritten.pop()['content']}\n{message['content']}"}
+        rewritten.append(message)
         after_result = is_result
     if not tools:
-        return written
+        return rewritten
     schemas = "\n".join(["You can call these tools:", *(_json(tool["function"]) for tool in tools)])
-    if written[0]["role"] == "system":
-        return [{"role": "system", "content": f"{written[0]['content']}\n\n{schemas}"}, *written[1:]]
-    return [{"role": "system", "content": schemas}, *written]
+    if rewritten[0]["role"] == "system":
+        return [{"role": "system", "content": f"{rewritten[0]['content']}\n\n{schemas}"}, *rewritten[1:]]
+    return [{"role": "system", "content": schemas}, *rewritten]
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,28 +1,39 @@
-"""Recognising what a table's columns mean, and turning its rows into conversations or documents."""
+"""This module recognises what a table's columns mean, and turns its rows into conversations or documents."""
 
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from finetune_engine.contract.errors import ColumnChoiceError, InputError
 from finetune_engine.contract.spec import Columns
 from finetune_engine.data import names
-from finetune_engine.data.messages import as_messages, as_text, as_tools, conversation, holds_messages, is_blank, parse
+from finetune_engine.data.messages import (
+    as_messages,
+    as_text,
+    as_tools,
+    build_conversation,
+    holds_messages,
+    is_blank,
+    parse_json,
+)
 from finetune_engine.data.records import Conversation, Document, Message, Notes, Row, RowError
 
 
 @dataclass(frozen=True)
 class DatasetFormat:
+    """A dataset format says how a table's rows are to be read."""
+
     name: str
+    """This is the name that the user sees, such as "alpaca". Conversion depends only on `roles`."""
     roles: dict[str, str]
-    """The column that plays each part: text, messages, prompt, context, response, system, tools, history."""
+    """This maps each role (text, messages, prompt, context, response, system, tools, history) to its column."""
 
     @cached_property
     def _normalised(self) -> dict[str, str]:
         return {role: names.normalise(column) for role, column in self.roles.items()}
 
-    def convert(self, row: Row, system_prompt: str | None, notes: Notes) -> Conversation | Document:
+    def convert(self, row: Row, system_prompt: str | None, warnings: Notes) -> Conversation | Document:
+        """Return the row as a conversation or a document, or raise RowError with the reason why it is neither."""
         by_name = {names.normalise(column): value for column, value in row.cells.items()}
         cells = {role: by_name.get(column) for role, column in self._normalised.items()}
         for role in ("text", "messages", "response", "prompt"):
@@ -31,15 +42,16 @@ class DatasetFormat:
                 raise RowError(f"has {'no' if absent else 'an empty'} '{self.roles[role]}'")
         if "text" in cells:
             return Document(row.number, as_text(cells["text"]))
-        messages = as_messages(cells["messages"]) if "messages" in cells else _prompt(cells)
+        messages = as_messages(cells["messages"]) if "messages" in cells else _prompt_messages(cells)
         if "response" in cells:
-            messages = _with_response(messages, _reply_in(cells["response"], row.number, notes))
+            messages = _with_response(messages, _unwrap_reply(cells["response"], row.number, warnings))
         if not is_blank(cells.get("system")) and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": as_text(cells["system"])}, *messages]
-        return conversation(row.number, messages, as_tools(cells.get("tools")), system_prompt, notes)
+        return build_conversation(row.number, messages, as_tools(cells.get("tools")), system_prompt, warnings)
 
 
-def _prompt(cells: dict[str, Any]) -> list[Message]:
+def _prompt_messages(cells: dict[str, object]) -> list[Message]:
+    """Return the messages before the response, given a row's cells by role."""
     if holds_messages(cells.get("prompt")):
         return as_messages(cells["prompt"])
     if holds_messages(cells.get("context")):
@@ -49,29 +61,31 @@ def _prompt(cells: dict[str, Any]) -> list[Message]:
     return [*history, *([{"role": "user", "content": "\n\n".join(parts)}] if parts else [])]
 
 
-def _reply_in(cell: Any, row: int, notes: Notes) -> Any:
+def _unwrap_reply(cell: object, row: int, warnings: Notes) -> object:
+    """Return a SQuAD cell's first answer. Any other cell is unchanged, with a warning if it will become JSON."""
     if isinstance(cell, dict) and cell.keys() == {"text", "answer_start"} and isinstance(cell["text"], list):  # SQuAD.
         return next(iter(cell["text"]), "")
     if isinstance(cell, dict | list) and not holds_messages([cell] if isinstance(cell, dict) else cell):
-        notes.count("A reply that is a list or an object is trained as JSON", row)
+        warnings.count("A reply that is a list or an object is trained as JSON", row)
     return cell
 
 
-def _with_response(prompt: list[Message], cell: Any) -> list[Message]:
-    """Only the response is trained: earlier replies are part of the prompt."""
+def _with_response(prompt: list[Message], cell: object) -> list[Message]:
+    """Append the response to the prompt. Only the response is trained: earlier replies are part of the prompt."""
     value = [cell] if isinstance(cell, dict) else cell
     reply = as_messages(value) if holds_messages(value) else [{"role": "assistant", "content": as_text(cell)}]
     if reply[0]["role"] != "assistant":  # Preference sets often repeat the whole conversation in `chosen`.
-        prompt, reply = reply[:-1], reply[-1:]
+        prompt = reply[:-1]
+        reply = reply[-1:]
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt] + reply
 
 
-class _Candidates:
-    """A table's columns, with a sample of their values."""
+class _TableColumns:
+    """These are a table's column names, each with its first value that is not blank."""
 
     def __init__(self, sample: list[Row]) -> None:
         by_name: dict[str, str] = {}
-        self.first_values: dict[str, Any] = {}
+        self.first_values: dict[str, object] = {}
         for row in sample:
             for column, value in row.cells.items():
                 column = by_name.setdefault(names.normalise(column), column)
@@ -80,12 +94,15 @@ class _Candidates:
         self.all = list(by_name.values())
 
     def named(self, known: frozenset[str]) -> list[str]:
+        """Return the columns that have one of these names."""
         return [column for column in self.all if names.is_among(column, known)]
 
     def mentioning(self, known: frozenset[str]) -> list[str]:
+        """Return the columns whose name has one of these as a word."""
         return [column for column in self.all if names.mentions(column, known)]
 
     def find(self, wanted: str) -> str:
+        """Return the column that the user means by this name, or by this position counted from 1."""
         for column in self.all:
             if names.normalise(column) == names.normalise(wanted):
                 return column
@@ -96,118 +113,152 @@ class _Candidates:
         )
 
 
-def recognise(sample: list[Row], asked: Columns, headerless: bool, notes: Notes) -> tuple[DatasetFormat, list[str]]:
-    """The one plausible reading of a table, and all its columns. Where there are several readings, this raises."""
-    columns = _Candidates(sample)
-    if asked.text and (asked.prompt or asked.response):
+def recognise(
+    sample: list[Row], requested: Columns, headerless: bool, warnings: Notes
+) -> tuple[DatasetFormat, list[str]]:
+    """Return a table's format and its column names. Raise an error if more than one format is plausible."""
+    columns = _TableColumns(sample)
+    if requested.text and (requested.prompt or requested.response):
         raise InputError(
             "Too many columns were named",
             "A text column means plain text; a prompt and a response column mean pairs.",
             "Give either --text-column, or --prompt-column and --response-column.",
         )
-    text = asked.text
-    if not (text or asked.prompt or asked.response) and asked.text_if_present in columns.all:
-        text = asked.text_if_present
-    dataset_format = DatasetFormat("text", {"text": columns.find(text)}) if text else None
-    if not (asked.prompt or asked.response):
-        dataset_format = (
-            dataset_format or _preferences(columns, notes) or _conversations(columns) or _plain_text(columns)
+    is_pair_requested = bool(requested.prompt or requested.response)
+    text_column = requested.text
+    if not (text_column or is_pair_requested) and requested.text_if_present in columns.all:
+        text_column = requested.text_if_present
+
+    if text_column:
+        detected = DatasetFormat("text", {"text": columns.find(text_column)})
+    elif is_pair_requested:
+        detected = _detect_pairs(columns, requested)
+    else:
+        detected = (
+            _detect_preferences(columns, warnings)
+            or _detect_conversations(columns)
+            or _detect_plain_text(columns)
+            or _detect_headerless_pairs(columns, headerless, warnings)
+            or _detect_pairs(columns, requested)
         )
-        if dataset_format is None and headerless and len(columns.all) == 2:
-            notes.add("The first column was taken as the prompt and the second as the reply.")
-            dataset_format = DatasetFormat("prompt_completion", {"prompt": columns.all[0], "response": columns.all[1]})
-    dataset_format = dataset_format or _pairs(columns, asked)
-    if dataset_format.name == "text":
-        return dataset_format, columns.all
-    extras = {"system": columns.named(names.SYSTEM), "tools": columns.named(names.TOOLS)}
-    if "prompt" in dataset_format.roles:
-        extras["history"] = [
-            c for c in columns.named(names.HISTORY | names.CONVERSATION) if _is_list(columns.first_values[c])
-        ]
-    found = {
-        role: found[0] for role, found in extras.items() if found and found[0] not in dataset_format.roles.values()
-    }
-    dataset_format = DatasetFormat(dataset_format.name, dataset_format.roles | found)
+    if detected.name != "text":
+        detected = _with_optional_roles(detected, columns)
+        _warn_of_unused_columns(detected, columns, warnings)
+    return detected, columns.all
+
+
+def _with_optional_roles(detected: DatasetFormat, columns: _TableColumns) -> DatasetFormat:
+    """Return the format with the table's system, tools and history columns added."""
+    candidates = {"system": columns.named(names.SYSTEM), "tools": columns.named(names.TOOLS)}
+    if "prompt" in detected.roles:
+        histories = columns.named(names.HISTORY | names.CONVERSATION)
+        candidates["history"] = [column for column in histories if _is_list(columns.first_values[column])]
+    roles = dict(detected.roles)
+    for role, found in candidates.items():
+        if found and found[0] not in detected.roles.values():
+            roles[role] = found[0]
+    return DatasetFormat(detected.name, roles)
+
+
+def _warn_of_unused_columns(detected: DatasetFormat, columns: _TableColumns, warnings: Notes) -> None:
     unused = [
-        c for c in columns.all if c not in dataset_format.roles.values() and not is_blank(columns.first_values[c])
+        column
+        for column in columns.all
+        if column not in detected.roles.values()
+        and not is_blank(columns.first_values[column])
+        and not names.is_among(column, names.METADATA | names.PREFERENCE)
     ]
-    if unused := [column for column in unused if not names.is_among(column, names.METADATA | names.PREFERENCE)]:
-        hint = (
-            ""
-            if "context" in dataset_format.roles or "prompt" not in dataset_format.roles
-            else " columns.context adds one to the prompt."
-        )
-        notes.add(f"The model does not see {_listed(unused)}.{hint}")
-    return dataset_format, columns.all
+    if unused:
+        can_add_context = "prompt" in detected.roles and "context" not in detected.roles
+        hint = " columns.context adds one to the prompt." if can_add_context else ""
+        warnings.add(f"The model does not see {_listed(unused)}.{hint}")
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(parse(value), list)
+def _detect_headerless_pairs(columns: _TableColumns, headerless: bool, warnings: Notes) -> DatasetFormat | None:
+    """Take the two columns of a table without a header as prompt and response."""
+    if not headerless or len(columns.all) != 2:
+        return None
+    warnings.add("The first column was taken as the prompt and the second as the reply.")
+    return DatasetFormat("prompt_completion", {"prompt": columns.all[0], "response": columns.all[1]})
 
 
-def _conversation_columns(columns: _Candidates) -> list[str]:
+def _is_list(value: object) -> bool:
+    return isinstance(parse_json(value), list)
+
+
+def _conversation_columns(columns: _TableColumns) -> list[str]:
+    """Return the columns that could hold a whole conversation."""
     holding = [column for column in columns.all if holds_messages(columns.first_values[column])]
     named = [column for column in columns.named(names.CONVERSATION) if _is_list(columns.first_values[column])]
     return named or [column for column in holding if not names.is_among(column, names.PREFERENCE | names.RESPONSE)]
 
 
-def _preferences(columns: _Candidates, notes: Notes) -> DatasetFormat | None:
+def _detect_preferences(columns: _TableColumns, warnings: Notes) -> DatasetFormat | None:
+    """Recognise a table with `chosen` and `rejected` columns."""
     if len(columns.named(names.PREFERENCE)) < 2:
         return None
     chosen = columns.find("chosen")
     roles = {"response": chosen}
     if prompts := columns.named(names.PROMPT) or columns.named(names.CONTEXT):
-        roles |= {"prompt": prompts[0]} | _context(columns, prompts[0], chosen)
+        roles |= {"prompt": prompts[0]} | _context_role(columns, prompts[0], chosen)
     elif conversations := _conversation_columns(columns):
         roles["messages"] = conversations[0]
     elif not holds_messages(columns.first_values[chosen]):
         return None
-    notes.add("These are preference pairs: the chosen reply is trained, and the rejected one is not used.")
+    warnings.add("These are preference pairs: the chosen reply is trained, and the rejected one is not used.")
     return DatasetFormat("preference", roles)
 
 
-def _conversations(columns: _Candidates) -> DatasetFormat | None:
-    found, responses = _conversation_columns(columns), columns.named(names.RESPONSE)
+def _detect_conversations(columns: _TableColumns) -> DatasetFormat | None:
+    """Recognise a table with exactly one column of messages."""
+    found = _conversation_columns(columns)
+    responses = columns.named(names.RESPONSE)
     if len(found) != 1:
         return None
-    first = parse(columns.first_values[found[0]])
-    # Beside a response column, a conversation is only what came before, unless it is named as the whole and is.
+    first = parse_json(columns.first_values[found[0]])
+    # Beside a response column, the messages are only the prompt, unless their name and last turn say otherwise.
     if responses and not (names.is_among(found[0], names.CONVERSATION) and _ends_in_a_reply(first)):
         if columns.named(names.PROMPT) or len(responses) > 1:
             return None
         return DatasetFormat("messages", {"messages": found[0], "response": responses[0]})
-    is_sharegpt = bool(first) and isinstance(first[0], dict) and first[0].get("from") is not None
+    is_sharegpt = (
+        isinstance(first, list) and bool(first) and isinstance(first[0], dict) and first[0].get("from") is not None
+    )
     return DatasetFormat("sharegpt" if is_sharegpt else "messages", {"messages": found[0]})
 
 
-def _ends_in_a_reply(value: Any) -> bool:
+def _ends_in_a_reply(value: object) -> bool:
     try:
         return [message["role"] for message in as_messages(value)][-1:] == ["assistant"]
     except RowError:
         return False
 
 
-def _plain_text(columns: _Candidates) -> DatasetFormat | None:
-    telling = [c for c in columns.all if not names.is_among(c, names.METADATA) and not c.startswith(("Unnamed", "__"))]
-    if len(telling) != 1 or names.is_among(telling[0], names.PROMPT | names.RESPONSE | names.CONTEXT):
+def _detect_plain_text(columns: _TableColumns) -> DatasetFormat | None:
+    """Recognise a table with a single column of content, apart from metadata."""
+    content_columns = [
+        column
+        for column in columns.all
+        if not names.is_among(column, names.METADATA) and not column.startswith(("Unnamed", "__"))
+    ]
+    if len(content_columns) != 1 or names.is_among(content_columns[0], names.PROMPT | names.RESPONSE | names.CONTEXT):
         return None
-    if len(columns.all) == 1 or names.is_among(telling[0], names.TEXT):
-        return DatasetFormat("text", {"text": telling[0]})
+    if len(columns.all) == 1 or names.is_among(content_columns[0], names.TEXT):
+        return DatasetFormat("text", {"text": content_columns[0]})
     return None
 
 
-def _pairs(columns: _Candidates, asked: Columns) -> DatasetFormat:
-    def first_tier(*tiers: list[str], without: list[str]) -> list[str]:
-        return next((found for tier in tiers if (found := [c for c in tier if c not in without])), [])
+def _detect_pairs(columns: _TableColumns, requested: Columns) -> DatasetFormat:
+    """Find the prompt and response columns, or raise an error that asks the user to choose."""
 
-    prompts = [columns.find(asked.prompt)] if asked.prompt else []
-    responses = [columns.find(asked.response)] if asked.response else []
-    loose = columns.mentioning(names.RESPONSE)
-    responses = responses or first_tier(
-        columns.named(names.RESPONSE), loose, columns.named(names.LABEL), without=prompts
+    prompts = [columns.find(requested.prompt)] if requested.prompt else []
+    responses = [columns.find(requested.response)] if requested.response else []
+    mention_response = columns.mentioning(names.RESPONSE)
+    responses = responses or _first_match(
+        columns.named(names.RESPONSE), mention_response, columns.named(names.LABEL), without=prompts
     )
     texts = columns.named(names.TEXT)
-    prompts = prompts or first_tier(
+    prompts = prompts or _first_match(
         columns.named(names.PROMPT),
         columns.named(names.CONTEXT),
         [column for column in texts if not names.is_among(column, names.METADATA)] or texts,
@@ -218,30 +269,47 @@ def _pairs(columns: _Candidates, asked: Columns) -> DatasetFormat:
         ],
         without=responses,
     )
-    if len(columns.all) == 2 and (named := asked.prompt or asked.response):
+    if len(columns.all) == 2 and (named := requested.prompt or requested.response):
         other = [column for column in columns.all if column != columns.find(named)]
-        prompts, responses = prompts or other, responses or other
+        prompts = prompts or other
+        responses = responses or other
     # A name that merely mentions an answer ("wrong answer", "answer id") is trusted only when it is all there is.
-    guessed = not asked.response and responses == loose and not columns.named(names.RESPONSE) and len(columns.all) > 2
+    guessed = (
+        not requested.response
+        and responses == mention_response
+        and not columns.named(names.RESPONSE)
+        and len(columns.all) > 2
+    )
     if len(prompts) != 1 or len(responses) != 1 or guessed:
-        raise _ask(columns.all, prompts, responses)
-    prompt, response = prompts[0], responses[0]
+        raise _column_choice_error(columns.all, prompts, responses)
+    prompt = prompts[0]
+    response = responses[0]
     if prompt == response:
         raise InputError("One column in two roles", f"'{prompt}' is both prompt and response.", "Name two columns.")
-    context = {"context": columns.find(asked.context)} if asked.context else {}
-    if asked.context is None:
-        context = _context(columns, prompt, response)
+    context = {"context": columns.find(requested.context)} if requested.context else {}
+    if requested.context is None:
+        context = _context_role(columns, prompt, response)
     roles = {"prompt": prompt, **context, "response": response}
-    return DatasetFormat(_pair_format(roles), roles)
+    return DatasetFormat(_pair_format_name(roles), roles)
 
 
-def _context(columns: _Candidates, prompt: str, response: str) -> dict[str, str]:
+def _first_match(*tiers: list[str], without: list[str]) -> list[str]:
+    """Return the first tier of candidate columns that has any left once those in `without` are taken out."""
+    for tier in tiers:
+        if remaining := [column for column in tier if column not in without]:
+            return remaining
+    return []
+
+
+def _context_role(columns: _TableColumns, prompt: str, response: str) -> dict[str, str]:
+    """Return `{"context": column}` if the table has a context column to spare, and otherwise no role."""
     found = [column for column in columns.named(names.CONTEXT) if column not in (prompt, response)]
     return {"context": found[0]} if found else {}
 
 
-def _pair_format(roles: dict[str, str]) -> str:
-    prompt, response = names.normalise(roles["prompt"]), names.normalise(roles["response"])
+def _pair_format_name(roles: dict[str, str]) -> str:
+    prompt = names.normalise(roles["prompt"])
+    response = names.normalise(roles["response"])
     if prompt == "instruction":
         return "dolly" if names.normalise(roles.get("context", "")) == "context" else "alpaca"
     if response in names.LABEL:
@@ -249,7 +317,8 @@ def _pair_format(roles: dict[str, str]) -> str:
     return "question_answer" if prompt.startswith("question") else "prompt_completion"
 
 
-def _ask(columns: list[str], prompts: list[str], responses: list[str]) -> ColumnChoiceError:
+def _column_choice_error(columns: list[str], prompts: list[str], responses: list[str]) -> ColumnChoiceError:
+    """Return the error that lists the candidate columns, and the flags that choose among them."""
     prompts = prompts or [column for column in columns if column not in responses] or columns
     responses = responses or [column for column in columns if [column] != prompts] or columns
     if len(columns) == 1:
@@ -268,6 +337,7 @@ def _ask(columns: list[str], prompts: list[str], responses: list[str]) -> Column
     )
 
 
-def _listed(columns: list[str], joint: str = "and") -> str:
+def _listed(columns: list[str], conjunction: str = "and") -> str:
+    """Return the column names as a phrase, such as "'a', 'b' and 'c'"."""
     quoted = [f"'{column[:60]}'" for column in columns[:20]] or ["none"]
-    return quoted[0] if len(quoted) == 1 else f"{', '.join(quoted[:-1])} {joint} {quoted[-1]}"
+    return quoted[0] if len(quoted) == 1 else f"{', '.join(quoted[:-1])} {conjunction} {quoted[-1]}"

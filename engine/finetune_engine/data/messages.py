@@ -1,12 +1,13 @@
-"""Cells as text, and the many dialects of a chat message as the one that transformers' templates expect."""
+"""This module reads cells as text, and converts the many dialects of a chat message to the one of transformers."""
 
 import json
 import math
 from typing import Any
 
-from finetune_engine.data.limits import MAX_MESSAGES
-from finetune_engine.data.records import Conversation, Message, Notes, RowError
+from finetune_engine.data.records import Conversation, Message, Notes, RowError, Tools
 
+_MAX_MESSAGES = 2000
+"""This is far above real use, and makes a wrong or hostile row fail quickly."""
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -15,14 +16,14 @@ _ROLES = {
 }
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
-def as_text(value: Any) -> str:
-    """Any cell as text. Lists and objects become JSON, which is what a model is then taught to write."""
+def as_text(value: object) -> str:
+    """Return a cell as text. Lists and objects become JSON, which is what a model is then taught to write."""
     if isinstance(value, bytes):
         raise RowError("holds binary data")
     if isinstance(value, bool | list | dict):
@@ -30,8 +31,8 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def parse(value: Any) -> Any:
-    """A list or an object, also where it is stored as JSON text, as in a CSV cell. Anything else is unchanged."""
+def parse_json(value: object) -> object:
+    """Return the list or object that a cell stores as JSON text, as in a CSV file. Any other cell is unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return json.loads(value)
@@ -40,20 +41,22 @@ def parse(value: Any) -> Any:
     return value
 
 
-def holds_messages(value: Any) -> bool:
-    items = parse(value)
+def holds_messages(value: object) -> bool:
+    """Return whether a cell is a list of chat messages, in OpenAI's or ShareGPT's form."""
+    items = parse_json(value)
     if not (isinstance(items, list) and items and isinstance(items[0], dict)):
         return False
     keys = {key.lower() for key in items[0]}
     return {"role", "content"} <= keys or {"role", "tool_calls"} <= keys or {"from", "value"} <= keys
 
 
-def as_messages(value: Any) -> list[Message]:
-    items = parse(value)
+def as_messages(value: object) -> list[Message]:
+    """Return a cell's messages in transformers' form."""
+    items = parse_json(value)
     if not isinstance(items, list):
         raise RowError("has no list of messages")
-    if len(items) > MAX_MESSAGES:
-        raise RowError(f"has more than {MAX_MESSAGES:,} messages")
+    if len(items) > _MAX_MESSAGES:
+        raise RowError(f"has more than {_MAX_MESSAGES:,} messages")
     messages = []
     for item in items:
         if isinstance(item, list) and len(item) == 2:  # Alpaca's `history`.
@@ -69,29 +72,34 @@ def as_messages(value: Any) -> list[Message]:
     return messages
 
 
-def as_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = [] if is_blank(value) else parse(value)
-    tools = [parse(tool) for tool in tools] if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise RowError("has tools that are not JSON objects")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+def as_tools(value: object) -> Tools:
+    """Return a cell's tool schemas in OpenAI's form, or None if it has none."""
+    parsed = [] if is_blank(value) else parse_json(value)
+    schemas = [parse_json(schema) for schema in parsed] if isinstance(parsed, list) else [parsed]
+    tools = []
+    for schema in schemas:
+        if not isinstance(schema, dict):
+            raise RowError("has tools that are not JSON objects")
+        tools.append(schema if "function" in schema else {"type": "function", "function": schema})
+    return tools or None
 
 
-def conversation(
-    number: int, messages: list[Message], tools: list[dict[str, Any]] | None, system_prompt: str | None, notes: Notes
+def build_conversation(
+    number: int, messages: list[Message], tools: Tools, system_prompt: str | None, warnings: Notes
 ) -> Conversation:
-    """Check that there is something to learn, and apply the run's system prompt."""
-    messages = [m for m in messages if m["role"] != "system" or m["content"].strip()]
+    """Return a row's conversation with the run's system prompt, or raise RowError if it has nothing to learn."""
+    messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
     if system_prompt and messages and messages[0]["role"] == "system":
-        notes.count("A row's own system message is used in place of the system prompt", number)
+        warnings.count("A row's own system message is used in place of the system prompt", number)
     messages = with_system_prompt(messages, system_prompt)
     replies = Conversation(number, messages).trained_replies()
     if not replies:
         raise RowError("has no reply to train on")
     if replies[0] == 0:  # A greeting: no template can prompt for a reply to nothing.
-        messages[0], replies = messages[0] | {"weight": 0}, replies[1:]
-        notes.count("An opening reply with nothing before it is context only", number)
-    if not replies or not any(m["role"] == "user" for m in messages[: replies[-1]]):
+        messages[0] = messages[0] | {"weight": 0}
+        replies = replies[1:]
+        warnings.count("An opening reply with nothing before it is context only", number)
+    if not replies or not any(message["role"] == "user" for message in messages[: replies[-1]]):
         raise RowError("has no prompt before its reply")
     messages = messages[: replies[-1] + 1]
     for message in messages:
@@ -102,12 +110,14 @@ def conversation(
 
 
 def with_system_prompt(messages: list[Message], system_prompt: str | None) -> list[Message]:
+    """Return the messages with the system prompt first, unless they have a system message of their own."""
     if not system_prompt or (messages and messages[0]["role"] == "system"):
         return messages
     return [{"role": "system", "content": system_prompt}, *messages]
 
 
 def _message(item: dict[str, Any]) -> Message:
+    """Convert one message, whose keys are in lower case, to transformers' form."""
     speaker = str(item.get("role", item.get("from", ""))).strip().lower()
     if speaker not in _ROLES:
         raise RowError(f"has the unknown role '{speaker[:40]}'")
@@ -118,9 +128,10 @@ def _message(item: dict[str, Any]) -> Message:
         return message
     calls = item.get("tool_calls") or item.get("function_call")
     if speaker == "function_call":
-        calls, message["content"] = message["content"], ""
+        calls = message["content"]
+        message["content"] = ""
     if calls:
-        calls = parse(calls)
+        calls = parse_json(calls)
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if reasoning := item.get("reasoning_content") or item.get("thinking") or item.get("reasoning"):
         message["reasoning_content"] = as_text(reasoning)
@@ -130,7 +141,8 @@ def _message(item: dict[str, Any]) -> Message:
     return message if weight else message | {"weight": 0}
 
 
-def _content(value: Any) -> str:
+def _content(value: object) -> str:
+    """Return a message's content as text, joining it if it comes as a list of typed parts."""
     if not (isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)):
         return as_text(value)
     for part in value:
@@ -139,11 +151,12 @@ def _content(value: Any) -> str:
     return "".join(as_text(part.get("text")) for part in value)
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+def _tool_call(call: object) -> dict[str, Any]:
+    """Return a tool call in OpenAI's form, with its arguments as an object."""
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError("has a tool call that is not JSON with a name")
-    arguments = parse(function.get("arguments") or {})
+    arguments = parse_json(function.get("arguments") or {})
     if not isinstance(arguments, dict):
         raise RowError("has a tool call whose arguments are not a JSON object")
     given_id = {"id": str(call["id"])} if call.get("id") else {}

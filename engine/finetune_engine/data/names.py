@@ -1,4 +1,4 @@
-"""Column names that say what a column holds, in their normalised form."""
+"""This module knows the column names that say what a column holds. They are listed in their normalised form."""
 
 import re
 from functools import lru_cache
@@ -6,7 +6,7 @@ from functools import lru_cache
 CONVERSATION = frozenset({"messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns"})
 PROMPT = frozenset({"instruction", "prompt", "question", "query", "problem", "user", "human", "request", "q"})
 CONTEXT = frozenset({"input", "context", "passage"})
-"""What a prompt refers to. With no prompt column, such a column is the prompt."""
+"""These columns hold what a prompt refers to. With no prompt column, such a column is the prompt."""
 RESPONSE = frozenset(
     {"response", "completion", "answer", "output", "reply", "assistant", "target", "solution", "summary", "a"}
 )
@@ -39,24 +39,24 @@ _KNOWN = CONVERSATION | PROMPT | CONTEXT | RESPONSE | TEXT | LABEL | SYSTEM | TO
 
 @lru_cache(maxsize=4096)
 def normalise(name: str) -> str:
-    """ "System Prompt", "system_prompt" and "systemPrompt" are one name."""
+    """Return the form in which "System Prompt", "system_prompt" and "systemPrompt" are one name."""
     return re.sub(r"[\W_]+", "", name.casefold()) or name
 
 
 def is_among(name: str, names: frozenset[str]) -> bool:
-    """Whether a column has one of these names, in the singular or the plural."""
+    """Return whether a column has one of these names, in the singular or the plural."""
     plain = normalise(name)
     return plain in names or (len(plain) > 3 and plain.removesuffix("s") in names)
 
 
 def mentions(name: str, names: frozenset[str]) -> bool:
-    """Whether one of these names is a word of the column's, as in "Best Answer"."""
+    """Return whether one of these names is a word of the column's, as in "Best Answer"."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
     return any(len(word) > 1 and is_among(word, names) for word in words)
 
 
 def is_known(cell: str) -> bool:
-    """Whether a cell is a familiar column name. Single letters are as likely to be the answers to a quiz."""
+    """Return whether a cell is a familiar column name. A single letter is not: it may answer a quiz."""
     name = cell.strip()
     is_word = len(name) <= 20 and len(normalise(name)) > 1 and not name.endswith((".", "?", "!"))
     return is_word and is_among(name, _KNOWN)

@@ -1,4 +1,4 @@
-"""What flows from a source to the renderer."""
+"""These are the records that flow from a data source to the renderer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,23 +7,30 @@ from typing import Any
 from finetune_engine.util.units import plural
 
 Message = dict[str, Any]
+"""This is a chat message as `apply_chat_template` takes it: `role`, `content`, and perhaps keys like `tool_calls`."""
+Tools = list[dict[str, Any]] | None
+"""These are the JSON schemas of the tools that a conversation may call, as `apply_chat_template` takes them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """A row is one record of a table. Its `number` is the one that the user sees, counted from 1."""
+
     number: int
-    cells: dict[str, Any]
+    cells: dict[str, object]
 
 
 @dataclass(frozen=True, slots=True)
 class BadRow:
+    """This row is dropped. Its `reason` completes a sentence that starts with "Row 7"."""
+
     number: int
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """Plain text. A long file arrives in several pieces, of which the first opens it and the last closes it."""
+    """A document is plain text. A long file arrives in pieces, of which the first opens it and the last closes it."""
 
     number: int
     text: str
@@ -33,19 +40,24 @@ class Document:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """Messages in transformers' form. A reply with `"weight": 0` is context only."""
+    """A conversation holds messages in transformers' form. A reply with `"weight": 0` is context only."""
 
     number: int
     messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
+    tools: Tools = None
 
     def trained_replies(self) -> list[int]:
-        return [i for i, m in enumerate(self.messages) if m["role"] == "assistant" and m.get("weight", 1)]
+        """Return the indices of the messages that the model learns to write."""
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if message["role"] == "assistant" and message.get("weight", 1)
+        ]
 
 
 @dataclass(frozen=True)
 class Table:
-    """One file, sheet or split."""
+    """A table is one file, sheet or split. Its rows can be read once."""
 
     name: str
     rows: Iterator[Row | BadRow | Document]
@@ -58,7 +70,7 @@ class RowError(Exception):
 
 @dataclass
 class Notes:
-    """Warnings gathered while reading, each said once."""
+    """This collects the warnings that arise while data is read, so that each is shown once."""
 
     _general: dict[str, None] = field(default_factory=dict)
     _counts: dict[str, int] = field(default_factory=dict)
@@ -66,21 +78,25 @@ class Notes:
     _last_row: dict[str, int] = field(default_factory=dict)
 
     def add(self, warning: str) -> None:
+        """Add a warning about the data as a whole."""
         self._general[warning] = None
 
     def count(self, warning: str, row: int) -> None:
-        """Note that `warning` holds for this row."""
+        """Add a warning about one row. Rows with the same warning are counted together."""
         if self._last_row.get(warning) != row:
             self._last_row[warning] = row
             self._counts[warning] = self._counts.get(warning, 0) + 1
             if len(rows := self._first_rows.setdefault(warning, [])) < 5:
                 rows.append(row)
 
-    def warnings(self) -> list[str]:
+    def messages(self) -> list[str]:
         counted = [about_rows(text, count, self._first_rows[text]) for text, count in self._counts.items()]
         return [*self._general, *counted]
 
 
 def about_rows(warning: str, count: int, first_rows: list[int]) -> str:
-    listed = ", ".join(map(str, first_rows)) + ", …" * (count > len(first_rows))
+    """Return the warning as a sentence that counts its rows and lists the first of them."""
+    listed = ", ".join(map(str, first_rows))
+    if count > len(first_rows):
+        listed += ", …"
     return f"{warning} ({plural(count, 'row')}: {listed})."

@@ -1,4 +1,4 @@
-"""The one rendering: previews, training and chat all get their tokens here."""
+"""The renderer turns conversations and documents into tokens. Previews, training and chat all use it."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import transformers
@@ -30,17 +30,29 @@ _CHARS_PER_CALL = 2**20
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """A sequence, or a piece of a document, before it is cut to length."""
+    """This is a sequence, or a piece of a document, before it is cut to length. Both arrays have shape [tokens]."""
 
     ids: Ids
     trained: Mask
     first_reply: int = 0
-    """How many of the conversation's trained replies went into earlier sequences."""
+    """So many of the conversation's trained replies went into earlier sequences."""
+
+
+class _RenderedText(NamedTuple):
+    """This is an item after the chat template, and before the tokenizer."""
+
+    turns: list[Turn]
+    texts: list[str]
+    """A document has one text. A conversation has two for each turn: its context, and its context with its reply."""
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, stop_ids: list[int], spec: Spec) -> None:
-        self.tokenizer, self.stop_ids, self._spec = tokenizer, stop_ids, spec
+    """A renderer is a model's tokenizer and chat template. A tokenizer without a template is given a plain one."""
+
+    def __init__(self, tokenizer: "transformers.PreTrainedTokenizerBase", stop_ids: list[int], spec: Spec) -> None:
+        self.tokenizer = tokenizer
+        self.stop_ids = stop_ids
+        self._spec = spec
         bos = tokenizer.bos_token_id
         self._bos = [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
         self.has_own_template = bool(tokenizer.chat_template)
@@ -73,25 +85,28 @@ class Renderer:
         return [token for token in end_ids if token not in self.stop_ids]
 
     def fingerprint(self) -> str:
-        """Changes whenever the same rows would give other tokens."""
-        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
-        vocabulary = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+        """Return a hash that changes whenever this tokenizer or template would give the same rows other tokens."""
+        tokenizer = self.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        vocabulary = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
         date = self._spec.template_date if "strftime_now" in str(tokenizer.chat_template) else None
-        parts = (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, self.stop_ids, self._bos, date)
-        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+        settings = (tokenizer.chat_template, tokenizer.special_tokens_map, self.stop_ids, self._bos, date)
+        digest = xxhash.xxh3_128(vocabulary.encode())
+        digest.update(repr(settings).encode())
+        return digest.hexdigest()
 
     def prompt_ids(self, messages: list[Message], system_prompt: str | None = None) -> list[int]:
-        """The tokens that ask for the next reply. None stands for the run's system prompt."""
+        """Return the tokens that ask for the next reply. A `system_prompt` of None stands for the run's own."""
         system_prompt = self._spec.system_prompt if system_prompt is None else system_prompt
         try:
-            asked = Conversation(0, with_system_prompt(messages, system_prompt or None))
-            adapted = self.template.adapt(asked, Notes())
+            conversation = Conversation(0, with_system_prompt(messages, system_prompt or None))
+            adapted = self.template.adapt(conversation, Notes())
             return self._encode_one(self.template.render(adapted.messages, adapted.tools, generation_prompt=True))
         except RowError as error:
             raise InputError("Cannot ask the model", f"The conversation {error}.", "Start a new one.") from None
 
     def text_ids(self, text: str) -> list[int]:
-        """The tokens that open a document."""
+        """Return the tokens of `text` as the start of a document."""
         ids = self._encode_one(text)
         return ids if ids[:1] == self._bos else self._bos + ids
 
@@ -99,13 +114,17 @@ class Renderer:
         return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
 
     def reply_text(self, ids: list[int], stop_ids: list[int]) -> str:
-        """Without the template's framing."""
+        """Return a generated reply as text, without its stop tokens and what the template puts before it."""
         lead = self.decode(self.text_ids(self.template.lead), skip_special=True)
         return self.decode([token for token in ids if token not in stop_ids], skip_special=True).removeprefix(lead)
 
     def last_message(self, prompt: list[int]) -> str:
-        """What a prompt's last turn says, for showing. It is found between the frames that a probe's text gets."""
-        text, mark = self.decode(prompt), "Xprobe"
+        """Return the text of a prompt's last message, for display.
+
+        It is found between the strings that the template puts around a probe's last message.
+        """
+        text = self.decode(prompt)
+        mark = "Xprobe"
         turns = [{"role": role, "content": mark} for role in ("user", "assistant", "user")]
         with contextlib.suppress(RowError, ValueError):
             *_, before, after = self.template.render(turns, None, generation_prompt=True).split(mark)
@@ -114,44 +133,48 @@ class Renderer:
                 return text.removesuffix(after).rpartition(opening)[2].strip()
         return self.decode(prompt, skip_special=True).strip()
 
-    def render(self, items: list[Conversation | Document], notes: Notes) -> list[list[Tokens] | BadRow]:
-        """Each item's sequences, or the reason why it has none. Many are tokenised at once, on all cores."""
-        planned = [self._plan(item, notes) for item in items]
-        encoded = self._encode([text for plan in planned if not isinstance(plan, BadRow) for text in plan[1]])
+    def render(self, items: list[Conversation | Document], warnings: Notes) -> list[list[Tokens] | BadRow]:
+        """Return each item's sequences, or the reason why it has none. Many are tokenised at once, on all cores."""
+        templated = [self._apply_template(item, warnings) for item in items]
+        encoded = self._encode([text for entry in templated if not isinstance(entry, BadRow) for text in entry.texts])
         rendered: list[list[Tokens] | BadRow] = []
-        for item, plan in zip(items, planned, strict=True):
-            if isinstance(plan, BadRow):
-                rendered.append(plan)
+        for item, entry in zip(items, templated, strict=True):
+            if isinstance(entry, BadRow):
+                rendered.append(entry)
                 continue
-            ids = [next(encoded) for _ in plan[1]]
+            ids = [next(encoded) for _ in entry.texts]
             try:
-                rendered.append(
-                    [self._document(item, ids[0])] if isinstance(item, Document) else self._join(plan[0], ids)
-                )
+                if isinstance(item, Document):
+                    rendered.append([self._document_tokens(item, ids[0])])
+                else:
+                    rendered.append(self._join_turns(entry.turns, ids))
             except RowError as error:
                 rendered.append(BadRow(item.number, str(error)))
         return rendered
 
-    def _plan(self, item: Conversation | Document, notes: Notes) -> tuple[list[Turn], list[str]] | BadRow:
-        """An item's turns, and the texts to tokenise for it."""
+    def _apply_template(self, item: Conversation | Document, warnings: Notes) -> _RenderedText | BadRow:
+        """Return an item's turns and the texts to tokenise for it, or the reason why it is dropped."""
         try:
             if isinstance(item, Document):
-                turns, texts, written = [], [item.text], [item.text]
+                turns = []
+                texts = [item.text]
+                contents = [item.text]
             else:
-                turns = split_turns(item, self.template, notes)
+                turns = split_turns(item, self.template, warnings)
                 texts = [text for turn in turns for text in (turn.context, turn.context + turn.reply)]
-                written = [message["content"] for message in item.messages]
+                contents = [message["content"] for message in item.messages]
             for text in texts:
-                text.encode()
+                text.encode()  # This raises on the lone surrogates that undecodable bytes leave.
         except RowError as error:
             return BadRow(item.number, str(error))
         except UnicodeEncodeError:
             return BadRow(item.number, "holds bytes that are not text")
-        if found := next(filter(None, map(self._special.search, written)), None):
-            notes.count(f"The text holds {found[0]}, which the tokenizer reads as a special token", item.number)
-        return turns, texts
+        if found := next(filter(None, map(self._special.search, contents)), None):
+            warnings.count(f"The text holds {found[0]}, which the tokenizer reads as a special token", item.number)
+        return _RenderedText(turns, texts)
 
-    def _document(self, document: Document, ids: list[int]) -> Tokens:
+    def _document_tokens(self, document: Document, ids: list[int]) -> Tokens:
+        """Return a piece of a document, with BOS if it is the first and EOS if it is the last."""
         if not document.opens and self.decode(ids[:8])[:1] != document.text[:1]:
             ids = self._continuation(document.text) or ids
         if document.opens and ids[:1] != self._bos:
@@ -163,9 +186,10 @@ class Renderer:
             raise RowError("is a single token, so there is nothing to predict")
         return Tokens(np.array(ids, np.uint32), np.ones(len(ids), np.bool_))
 
-    def _join(self, turns: list[Turn], encoded: list[list[int]]) -> list[Tokens]:
+    def _join_turns(self, turns: list[Turn], encoded: list[list[int]]) -> list[Tokens]:
+        """Join tokenised turns into sequences. `encoded` has the ids of `_RenderedText.texts`."""
         sequences: list[tuple[list[int], list[bool], int]] = []
-        for number, (turn, context, whole) in enumerate(zip(turns, encoded[::2], encoded[1::2], strict=True)):
+        for turn_index, (turn, context, whole) in enumerate(zip(turns, encoded[::2], encoded[1::2], strict=True)):
             # The prompt keeps the tokens that chat gives it, even where one would span its border with the reply.
             reply = whole[len(context) :] if whole[: len(context)] == context else self._continuation(turn.reply)
             if not reply or (whole[: len(context)] != context and self.decode(context + reply) != self.decode(whole)):
@@ -175,16 +199,17 @@ class Renderer:
             if turn.continues:
                 context = context[1:]
             else:
-                sequences.append(([], [], number))
+                sequences.append(([], [], turn_index))
             ids, trained, _ = sequences[-1]
             ids += context + reply
             trained += [False] * len(context) + [True] * len(reply)
         return [
-            Tokens(np.array(ids, np.uint32), np.array(trained, np.bool_), first) for ids, trained, first in sequences
+            Tokens(np.array(ids, np.uint32), np.array(trained, np.bool_), first_reply)
+            for ids, trained, first_reply in sequences
         ]
 
     def _continuation(self, text: str) -> list[int] | None:
-        """The tokens of `text` in mid-sequence, without the space that some tokenizers put before a first word."""
+        """Return the tokens of `text` in mid-sequence, without the space that some tokenizers put before it."""
         for anchor in ("\n", "0", "\U0001f9ed"):
             alone, joined = self._encode_one(anchor), self._encode_one(anchor + text)
             if joined[: len(alone)] == alone:
@@ -195,17 +220,20 @@ class Renderer:
         return next(self._encode([text]))
 
     def _encode(self, texts: list[str]) -> Iterator[list[int]]:
-        start = size = 0
+        """Yield each text's ids. The tokenizer gets a bounded number of characters a call, to bound its memory."""
+        start = 0
+        size = 0
         for end, text in enumerate(texts, 1):
             size += len(text)
             if size >= _CHARS_PER_CALL or end == len(texts):
                 options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
                 yield from self.tokenizer(texts[start:end], **options)["input_ids"]
-                start, size = end, 0
+                start = end
+                size = 0
 
 
-def _declared_stop_ids(folder: Path, tokenizer: Any) -> list[int]:
-    """The tokens that the model's authors say end a generation."""
+def _declared_stop_ids(folder: Path, tokenizer: "transformers.PreTrainedTokenizerBase") -> list[int]:
+    """Return the tokens that the model's authors say end a generation."""
     declared = [tokenizer.eos_token_id]
     for name in ("generation_config.json", "config.json"):
         if (folder / name).is_file():

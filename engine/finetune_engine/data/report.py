@@ -1,10 +1,11 @@
-"""The account of what would be trained on."""
+"""This module builds the report of what would be trained on, for `inspect`, the wizard and the planner."""
 
 import itertools
 import json
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin, ShownExample, Span
 from finetune_engine.contract.sizes import SHARING_BATCH
@@ -17,17 +18,20 @@ from finetune_engine.data.scan import Scan
 from finetune_engine.data.shuffle import shuffled
 from finetune_engine.data.store import reply_ends
 from finetune_engine.model.prefixes import shared_tokens
+from finetune_engine.util.units import ceil_div
 
 _BINS = 10
 _SAMPLED_STEPS = 8
 
 
 def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> DataReport:
-    examples, summary = prepared.examples, prepared.examples.store.summary
+    """Return the report on the prepared data, with its first `show` examples in full."""
+    examples = prepared.examples
+    summary = examples.store.summary
     dropped = prepared.dropped()
     warnings = list(summary.warnings)
     duplicates = _duplicate_rows(examples)
-    shortened = _shortened_rows(examples) if summary.format != "text" else np.empty(0, np.int64)
+    shortened = np.empty(0, np.int64) if examples.store.is_plain_text else _shortened_rows(examples)
     for warning, rows in (
         ("Exact repeats of an earlier row are kept, and count that much more", duplicates),
         (f"Conversations over max_length {prepared.max_length:,} keep only their leading exchanges", shortened),
@@ -45,26 +49,28 @@ def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> D
         duplicates=len(duplicates),
         warnings=warnings,
         example_count=len(examples),
-        tokens=int(examples.index["length"].sum(dtype=np.int64)),
+        tokens=int(examples.lengths.sum(dtype=np.int64)),
         trained_tokens=int(examples.index["trained"].sum(dtype=np.int64)),
         shared_fraction=_shared_fraction(examples, spec),
-        longest=int(examples.index["length"].max(initial=0)),
-        length_deviation=float(examples.index["length"].std()) if len(examples) else 0,
+        longest=int(examples.lengths.max(initial=0)),
+        length_deviation=float(examples.lengths.std()) if len(examples) else 0,
         max_length=prepared.max_length,
         histogram=_histogram(examples, prepared.max_length),
-        examples=list(_shown(prepared, spec, renderer, show)),
+        examples=list(_shown_examples(prepared, spec, renderer, show)),
     )
 
 
 def _shared_fraction(examples: Examples, spec: Spec) -> float:
+    """Estimate the fraction of tokens that prefix sharing saves, from a few sampled steps."""
     whole_steps = max(1, min(_SAMPLED_STEPS, len(examples) // SHARING_BATCH))
     drawn = shuffled(np.arange(len(examples)), spec.seed, 0)[: whole_steps * SHARING_BATCH]
-    sequences = [examples.tokens(number)[0] for number in drawn]
-    steps = [sequences[at : at + SHARING_BATCH] for at in range(0, len(drawn), SHARING_BATCH)]
+    sequences = [examples.tokens(index)[0] for index in drawn]
+    steps = [sequences[start : start + SHARING_BATCH] for start in range(0, len(drawn), SHARING_BATCH)]
     return sum(map(shared_tokens, steps)) / max(1, sum(map(len, sequences)))
 
 
-def _duplicate_rows(examples: Examples) -> np.typing.NDArray[np.int64]:
+def _duplicate_rows(examples: Examples) -> NDArray[np.int64]:
+    """Return the numbers of the rows that exactly repeat an earlier one."""
     sequences = examples.store.sequences
     opens_row = sequences["first_reply"] == 0
     repeats = np.ones(np.count_nonzero(opens_row), np.bool_)
@@ -72,41 +78,44 @@ def _duplicate_rows(examples: Examples) -> np.typing.NDArray[np.int64]:
     return np.asarray(sequences["row"][opens_row][repeats])
 
 
-def _shortened_rows(examples: Examples) -> np.typing.NDArray[np.int64]:
+def _shortened_rows(examples: Examples) -> NDArray[np.int64]:
+    """Return the numbers of the rows that lost some of their replies to `max_length`, but not all."""
     sequences = examples.store.sequences
     keys = examples.store.row_keys()
-    kept = np.zeros(len(sequences), np.int64)
-    kept[examples.index["sequence"]] = examples.index["length"]
-    cut_short = (kept < sequences["length"]) & np.isin(keys, keys[kept > 0])
+    kept_lengths = np.zeros(len(sequences), np.int64)
+    kept_lengths[examples.index["sequence"]] = examples.lengths
+    cut_short = (kept_lengths < sequences["length"]) & np.isin(keys, keys[kept_lengths > 0])
     return np.asarray(sequences["row"][cut_short][np.unique(keys[cut_short], return_index=True)[1]])
 
 
 def _histogram(examples: Examples, max_length: int) -> list[LengthBin]:
-    """Equal bins up to the cut-off, and one more for everything past it. Plain text counts its windows."""
-    is_text = examples.store.summary.format == "text"
-    lengths = examples.index["length"] if is_text else examples.store.sequences["length"]
-    edges = sorted({-(-max_length * n // _BINS) for n in range(1, _BINS + 1)})
+    """Return equal bins up to `max_length`, and one more for everything past it. Plain text counts its windows."""
+    lengths = examples.lengths if examples.store.is_plain_text else examples.store.sequences["length"]
+    edges = sorted({ceil_div(max_length * step, _BINS) for step in range(1, _BINS + 1)})
     if (longest := int(lengths.max(initial=0))) > max_length:
         edges.append(longest)
     counts = np.bincount(np.searchsorted(edges, lengths), minlength=len(edges))
     return [LengthBin(up_to=edge, count=count) for edge, count in zip(edges, counts.tolist(), strict=True)]
 
 
-def _shown(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> Iterator[ShownExample]:
-    """The tokens come from the store, as training's do. Only the messages are read again."""
-    examples, summary = prepared.examples, prepared.examples.store.summary
+def _shown_examples(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> Iterator[ShownExample]:
+    """Yield the first examples. Their tokens come from the store, as in training; only messages are read again."""
+    examples = prepared.examples
+    summary = examples.store.summary
     rows = iter(Scan(prepared.source, spec, preview=not summary.complete))
-    place, conversation = None, None
-    for number in range(min(show, len(examples))):
-        sequence = examples.store.sequences[examples.index["sequence"][number]]
-        ids, labels = examples.tokens(number)
-        messages = text = None
-        if summary.format == "text":
+    table_and_row = None
+    conversation = None
+    for index in range(min(show, len(examples))):
+        sequence = examples.store.sequences[examples.index["sequence"][index]]
+        ids, labels = examples.tokens(index)
+        messages = None
+        text = None
+        if examples.store.is_plain_text:
             text = renderer.decode(ids.tolist(), skip_special=True)
         else:
-            while place != (sequence["table"], sequence["row"]):
+            while table_and_row != (sequence["table"], sequence["row"]):
                 table, conversation = next(rows)
-                place = (table, conversation.number)
+                table_and_row = (table, conversation.number)
             assert isinstance(conversation, Conversation)
             last_reply = sequence["first_reply"] + len(reply_ends(labels != IGNORE_INDEX)) - 1
             messages = _as_json(conversation.messages[: conversation.trained_replies()[last_reply] + 1])
@@ -121,16 +130,20 @@ def _shown(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> Ite
 
 
 def _as_json(messages: list[Message]) -> list[Message]:
+    """Return the messages with everything that JSON cannot hold replaced."""
     plain: list[Message] = json.loads(json.dumps(messages, default=str, ensure_ascii=False).encode(errors="replace"))
     return plain
 
 
 def _spans(ids: list[int], labels: list[int], renderer: Renderer) -> Iterator[Span]:
+    """Yield an example's text as alternating trained and untrained spans."""
     start = 0
     for trained, run in itertools.groupby(label != IGNORE_INDEX for label in labels):
         end = start + len(list(run))
         # Decoded with the token before it, since some tokenizers drop a first word's space.
-        before, joined = (renderer.decode(ids[max(0, start - 1) : stop]) for stop in (start, end))
+        previous = max(0, start - 1)
+        before = renderer.decode(ids[previous:start])
+        joined = renderer.decode(ids[previous:end])
         text = joined.removeprefix(before) if joined.startswith(before) else renderer.decode(ids[start:end])
         yield Span(text=text, trained=trained)
         start = end

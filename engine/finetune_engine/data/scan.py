@@ -1,4 +1,4 @@
-"""One pass over a source: each row as a conversation, a document, or the reason why it is neither."""
+"""A scan is one pass over a source. It gives each row as a conversation, a document, or a reason to drop it."""
 
 import itertools
 from collections.abc import Iterator
@@ -17,46 +17,55 @@ _SAMPLE_ROWS = 200
 
 
 class Scan:
-    """Iterates over `(table number, item)`. What was recognised is known once the first item has been read."""
+    """A scan yields `(table index, item)`. Its `format` and `columns` are known once the first item has been read."""
 
     def __init__(self, source: Source, spec: Spec, preview: bool = False) -> None:
-        self._source, self._spec = source, spec
+        self._source = source
+        self._spec = spec
         self._reading = Reading(spec.data_config, spec.columns.header, preview)
-        self.notes = self._reading.notes
+        self.warnings = self._reading.warnings
         self.table_names: list[str] = []
         self.format: DatasetFormat | None = None
         self.columns: list[str] = []
 
     def progress(self) -> float | None:
-        within, count = self._reading.progress(), self._source.table_count
-        return None if within is None and count == 1 else (len(self.table_names) - 1 + (within or 0)) / count
+        """Return the fraction of the source that has been read, or None if that is unknown."""
+        within_table = self._reading.progress()
+        table_count = self._source.table_count
+        if within_table is None and table_count == 1:
+            return None
+        return (len(self.table_names) - 1 + (within_table or 0)) / table_count
 
     def __iter__(self) -> Iterator[tuple[int, Item]]:
-        for number, table in enumerate(self._source.tables(self._reading)):
+        for index, table in enumerate(self._source.tables(self._reading)):
             self.table_names.append(table.name)
             for item in self._items(table):
-                yield number, item
+                yield index, item
 
     def _items(self, table: Table) -> Iterator[Item]:
         sample = list(itertools.islice(table.rows, 1))
         if not sample:
-            self.notes.add(f"{table.name} holds no rows.")
+            self.warnings.add(f"{table.name} holds no rows.")
             return
-        dataset_format, columns = DatasetFormat("text", {}), list[str]()
+        dataset_format = DatasetFormat("text", {})
+        columns: list[str] = []
         if not isinstance(sample[0], Document):
             sample += itertools.islice(table.rows, _SAMPLE_ROWS)
             dataset_format, columns = self._recognise(table, sample)
-        self._adopt(dataset_format, table)
-        seen = set(map(normalise, columns))
+        self._record_format(dataset_format, table)
+        sampled_columns = set(map(normalise, columns))
         for row in itertools.chain(sample, table.rows):
-            if isinstance(row, Row) and (
-                late := next((key for key in row.cells if normalise(key) not in seen and is_known(key)), None)
+            if not isinstance(row, Row):
+                yield row
+                continue
+            if late_column := next(
+                (key for key in row.cells if normalise(key) not in sampled_columns and is_known(key)), None
             ):
-                self.notes.count(
-                    f"'{late[:40]}' is not used, since none of the first {_SAMPLE_ROWS} rows has it", row.number
+                self.warnings.count(
+                    f"'{late_column[:40]}' is not used, since none of the first {_SAMPLE_ROWS} rows has it", row.number
                 )
             try:
-                yield dataset_format.convert(row, self._spec.system_prompt, self.notes) if isinstance(row, Row) else row
+                yield dataset_format.convert(row, self._spec.system_prompt, self.warnings)
             except RowError as error:
                 yield BadRow(row.number, str(error))
 
@@ -66,15 +75,16 @@ class Scan:
             assert isinstance(sample[0], BadRow)
             cause = f"Row {sample[0].number} {sample[0].reason}, and the rows after it are no better."
             raise InputError(f"No readable rows in {table.name}", cause, "Check that its name matches its format.")
-        dataset_format, columns = recognise(rows, self._spec.columns, table.headerless, self.notes)
+        dataset_format, columns = recognise(rows, self._spec.columns, table.headerless, self.warnings)
         self.columns = self.columns or columns
         return dataset_format, columns
 
-    def _adopt(self, dataset_format: DatasetFormat, table: Table) -> None:
+    def _record_format(self, dataset_format: DatasetFormat, table: Table) -> None:
+        """Take the first table's format as the source's, and check that each later table agrees with it."""
         if self.format is None:
             self.format = dataset_format
             if dataset_format.name == "text" and self._spec.system_prompt:
-                self.notes.add("Plain text has no place for a system prompt, so it is not used.")
+                self.warnings.add("Plain text has no place for a system prompt, so it is not used.")
         elif (dataset_format.name == "text") != (self.format.name == "text"):
             raise InputError(
                 "The folder mixes plain text and conversations",

@@ -1,20 +1,18 @@
-"""Seeded orders from a hash, which unlike a library's generator cannot change between releases."""
-
-from typing import Any
+"""Seeded orders come from a hash, which unlike a library's generator cannot change between releases."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-def mix(values: NDArray[Any]) -> NDArray[np.uint64]:
-    """The SplitMix64 finaliser: a one-to-one scramble of 64-bit integers."""
+def mix(values: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """Scramble 64-bit integers one to one, with the SplitMix64 finaliser."""
     mixed: NDArray[np.uint64] = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))
 
 
-def shuffled(keys: NDArray[Any], seed: int, draw: int) -> NDArray[np.intp]:
-    """The positions of `keys` in a random order. Each `draw` from one seed is independent of the others."""
+def shuffled(keys: NDArray[np.integer], seed: int, draw: int) -> NDArray[np.intp]:
+    """Return the indices of `keys` in a random order. Each `draw` from one seed is independent of the others."""
     salt = mix(np.array([seed << 32 | draw], np.uint64))
     return np.argsort(mix(keys.astype(np.uint64) ^ salt), kind="stable")

@@ -95,7 +95,7 @@ class TokenStore:
 def _map(path: Path, dtype: np.dtype[_Scalar]) -> NDArray[_Scalar]:
     """Memory-map a file under a shared lock, which tells `is_open` that it is in use.
 
-    The mapping keeps a duplicate of the file descriptor, so the lock lasts until the array is freed or the process dies.
+    The mapping keeps a duplicate of the file descriptor, so the lock lasts as long as the array does.
     """
     if not path.stat().st_size:  # An empty file cannot be mapped.
         return np.empty(0, dtype)
@@ -139,15 +139,15 @@ def write_store(
             if preview and writer.rows_read and time.monotonic() > deadline:
                 complete = False
                 break
-            rendered = iter(renderer.render([item for _, item in batch if not isinstance(item, BadRow)], scan.notes))
+            rendered = iter(renderer.render([item for _, item in batch if not isinstance(item, BadRow)], scan.warnings))
             for table, item in batch:
                 writer.add(table, item, item if isinstance(item, BadRow) else next(rendered))
             progress("Tokenising", scan.progress())
         writer.finish_document()
     if scan.format is None:
-        raise InputError("The data is empty", " ".join(scan.notes.warnings()), "Choose a file that holds examples.")
+        raise InputError("The data is empty", " ".join(scan.warnings.messages()), "Choose a file that holds examples.")
     if scan.format.name != "text" and not renderer.has_own_template:
-        scan.notes.add("The model has no chat template, so it gets a plain one, which is saved with the result.")
+        scan.warnings.add("The model has no chat template, so it gets a plain one, which is saved with the result.")
     summary = Summary(
         format=scan.format.name,
         columns=[_storable(column) for column in scan.columns],
@@ -156,7 +156,7 @@ def write_store(
         complete=complete,
         rows_read=writer.rows_read,
         dropped=writer.dropped,
-        warnings=[_storable(warning) for warning in scan.notes.warnings()],
+        warnings=[_storable(warning) for warning in scan.warnings.messages()],
         end_ids=sorted(writer.end_ids),
     )
     (folder / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")

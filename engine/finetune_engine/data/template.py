@@ -1,19 +1,21 @@
-"""A chat template as a black box. What it accepts, and how it frames a reply, are found by rendering probes."""
+"""This module treats a chat template as a black box, and renders probes to learn what it accepts and writes."""
 
 import datetime
 import json
+import os.path
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+import transformers
+
 from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.fallbacks import fold_system, tools_as_text
-from finetune_engine.data.records import Conversation, Message, Notes, RowError
+from finetune_engine.data.records import Conversation, Message, Notes, RowError, Tools
 
-Tools = list[dict[str, Any]] | None
-
+# The probes' words are made up, so that no template contains them by itself.
 _USER = {"role": "user", "content": "Xquestion"}
 _REPLY = {"role": "assistant", "content": "Zanswer"}
 _LATER = {"role": "user", "content": "Xlater"}
@@ -21,13 +23,14 @@ _LATER = {"role": "user", "content": "Xlater"}
 
 @dataclass(frozen=True)
 class _Dialect:
-    """The form in which a template wants its messages."""
+    """A dialect is the form in which a template wants its messages."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
     short_call_ids: bool = False
 
     def write(self, message: Message) -> Message:
+        """Return a copy of the message in this dialect."""
         message = {key: value for key, value in message.items() if key != "weight"}
         if self.content_in_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
@@ -50,34 +53,47 @@ class _Dialect:
 
 
 class Template:
-    """A reply is `lead + content + ending`. `opening` is the end of a generation prompt that history leaves out."""
+    """This is a model's chat template, with what probing it has shown.
 
-    def __init__(self, tokenizer: Any, stop_tokens: Collection[str], date: datetime.date) -> None:
-        self._tokenizer, self._date = tokenizer, date
-        markers = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
-        self._markers: tuple[str, ...] = tuple(markers)
+    Attributes:
+        takes_system: Whether it writes a system message.
+        takes_tools: Whether it writes tool schemas, calls and results.
+        lead: What the model writes before a reply's content, such as a channel name.
+        ending: What the model writes after a reply's content, up to and including its end token.
+        opening: The end of a generation prompt that is left out once the reply is there, such as "<think>".
+    """
+
+    def __init__(
+        self, tokenizer: "transformers.PreTrainedTokenizerBase", stop_tokens: Collection[str], date: datetime.date
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._date = date
+        added_tokens = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        self._markers: tuple[str, ...] = tuple(added_tokens)
         self._dialect = _Dialect()
-        if not self._shows([_USER, _REPLY], None, "Xquestion", "Zanswer") or "'type'" in self.render(
-            [_USER], None, True
-        ):
+        writes_exchange = self._shows([_USER, _REPLY], None, "Xquestion", "Zanswer")
+        if not writes_exchange or "'type'" in self.render([_USER], None, generation_prompt=True):
             self._dialect = _Dialect(content_in_parts=True)
             if not self._shows([_USER, _REPLY], None, "Xquestion", "Zanswer"):
-                raise _refusal("It does not write a user's message and a reply to it.")
+                raise _template_error("It does not write a user's message and a reply to it.")
         self.takes_system = self._shows([{"role": "system", "content": "Xsystem"}, _USER], None, "Xsystem")
         self.takes_tools = self._find_tool_dialect()
 
-        prompt, full = self.render([_USER], None, True), self.render([_USER, _REPLY], None, False)
-        reply_at = full.rindex("Zanswer")
+        prompt = self.render([_USER], None, generation_prompt=True)
+        exchange = self.render([_USER, _REPLY], None, generation_prompt=False)
+        reply_start = exchange.rindex("Zanswer")
+        common = os.path.commonprefix([prompt, exchange])  # noqa: RUF071 (these are not paths)
         # Stop short of a half-shared tag, as in "<think>" against "</think>".
-        common = prompt[: next((at for at, char in enumerate(prompt) if full[at : at + 1] != char), None)]
         shared = prompt if common == prompt else re.sub(r"<[^<>\s]*$", "", common)
-        if "Xquestion" not in shared or len(shared) > reply_at:
-            raise _refusal("It writes a prompt in one way before the reply, and in another way after it.")
-        self.opening, self.lead = prompt[len(shared) :], full[len(shared) : reply_at]
-        self._tail = full[reply_at + len("Zanswer") :]
+        if "Xquestion" not in shared or len(shared) > reply_start:
+            raise _template_error("It writes a prompt in one way before the reply, and in another way after it.")
+        self.opening = prompt[len(shared) :]
+        self.lead = exchange[len(shared) : reply_start]
+        self._tail = exchange[reply_start + len("Zanswer") :]
         self.ending = self._find_ending(prompt, self._tail, stop_tokens)
 
     def render(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
+        """Return the messages as the template writes them, or raise RowError if it rejects them."""
         try:
             text: str = self._tokenizer.apply_chat_template(
                 [self._dialect.write(message) for message in messages],
@@ -90,14 +106,18 @@ class Template:
             raise RowError(f"is refused by the model's chat template: {summarise(error)[:160]}") from None
         return text
 
-    def adapt(self, conversation: Conversation, notes: Notes) -> Conversation:
-        """Rewrite what this template would refuse or leave out. The replies keep their order."""
-        messages, tools = conversation.messages, conversation.tools
-        if not self.takes_tools and (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
-            notes.add("The model's chat template has no tools, so schemas, calls and results are written as text.")
-            messages, tools = tools_as_text(messages, tools), None
+    def adapt(self, conversation: Conversation, warnings: Notes) -> Conversation:
+        """Return the conversation with what this template would reject or omit rewritten. Replies keep their order."""
+        messages = conversation.messages
+        tools = conversation.tools
+        if not self.takes_tools and (tools or any(map(_involves_tools, messages))):
+            warnings.add("The model's chat template has no tools, so schemas, calls and results are written as text.")
+            messages = tools_as_text(messages, tools)
+            tools = None
         if not self.takes_system and messages[0]["role"] == "system":
-            notes.add("The model's chat template has no system role, so the system message leads the first user turn.")
+            warnings.add(
+                "The model's chat template has no system role, so the system message leads the first user turn."
+            )
             messages = fold_system(messages)
         return Conversation(conversation.number, messages, tools)
 
@@ -110,12 +130,13 @@ class Template:
         return written.removesuffix(self._tail) + self.ending
 
     def final_marker(self, text: str) -> str | None:
-        """The added token that `text` ends with."""
+        """Return the added token that `text` ends with, if any."""
         if not text.endswith(self._markers):
             return None
         return next(marker for marker in self._markers if text.endswith(marker))
 
     def _shows(self, messages: list[Message], tools: Tools, *wanted: str) -> bool:
+        """Return whether the template accepts the messages, and writes all the `wanted` strings."""
         try:
             text = self.render(messages, tools, messages[-1]["role"] != "assistant")
         except RowError:
@@ -123,6 +144,7 @@ class Template:
         return all(part in text for part in wanted)
 
     def _find_tool_dialect(self) -> bool:
+        """Switch to the first dialect in which the template writes tools, and return whether there is one."""
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
         tools = [{"type": "function", "function": {"name": "f", "description": "Xschema", "parameters": parameters}}]
         call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"x": "Xargument"}}}
@@ -143,29 +165,36 @@ class Template:
         return False
 
     def _find_ending(self, prompt: str, tail: str, stop_tokens: Collection[str]) -> str:
-        """What the model must write to end a reply, given the `tail` that the template puts after a last one."""
-        cuts = [at for at in range(1, len(tail) + 1) if self.final_marker(tail[:at])]
+        """Return what the model must write to end a reply, given the `tail` that follows a last reply."""
+        marker_ends = [end for end in range(1, len(tail) + 1) if self.final_marker(tail[:end])]
         try:
-            later = self.render([_USER, _REPLY, _LATER], None, True).partition("Zanswer")[2]
+            later = self.render([_USER, _REPLY, _LATER], None, generation_prompt=True).partition("Zanswer")[2]
         except RowError:
             later = tail
         # What closes a reply in the middle of a conversation too is its end, and not that of the whole text.
-        closing = [at for at in cuts if later.startswith(tail[:at])] or cuts[:1]
+        closing = [end for end in marker_ends if later.startswith(tail[:end])] or marker_ends[:1]
         if closing:
-            stops = [at for at in closing if self.final_marker(tail[:at]) in stop_tokens]
+            stops = [end for end in closing if self.final_marker(tail[:end]) in stop_tokens]
             # Some templates add a generation prompt whether or not it was asked for.
-            before_prompt = [at for at in closing if prompt.rstrip().endswith(tail[at:].rstrip())]
+            before_prompt = [end for end in closing if prompt.rstrip().endswith(tail[end:].rstrip())]
             return tail[: (stops or before_prompt or closing[-1:])[0]]
         # The template has no end token, and the next speaker's marker may serve as one.
         opener = next((stop for stop in sorted(stop_tokens) if later.startswith(tail + stop)), None)
         if not (end := opener or self._tokenizer.eos_token):
-            raise _refusal("It marks no end of a reply, and the tokenizer has no end token.")
+            raise _template_error("It marks no end of a reply, and the tokenizer has no end token.")
         return f"{tail if opener else tail.rstrip()}{end}"
+
+
+def _involves_tools(message: Message) -> bool:
+    return message["role"] == "tool" or "tool_calls" in message
 
 
 @lru_cache(maxsize=4)
 def _with_frozen_date(template: str, date: datetime.date) -> str:
-    """transformers passes no function into a template, so a macro takes the place of its clock."""
+    """Return the template with `strftime_now` fixed to `date`.
+
+    transformers passes no function into a template, so a macro takes the place of its clock.
+    """
     if "strftime_now" not in template:
         return template
     codes = dict.fromkeys(re.findall(r"%-?[A-Za-z]", template))
@@ -173,7 +202,7 @@ def _with_frozen_date(template: str, date: datetime.date) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
-def _refusal(cause: str) -> InputError:
+def _template_error(cause: str) -> InputError:
     return InputError(
         "The model's chat template cannot be used",
         cause,

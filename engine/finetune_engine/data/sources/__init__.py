@@ -1,4 +1,4 @@
-"""Where examples come from: a file, a folder of files, a saved dataset or the Hub."""
+"""A source is where examples come from: a file, a folder of files, a saved dataset or a dataset on the Hub."""
 
 import difflib
 import os.path
@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import xxhash
 
@@ -19,6 +19,9 @@ from finetune_engine.data.sources.plain import read_plain
 from finetune_engine.data.sources.reading import Reading, unreadable
 from finetune_engine.data.sources.workbook import read_workbook
 from finetune_engine.util.locations import expand_home
+
+if TYPE_CHECKING:
+    import datasets
 
 Reader = Callable[[Path, Reading], Table]
 
@@ -34,28 +37,33 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
 }
-_ABOUT_THE_DATA = re.compile(r"readme|licen[cs]e|dataset[-_](infos?|metadata)", re.IGNORECASE)
+_DOCUMENTATION_FILE = re.compile(r"readme|licen[cs]e|dataset[-_](infos?|metadata)", re.IGNORECASE)
 
 
 class Source(Protocol):
+    """A source is one or more tables that can be read any number of times."""
+
     @property
     def table_count(self) -> int: ...
 
     def tables(self, reading: Reading) -> Iterator[Table]: ...
 
     def fingerprint(self) -> str:
-        """Changes whenever the content does."""
+        """Return a hash that changes whenever the content does."""
 
 
 def open_source(data: str, config: str | None, split: str | None, preferred: Sequence[str], preview: bool) -> Source:
-    """`preferred` lists the splits to take when none was asked for. A preview streams from the Hub."""
+    """Return the source at a path, or the Hub dataset of that name.
+
+    `preferred` lists the splits to take when none was asked for. A preview streams from the Hub.
+    """
     path = expand_home(data)
     if path.is_file():
         return _Files(path.parent, [path])
     if path.is_dir() and arrow.is_saved_dataset(path):
         return _Dataset(path.name, arrow.open_saved_dataset(path, split, preferred))
     if path.is_dir():
-        return _folder(path, split, preferred)
+        return _open_folder(path, split, preferred)
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) and _suffix(path) not in _READERS:
         found = arrow.open_hub_dataset(data, config, split, preferred, stream=preview)
         if isinstance(found, list):
@@ -72,6 +80,8 @@ def open_source(data: str, config: str | None, split: str | None, preferred: Seq
 
 @dataclass(frozen=True)
 class _Files:
+    """This source is a list of files, each of which is one table."""
+
     root: Path
     files: list[Path]
     left_out: Sequence[Path] = ()
@@ -82,8 +92,10 @@ class _Files:
 
     def tables(self, reading: Reading) -> Iterator[Table]:
         if self.left_out:
-            names = ", ".join(path.name for path in self.left_out[:5]) + ", …" * (len(self.left_out) > 5)
-            reading.notes.add(f"Left out of the folder, as another split or not data: {names}.")
+            names = ", ".join(path.name for path in self.left_out[:5])
+            if len(self.left_out) > 5:
+                names += ", …"
+            reading.warnings.add(f"Left out of the folder, as another split or not data: {names}.")
         for path in self.files:
             reader = _READERS.get(_suffix(path)) or _reader_by_content(path, reading)
             yield replace(reader(path, reading), name=str(path.relative_to(self.root)))
@@ -92,14 +104,16 @@ class _Files:
         digest = xxhash.xxh3_128(repr([path.name for path in self.left_out]).encode())
         for path in self.files:
             digest.update(f"{path.relative_to(self.root)}:{path.stat().st_size}:".encode(errors="surrogateescape"))
-            _feed(digest, path)
+            _hash_file(digest, path)
         return digest.hexdigest()
 
 
 @dataclass(frozen=True)
 class _Dataset:
+    """This source is one split that the `datasets` library has loaded."""
+
     name: str
-    dataset: Any
+    dataset: "datasets.Dataset | datasets.IterableDataset"
     table_count: int = 1
 
     def tables(self, reading: Reading) -> Iterator[Table]:
@@ -108,11 +122,11 @@ class _Dataset:
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
         for file in self.dataset.cache_files:
-            _feed(digest, Path(file["filename"]))
+            _hash_file(digest, Path(file["filename"]))
         return digest.hexdigest()
 
 
-def _feed(digest: xxhash.xxh3_128, path: Path) -> None:
+def _hash_file(digest: xxhash.xxh3_128, path: Path) -> None:
     try:
         with path.open("rb") as file:
             while block := file.read(2**22):
@@ -126,6 +140,7 @@ def _suffix(path: Path) -> str:
 
 
 def _reader_by_content(path: Path, reading: Reading) -> Reader:
+    """Return the reader for a file with an unknown suffix, judging by its first bytes."""
     with reading.open_binary(path) as file:
         head = file.read(256)
     if head.startswith(b"PAR1"):
@@ -139,14 +154,15 @@ def _reader_by_content(path: Path, reading: Reading) -> Reader:
     )
 
 
-def _folder(root: Path, split: str | None, preferred: Sequence[str]) -> _Files:
+def _open_folder(root: Path, split: str | None, preferred: Sequence[str]) -> _Files:
+    """Return a folder's data files, or only those of one split where their names mark splits."""
     visible = [
         path
         for path in sorted(root.rglob("*"))
         if path.is_file() and not any(part.startswith((".", "~$")) for part in path.relative_to(root).parts)
     ]
-    files = [path for path in visible if _suffix(path) in _READERS and not _ABOUT_THE_DATA.match(path.name)]
-    # Notes beside tables are not examples, and names such as "test" mark splits only among tables or all the texts.
+    files = [path for path in visible if _suffix(path) in _READERS and not _DOCUMENTATION_FILE.match(path.name)]
+    # Text files beside tables are not examples. A name such as "test" marks a split among texts only if all have one.
     tables = [path for path in files if _READERS[_suffix(path)] is not read_plain]
     files = tables or files
     if not files:
@@ -163,5 +179,6 @@ def _folder(root: Path, split: str | None, preferred: Sequence[str]) -> _Files:
 
 
 def _split_of(path: Path) -> str | None:
+    """Return the split that a word in the path names, if any. The last such word wins."""
     words = re.split(r"[\W_\d]+", str(path).lower())
     return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)

@@ -1,13 +1,19 @@
-"""Parquet files, `save_to_disk` folders and Hub datasets. Their libraries are large, so only they import them."""
+"""This module reads Parquet files, `save_to_disk` folders and Hub datasets.
+
+pyarrow and datasets are slow to import, so each function imports them only when it is called.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.records import Row, Table
 from finetune_engine.data.sources.reading import Reading, unreadable
+
+if TYPE_CHECKING:
+    import datasets
 
 
 def read_parquet(path: Path, reading: Reading) -> Table:
@@ -19,7 +25,7 @@ def read_parquet(path: Path, reading: Reading) -> Table:
                 file = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20, pre_buffer=False)
                 described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
                 records = (record for batch in file.iter_batches(batch_size=256) for record in batch.to_pylist())
-                yield from _numbered(records, described.get("info", {}).get("features", {}), None, reading)
+                yield from _numbered_rows(records, described.get("info", {}).get("features", {}), None, reading)
             except pyarrow.ArrowException as error:
                 raise unreadable(path, error) from None
 
@@ -32,7 +38,7 @@ def is_saved_dataset(folder: Path) -> bool:
     )
 
 
-def open_saved_dataset(folder: Path, split: str | None, preferred: Sequence[str]) -> Any:
+def open_saved_dataset(folder: Path, split: str | None, preferred: Sequence[str]) -> "datasets.Dataset":
     import datasets
 
     try:
@@ -42,8 +48,10 @@ def open_saved_dataset(folder: Path, split: str | None, preferred: Sequence[str]
     return saved[choose_split(folder.name, list(saved), split, preferred)] if isinstance(saved, dict) else saved
 
 
-def open_hub_dataset(name: str, config: str | None, split: str | None, preferred: Sequence[str], stream: bool) -> Any:
-    """A dataset; or a list of its files, where `datasets` would guess their types and turn "007" into 7.0."""
+def open_hub_dataset(
+    name: str, config: str | None, split: str | None, preferred: Sequence[str], stream: bool
+) -> "datasets.Dataset | datasets.IterableDataset | list[Path]":
+    """Return a Hub dataset, or its files where `datasets` would guess their types and turn "007" into 7.0."""
     import datasets
 
     try:
@@ -68,21 +76,25 @@ def open_hub_dataset(name: str, config: str | None, split: str | None, preferred
         ) from None
 
 
-def _is_plain_table(builder: Any, files: list[str]) -> bool:
-    """Whether these are CSV or JSON files that the dataset's card adds no meaning to."""
+def _is_plain_table(builder: "datasets.DatasetBuilder", files: list[str]) -> bool:
+    """Return whether these are CSV or JSON files to which the dataset card adds no meaning."""
     has_options = any(getattr(builder.config, option, None) for option in ("field", "column_names", "names"))
     has_classes = "ClassLabel" in repr(builder.info.features)
     are_text = all(file.removesuffix(".gz").endswith((".csv", ".tsv", ".json", ".jsonl")) for file in files)
     return are_text and not (has_options or has_classes)
 
 
-def dataset_table(name: str, dataset: Any, reading: Reading) -> Table:
+def dataset_table(name: str, dataset: "datasets.Dataset | datasets.IterableDataset", reading: Reading) -> Table:
     features = dataset.features.to_dict() if dataset.features else {}
-    return Table(name, _numbered(dataset, features, getattr(dataset, "num_rows", None), reading))
+    return Table(name, _numbered_rows(dataset, features, getattr(dataset, "num_rows", None), reading))
 
 
 def choose_split(source: str, available: list[str], asked: str | None, preferred: Sequence[str]) -> str:
-    for split in [asked] if asked else [*preferred, *available[: len(available) == 1]]:
+    """Return the split that was asked for, or else the first preferred one, or else the only one."""
+    candidates = [asked] if asked else list(preferred)
+    if not asked and len(available) == 1:
+        candidates += available
+    for split in candidates:
         if split in available:
             return split
     raise InputError(
@@ -92,11 +104,11 @@ def choose_split(source: str, available: list[str], asked: str | None, preferred
     )
 
 
-def _numbered(
-    records: Iterable[dict[str, Any]], features: dict[str, Any], total: int | None, reading: Reading
+def _numbered_rows(
+    records: Iterable[dict[str, object]], features: dict[str, object], total: int | None, reading: Reading
 ) -> Iterator[Row]:
-    """Rows with class numbers replaced by their names, which are what a model should learn to say."""
-    classes = {
+    """Yield rows with class numbers replaced by their names, which are what a model should learn to say."""
+    classes: dict[str, dict[object, str]] = {
         column: dict(enumerate(feature["names"]))
         for column, feature in features.items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"

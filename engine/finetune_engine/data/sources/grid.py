@@ -1,4 +1,4 @@
-"""From a grid of text cells, as in a CSV file or a sheet, to named rows: titles, the header and ragged lines."""
+"""This module turns a grid of text cells, from a CSV file or a sheet, into rows with named columns."""
 
 import itertools
 import re
@@ -10,65 +10,79 @@ from finetune_engine.data.records import BadRow, Row, Table
 from finetune_engine.data.sources.reading import Reading
 
 Line = tuple[int, list[str]]
+"""A line is its number in the file, counted from 1, and its cells."""
 
 _SAMPLE_LINES = 200
 _MAX_TITLE_LINES = 10
 
 
 def table_from_grid(name: str, lines: Iterator[Line], reading: Reading) -> Table:
+    """Return the grid as a table, without its blank lines and any title above its header."""
     filled = (line for line in lines if any(cell.strip() for cell in line[1]))
     sample = list(itertools.islice(filled, _SAMPLE_LINES))
     if not sample:
         return Table(name, iter(()))
-    at = _find_header(sample, reading.header)
-    if at is None:
-        widths = Counter(len(_trimmed(cells)) for _, cells in sample)
-        names = [str(n + 1) for n in range(max(widths, key=lambda width: (widths[width], width)))]
-        reading.notes.add(
+    header_index = _find_header(sample, reading.header)
+    if header_index is None:
+        column_counts = Counter(len(_trimmed(cells)) for _, cells in sample)
+        names = [str(index + 1) for index in range(max(column_counts, key=lambda count: (column_counts[count], count)))]
+        reading.warnings.add(
             f"{name} has no header, so its columns go by number. If it has one, add --set columns.header=true."
         )
     else:
-        names = _column_names(sample[at][1])
+        header_line, header_cells = sample[header_index]
+        names = _column_names(header_cells)
         if reading.header is None and not any(map(is_known, names)):
-            reading.notes.add(
-                f"Line {sample[at][0]} of {name} is taken as its header. If it is not, add --set columns.header=false."
+            reading.warnings.add(
+                f"Line {header_line} of {name} is taken as its header. If it is not, add --set columns.header=false."
             )
-        if at:
-            reading.notes.add(f"The header of {name} is on line {sample[at][0]}; what stands above it was skipped.")
-    body = sample if at is None else sample[at + 1 :]
-    return Table(name, _rows(itertools.chain(body, filled), names), headerless=at is None)
+        if header_index:
+            reading.warnings.add(f"The header of {name} is on line {header_line}; what stands above it was skipped.")
+    body = sample if header_index is None else sample[header_index + 1 :]
+    return Table(name, _rows(itertools.chain(body, filled), names), headerless=header_index is None)
 
 
 def _find_header(sample: list[Line], declared: bool | None) -> int | None:
+    """Return the header's index in `sample`, or None. `declared` is whether the user says that there is one."""
     if declared is False:
         return None
-    counts = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample]
-    usual = Counter(reversed(counts)).most_common(1)[0][0]
-    first_full = next(at for at, count in enumerate(counts) if count >= usual)
-    for at, (_, cells) in enumerate(sample[:_MAX_TITLE_LINES]):
-        known = sum(map(is_known, cells))
+    filled_counts = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample]
+    usual_count = Counter(reversed(filled_counts)).most_common(1)[0][0]
+    first_full = next(index for index, count in enumerate(filled_counts) if count >= usual_count)
+    for index, (_, cells) in enumerate(sample[:_MAX_TITLE_LINES]):
+        known_names = sum(map(is_known, cells))
         # One familiar word further down is as likely a cell of the data.
-        if at > first_full and (declared or known < min(2, usual)):
+        if index > first_full and (declared or known_names < min(2, usual_count)):
             continue
-        if known >= min(2, usual) or (known and counts[at] >= usual and all(map(_is_name, cells))):
-            return at
+        if known_names >= min(2, usual_count) or (
+            known_names and filled_counts[index] >= usual_count and all(map(_is_name, cells))
+        ):
+            return index
     # No familiar names: a title is narrower than the table, and a header is unlike the rows under it.
-    at = first_full
-    cells = sample[at][1]
-    recurs = any(a == b and a.strip() for _, other in sample[at + 1 :] for a, b in zip(cells, other, strict=False))
-    return at if declared or (all(map(_is_name, cells)) and not recurs) else None
+    index = first_full
+    cells = sample[index][1]
+    recurs = any(_share_a_cell(cells, other) for _, other in sample[index + 1 :])
+    return index if declared or (all(map(_is_name, cells)) and not recurs) else None
+
+
+def _share_a_cell(cells: list[str], others: list[str]) -> bool:
+    """Return whether two lines have the same text in some column."""
+    return any(cell == other and cell.strip() for cell, other in zip(cells, others, strict=False))
 
 
 def _is_name(cell: str) -> bool:
+    """Return whether a cell could be a column name: it is short, and neither a sentence nor a number."""
     cell = cell.strip()
     return not cell or (len(cell.split()) <= 3 and len(cell) <= 40 and not re.search(r"[.?!]$|^[\W\d]+$", cell))
 
 
 def _trimmed(cells: list[str]) -> list[str]:
+    """Return the cells without the blank ones at the end."""
     return cells[: max(index + 1 for index, cell in enumerate(cells) if cell.strip())]
 
 
 def _column_names(cells: list[str]) -> list[str]:
+    """Return the header's cells as column names that are distinct and not blank."""
     names: list[str] = []
     for index, cell in enumerate(_trimmed(cells), 1):
         name = cell.strip() or f"Unnamed: {index}"

@@ -1,25 +1,26 @@
-"""JSON and JSONL, told apart by their content, and read without holding the file in memory."""
+"""This module reads JSON and JSONL, told apart by their content, without holding the file in memory."""
 
 import itertools
 import json
 import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Self, TextIO
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.data.limits import MAX_NESTING, MAX_ROW_CHARS, nested_too_deeply, row_too_large
 from finetune_engine.data.names import CONVERSATION, normalise
 from finetune_engine.data.records import BadRow, Row, Table
-from finetune_engine.data.sources.reading import Reading, bounded_lines
+from finetune_engine.data.sources.reading import MAX_ROW_CHARS, Reading, bounded_lines, row_too_large
 
+_MAX_NESTING = 64
+"""This is far above real use, and makes a wrong or hostile file fail quickly."""
 _CHUNK = 2**18
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _WRAPPED_LIST = re.compile(r'\s*\{\s*"(?:data|examples|rows|records|items|instances|train)"\s*:\s*\[')
 
 
 class WrittenNumber(float):
-    """A number that prints as it was written, so that an answer 1.10 is not trained as 1.1."""
+    """This number prints as it was written, so that an answer 1.10 is not trained as 1.1."""
 
     written: str
 
@@ -51,14 +52,15 @@ def _rows(path: Path, reading: Reading) -> Iterator[Row | BadRow]:
                 yield _row(number, value, path.name)
 
 
-def _is_line_based(head: str, named_so: bool) -> bool:
+def _is_line_based(head: str, is_named_jsonl: bool) -> bool:
+    """Return whether the start of a file looks like JSONL."""
     lines = [line for line in head.split("\n") if line.strip()][:20]
-    if not lines or lines[0].strip() in ("[", "{") or (len(lines) == 1 and not named_so):
+    if not lines or lines[0].strip() in ("[", "{") or (len(lines) == 1 and not is_named_jsonl):
         return False
-    whole = sum(line.startswith(("{", "[")) and line.rstrip().endswith(("}", "]")) for line in lines)
+    complete_lines = sum(line.startswith(("{", "[")) and line.rstrip().endswith(("}", "]")) for line in lines)
     if lines[0].lstrip().startswith("["):
-        return whole > 1
-    return named_so or whole > len(lines) / 2
+        return complete_lines > 1
+    return is_named_jsonl or complete_lines > len(lines) / 2
 
 
 def _line_rows(file: TextIO, name: str) -> Iterator[Row | BadRow]:
@@ -70,34 +72,40 @@ def _line_rows(file: TextIO, name: str) -> Iterator[Row | BadRow]:
             except ValueError as error:
                 yield BadRow(number, f"is not valid JSON: {getattr(error, 'msg', error)}")
             except RecursionError:
-                raise nested_too_deeply(name, number) from None
+                raise _nested_too_deeply(name, number) from None
 
 
-def _records(file: TextIO, head: str, name: str, reading: Reading) -> Iterator[Any]:
+def _records(file: TextIO, head: str, name: str, reading: Reading) -> Iterator[object]:
+    """Yield the records of a file that is not JSONL: a list, a list under a key, or a series of values."""
     if opening := re.match(r"\s*\[", head) or _WRAPPED_LIST.match(head):
         skipped = file.read(opening.end())
         rest = yield from _values(file, name, first_line=1 + skipped.count("\n"), in_list=True)
         if re.search(r"[\[{]", rest):
-            reading.notes.add(f"Only the first list in {name} was read; more follows it.")
+            reading.warnings.add(f"Only the first list in {name} was read; more follows it.")
         return
     values = _values(file, name, first_line=1, in_list=False)
     first_two = list(itertools.islice(values, 2))
     yield from _unwrap(first_two[0]) if len(first_two) == 1 else itertools.chain(first_two, values)
 
 
-def _values(file: TextIO, name: str, first_line: int, in_list: bool) -> Generator[Any, None, str]:
-    """One value after another, up to the end of the list or file. Returns the start of what follows the list."""
-    buffer, at, line, count, exhausted = "", 0, first_line, 0, False
+def _values(file: TextIO, name: str, first_line: int, in_list: bool) -> Generator[object, None, str]:
+    """Yield one value after another, up to the end of the list or file. Return the start of what follows the list."""
+    buffer = ""
+    offset = 0
+    line = first_line  # This is the line of the file on which the buffer starts.
+    count = 0
+    exhausted = False
     while True:
-        at += len(_BETWEEN_VALUES.match(buffer, at)[0])  # type: ignore[index]
-        if in_list and buffer.startswith("]", at):
-            return buffer[at + 1 :] + file.read(_CHUNK)
-        if exhausted and at == len(buffer) and not in_list:
+        offset += len(_BETWEEN_VALUES.match(buffer, offset)[0])  # type: ignore[index]
+        if in_list and buffer.startswith("]", offset):
+            return buffer[offset + 1 :] + file.read(_CHUNK)
+        if exhausted and offset == len(buffer) and not in_list:
             return ""
         try:
-            value, end = _DECODER.raw_decode(buffer, at)
+            value, end = _DECODER.raw_decode(buffer, offset)
             if end < len(buffer) or exhausted:
-                at, count = end, count + 1
+                offset = end
+                count += 1
                 yield value
                 continue
         except json.JSONDecodeError as error:
@@ -109,16 +117,21 @@ def _values(file: TextIO, name: str, first_line: int, in_list: bool) -> Generato
                     "Mend the file there. In JSONL, a broken line would cost only that line.",
                 ) from None
         except RecursionError:
-            raise nested_too_deeply(name, count + 1) from None
-        if len(buffer) - at > MAX_ROW_CHARS:
+            raise _nested_too_deeply(name, count + 1) from None
+        if len(buffer) - offset > MAX_ROW_CHARS:
             raise row_too_large(name, count + 1)
-        more = file.read(max(_CHUNK, len(buffer) - at))
-        line += buffer.count("\n", 0, at)
-        buffer, at, exhausted = buffer[at:] + more, 0, not more
+        more = file.read(max(_CHUNK, len(buffer) - offset))
+        line += buffer.count("\n", 0, offset)
+        buffer = buffer[offset:] + more
+        offset = 0
+        exhausted = not more
 
 
-def _unwrap(value: Any) -> list[Any]:
-    """The records in a file that is one object: under a key, by column or by index (as pandas saves), or itself."""
+def _unwrap(value: object) -> list[object]:
+    """Return the records of a file that is one object.
+
+    They may lie under a key, or by column or by index as pandas saves them. Otherwise the object is the one record.
+    """
     if not isinstance(value, dict) or not value:
         return [value]
     parts = list(value.values())
@@ -129,26 +142,24 @@ def _unwrap(value: Any) -> list[Any]:
             return [{column: cells.get(index) for column, cells in value.items()} for index in parts[0]]
         return parts
     lists = [part for part in parts if isinstance(part, list)]
-    of_objects = [part for part in lists if part and isinstance(part[0], dict)]
-    if len(of_objects) == 1:
-        return of_objects[0]
-    if len(lists) == len(parts) and len(set(map(len, lists))) == 1 and not of_objects:
+    lists_of_objects = [part for part in lists if part and isinstance(part[0], dict)]
+    if len(lists_of_objects) == 1:
+        return lists_of_objects[0]
+    if len(lists) == len(parts) and len(set(map(len, lists))) == 1 and not lists_of_objects:
         return [dict(zip(value, cells, strict=True)) for cells in zip(*lists, strict=True)]
     return [value]
 
 
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(m, dict) and ("role" in m or "from" in m) for m in value)
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(item, dict) and ("role" in item or "from" in item) for item in value
+    )
 
 
-def _row(number: int, value: Any, name: str) -> Row | BadRow:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inner = (part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list))
-        if not (level := [item for part in inner for item in part if isinstance(item, dict | list)]):
-            break
-    else:
-        raise nested_too_deeply(name, number)
+def _row(number: int, value: object, name: str) -> Row | BadRow:
+    """Return a JSON value as a row. A bare string is a text, and a bare list of messages is a conversation."""
+    if _is_too_deep(value):
+        raise _nested_too_deeply(name, number)
     if isinstance(value, dict):
         return Row(number, value)
     if isinstance(value, str):
@@ -156,3 +167,24 @@ def _row(number: int, value: Any, name: str) -> Row | BadRow:
     if _is_conversation(value):
         return Row(number, {"messages": value})
     return BadRow(number, "is not a JSON object")
+
+
+def _is_too_deep(value: object) -> bool:
+    """Return whether lists and objects are nested beyond the limit. It goes level by level, so it cannot overflow."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(_MAX_NESTING):
+        children: list[object] = []
+        for container in level:
+            children += container.values() if isinstance(container, dict) else container
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+def _nested_too_deeply(name: str, row: int) -> InputError:
+    return InputError(
+        "A row is nested too deeply",
+        f"Row {row} of {name} has more than {_MAX_NESTING} levels of lists and objects.",
+        "Remove or flatten that row.",
+    )

@@ -1,4 +1,4 @@
-"""Text and Markdown files: one document each."""
+"""This module reads a text or Markdown file as one document."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,20 +15,24 @@ def read_plain(path: Path, reading: Reading) -> Table:
 
 
 def _pieces(path: Path, reading: Reading) -> Iterator[Document]:
+    """Yield the document in pieces, so that a large file is never in memory at once."""
     with reading.open_text(path) as file:
-        held, opens = _checked(file.read(_PIECE_CHARS), path), True
+        pending = _checked(file.read(_PIECE_CHARS), path)
+        opens = True
         while following := _checked(file.read(_PIECE_CHARS), path):
             # Cut where a word ends, since no token spans that place.
-            space = held.rfind("\n") if "\n" in held.strip() else held.rfind(" ")
-            cut = len(held[:space].rstrip()) if space > 0 else 0
-            cut = cut or len(held)
-            yield Document(1, held[:cut], opens, closes=False)
-            held, opens = held[cut:] + following, False
-        if held.strip() or not opens:
-            yield Document(1, held, opens)
+            space = pending.rfind("\n") if "\n" in pending.strip() else pending.rfind(" ")
+            cut = len(pending[:space].rstrip()) if space > 0 else 0
+            cut = cut or len(pending)
+            yield Document(1, pending[:cut], opens, closes=False)
+            pending = pending[cut:] + following
+            opens = False
+        if pending.strip() or not opens:
+            yield Document(1, pending, opens)
 
 
 def _checked(text: str, path: Path) -> str:
+    """Return the text, or raise an error if some of its bytes could not be decoded."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,4 +1,4 @@
-"""Opening files for the readers: compression, encoding, and how far the reading has come."""
+"""This module opens files for the readers. It handles compression and encoding, and tracks how much has been read."""
 
 import codecs
 import gzip
@@ -13,8 +13,10 @@ from typing import IO, TextIO, cast
 import charset_normalizer
 
 from finetune_engine.contract.errors import InputError, summarise
-from finetune_engine.data.limits import MAX_ROW_CHARS, row_too_large
 from finetune_engine.data.records import Notes
+
+MAX_ROW_CHARS = 16 * 2**20
+"""This is far above real use, and makes a wrong or hostile file fail quickly."""
 
 _BLOCK = 2**16
 _PREVIEW_BLOCKS = 64
@@ -30,33 +32,40 @@ _BINARY_CONTROLS = frozenset(map(chr, (*range(7), *range(14, 26))))
 
 @dataclass
 class Reading:
-    """One pass over a source."""
+    """A reading holds the options, the warnings and the progress of one pass over a source."""
 
     config: str | None = None
     header: bool | None = None
     preview: bool = False
-    notes: Notes = field(default_factory=Notes)
+    warnings: Notes = field(default_factory=Notes)
     fraction: float | None = None
-    """The share of the current table that has been read, set by readers that count rows."""
-    _file: tuple[IO[bytes], int] | None = None
+    """Readers that count rows set this to the fraction of the current table that they have read."""
+    _file: IO[bytes] | None = None
+    _file_bytes: int = 1
 
     def progress(self) -> float | None:
-        if self._file and not self._file[0].closed:
-            return self._file[0].tell() / self._file[1]
+        """Return the fraction of the current table that has been read, or None if that is unknown."""
+        if self._file and not self._file.closed:
+            return self._file.tell() / self._file_bytes
         return self.fraction
 
     @contextmanager
     def open_binary(self, path: Path) -> Iterator[IO[bytes]]:
+        """Open a file, and decompress it if it is gzipped."""
         try:
             with path.open("rb") as raw:
-                self._file = raw, max(1, path.stat().st_size)
+                self._file = raw
+                self._file_bytes = max(1, path.stat().st_size)
                 yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise unreadable(path, error) from None
 
     @contextmanager
     def open_text(self, path: Path) -> Iterator[TextIO]:
-        """Text with its line ends as "\\n". Undecodable bytes become lone surrogates, so only their rows are lost."""
+        """Open a text file with universal newlines.
+
+        Undecodable bytes become lone surrogates, so that only their rows are lost.
+        """
         with self.open_binary(path) as binary:
             encoding = self._encoding(path, binary)
             binary.seek(0)
@@ -68,6 +77,7 @@ class Reading:
                 yield text
 
     def _encoding(self, path: Path, binary: IO[bytes]) -> str:
+        """Return the encoding that the file's byte order mark or its content indicates."""
         sample = binary.read(_BLOCK)
         for mark, encoding in _BOMS:
             if sample.startswith(mark):
@@ -77,26 +87,36 @@ class Reading:
         # ASCII says nothing about the encoding, and the first accent may come late.
         blocks = 0
         while sample and sample.isascii() and not (self.preview and blocks > _PREVIEW_BLOCKS):
-            sample, blocks = binary.read(_BLOCK), blocks + 1
+            sample = binary.read(_BLOCK)
+            blocks += 1
         text = codecs.getincrementaldecoder("utf-8")("replace").decode(sample + binary.readline(_BLOCK))
         # Other encodings almost never form valid UTF-8, so a few bad bytes among good ones are damage.
         if 2 * text.count("\ufffd") <= sum(not char.isascii() for char in text):
             return "utf-8"
         if not charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"], threshold=0.5).best():
             raise _not_text(path)
-        self.notes.add(
+        self.warnings.add(
             f"{path.name} is not UTF-8 and was read as Windows-1252. If accents look wrong, save it as UTF-8."
         )
         return "cp1252"
 
 
 def bounded_lines(text: TextIO, name: str) -> Iterator[str]:
+    """Yield the lines, and raise an error at one that is too long, without reading all of it."""
     number = 0
     while line := text.readline(MAX_ROW_CHARS + 1):
         number += 1
         if len(line) > MAX_ROW_CHARS:
             raise row_too_large(name, number)
         yield line
+
+
+def row_too_large(name: str, row: int) -> InputError:
+    return InputError(
+        "A row is too large",
+        f"Row {row} of {name} is over {MAX_ROW_CHARS // 2**20} million characters.",
+        "Save the data with one example a line (JSONL), or as a .txt file if it is one long text.",
+    )
 
 
 def unreadable(path: Path, error: Exception) -> InputError:

@@ -1,16 +1,20 @@
-"""Excel workbooks (xlsx)."""
+"""This module reads Excel workbooks (xlsx)."""
 
 import datetime
 import re
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Table
 from finetune_engine.data.sources.grid import Line, table_from_grid
 from finetune_engine.data.sources.reading import Reading, unreadable
+
+if TYPE_CHECKING:
+    from openpyxl.cell.cell import Cell, MergedCell
+    from openpyxl.worksheet.worksheet import Worksheet
 
 
 def read_workbook(path: Path, reading: Reading) -> Table:
@@ -33,7 +37,8 @@ def _grid(path: Path, reading: Reading) -> Iterator[Line]:
             raise unreadable(path, error) from None
 
 
-def _choose_sheet(sheets: list[Any], path: Path, reading: Reading) -> Any:
+def _choose_sheet(sheets: list["Worksheet"], path: Path, reading: Reading) -> "Worksheet":
+    """Return the sheet that `data_config` names, or else the first one with content."""
     names = ", ".join(sheet.title for sheet in sheets)
     if reading.config is not None:
         for sheet in sheets:
@@ -42,12 +47,14 @@ def _choose_sheet(sheets: list[Any], path: Path, reading: Reading) -> Any:
         raise InputError("No such sheet", f"{path.name} has the sheets {names}.", "Set data_config to one of them.")
     filled = [sheet for sheet in sheets if any(map(any, sheet.iter_rows(max_row=50, values_only=True)))] or sheets
     if len(filled) > 1:
-        reading.notes.add(f"Only the sheet '{filled[0].title}' was read, of {names}. --set data_config=NAME picks one.")
+        reading.warnings.add(
+            f"Only the sheet '{filled[0].title}' was read, of {names}. --set data_config=NAME picks one."
+        )
     return filled[0]
 
 
-def _as_shown(cell: Any) -> str:
-    """A cell as text. Of number formats, those that change the meaning are kept: 007, 1.50 and 15%."""
+def _as_shown(cell: "Cell | MergedCell") -> str:
+    """Return a cell as text, keeping the number formats that change its meaning: 007, 1.50 and 15%."""
     value = cell.value
     if value is None or cell.data_type == "e":
         return ""
@@ -56,9 +63,9 @@ def _as_shown(cell: Any) -> str:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     if isinstance(value, int | float):
-        if shape := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format):
-            whole, decimals, percent = shape[1], shape[2] or "", shape[3]
-            width = len(whole) + len(decimals) + bool(decimals)
-            return f"{value * (100 if percent else 1):0{width}.{len(decimals)}f}{percent}"
+        if pattern := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format):
+            whole, decimals, percent = pattern.groups(default="")
+            characters = len(f"{whole}.{decimals}" if decimals else whole)
+            return f"{value * (100 if percent else 1):0{characters}.{len(decimals)}f}{percent}"
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     return str(value).replace("_x000D_", "").replace("\r\n", "\n")
