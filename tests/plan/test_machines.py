@@ -13,8 +13,9 @@ from finetune_engine.hardware import Platform
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.model.facts import describe_model
 from finetune_engine.plan.catalogue import best_fit, facts_of
-from finetune_engine.plan.placement import SHARDED_STRATEGIES, refusal
+from finetune_engine.plan.placement import refusal
 from finetune_engine.plan.recommend import make_plan
+from finetune_engine.plan.state import SHARDED_STRATEGIES
 from finetune_engine.util.units import GIB
 from support.helpers import cli_json, gaudi_machine, gpu_machine, inspect, plan_for, request_for
 

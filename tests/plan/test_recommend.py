@@ -46,7 +46,7 @@ def test_a_shared_opening_is_counted_once_a_step_whatever_its_size(tmp_path, mod
     data = tiny.write_csv(tmp_path / "rows.csv", [("q" * 100 + chr(33 + n), "blue") for n in range(90)])
     plan, opening = plan_for(model, data, batch_size=size), 103
     expected = opening + size * (plan.workload.mean_length - opening)
-    assert plan.workload.computed_a_step(plan.recommended.spec) == pytest.approx(expected, rel=0.01)
+    assert plan.workload.tokens_per_step(plan.recommended.spec) == pytest.approx(expected, rel=0.01)
 
 
 def test_an_option_is_found_again_in_a_later_plan_although_another_has_its_name(seven_b):

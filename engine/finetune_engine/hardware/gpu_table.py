@@ -29,7 +29,7 @@ def cards() -> dict[str, Card]:
 
 
 @cache
-def card_like(name: str, total_bytes: int, has_bf16: bool) -> Card:
+def closest_gpu_model(name: str, total_bytes: int, has_bf16: bool) -> Card:
     """An unknown card is taken for a modest one of its generation, and a MIG slice for its share of the whole."""
     found = next((card for card in cards().values() if re.search(rf"\b{card.match}\b", name)), None)
     card = cards().get(name) or found or cards()["A10G" if has_bf16 else "T4"]

@@ -1,74 +1,108 @@
-"""What one layer holds for a micro-batch, tensor by tensor."""
+"""These functions count, tensor by tensor, the bytes that one decoder layer holds for a micro-batch."""
 
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.plan.state import adapted_linears, width
+from finetune_engine.plan.state import FP32_BYTES, SHARDED_STRATEGIES, adapted_linears, compute_dtype_bytes
 from finetune_engine.plan.workload import MicroBatchSize
 
 _BUCKET_PADDING = 1.1
-"""Examples of like length attend in one call, padded by 25% of its area at most."""
+"""Examples of similar length share one attention call, and are padded by 25% of its area at most."""
 
 
-def stream_width(spec: Spec) -> int:
-    """The bytes of a number between the layers. It follows the embeddings, which may be fp32 under autocast."""
-    is_autocast = spec.method == "full" and not spec.has_bf16_weights and spec.strategy not in ("fsdp", "zero2")
-    return 4 if is_autocast else width(spec)
+def residual_dtype_bytes(spec: Spec) -> int:
+    """Return the size of a number in the residual stream. It follows the embeddings, which autocast leaves in fp32."""
+    has_fp32_embeddings = (
+        spec.method == "full" and not spec.has_bf16_weights and spec.strategy not in SHARDED_STRATEGIES
+    )
+    return FP32_BYTES if has_fp32_embeddings else compute_dtype_bytes(spec)
 
 
-def kept_by_a_layer(
-    spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind, remakes: bool
-) -> float:
-    """From its forward pass until its backward pass. `remakes` leaves out what `forward.remade` makes again."""
-    parts, narrow, stream = model.layer_dims, width(spec), stream_width(spec)
-    # A norm that is written out keeps its input in fp32 and, for its weight's gradient, the normalised copy.
-    norms = parts.plain_norm_width * (4 + stream * (spec.method == "full" and not remakes))
-    norms += parts.fused_norm_width * (4 if kind == "cuda" else stream)
-    # The activation's own needs; a gate adds both factors of its product, of which one is the activation's result.
-    inner = parts.inner_width * (parts.activation_copies + (2 - remakes) * parts.is_gated)
-    # Each chosen expert's output, and for its weights' gradients its input and its product too.
-    experts = parts.experts_a_token * model.hidden_size * (1 + (spec.method == "full"))
-    per_token = norms + narrow * (inner + experts + _linear_inputs(spec, model, remakes))
-    return size.tokens * per_token + _attention(spec, model, size, longest, kind)
+def saved_bytes_per_token(spec: Spec, model: ModelFacts, kind: DeviceKind, *, is_selective: bool) -> float:
+    """Return what a layer saves for its backward pass outside attention.
+
+    `is_selective` leaves out the element-wise results that selective recomputation computes again.
+    """
+    dims = model.layer_dims
+    is_full = spec.method == "full"
+    residual_bytes = residual_dtype_bytes(spec)
+
+    # An unfused norm saves its input in fp32 and, for its weight's gradient, the normalised copy.
+    norms = dims.plain_norm_width * FP32_BYTES
+    if is_full and not is_selective:
+        norms += dims.plain_norm_width * residual_bytes
+    norms += dims.fused_norm_width * (FP32_BYTES if kind == "cuda" else residual_bytes)
+
+    # A gate saves both factors of its product. One is the activation function's result, which can be recomputed.
+    mlp_tensors = dims.activation_copies
+    if dims.is_gated:
+        mlp_tensors += 1 if is_selective else 2
+    mlp = mlp_tensors * dims.inner_width
+
+    # Each chosen expert saves its output and, for its weights' gradients, its input.
+    experts = dims.experts_a_token * model.hidden_size * (2 if is_full else 1)
+    return norms + compute_dtype_bytes(spec) * (mlp + experts + _saved_linear_inputs(spec, model, is_selective))
 
 
-def working_set(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int) -> float:
-    """The gradients in flight, at the widest point of a layer's backward pass."""
-    parts = model.layer_dims
-    scores = 4 * parts.heads * longest * parts.holds_scores
-    widest = max(2 * parts.inner_width * width(spec), 2 * scores)
-    return size.tokens * (widest + model.hidden_size * stream_width(spec))
+def saved_attention_bytes(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind) -> float:
+    """Return what a layer's attention saves for its backward pass."""
+    dims = model.layer_dims
+    compute_bytes = compute_dtype_bytes(spec)
+    is_packed = spec.forward == "packed"
+    padding = _BUCKET_PADDING if is_packed and size.key_tokens > longest else 1
+    # The queries of a long shared prefix are not repeated for each example, and that takes a mask.
+    is_masked = not is_packed or size.key_tokens > 2 * size.tokens
+    # With a mask, only a CPU takes grouped-query heads as they are. Elsewhere they are repeated for each query head.
+    keeps_heads_grouped = is_packed and (kind == "cpu" or (spec.precision == "bf16" and not is_masked))
+    key_width = dims.key_width if keeps_heads_grouped and not dims.holds_scores else dims.query_width
+    keys_and_values = 2 * key_width * size.key_tokens
+    query_tokens = size.tokens if is_masked else size.key_tokens
+    queries = query_tokens * dims.query_width
+
+    if dims.holds_scores:
+        bytes_per_score = 2 * FP32_BYTES  # These are the capped scores and their softmax.
+        if compute_bytes < FP32_BYTES:
+            bytes_per_score += compute_bytes  # The softmax is cast for its product with the values.
+        scores = query_tokens * (dims.heads * longest * bytes_per_score)
+        return padding * (compute_bytes * (keys_and_values + queries) + scores)
+    queries_and_outputs = 2 * queries
+    log_sum_exp = FP32_BYTES * dims.heads * query_tokens
+    return padding * (compute_bytes * (keys_and_values + queries_and_outputs) + log_sum_exp)
 
 
-def _linear_inputs(spec: Spec, model: ModelFacts, remakes: bool) -> float:
-    """Kept only by a layer that is trained or adapted. Siblings such as q, k and v keep one copy between them."""
-    is_full, parts = spec.method == "full", model.layer_dims
+def backward_bytes_per_token(spec: Spec, model: ModelFacts, longest: int) -> int:
+    """Return the activation gradients that are alive at the widest point of a layer's backward pass."""
+    dims = model.layer_dims
+    in_mlp = 2 * dims.inner_width * compute_dtype_bytes(spec)
+    in_attention = 2 * dims.heads * longest * FP32_BYTES if dims.holds_scores else 0
+    residual = model.hidden_size * residual_dtype_bytes(spec)
+    return max(in_mlp, in_attention) + residual
+
+
+def _saved_linear_inputs(spec: Spec, model: ModelFacts, is_selective: bool) -> float:
+    """Return how many numbers a layer's linear layers save for each token. Only trained or adapted ones save any."""
+    dims = model.layer_dims
+    is_full = spec.method == "full"
     groups = model.linears if is_full else adapted_linears(model, spec.lora.targets)
-    exits = {g.name.partition(".")[0]: g.name for g in model.linears if g.outputs == model.hidden_size}
-    has_dropout = bool(spec.lora.dropout and not is_full)
-    copies_each = stream_width(spec) != width(spec) or has_dropout  # Autocast makes a copy for every layer too.
-    kept: dict[str, int] = {}
+    # A block is attention or the MLP. Its output projection is its last linear layer of the hidden size.
+    output_projections = {
+        group.name.partition(".")[0]: group.name for group in model.linears if group.outputs == model.hidden_size
+    }
+    has_dropout = not is_full and spec.lora.dropout > 0
+    # Siblings such as q, k and v save one input between them, unless dropout or autocast makes a copy for each.
+    siblings_share_input = not has_dropout and residual_dtype_bytes(spec) == compute_dtype_bytes(spec)
+
+    saved: dict[str, int] = {}
     for group in groups:
-        parent = group.name.partition(".")[0]
-        is_exit = group.name == exits.get(parent)
-        # An exit's input comes from attention or from the activation, and any other's from a norm.
-        is_element_wise = not group.is_in_attention if is_exit else parts.has_plain_pre_norms
-        if not (remakes and is_element_wise) or has_dropout:
-            kept[group.name if copies_each or is_exit else parent] = group.inputs * group.count
-    narrow = 0 if is_full else spec.lora.rank * sum(group.count for group in groups)
-    in_experts = parts.inner_width if is_full and parts.experts_a_token and not remakes else 0
-    return (sum(kept.values()) + narrow) / model.layers + in_experts
+        block = group.name.partition(".")[0]
+        is_output = group.name == output_projections.get(block)
+        # An output projection reads attention or the activation function, and any other linear layer reads a norm.
+        input_is_element_wise = not group.is_in_attention if is_output else dims.has_plain_pre_norms
+        if is_selective and input_is_element_wise and not has_dropout:
+            continue
+        owner = block if siblings_share_input and not is_output else group.name
+        saved[owner] = group.inputs * group.count
 
-
-def _attention(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind) -> float:
-    parts, narrow = model.layer_dims, width(spec)
-    padding = _BUCKET_PADDING if size.attended > longest and spec.forward == "packed" else 1
-    # A long shared opening is not asked again, and needs a mask. Then only a CPU takes grouped heads as they are.
-    is_masked = size.attended > 2 * size.tokens or spec.forward != "packed"
-    is_grouped = spec.forward == "packed" and (kind == "cpu" or (spec.precision == "bf16" and not is_masked))
-    keys = 2 * (parts.key_width if is_grouped and not parts.holds_scores else parts.query_width) * size.attended
-    queries = size.tokens if is_masked else size.attended
-    if parts.holds_scores:  # The capped scores and their softmax in fp32, and that again for the product.
-        scores = parts.heads * longest * (8 + narrow * (narrow < 4))
-        return padding * (narrow * (keys + queries * parts.query_width) + queries * scores)
-    return padding * (narrow * (keys + 2 * queries * parts.query_width) + 4 * parts.heads * queries)
+    lora_intermediates = 0 if is_full else spec.lora.rank * sum(group.count for group in groups)
+    expert_products = dims.inner_width if is_full and dims.experts_a_token and not is_selective else 0
+    return (sum(saved.values()) + lora_intermediates) / model.layers + expert_products

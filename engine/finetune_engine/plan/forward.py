@@ -22,12 +22,12 @@ def choose_forward(choices: Choices, model: ModelFacts, kind: DeviceKind) -> lis
     reason = _GAUDI_REASON if kind == "hpu" else _REASONS[fastest]
     choices.choose("forward", fastest, reason)
     asked = choices.spec.forward
-    if as_it_will_run(choices.spec, model, kind).forward == asked:
+    if with_actual_forward(choices.spec, model, kind).forward == asked:
         return []
     return [f"You set forward={asked}, but memory and time are estimated for forward={fastest}. {reason}"]
 
 
-def as_it_will_run(spec: Spec, model: ModelFacts, kind: DeviceKind) -> Spec:
+def with_actual_forward(spec: Spec, model: ModelFacts, kind: DeviceKind) -> Spec:
     """Return the spec with the forward path that the engine is expected to take, for estimates to work from."""
     fastest = _fastest_forward(model, kind)
     if _FASTEST_FIRST.index(spec.forward) >= _FASTEST_FIRST.index(fastest):

@@ -1,4 +1,8 @@
-"""The peak memory of a training step on one device: the fullest of its moments, by part."""
+"""The memory model estimates the peak memory of a training step on one device.
+
+The weights and the optimizer state are always alive. What is alive beside them is counted for each phase of a
+micro-batch, in `_phases`, and the peak is the largest of those phases.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,21 +11,41 @@ from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.sizes import DDP_BUCKET_ELEMENTS, ZERO2_BUCKET_ELEMENTS, logits_at_once
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
-from finetune_engine.plan.activations import kept_by_a_layer, stream_width, working_set
-from finetune_engine.plan.forward import as_it_will_run
-from finetune_engine.plan.state import State, frozen_bytes, state_of_a_rank, trainable_parameters, trained_width, width
+from finetune_engine.plan.activations import (
+    backward_bytes_per_token,
+    residual_dtype_bytes,
+    saved_attention_bytes,
+    saved_bytes_per_token,
+)
+from finetune_engine.plan.forward import with_actual_forward
+from finetune_engine.plan.state import (
+    FP32_BYTES,
+    SHARDED_STRATEGIES,
+    ModelState,
+    compute_dtype_bytes,
+    embedding_table_parameters,
+    frozen_weight_bytes,
+    model_state,
+    sums_bf16_gradients_in_fp32,
+    trainable_dtype_bytes,
+    trainable_parameters,
+)
 from finetune_engine.plan.workload import MicroBatchSize, Workload
 from finetune_engine.util.units import MIB
 
 CONTEXT_BYTES: dict[DeviceKind, int] = {"cpu": 400 * MIB, "cuda": 600 * MIB, "hpu": 2048 * MIB}
-"""What no tensor accounts for: a card's context and kernels; on a CPU, Python and its libraries."""
-_BITSANDBYTES_ON_A_CPU_BYTES = 100 * MIB
-_COLLECTIVES_BYTES = 300 * MIB
-_SLACK: dict[DeviceKind, float] = {"cpu": 0.5, "cuda": 0.15, "hpu": 0.3}
-"""What an allocator holds and cannot use, as a share of the memory that comes and goes within a step."""
+"""No tensor accounts for these: a GPU's context and kernels or, on a CPU, Python and its libraries."""
+_CPU_BITSANDBYTES_BYTES = 100 * MIB
+_COLLECTIVE_BUFFER_BYTES = 300 * MIB
+_FRAGMENTATION: dict[DeviceKind, float] = {"cpu": 0.5, "cuda": 0.15, "hpu": 0.3}
+"""An allocator holds, and cannot reuse, this share of the memory that is allocated and freed within a step."""
+_CROSS_ENTROPY_BYTES_PER_LOGIT = 3 * FP32_BYTES
+"""The log-probabilities, their gradient and the logits' gradient are alive at once."""
 
 
 class MemoryEstimate(NamedTuple):
+    """The bytes on one device at the peak of a step, by what they hold."""
+
     weights: int
     gradients: int
     optimizer: int
@@ -39,127 +63,259 @@ class MemoryEstimate(NamedTuple):
         return self.total - self.runtime
 
 
-class _Moment(NamedTuple):
-    """What is alive beside the weights and the optimizer's state."""
+class MemoryPhase(NamedTuple):
+    """The bytes that are alive in one phase of a micro-batch, beside the weights and the optimizer state."""
 
     gradients: float
-    activations: float
-    loss: float
-    communication: float
+    activations: float = 0
+    loss: float = 0
+    """This counts the logits, and the gradients of the head and the embedding until they are accumulated."""
+    communication: float = 0
 
 
 def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind) -> MemoryEstimate:
-    spec = as_it_will_run(spec, model, kind)
-    state = State(0, 0, 0) if spec.cpu_offload and kind != "cpu" else state_of_a_rank(spec, model)
-    sizes = workload.largest_micro_batches(spec)
-    moments = [moment for size in sizes for moment in _moments(spec, model, workload, size, kind, state.gradients)]
-    peak = max(moments, key=sum)
-    # Gradients that do not exist yet at the peak take the place of activations afterwards, and are shown so.
-    late = min(max(0, state.gradients - peak.gradients), peak.activations + peak.loss)
-    activations = max(0, peak.activations - late)
-    passing = max(moment.activations + moment.loss for moment in moments)
-    if (kind, spec.strategy) == ("cpu", "fsdp"):  # There are no holes, since tensors are mapped, but gloo makes copies.
-        passing = max(moment.communication for moment in moments)
-    runtime = CONTEXT_BYTES[kind] + _SLACK[kind] * passing
-    if kind == "cpu":
-        runtime += _BITSANDBYTES_ON_A_CPU_BYTES * spec.needs_bitsandbytes
-    else:
-        runtime += _COLLECTIVES_BYTES * spec.is_distributed
-    parts = (peak.gradients + late, state.optimizer, activations, peak.activations + peak.loss - late - activations)
-    return MemoryEstimate(state.weights, *map(int, (*parts, peak.communication, runtime)))
+    """Return the peak memory of one device, over the largest micro-batches that the run is likely to meet."""
+    spec = with_actual_forward(spec, model, kind)
+    is_offloaded = spec.cpu_offload and kind != "cpu"
+    state = ModelState(0, 0, 0) if is_offloaded else model_state(spec, model)
+    phases: list[MemoryPhase] = []
+    for size in workload.largest_micro_batches(spec):
+        phases += _phases(spec, model, workload, size, kind, state.gradients)
+    peak = max(phases, key=sum)
 
-
-def _moments(
-    spec: Spec, model: ModelFacts, workload: Workload, size: MicroBatchSize, kind: DeviceKind, gradients: int
-) -> list[_Moment]:
-    narrow, is_full = width(spec), spec.method == "full"
-    recomputed, remakes = (
-        spec.checkpointed_layers(model.layers),
-        spec.uses_selective_recomputation(on_cpu=kind == "cpu"),
+    # Gradients that do not exist yet at the peak later reuse the activations' memory, and are shown as gradients.
+    transient = peak.activations + peak.loss
+    later_gradients = min(max(0, state.gradients - peak.gradients), transient)
+    activations = max(0, peak.activations - later_gradients)
+    return MemoryEstimate(
+        weights=state.weights,
+        gradients=int(peak.gradients + later_gradients),
+        optimizer=state.optimizer,
+        activations=int(activations),
+        loss=int(transient - later_gradients - activations),
+        communication=int(peak.communication),
+        runtime=int(_runtime_bytes(spec, kind, phases)),
     )
-    layer, lean_layer = (kept_by_a_layer(spec, model, size, workload.longest, kind, lean) for lean in (False, remakes))
-    boundary = size.tokens * model.hidden_size * stream_width(spec)
-    # Autocast keeps a 16-bit copy of each fp32 weight, for the backward pass or in its cache.
-    is_cast = narrow < trained_width(spec) and (spec.strategy not in ("fsdp", "zero2") or not is_full)
-    casts = narrow * trainable_parameters(spec, model) * is_cast
-    kept = (model.layers - recomputed) * lean_layer + recomputed * boundary + casts
-    ending = size.tokens * model.hidden_size * (4 + 2 * stream_width(spec))
 
-    table = model.vocab_size * model.hidden_size
-    fsdp = _Gathered.of(spec, model) if spec.strategy == "fsdp" else _Gathered(0, 0, 0, 0, 0)
-    head_gradient = table * (narrow if spec.strategy in ("fsdp", "zero2") else trained_width(spec)) * is_full
-    loss, is_chunked = _loss_bytes(spec, model, size.tokens, workload, kind, head_gradient)
-    widest = max((group.inputs * group.outputs for group in model.linears), default=0)
-    # A 4-bit weight is unpacked for its product, and a trained one's new gradient stands beside the sum so far.
-    unpacked = widest * narrow * (spec.method == "qlora" or (is_full and size.follows_another))
-    working = working_set(spec, model, size, workload.longest) + unpacked
-    buckets = 2 * ZERO2_BUCKET_ELEMENTS * narrow * (spec.strategy == "zero2")
-    earlier = gradients if size.follows_another or spec.strategy == "zero2" else 0
-    # A tied table's gradient from the head waits for the one from the embedding; an untied one's is added at once.
-    waiting = head_gradient * (model.is_tied or not earlier or spec.strategy == "fsdp")
-    in_layers = fsdp.root + 3 * fsdp.layer + fsdp.layer_gradients + buckets
-    last_layer = layer if recomputed == model.layers else (layer - lean_layer) / 2  # Remade a half at a time.
-    tables = head_gradient * (2 * model.is_tied + (not model.is_tied)) - head_gradient * (not earlier)
-    tables += 4 * table * (spec.has_bf16_weights and spec.gradient_sum == "fp32")  # Its copy, to be summed.
-    summing = 4 * min(2 * DDP_BUCKET_ELEMENTS, trainable_parameters(spec, model)) * (spec.strategy == "ddp")
+
+def _phases(
+    spec: Spec, model: ModelFacts, workload: Workload, size: MicroBatchSize, kind: DeviceKind, all_gradients: int
+) -> list[MemoryPhase]:
+    """Return the phases of one micro-batch at which memory may peak, in the order in which they happen."""
+    activations = _activation_bytes(spec, model, size, workload.longest, kind)
+    fsdp = _fsdp_bytes(spec, model) if spec.strategy == "fsdp" else _FsdpBytes()
+    zero2_buckets = 2 * ZERO2_BUCKET_ELEMENTS * compute_dtype_bytes(spec) if spec.strategy == "zero2" else 0
+    # FSDP holds the head, and three copies of a layer: the current one, the prefetched one and its buffer.
+    backward_communication = fsdp.head + 3 * fsdp.layer + fsdp.layer_gradients + zero2_buckets
+    # ZeRO-2 keeps its gradients allocated. Otherwise they exist only once a micro-batch has made them.
+    accumulated = all_gradients if size.follows_another or spec.strategy == "zero2" else 0
+    head_gradient = _head_gradient_bytes(spec, model)
+    loss = _loss_bytes(spec, model, size.tokens, workload, kind, head_gradient)
+
+    # The head and an untied embedding are gathered, each through a buffer of its own size.
+    tables = 1 if model.is_tied else 2
+    first_gather = MemoryPhase(gradients=accumulated, communication=2 * tables * fsdp.head)
+    cross_entropy = MemoryPhase(
+        gradients=accumulated,
+        activations=activations.after_forward,
+        loss=loss.peak,
+        communication=fsdp.head + fsdp.layer + zero2_buckets,
+    )
+    second_head_gather = MemoryPhase(
+        gradients=accumulated,
+        activations=activations.after_forward,
+        loss=head_gradient if loss.is_chunked else 0,
+        communication=2 * fsdp.head + fsdp.layer,
+    )
+    # A tied head's gradient waits for the embedding's. An untied one is added at once, if there is a sum to add it to.
+    is_head_gradient_alive = model.is_tied or not accumulated or spec.strategy == "fsdp"
+    last_layer_backward = MemoryPhase(
+        gradients=accumulated,
+        activations=activations.in_last_layer_backward,
+        loss=head_gradient if is_head_gradient_alive else 0,
+        communication=backward_communication,
+    )
+    first_layer_backward = MemoryPhase(
+        gradients=all_gradients,
+        activations=activations.in_first_layer_backward,
+        loss=head_gradient if model.is_tied and accumulated else 0,
+        communication=backward_communication,
+    )
+    embedding_backward = MemoryPhase(
+        gradients=all_gradients,
+        activations=activations.layer_input,
+        loss=_embedding_gradient_bytes(spec, model, head_gradient, is_accumulating=accumulated > 0),
+        communication=fsdp.head + fsdp.untied_embedding + zero2_buckets,
+    )
+    gradient_reduction = MemoryPhase(
+        gradients=all_gradients, communication=_ddp_bucket_bytes(spec, model) + fsdp.table_gradients
+    )
     return [
-        # The head and the embedding are gathered, each through its buffer.
-        _Moment(earlier, 0, 0, 2 * fsdp.root * (1 + (not model.is_tied))),
-        # The loss.
-        _Moment(earlier, kept + ending, loss, fsdp.root + fsdp.layer + buckets),
-        # The head is gathered again.
-        _Moment(earlier, kept + ending, head_gradient * is_chunked, 2 * fsdp.root + fsdp.layer),
-        # The backward pass of the last layer, and of the first.
-        _Moment(earlier, kept + last_layer + working, waiting, in_layers),
-        _Moment(gradients, layer + working, head_gradient * model.is_tied * bool(earlier), in_layers),
-        # The embedding's gradient, and then the sum over ranks.
-        _Moment(gradients, boundary, tables, fsdp.root + fsdp.embedding + buckets),
-        _Moment(gradients, 0, 0, summing + fsdp.root_gradients),
+        first_gather,
+        cross_entropy,
+        second_head_gather,
+        last_layer_backward,
+        first_layer_backward,
+        embedding_backward,
+        gradient_reduction,
     ]
 
 
-def _loss_bytes(
-    spec: Spec, model: ModelFacts, tokens: float, workload: Workload, kind: DeviceKind, head_gradient: float
-) -> tuple[float, bool]:
-    """Also whether it is taken in chunks.
+class _ActivationBytes(NamedTuple):
+    """The activations of the whole model at three points of a micro-batch, and the size of one layer's input."""
 
-    The log-probabilities, their gradient and the logits' gradient are alive at once, in fp32. Only the last of them
-    is left when the head's gradient is made, beside that of the chunks before.
-    """
-    share = workload.trained_tokens / workload.tokens / (1 - workload.shared_fraction * (spec.forward == "packed"))
+    after_forward: float
+    in_last_layer_backward: float
+    in_first_layer_backward: float
+    layer_input: float
+
+
+def _activation_bytes(
+    spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind
+) -> _ActivationBytes:
+    attention = saved_attention_bytes(spec, model, size, longest, kind)
+    whole_layer = size.tokens * saved_bytes_per_token(spec, model, kind, is_selective=False) + attention
+    saved_layer = whole_layer
+    if spec.uses_selective_recomputation(on_cpu=kind == "cpu"):
+        saved_layer = size.tokens * saved_bytes_per_token(spec, model, kind, is_selective=True) + attention
+
+    # A checkpointed layer saves only its input.
+    checkpointed = spec.checkpointed_layers(model.layers)
+    hidden_states = size.tokens * model.hidden_size
+    residual_bytes = residual_dtype_bytes(spec)
+    layer_input = hidden_states * residual_bytes
+    saved = (model.layers - checkpointed) * saved_layer + checkpointed * layer_input + _autocast_copy_bytes(spec, model)
+    final_norm = hidden_states * (FP32_BYTES + 2 * residual_bytes)
+
+    # A checkpointed layer is recomputed whole. Selective recomputation restores half a layer at a time.
+    recomputed = whole_layer if checkpointed == model.layers else (whole_layer - saved_layer) / 2
+    backward = size.tokens * backward_bytes_per_token(spec, model, longest)
+    # A quantised weight is dequantised for its product, and a trained one's new gradient stands beside the sum so far.
+    if spec.method == "qlora" or (spec.method == "full" and size.follows_another):
+        largest_weight = max((group.inputs * group.outputs for group in model.linears), default=0)
+        backward += largest_weight * compute_dtype_bytes(spec)
+    return _ActivationBytes(
+        after_forward=saved + final_norm,
+        in_last_layer_backward=saved + recomputed + backward,
+        in_first_layer_backward=whole_layer + backward,
+        layer_input=layer_input,
+    )
+
+
+def _autocast_copy_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the size of the 16-bit copies that autocast keeps of fp32 weights, for backward or in its cache."""
+    compute_bytes = compute_dtype_bytes(spec)
+    is_cast_by_strategy = spec.method == "full" and spec.strategy in SHARDED_STRATEGIES
+    if is_cast_by_strategy or compute_bytes >= trainable_dtype_bytes(spec):
+        return 0
+    return compute_bytes * trainable_parameters(spec, model)
+
+
+def _head_gradient_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the size of one gradient of the head, which is also that of the embedding. Adapters train neither."""
+    if spec.method != "full":
+        return 0
+    dtype_bytes = compute_dtype_bytes(spec) if spec.strategy in SHARDED_STRATEGIES else trainable_dtype_bytes(spec)
+    return embedding_table_parameters(model) * dtype_bytes
+
+
+def _embedding_gradient_bytes(spec: Spec, model: ModelFacts, head_gradient: int, *, is_accumulating: bool) -> int:
+    """Return what the embedding's backward pass holds beyond the accumulated gradients."""
+    copies = 2 if model.is_tied else 1
+    if not is_accumulating:
+        copies -= 1  # This one becomes the accumulated gradient.
+    fp32_copy = FP32_BYTES * embedding_table_parameters(model) if sums_bf16_gradients_in_fp32(spec) else 0
+    return copies * head_gradient + fp32_copy
+
+
+class _LossBytes(NamedTuple):
+    peak: float
+    is_chunked: bool
+
+
+def _loss_bytes(
+    spec: Spec, model: ModelFacts, tokens: float, workload: Workload, kind: DeviceKind, head_gradient: int
+) -> _LossBytes:
+    """Return the peak of the head and the cross-entropy, and whether the logits take more than one chunk."""
+    compute_bytes = compute_dtype_bytes(spec)
+    trained_logits = tokens * _largest_trained_share(spec, workload, tokens) * model.vocab_size
+    if spec.forward == "plain":
+        all_logits = compute_bytes * tokens * model.vocab_size
+        cross_entropy = _CROSS_ENTROPY_BYTES_PER_LOGIT * trained_logits
+        gradient_of_all_logits = all_logits
+        return _LossBytes(all_logits + max(cross_entropy, gradient_of_all_logits, head_gradient), is_chunked=False)
+
+    def chunk_peak(logits: float) -> float:
+        # Only the logits' gradient is left by the time that the head's gradient is computed.
+        return max(_CROSS_ENTROPY_BYTES_PER_LOGIT * logits, compute_bytes * logits + head_gradient)
+
+    first_chunk = min(trained_logits, logits_at_once(kind == "cpu"))
+    second_chunk = min(trained_logits - first_chunk, first_chunk)
+    if not second_chunk:
+        return _LossBytes(chunk_peak(first_chunk), is_chunked=False)
+    # A later chunk runs beside the head's gradient from the chunks before it.
+    return _LossBytes(max(chunk_peak(first_chunk), chunk_peak(second_chunk) + head_gradient), is_chunked=True)
+
+
+def _largest_trained_share(spec: Spec, workload: Workload, tokens: float) -> float:
+    """Return the largest share of a micro-batch's tokens that is likely to be trained, and so to need logits."""
+    shared_fraction = workload.shared_fraction if spec.forward == "packed" else 0
+    mean_share = workload.trained_tokens / workload.tokens / (1 - shared_fraction)
     # Long replies may fill a micro-batch although most tokens are prompts, and the fewer its examples the likelier.
     spread = workload.length_deviation / math.sqrt(workload.mean_length * max(tokens, workload.mean_length))
-    logits = tokens * min(1, share * (1 + spread)) * model.vocab_size
-    if spec.forward == "plain":
-        everywhere = width(spec) * tokens * model.vocab_size
-        return max(everywhere + 12 * logits, 2 * everywhere, everywhere + head_gradient), False
-    first = min(logits, logits_at_once(kind == "cpu"))
-    second = min(logits - first, first)
-    peaks = [max(12 * size, width(spec) * size + head_gradient) for size in (first, second)]
-    return max(peaks[0], peaks[1] + head_gradient * bool(second)), bool(second)
+    return min(1, mean_share * (1 + spread))
 
 
-class _Gathered(NamedTuple):
-    """What FSDP makes whole. A unit passes through a buffer of its own size on the way in, and its gradients out."""
+class _FsdpBytes(NamedTuple):
+    """The sizes of what FSDP gathers and reduces. Weights and gradients each pass through a buffer of their size."""
 
-    root: float
-    embedding: float
-    layer: float
-    layer_gradients: float
-    root_gradients: float
+    head: float = 0
+    untied_embedding: float = 0
+    layer: float = 0
+    layer_gradients: float = 0
+    table_gradients: float = 0
+    """This counts the gradient of the head or the embedding, its reduce-scatter buffer and the resulting shard."""
 
-    @classmethod
-    def of(cls, spec: Spec, model: ModelFacts) -> "_Gathered":
-        narrow, is_full = width(spec), spec.method == "full"
-        table = model.vocab_size * model.hidden_size
-        trained = (trainable_parameters(spec, model) - model.embedding_parameters * is_full) / model.layers
-        frozen = 0 if is_full else (frozen_bytes(spec, model)[0] - model.embedding_parameters * narrow) / model.layers
-        gathered_as = narrow if is_full else 4
-        reducing = table * (narrow + trained_width(spec) * (1 + 1 / spec.world_size)) * is_full
-        return cls(
-            root=table * narrow,
-            embedding=0 if model.is_tied else table * narrow + reducing,
-            layer=frozen + trained * gathered_as,
-            layer_gradients=trained * (gathered_as + trained_width(spec)),
-            root_gradients=reducing,
-        )
+
+def _fsdp_bytes(spec: Spec, model: ModelFacts) -> _FsdpBytes:
+    compute_bytes = compute_dtype_bytes(spec)
+    reduce_bytes = trainable_dtype_bytes(spec)
+    table = embedding_table_parameters(model)
+    if spec.method == "full":
+        trainable_per_layer = (model.parameters - model.embedding_parameters) / model.layers
+        frozen_layer = 0.0
+        gather_bytes = compute_bytes
+        table_gradients = table * (compute_bytes + reduce_bytes * (1 + 1 / spec.world_size))
+    else:
+        trainable_per_layer = trainable_parameters(spec, model) / model.layers
+        frozen_layer = (frozen_weight_bytes(spec, model) - model.embedding_parameters * compute_bytes) / model.layers
+        gather_bytes = FP32_BYTES
+        table_gradients = 0
+    return _FsdpBytes(
+        head=table * compute_bytes,
+        untied_embedding=0 if model.is_tied else table * compute_bytes + table_gradients,
+        layer=frozen_layer + trainable_per_layer * gather_bytes,
+        layer_gradients=trainable_per_layer * (gather_bytes + reduce_bytes),
+        table_gradients=table_gradients,
+    )
+
+
+def _ddp_bucket_bytes(spec: Spec, model: ModelFacts) -> int:
+    if spec.strategy != "ddp":
+        return 0
+    return FP32_BYTES * min(2 * DDP_BUCKET_ELEMENTS, trainable_parameters(spec, model))
+
+
+def _runtime_bytes(spec: Spec, kind: DeviceKind, phases: list[MemoryPhase]) -> float:
+    """Return the memory that is in no tensor: the context, the allocator's fragmentation and libraries' buffers."""
+    if kind == "cpu" and spec.strategy == "fsdp":
+        # Tensors are memory-mapped there, which leaves no fragments, but gloo copies what it sends.
+        transient = max(phase.communication for phase in phases)
+    else:
+        transient = max(phase.activations + phase.loss for phase in phases)
+    runtime = CONTEXT_BYTES[kind] + _FRAGMENTATION[kind] * transient
+    if kind == "cpu" and spec.needs_bitsandbytes:
+        runtime += _CPU_BITSANDBYTES_BYTES
+    if kind != "cpu" and spec.is_distributed:
+        runtime += _COLLECTIVE_BUFFER_BYTES
+    return runtime

@@ -1,25 +1,38 @@
-"""The precision and the optimizer layout that suit a device."""
+"""The planner chooses here the precision and the optimizer layout that suit a device."""
+
+from enum import IntEnum
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.sizes import MAX_BF16_SUMS
 from finetune_engine.hardware import Machine
-from finetune_engine.plan.forward import as_it_will_run
+from finetune_engine.plan.forward import with_actual_forward
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.placement import can_sum_bf16_gradients_in_fp32
 from finetune_engine.plan.workload import Workload
 
 _OVERFLOW_FP16 = ("Gemma3", "Gemma4", "Glm4Moe", "GptOss", "Qwen3_5", "Qwen3Moe")
-"""Prefixes of the model classes whose activations or gradients overflow fp16, which no loss scale can mend.
+"""These prefixes name the model classes whose activations or gradients overflow fp16, which no loss scale can mend.
 
 These are the families that Unsloth keeps out of plain fp16. "Gemma3" covers Gemma 3n too.
 """
 
 
+class OptimizerLayout(IntEnum):
+    """How much precision full training gives up to save memory. A greater layout is smaller and less exact."""
+
+    EXACT = 0
+    """Adam's moments are fp32, and so is the sum of the gradients over many micro-batches."""
+    BF16_GRADIENT_SUM = 1
+    """The gradients of bf16 weights are summed in bf16, over however many micro-batches."""
+    BF16_MOMENTS = 2
+    """Adam's moments are bf16 as well."""
+
+
 def choose_numerics(
-    choices: Choices, machine: Machine, model: ModelFacts, workload: Workload, frugality: int
+    choices: Choices, machine: Machine, model: ModelFacts, workload: Workload, layout: OptimizerLayout
 ) -> list[str]:
-    """Returns warnings. A `frugality` of 1 gives up fp32 gradient sums, and one of 2 fp32 moments as well."""
+    """Choose the precision and the optimizer's keys, and return the warnings that they earn."""
     warnings = _choose_precision(choices, machine, model)
     spec = choices.spec
     if spec.optimizer == "paged_8bit" and not machine.gpus:
@@ -33,20 +46,20 @@ def choose_numerics(
         choices.choose("optimizer", "fused", "AdamW in one pass, which loses no update to rounding.")
     if not spec.has_bf16_weights:
         choices.choose("gradient_sum", "fp32", "The trained weights are fp32.")
-        if frugality >= 2 and (spec.method, spec.optimizer) == ("full", "fused"):
+        if layout is OptimizerLayout.BF16_MOMENTS and (spec.method, spec.optimizer) == ("full", "fused"):
             choices.choose("optimizer_state", "bf16", "12 bytes a parameter, since 16 do not fit.")
         return warnings
 
-    if frugality >= 2:
+    if layout is OptimizerLayout.BF16_MOMENTS:
         choices.choose("optimizer_state", "bf16", "8 bytes a parameter, since 12 do not fit.")
     else:
         choices.choose("optimizer_state", "fp32", "12 bytes a parameter, with bf16 weights and gradients.")
-    count = workload.micro_batches(as_it_will_run(spec, model, machine.kind))
+    count = workload.micro_batches(with_actual_forward(spec, model, machine.kind))
     if count <= MAX_BF16_SUMS:
         choices.choose("gradient_sum", "bf16", "A step has few enough micro-batches to sum in bf16.")
     elif not can_sum_bf16_gradients_in_fp32(machine):
         choices.choose("gradient_sum", "bf16", "fp32 sums need torch 2.10 or later.")
-    elif frugality == 0:
+    elif layout is OptimizerLayout.EXACT:
         choices.choose("gradient_sum", "fp32", f"A step has about {count} micro-batches, too many to sum in bf16.")
     else:
         choices.choose("gradient_sum", "bf16", "fp32 sums do not fit.")
@@ -59,8 +72,9 @@ def choose_numerics(
 
 
 def _choose_precision(choices: Choices, machine: Machine, model: ModelFacts) -> list[str]:
-    has_card, overflows = bool(machine.gpus), model.architecture.startswith(_OVERFLOW_FP16)
-    if not has_card:
+    has_gpu = bool(machine.gpus)
+    overflows = model.architecture.startswith(_OVERFLOW_FP16)
+    if not has_gpu:
         choices.choose("precision", "fp32", "16-bit arithmetic is slow on most CPUs.")
     elif machine.has_bf16:
         choices.choose("precision", "bf16", "The card has bf16.")
@@ -69,13 +83,14 @@ def _choose_precision(choices: Choices, machine: Machine, model: ModelFacts) -> 
     else:
         choices.choose("precision", "fp16", "The card has no bf16, so fp16 runs with a loss scaler.")
 
-    precision, warnings = choices.spec.precision, []
+    precision = choices.spec.precision
+    warnings = []
     if precision == "fp16" and overflows:
         warnings.append("This model is known to overflow fp16. Use precision=fp32 if the run stops.")
     if precision == "tf32" and not machine.has_bf16:
         warnings.append("This device has no tf32, so the run is plain fp32.")
-    if precision == "bf16" and has_card and not machine.has_bf16:
+    if precision == "bf16" and has_gpu and not machine.has_bf16:
         warnings.append("This card has no bf16. It is emulated, and several times slower than fp16.")
-    if precision in ("bf16", "fp16") and not has_card:
+    if precision in ("bf16", "fp16") and not has_gpu:
         warnings.append(f"Most CPUs emulate {precision}, up to 30 times slower than fp32.")
     return warnings

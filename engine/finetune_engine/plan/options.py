@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import ModelFacts
@@ -11,10 +11,10 @@ from finetune_engine.contract.spec import METHOD_NAMES, STRATEGY_NAMES, Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.plan import timing
 from finetune_engine.plan.cautions import cautions, obstacle
-from finetune_engine.plan.forward import as_it_will_run, choose_forward
+from finetune_engine.plan.forward import choose_forward, with_actual_forward
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
-from finetune_engine.plan.numerics import choose_numerics
+from finetune_engine.plan.numerics import OptimizerLayout, choose_numerics
 from finetune_engine.plan.placement import Placement, choose_placement
 from finetune_engine.plan.storage import HostNeeds, disk_room, estimate_host
 from finetune_engine.plan.workload import Workload
@@ -41,7 +41,7 @@ class Option:
     seconds: float
     """Of the whole run; with no data, of an assumed one."""
     step_time: timing.StepTime
-    frugality: int
+    layout: OptimizerLayout
     warnings: list[str]
     refusal: InputError | None
     verdict: str = ""
@@ -86,6 +86,14 @@ class Option:
         }
 
 
+class _Candidate(NamedTuple):
+    """A micro-batch budget in tokens, with the activation checkpointing that makes it fit."""
+
+    budget: int
+    checkpointed_layers: int
+    step_seconds: float
+
+
 @dataclass(frozen=True)
 class Search:
     """Over what changes only time and memory. `learning` has all else filled in."""
@@ -97,23 +105,33 @@ class Search:
     workload: Workload
 
     def best(self) -> Option:
-        """The most exact settings that fit, and of those the fastest; or, where none do, the smallest."""
-        for frugality in (0, 1, 2) if self.learning.spec.method == "full" else (0,):
-            best: tuple[float, int, int] | None = None
-            for budget in reversed(self._budgets()):
-                if (found := self._fewest_recomputed(frugality, budget)) is None:
-                    break  # A larger budget needs more memory still.
-                if best is None or found[0] * _WORTHWHILE_SPEED_UP < best[0] or not (self.machine.gpus or found[1]):
-                    best = (found[0], budget, found[1])
-                if self.machine.gpus and self._takes_one_micro_batch(budget):
-                    break  # A larger budget cannot be faster.
-            if best and (option := self._option(frugality, *best[1:])).fits:
+        """Return the fastest of the most exact settings that fit or, if none do, the smallest."""
+        is_full = self.learning.spec.method == "full"
+        for layout in list(OptimizerLayout) if is_full else [OptimizerLayout.EXACT]:
+            fastest = self._fastest(layout)
+            if fastest and (option := self._option(layout, fastest.budget, fastest.checkpointed_layers)).fits:
                 return option
         return self.smallest()
 
     def smallest(self) -> Option:
-        tried = [self._option(2, self._budgets()[-1], layers) for layers in (self.model.layers, 0)]
+        """Return the settings that need the least memory, whether or not they fit."""
+        budget = self._budgets()[-1]
+        tried = [self._option(OptimizerLayout.BF16_MOMENTS, budget, layers) for layers in (self.model.layers, 0)]
         return min(tried, key=lambda option: option.memory.total)
+
+    def _fastest(self, layout: OptimizerLayout) -> _Candidate | None:
+        """Return the fastest micro-batch budget that fits with this layout, if any does."""
+        best: _Candidate | None = None
+        for budget in reversed(self._budgets()):
+            candidate = self._fewest_checkpointed(layout, budget)
+            if candidate is None:
+                break  # A larger budget needs more memory still.
+            is_free_on_cpu = not self.machine.gpus and candidate.checkpointed_layers == 0
+            if best is None or is_free_on_cpu or candidate.step_seconds * _WORTHWHILE_SPEED_UP < best.step_seconds:
+                best = candidate
+            if self.machine.gpus and self._takes_one_micro_batch(budget):
+                break  # A larger budget cannot be faster.
+        return best
 
     def _budgets(self) -> tuple[int, ...]:
         if "micro_batch_tokens" in self.learning.spec.set_by_user:
@@ -121,9 +139,9 @@ class Search:
         if self.machine.gpus:
             return _GPU_BUDGETS
         # More tokens are only worth it to hold a whole step, or several examples beside a long shared opening.
-        spec = as_it_will_run(self.learning.spec, self.model, self.machine.kind)
+        spec = with_actual_forward(self.learning.spec, self.model, self.machine.kind)
         shared = self.workload.shared_fraction * self.workload.mean_length if spec.forward == "packed" else 0
-        holds_a_step = self.workload.computed_a_step(spec) <= _GPU_BUDGETS[-1]
+        holds_a_step = self.workload.tokens_per_step(spec) <= _GPU_BUDGETS[-1]
         most = max(4 * shared, _GPU_BUDGETS[-1] if holds_a_step else _CPU_BUDGET)
         return tuple(budget for budget in (16384, *_GPU_BUDGETS, _CPU_BUDGET) if budget <= most)
 
@@ -134,26 +152,26 @@ class Search:
         return choices
 
     @cached_property
-    def _used_box(self) -> Machine:
+    def _used_machine(self) -> Machine:
         return self.machine.using(self.placement.devices)
 
     @cached_property
     def _capacity_bytes(self) -> int:
-        return self._used_box.capacity_bytes(self.placement.devices)
+        return self._used_machine.capacity_bytes(self.placement.devices)
 
     def _takes_one_micro_batch(self, budget: int) -> bool:
         spec = self._placed.spec.model_copy(update={"micro_batch_tokens": budget})
-        return self.workload.micro_batches(as_it_will_run(spec, self.model, self.machine.kind)) == 1
+        return self.workload.micro_batches(with_actual_forward(spec, self.model, self.machine.kind)) == 1
 
-    def _choose(self, frugality: int, budget: int) -> tuple[Choices, list[str]]:
+    def _choose(self, layout: OptimizerLayout, budget: int) -> tuple[Choices, list[str]]:
         """Return the settings apart from recomputation, and the warnings that they earn."""
         choices = self._placed.copy()
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
         warnings = choose_forward(choices, self.model, self.machine.kind)
-        warnings += choose_numerics(choices, self._used_box, self.model, self.workload, frugality)
+        warnings += choose_numerics(choices, self._used_machine, self.model, self.workload, layout)
         return choices, warnings
 
-    def _recomputing(self, choices: Choices, layers: int) -> Choices:
+    def _with_checkpointing(self, choices: Choices, layers: int) -> Choices:
         choices = choices.copy()
         if not self.model.can_checkpoint:
             choices.choose("activation_checkpointing", False, "This architecture does not support it.")
@@ -162,14 +180,14 @@ class Search:
         choices.choose("activation_checkpointing", layers if 0 < layers < self.model.layers else bool(layers), reason)
         return choices
 
-    def _fewest_recomputed(self, frugality: int, budget: int) -> tuple[float, int] | None:
-        """The seconds of a step, and the number of layers."""
-        choices, _ = self._choose(frugality, budget)
-        used = self._used_box
+    def _fewest_checkpointed(self, layout: OptimizerLayout, budget: int) -> _Candidate | None:
+        """Return the candidate with the fewest checkpointed layers that fits, if any does."""
+        choices, _ = self._choose(layout, budget)
+        used = self._used_machine
         room = self._capacity_bytes * USABLE_SHARE
 
         def fits(layers: int) -> bool:
-            spec = self._recomputing(choices, layers).spec
+            spec = self._with_checkpointing(choices, layers).spec
             return estimate_memory(spec, self.model, self.workload, used.kind).total <= room
 
         if fits(0):
@@ -178,18 +196,19 @@ class Search:
             layers = bisect.bisect_left(range(self.model.layers), True, key=fits)
         else:
             return None
-        return timing.step_seconds(self._recomputing(choices, layers).spec, self.model, self.workload, used), layers
+        spec = self._with_checkpointing(choices, layers).spec
+        return _Candidate(budget, layers, timing.step_seconds(spec, self.model, self.workload, used))
 
-    def _option(self, frugality: int, budget: int, layers: int) -> Option:
-        choices, warnings = self._choose(frugality, budget)
-        used = self._used_box
-        choices = self._recomputing(choices, layers)
+    def _option(self, layout: OptimizerLayout, budget: int, layers: int) -> Option:
+        choices, warnings = self._choose(layout, budget)
+        used = self._used_machine
+        choices = self._with_checkpointing(choices, layers)
         host = estimate_host(choices.spec, self.model, used)
         if host.checkpoints + host.result > disk_room(host, used):
             choices.choose("keep_checkpoints", 1, "The disk has no room for two.")
             host = estimate_host(choices.spec, self.model, used)
         spec = choices.spec
-        running = as_it_will_run(spec, self.model, used.kind)
+        running = with_actual_forward(spec, self.model, used.kind)
         step_time = timing.step_time(spec, self.model, self.workload, used)
         seconds = timing.run_seconds(spec, self.workload.steps(spec), step_time, host)
         return Option(
@@ -200,7 +219,7 @@ class Search:
             host=host,
             seconds=seconds,
             step_time=step_time,
-            frugality=frugality,
+            layout=layout,
             warnings=warnings + cautions(running, used, self.model, self.workload, host, seconds),
             refusal=obstacle(spec, self.machine, self.model, host),
         )

@@ -8,7 +8,6 @@ from finetune_engine.hardware import Machine
 from finetune_engine.plan.learning import Choices
 from finetune_engine.util.units import plural
 
-SHARDED_STRATEGIES: tuple[StrategyName, ...] = ("fsdp", "zero2")
 _CPU_PROCESSES = 2
 _FIRST_TORCH_WITH_GRAD_DTYPE = (2, 10)
 _REASONS: dict[StrategyName, str] = {

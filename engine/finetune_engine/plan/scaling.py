@@ -8,8 +8,10 @@ import itertools
 from dataclasses import dataclass, replace
 
 from finetune_engine.plan.communication import communication_warning
+from finetune_engine.plan.numerics import OptimizerLayout
 from finetune_engine.plan.options import Option, Search
-from finetune_engine.plan.placement import SHARDED_STRATEGIES, Placement
+from finetune_engine.plan.placement import Placement
+from finetune_engine.plan.state import SHARDED_STRATEGIES
 from finetune_engine.util.units import plural
 
 _WORTH_MORE_CARDS = 1.05
@@ -68,21 +70,23 @@ def _try_placements(searches: list[Search]) -> list[Option]:
 def _could_improve_on(fewer: Option, search: Search) -> bool:
     """Return whether more cards leave fewer examples to the busiest one, or spread a model that is short of memory."""
     spread = fewer.spec.model_copy(update={"devices": search.placement.devices})
-    if search.workload.rows_a_device(spread) < search.workload.rows_a_device(fewer.spec):
+    if search.workload.examples_per_device(spread) < search.workload.examples_per_device(fewer.spec):
         return True
-    is_short_of_memory = not fewer.fits or fewer.frugality > 0 or bool(fewer.spec.activation_checkpointing)
+    is_short_of_memory = (
+        not fewer.fits or fewer.layout > OptimizerLayout.EXACT or bool(fewer.spec.activation_checkpointing)
+    )
     return _is_sharded(fewer) and is_short_of_memory
 
 
 def _winner(fitting: list[Option], keeps_exactness: bool) -> Option | None:
     """Return the fastest option. One that `keeps_exactness` never trades its optimizer's precision for speed."""
 
-    def rank(option: Option) -> tuple[int, float]:
-        return option.frugality if keeps_exactness else 0, option.seconds
+    def rank(option: Option) -> tuple[OptimizerLayout, float]:
+        return option.layout if keeps_exactness else OptimizerLayout.EXACT, option.seconds
 
     def beats(challenger: Option, holder: Option) -> bool:
-        if keeps_exactness and challenger.frugality != holder.frugality:
-            return challenger.frugality < holder.frugality and challenger.seconds <= holder.seconds
+        if keeps_exactness and challenger.layout != holder.layout:
+            return challenger.layout < holder.layout and challenger.seconds <= holder.seconds
         return challenger.seconds * _WORTH_MORE_CARDS < holder.seconds
 
     winner: Option | None = None
@@ -124,7 +128,7 @@ def _why_not_more(option: Option, tried: list[Option]) -> str:
             f"{on_more} it would take {rival.seconds / option.seconds:.1f} times as long, "
             f"with {rival.step_time.communication_share:.0%} of each step spent on communication."
         )
-    if rival.frugality > option.frugality:
+    if rival.layout > option.layout:
         return f"{on_more} it would fit only with a less exact optimizer."
     return f"{on_more} it would take about as long."
 

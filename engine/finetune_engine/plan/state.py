@@ -1,72 +1,116 @@
-"""What a rank keeps from step to step: weights, gradients and optimizer state."""
+"""The model state is what a rank keeps from step to step: weights, gradients and optimizer state."""
 
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import LinearGroup, ModelFacts
-from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec import Spec, StrategyName
 
-_QUANT_BLOCK = 64
+FP32_BYTES = 4
+HALF_BYTES = 2
+"""This is the size of a bf16 or fp16 number."""
+INT8_BYTES = 1
+SHARDED_STRATEGIES: tuple[StrategyName, ...] = ("fsdp", "zero2")
+
+_ADAM_MOMENTS = 2
+_WEIGHTS_PER_SCALE = 64
+"""bitsandbytes keeps one scale for each block of this many 4-bit weights."""
 
 
-class State(NamedTuple):
+class ModelState(NamedTuple):
+    """The bytes that one rank holds for the whole run."""
+
     weights: int
     gradients: int
     optimizer: int
 
 
-def width(spec: Spec) -> int:
-    """The bytes of a number in the run's arithmetic."""
-    return 2 if spec.precision in ("bf16", "fp16") else 4
+def compute_dtype_bytes(spec: Spec) -> int:
+    """Return the size of a number in the run's arithmetic."""
+    return HALF_BYTES if spec.precision in ("bf16", "fp16") else FP32_BYTES
 
 
-def trained_width(spec: Spec) -> int:
-    return 2 if spec.has_bf16_weights else 4
+def trainable_dtype_bytes(spec: Spec) -> int:
+    """Return the size of a trainable weight as it is stored."""
+    return HALF_BYTES if spec.has_bf16_weights else FP32_BYTES
+
+
+def sums_bf16_gradients_in_fp32(spec: Spec) -> bool:
+    return spec.has_bf16_weights and spec.gradient_sum == "fp32"
 
 
 def adapted_linears(model: ModelFacts, targets: tuple[str, ...]) -> list[LinearGroup]:
+    """Return the linear layers that get a LoRA adapter."""
     groups = [group for group in model.linears if group.can_be_adapted]
     if targets == ("all-linear",):
         return groups
-    return [group for group in groups if any(f".{group.name}".endswith(f".{name}") for name in targets)]
+    suffixes = tuple(f".{target}" for target in targets)
+    return [group for group in groups if f".{group.name}".endswith(suffixes)]
 
 
 def trainable_parameters(spec: Spec, model: ModelFacts) -> int:
     if spec.method == "full":
         return model.parameters
-    return sum(spec.lora.rank * (g.inputs + g.outputs) * g.count for g in adapted_linears(model, spec.lora.targets))
+    groups = adapted_linears(model, spec.lora.targets)
+    return spec.lora.rank * sum((group.inputs + group.outputs) * group.count for group in groups)
 
 
 def quantised_parameters(model: ModelFacts) -> int:
     return sum(group.inputs * group.outputs * group.count for group in model.linears if group.can_be_quantised)
 
 
-def state_of_a_rank(spec: Spec, model: ModelFacts) -> State:
-    trainable, ranks = trainable_parameters(spec, model), spec.world_size
-    frozen, scales = frozen_bytes(spec, model)
-    if spec.strategy == "zero2":  # Each rank has its share of the fp32 weights, gradients and moments.
-        whole = frozen + scales + width(spec) * trainable
-        return State(whole, (4 + width(spec)) * trainable // ranks, 12 * trainable // ranks)
-    weights, optimizer = trained_width(spec) * trainable, optimizer_bytes(spec, model)
-    gradients = (2 if spec.has_bf16_weights and spec.gradient_sum == "bf16" else 4) * trainable
-    if spec.strategy == "fsdp":
-        if spec.has_bf16_weights and spec.gradient_sum == "fp32":  # Each micro-batch's own stand beside the sums.
-            gradients += 2 * trainable
-        return State((frozen + weights) // ranks + scales, gradients // ranks, optimizer // ranks)
-    return State(frozen + scales + weights, gradients, optimizer)
+def embedding_table_parameters(model: ModelFacts) -> int:
+    """Return the size of one [vocabulary, hidden] matrix, which is the input embedding or the output head."""
+    return model.vocab_size * model.hidden_size
+
+
+def model_state(spec: Spec, model: ModelFacts) -> ModelState:
+    """Return one rank's weights, gradients and optimizer state, as the strategy shards them."""
+    trainable = trainable_parameters(spec, model)
+    ranks = spec.world_size
+    frozen = frozen_weight_bytes(spec, model)
+    scales = _quantisation_scale_bytes(spec, model)
+    if spec.strategy == "zero2":
+        # Each rank has all the weights to compute with, and its shard of the fp32 weights, gradients and moments.
+        compute_bytes = compute_dtype_bytes(spec)
+        return ModelState(
+            weights=frozen + scales + compute_bytes * trainable,
+            gradients=(FP32_BYTES + compute_bytes) * trainable // ranks,
+            optimizer=(1 + _ADAM_MOMENTS) * FP32_BYTES * trainable // ranks,
+        )
+
+    weights = frozen + trainable_dtype_bytes(spec) * trainable
+    sums_in_bf16 = spec.has_bf16_weights and spec.gradient_sum == "bf16"
+    gradients = (HALF_BYTES if sums_in_bf16 else FP32_BYTES) * trainable
+    optimizer = optimizer_bytes(spec, model)
+    if spec.strategy != "fsdp":
+        return ModelState(weights + scales, gradients, optimizer)
+    if sums_bf16_gradients_in_fp32(spec):
+        gradients += HALF_BYTES * trainable  # Each micro-batch's own gradients stand beside the sums.
+    # FSDP does not shard the quantisation scales.
+    return ModelState(weights // ranks + scales, gradients // ranks, optimizer // ranks)
 
 
 def optimizer_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the size of Adam's moments, over all ranks."""
     trainable = trainable_parameters(spec, model)
     if spec.optimizer in ("fused", "torch"):
-        return (4 if spec.optimizer_state == "bf16" else 8) * trainable
-    embedding = model.vocab_size * model.hidden_size if spec.method == "full" else 0
-    return 2 * (trainable - embedding) + 8 * embedding
+        moment_bytes = HALF_BYTES if spec.optimizer_state == "bf16" else FP32_BYTES
+        return _ADAM_MOMENTS * moment_bytes * trainable
+    # The 8-bit optimizers keep the embedding's moments in fp32.
+    embedding = embedding_table_parameters(model) if spec.method == "full" else 0
+    return _ADAM_MOMENTS * (INT8_BYTES * (trainable - embedding) + FP32_BYTES * embedding)
 
 
-def frozen_bytes(spec: Spec, model: ModelFacts) -> tuple[int, int]:
-    """Of the frozen weights, and of their quantisation scales, which FSDP does not split."""
-    if spec.method != "qlora":
-        return 0 if spec.method == "full" else model.parameters * width(spec), 0
-    quantised = quantised_parameters(model)
-    scales = 0 if spec.quant.bits == 8 else quantised * (1 if spec.quant.double else 4) // _QUANT_BLOCK
-    return quantised * spec.quant.bits // 8 + (model.parameters - quantised) * width(spec), scales
+def frozen_weight_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the size of the weights that are not trained, without their quantisation scales."""
+    if spec.method == "full":
+        return 0
+    quantised = quantised_parameters(model) if spec.method == "qlora" else 0
+    return quantised * spec.quant.bits // 8 + (model.parameters - quantised) * compute_dtype_bytes(spec)
+
+
+def _quantisation_scale_bytes(spec: Spec, model: ModelFacts) -> int:
+    if spec.method != "qlora" or spec.quant.bits == 8:
+        return 0
+    scale_bytes = INT8_BYTES if spec.quant.double else FP32_BYTES
+    return quantised_parameters(model) * scale_bytes // _WEIGHTS_PER_SCALE

@@ -1,4 +1,4 @@
-"""What a run needs of the host: RAM while it loads and saves, and disk."""
+"""These functions estimate what a run needs of the host: RAM while it loads and saves, and disk."""
 
 from typing import NamedTuple
 
@@ -6,20 +6,30 @@ from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.sizes import FILE_BYTES
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
-from finetune_engine.plan.state import optimizer_bytes, state_of_a_rank, trainable_parameters, trained_width
+from finetune_engine.plan.state import (
+    FP32_BYTES,
+    SHARDED_STRATEGIES,
+    embedding_table_parameters,
+    model_state,
+    optimizer_bytes,
+    trainable_dtype_bytes,
+    trainable_parameters,
+)
 from finetune_engine.util.units import GIB, format_bytes
 
 _PROCESS_BYTES = 3 * GIB // 2
-"""Python, torch and a card's libraries."""
+"""Each process holds this much for Python, torch and the GPU's libraries."""
 
 
 class HostNeeds(NamedTuple):
+    """The bytes of RAM and of disk that a run needs on one machine."""
+
     ram_at_load: int
     ram_at_save: int
     download: int
     checkpoint: int
     checkpoints: int
-    """All that exist at once: those kept, the one being written, and the best one's weights."""
+    """This counts all that exist at once: those kept, the one being written, and the best one's weights."""
     result: int
     export: int
 
@@ -29,30 +39,45 @@ class HostNeeds(NamedTuple):
 
 
 def estimate_host(spec: Spec, model: ModelFacts, machine: Machine) -> HostNeeds:
-    """On a CPU box, the RAM is that beyond the devices' own."""
-    stored, weights = model.parameters * model.stored_width, trainable_parameters(spec, model) * trained_width(spec)
-    checkpoint = weights + optimizer_bytes(spec, model)
-    always = (_PROCESS_BYTES + sum(state_of_a_rank(spec, model)) * spec.cpu_offload) * spec.devices * bool(machine.gpus)
-    # Files are mapped and taken a layer at a time. Experts are rearranged first, which under FSDP copies them all.
-    is_copied = spec.strategy == "fsdp" and model.layer_dims.experts_a_token
-    loading = stored if is_copied else 4 * max(model.parameters // model.layers, model.vocab_size * model.hidden_size)
-    gathered = weights if spec.strategy in ("fsdp", "zero2") else 0
-    writing = min(FILE_BYTES * (spec.devices if gathered else 1), checkpoint) * bool(machine.gpus)
+    """Return the run's needs. Without a GPU, the RAM is what it needs beyond the memory model's estimate."""
+    model_files = model.parameters * model.stored_width
+    trained_weights = trainable_parameters(spec, model) * trainable_dtype_bytes(spec)
+    checkpoint = trained_weights + optimizer_bytes(spec, model)
+    best_weights = trained_weights if spec.eval_fraction or spec.eval_data else 0
+
+    # Files are mapped and read a layer at a time. Experts are rearranged first, which under FSDP copies them all.
+    if spec.strategy == "fsdp" and model.layer_dims.experts_a_token:
+        loading = model_files
+    else:
+        loading = FP32_BYTES * max(model.parameters // model.layers, embedding_table_parameters(model))
+    gathered_weights = trained_weights if spec.strategy in SHARDED_STRATEGIES else 0
+
+    resident = 0
+    write_buffers = 0
+    if machine.gpus:
+        offloaded = sum(model_state(spec, model)) if spec.cpu_offload else 0
+        resident = (_PROCESS_BYTES + offloaded) * spec.devices
+        writers = spec.devices if gathered_weights else 1
+        write_buffers = min(FILE_BYTES * writers, checkpoint)
     return HostNeeds(
-        ram_at_load=always + loading * spec.devices,
-        ram_at_save=always + max(gathered, writing),
-        download=stored * model.needs_download,
+        ram_at_load=resident + loading * spec.devices,
+        ram_at_save=resident + max(gathered_weights, write_buffers),
+        download=model_files if model.needs_download else 0,
         checkpoint=checkpoint,
-        checkpoints=(spec.keep_checkpoints + 1) * checkpoint + weights * bool(spec.eval_fraction or spec.eval_data),
-        result=weights,
-        export=stored,
+        checkpoints=(spec.keep_checkpoints + 1) * checkpoint + best_weights,
+        result=trained_weights,
+        export=model_files,
     )
 
 
 def disk_room(needs: HostNeeds, machine: Machine) -> int:
-    """What is left for the run folder, once the model is downloaded."""
-    room = machine.host.disk_free_bytes - needs.download * (machine.host.cache_free_bytes is None)
-    return max(0, min(room, (machine.platform and machine.platform.quota_bytes) or room))
+    """Return the bytes that are left for the run folder once the model is downloaded."""
+    room = machine.host.disk_free_bytes
+    if machine.host.cache_free_bytes is None:  # The download goes to the same disk.
+        room -= needs.download
+    if machine.platform and machine.platform.quota_bytes:
+        room = min(room, machine.platform.quota_bytes)
+    return max(0, room)
 
 
 def disk_warning(needs: HostNeeds, machine: Machine) -> str | None:

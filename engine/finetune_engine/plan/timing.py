@@ -1,25 +1,49 @@
-"""How long a run takes: its arithmetic, the bytes that it moves, the host's time to issue both, and its checkpoints."""
+"""The time model counts a run's arithmetic, the bytes that it moves, the host's time to launch both, and its saves."""
 
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
-from finetune_engine.hardware.gpu_table import card_like
-from finetune_engine.plan.forward import as_it_will_run
-from finetune_engine.plan.state import frozen_bytes, quantised_parameters, state_of_a_rank, trainable_parameters, width
+from finetune_engine.hardware.gpu_table import closest_gpu_model
+from finetune_engine.plan.forward import with_actual_forward
+from finetune_engine.plan.state import (
+    FP32_BYTES,
+    compute_dtype_bytes,
+    frozen_weight_bytes,
+    model_state,
+    quantised_parameters,
+    trainable_dtype_bytes,
+    trainable_parameters,
+)
 from finetune_engine.plan.storage import HostNeeds
 from finetune_engine.plan.workload import Workload
+from finetune_engine.util.units import ceil_div
 
 RANGE = (0.6, 1.8)
 """The true time is expected between these multiples of the estimate."""
-_SHARE_OF_PEAK = 0.45
-_CORE_OPERATIONS = 45e9
-_CPU_BANDWIDTH, _CPU_LINK, _PCIE, _NETWORK = 15e9, 1.5e9, 8e9, 2e9
-_SECONDS_TO_ISSUE_A_LAYER = {"full": 0.0012, "lora": 0.0025, "qlora": 0.004}
+
+_FLOPS_PER_MULTIPLY_ADD = 2
+_ATTENTION_PASSES = 3.5
+"""Attention's backward pass costs two and a half times its forward pass."""
+_QUANTISED_WEIGHT_BYTES = 0.5
+_SECONDS_TO_LAUNCH_A_LAYER = {"full": 0.0012, "lora": 0.0025, "qlora": 0.004}
 _EVALUATION_SHARE = 0.1
-_SAVED_BYTES_PER_SECOND = 300e6
-"""An assumed rate for a cloud disk. It covers writing a file, syncing it and reading it back for its checksum."""
+
+_SHARE_OF_PEAK_FLOPS = 0.45
+_SHARE_OF_PEAK_BANDWIDTH = 0.8
+_SLOWDOWN_WITHOUT_TENSOR_CORES = 8
+_TF32_SLOWDOWN = 2
+_CPU_16_BIT_SLOWDOWN = 10
+_FLOPS_PER_CPU_CORE = 45e9
+
+# These bandwidths are in bytes a second.
+_CPU_MEMORY_BANDWIDTH = 15e9
+_CPU_LINK_BANDWIDTH = 1.5e9
+_PCIE_BANDWIDTH = 8e9
+_NETWORK_BANDWIDTH = 2e9
+_DISK_BANDWIDTH = 300e6
+"""This is assumed of a cloud disk. It covers writing a file, syncing it and reading it back for its checksum."""
 
 
 class StepTime(NamedTuple):
@@ -37,38 +61,38 @@ class StepTime(NamedTuple):
         return self.communication / self.total
 
 
+class _DeviceSpeed(NamedTuple):
+    """What one device achieves in a second: operations, bytes from its own memory, and bytes from its peers."""
+
+    flops: float
+    memory_bandwidth: float
+    link_bandwidth: float
+
+
 def step_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> float:
     return step_time(spec, model, workload, machine).total
 
 
 def step_time(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> StepTime:
-    spec = as_it_will_run(spec, model, machine.kind)
-    rate, bandwidth, link = _speeds(spec, machine)
-    tokens, passes, ranks = workload.computed_a_step(spec), workload.micro_batches(spec), spec.world_size
-    recomputed = spec.checkpointed_layers(model.layers) / model.layers
-    products = 3 if spec.method == "full" else 2
-    body = model.parameters - model.embedding_parameters - model.layer_dims.idle_parameters
-    attention = model.layers * model.layer_dims.query_width * workload.mean_length
-    trained = workload.rows_a_device(spec) * workload.trained_tokens / workload.examples
-    operations = 2 * tokens * ((products + recomputed) * body + (3.5 + recomputed) * attention)
-    through_the_head = tokens if spec.forward == "plain" else trained
-    operations += 2 * through_the_head * products * model.vocab_size * model.hidden_size
+    """Return the time of a typical optimizer step. Communication is assumed not to overlap with computation."""
+    spec = with_actual_forward(spec, model, machine.kind)
+    speed = _gpu_speed(spec, machine) if machine.gpus else _cpu_speed(spec, machine)
+    micro_batches = workload.micro_batches(spec)
+    checkpointed_share = spec.checkpointed_layers(model.layers) / model.layers
 
-    state = state_of_a_rank(spec, model)
-    # Each product reads its weights; a quantised one is first written out whole.
-    read = model.parameters * width(spec) * (products + recomputed)
-    read += quantised_parameters(model) * (0.5 + 2 * width(spec)) * (2 + recomputed) * (spec.method == "qlora")
-    on_device = operations / rate + passes * read / bandwidth
-    issuing = passes * model.layers * _SECONDS_TO_ISSUE_A_LAYER[spec.method] * (1 + recomputed / 2)
-    seconds = max(on_device, issuing) if machine.gpus else on_device + issuing
-    seconds += 2 * sum(state[1:]) / (_CPU_BANDWIDTH if spec.cpu_offload else bandwidth)
+    arithmetic = _step_flops(spec, model, workload, checkpointed_share) / speed.flops
+    reading_weights = micro_batches * _weight_traffic_bytes(spec, model, checkpointed_share) / speed.memory_bandwidth
+    on_device = arithmetic + reading_weights
+    launching = micro_batches * model.layers * _SECONDS_TO_LAUNCH_A_LAYER[spec.method] * (1 + checkpointed_share / 2)
+    # A GPU computes while the host launches the next kernels, whereas a CPU has to do both.
+    computation = max(on_device, launching) if machine.gpus else on_device + launching
 
-    sent = trainable_parameters(spec, model) * (2 if spec.has_bf16_weights else 4)
-    if spec.strategy == "fsdp":  # Two gathers and a reduction for every micro-batch.
-        whole = frozen_bytes(spec, model)[0] + sent
-        communication = passes * (2 * whole + sent) * ((ranks - 1) / link + spec.cpu_offload / _PCIE) / ranks
-        return StepTime(seconds + issuing / 2, communication)
-    return StepTime(seconds, sent * (passes + 1 if spec.strategy == "zero2" else 2) * (ranks - 1) / ranks / link)
+    state = model_state(spec, model)
+    optimizer_traffic = 2 * (state.gradients + state.optimizer)  # Each byte is read and written.
+    computation += optimizer_traffic / (_CPU_MEMORY_BANDWIDTH if spec.cpu_offload else speed.memory_bandwidth)
+    if spec.strategy == "fsdp":
+        computation += launching / 2  # FSDP's hooks run on the host for every layer.
+    return StepTime(computation, _communication_seconds(spec, model, micro_batches, speed.link_bandwidth))
 
 
 def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds) -> float:
@@ -78,29 +102,87 @@ def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds) -> floa
     if spec.eval_fraction or spec.eval_data:
         seconds *= 1 + _EVALUATION_SHARE
         # The weights are saved whenever the held-out loss improves, which in a healthy run is every time.
-        best_checkpoints = -(-steps // (spec.eval_every_steps or steps))
+        best_checkpoints = ceil_div(steps, spec.eval_every_steps or steps)
     # The clock is read between steps, and a checkpoint that save_every_steps asks for restarts it.
     checkpoints = min(steps - 1, int(seconds / (60 * spec.save_every_minutes)))
     if spec.save_every_steps:
         checkpoints = max(checkpoints, steps // spec.save_every_steps)
     saved_bytes = checkpoints * host.checkpoint + (best_checkpoints + 1) * host.result
-    return seconds + saved_bytes / _SAVED_BYTES_PER_SECOND
+    return seconds + saved_bytes / _DISK_BANDWIDTH
 
 
-def _speeds(spec: Spec, machine: Machine) -> tuple[float, float, float]:
-    """Of one device, a second: operations, bytes from its memory, and bytes from its peers."""
-    if not machine.gpus:
-        emulation = 1 if width(spec) == 4 else 10
-        return (
-            _CORE_OPERATIONS * machine.host.cores / spec.devices / emulation,
-            _CPU_BANDWIDTH / spec.devices,
-            _CPU_LINK,
-        )
-    card = min(
-        (card_like(gpu.name, gpu.total_bytes, gpu.has_bf16) for gpu in machine.gpus), key=lambda card: card.tflops
+def _matmuls_per_weight(spec: Spec) -> int:
+    """Count a weight's matrix products: forward, for the input's gradient and, if it is trained, for its own."""
+    return 3 if spec.method == "full" else 2
+
+
+def _step_flops(spec: Spec, model: ModelFacts, workload: Workload, checkpointed_share: float) -> float:
+    """Return one device's operations in a step. A checkpointed layer runs its forward pass a second time."""
+    tokens = workload.tokens_per_step(spec)
+    matmuls = _matmuls_per_weight(spec)
+    active_parameters = model.parameters - model.embedding_parameters - model.layer_dims.idle_parameters
+    attention_forward = model.layers * model.layer_dims.query_width * workload.mean_length
+    linears_per_token = (matmuls + checkpointed_share) * active_parameters
+    attention_per_token = (_ATTENTION_PASSES + checkpointed_share) * attention_forward
+    in_layers = tokens * (linears_per_token + attention_per_token)
+
+    trained_tokens = workload.examples_per_device(spec) * workload.trained_tokens / workload.examples
+    head_tokens = tokens if spec.forward == "plain" else trained_tokens
+    in_head = head_tokens * matmuls * model.vocab_size * model.hidden_size
+    return _FLOPS_PER_MULTIPLY_ADD * (in_layers + in_head)
+
+
+def _weight_traffic_bytes(spec: Spec, model: ModelFacts, checkpointed_share: float) -> float:
+    """Return the bytes of weights that one micro-batch moves. Each matrix product reads its weight once."""
+    compute_bytes = compute_dtype_bytes(spec)
+    reads = _matmuls_per_weight(spec) + checkpointed_share
+    traffic = model.parameters * compute_bytes * reads
+    if spec.method == "qlora":  # A quantised weight is first dequantised, which writes it out whole.
+        traffic += quantised_parameters(model) * (_QUANTISED_WEIGHT_BYTES + 2 * compute_bytes) * reads
+    return traffic
+
+
+def _communication_seconds(spec: Spec, model: ModelFacts, micro_batches: int, link_bandwidth: float) -> float:
+    """Return a step's time in collectives. An all-gather or a reduce-scatter moves all but the rank's own shard."""
+    ranks = spec.world_size
+    trainable_bytes = trainable_parameters(spec, model) * trainable_dtype_bytes(spec)
+    if spec.strategy == "fsdp":
+        # Each micro-batch gathers all the weights twice, and reduces the gradients once.
+        all_weights = frozen_weight_bytes(spec, model) + trainable_bytes
+        seconds_per_shard_byte = (ranks - 1) / link_bandwidth
+        if spec.cpu_offload:
+            seconds_per_shard_byte += 1 / _PCIE_BANDWIDTH
+        return micro_batches * (2 * all_weights + trainable_bytes) * seconds_per_shard_byte / ranks
+    # ZeRO-2 reduces after each micro-batch and gathers once. DDP's all-reduce is one reduce-scatter and one all-gather.
+    collectives = micro_batches + 1 if spec.strategy == "zero2" else 2
+    return trainable_bytes * collectives * (ranks - 1) / ranks / link_bandwidth
+
+
+def _cpu_speed(spec: Spec, machine: Machine) -> _DeviceSpeed:
+    """Return the speed of one of the processes that share the CPU."""
+    slowdown = 1 if compute_dtype_bytes(spec) == FP32_BYTES else _CPU_16_BIT_SLOWDOWN
+    return _DeviceSpeed(
+        flops=_FLOPS_PER_CPU_CORE * machine.host.cores / spec.devices / slowdown,
+        memory_bandwidth=_CPU_MEMORY_BANDWIDTH / spec.devices,
+        link_bandwidth=_CPU_LINK_BANDWIDTH,
     )
-    slower = {"fp32": 8, "tf32": 2 if machine.has_bf16 else 8, "bf16": 1 if machine.has_bf16 else 8, "fp16": 1}[
-        spec.precision
-    ]
-    link = min(card.link * 1e9, _NETWORK) if spec.machines > 1 else card.link * 1e9
-    return card.tflops * 1e12 * _SHARE_OF_PEAK / slower, card.bandwidth * 1e9 * 0.8, link
+
+
+def _gpu_speed(spec: Spec, machine: Machine) -> _DeviceSpeed:
+    """Return the speed of the slowest GPU, which the others wait for."""
+    gpu_models = (closest_gpu_model(gpu.name, gpu.total_bytes, gpu.has_bf16) for gpu in machine.gpus)
+    slowest = min(gpu_models, key=lambda gpu_model: gpu_model.tflops)
+    if spec.precision == "fp16" or (spec.precision == "bf16" and machine.has_bf16):
+        slowdown = 1
+    elif spec.precision == "tf32" and machine.has_bf16:
+        slowdown = _TF32_SLOWDOWN
+    else:
+        slowdown = _SLOWDOWN_WITHOUT_TENSOR_CORES
+    link_bandwidth = slowest.link * 1e9
+    if spec.machines > 1:
+        link_bandwidth = min(link_bandwidth, _NETWORK_BANDWIDTH)
+    return _DeviceSpeed(
+        flops=slowest.tflops * 1e12 * _SHARE_OF_PEAK_FLOPS / slowdown,
+        memory_bandwidth=slowest.bandwidth * 1e9 * _SHARE_OF_PEAK_BANDWIDTH,
+        link_bandwidth=link_bandwidth,
+    )

@@ -1,4 +1,4 @@
-"""The data as memory and time see it."""
+"""A workload sums up the data in the few numbers that memory and time depend on."""
 
 import math
 from typing import NamedTuple, Self
@@ -8,20 +8,25 @@ from pydantic import BaseModel, ConfigDict
 from finetune_engine.contract.reports import DataReport
 from finetune_engine.contract.sizes import SHARED_TOKENS_FOR_ONE, SHARING_BATCH
 from finetune_engine.contract.spec import Spec
+from finetune_engine.util.units import ceil_div
 
 _EXAMPLES_WITHOUT_DATA = 10_000
 
 
 class MicroBatchSize(NamedTuple):
+    """The size of one micro-batch, and its place in the step."""
+
     tokens: float
-    """Those that go through the layers."""
-    attended: float
-    """Those that attention holds keys for: a shared token counts once for each example."""
+    """These go through the layers, where a shared prefix counts once."""
+    key_tokens: float
+    """Attention holds keys and values for these, where a shared prefix counts once for each example."""
     follows_another: bool = False
-    """Whether the gradients of an earlier one are already there."""
+    """This is true if an earlier micro-batch has already left its gradients."""
 
 
 class Workload(BaseModel):
+    """The statistics of the tokenized examples. Lengths are in tokens."""
+
     model_config = ConfigDict(frozen=True)
 
     examples: int
@@ -30,15 +35,24 @@ class Workload(BaseModel):
     longest: int
     length_deviation: float = 0
     shared_fraction: float = 0
+    """Prefix sharing saves this share of the tokens, in a batch of `SHARING_BATCH` examples."""
     is_assumed: bool = False
+    """This is true if the plan has no data."""
 
     @classmethod
     def of(cls, data: DataReport) -> Self:
-        return cls(examples=data.example_count, **{key: getattr(data, key) for key in _FROM_THE_REPORT})
+        return cls(
+            examples=data.example_count,
+            tokens=data.tokens,
+            trained_tokens=data.trained_tokens,
+            longest=data.longest,
+            length_deviation=data.length_deviation,
+            shared_fraction=data.shared_fraction,
+        )
 
     @classmethod
     def assumed(cls, length: int) -> Self:
-        """The worst case: every example is of full length, and all trained."""
+        """Return the worst case, in which every example has the full length and every token is trained."""
         tokens = _EXAMPLES_WITHOUT_DATA * length
         return cls(
             examples=_EXAMPLES_WITHOUT_DATA, tokens=tokens, trained_tokens=tokens, longest=length, is_assumed=True
@@ -49,6 +63,7 @@ class Workload(BaseModel):
         return self.tokens / self.examples
 
     def cut_to(self, length: int) -> Self:
+        """Return the workload with its examples truncated to `length`."""
         tokens = min(self.tokens, self.examples * length)
         trained = self.trained_tokens * tokens // self.tokens
         return self.model_copy(
@@ -56,52 +71,73 @@ class Workload(BaseModel):
         )
 
     def training_examples(self, spec: Spec) -> int:
-        """Give or take a repeated prompt at the held-out split."""
+        """Return how many examples are trained on, give or take a repeated prompt at the held-out split."""
         examples = spec.sampled(self.examples)
         return examples if spec.eval_data else max(1, examples - round(examples * spec.eval_fraction))
 
     def steps(self, spec: Spec) -> int:
         return spec.total_steps(self.training_examples(spec))
 
-    def rows_a_device(self, spec: Spec) -> int:
-        return -(-min(spec.batch_size, self.training_examples(spec)) // spec.world_size)
+    def examples_per_device(self, spec: Spec) -> int:
+        """Return how many of a step's examples the busiest device gets."""
+        return ceil_div(min(spec.batch_size, self.training_examples(spec)), spec.world_size)
 
-    def computed_a_step(self, spec: Spec) -> float:
-        """The tokens that one device runs in a typical step. Its first example shares with nothing."""
-        rows, measured = self.rows_a_device(spec), max(2, min(self.examples, SHARING_BATCH))
-        of_an_example = min(0.99, self.shared_fraction * measured / (measured - 1))
-        shared = of_an_example * (rows - 1) / rows if spec.forward == "packed" else 0
-        return rows * self.mean_length * (1 - shared)
+    def tokens_per_step(self, spec: Spec) -> float:
+        """Return the tokens that one device computes in a typical step, after prefix sharing."""
+        examples = self.examples_per_device(spec)
+        if spec.forward != "packed":
+            return examples * self.mean_length
+        # The first example of a batch shares with nothing, both in the measured batch and in this one.
+        measured_batch = max(2, min(self.examples, SHARING_BATCH))
+        prefix_share = min(0.99, self.shared_fraction * measured_batch / (measured_batch - 1))
+        saved_share = prefix_share * (examples - 1) / examples
+        return examples * self.mean_length * (1 - saved_share)
 
     def micro_batches(self, spec: Spec) -> int:
-        """About how many a device runs in a step."""
+        """Return about how many micro-batches a device runs in a step."""
+        examples = self.examples_per_device(spec)
         is_mostly_shared = spec.forward == "packed" and self.shared_fraction >= 0.5
-        if self.mean_length * 2 > spec.micro_batch_tokens and not is_mostly_shared:
-            return self.rows_a_device(spec)
-        return min(self.rows_a_device(spec), math.ceil(self.computed_a_step(spec) / spec.micro_batch_tokens))
+        if 2 * self.mean_length > spec.micro_batch_tokens and not is_mostly_shared:
+            return examples  # No two examples fit together.
+        return min(examples, math.ceil(self.tokens_per_step(spec) / spec.micro_batch_tokens))
 
     def largest_micro_batches(self, spec: Spec) -> list[MicroBatchSize]:
-        """Of those that open a step, and of those that follow, if any do."""
-        rows, budget = self.rows_a_device(spec), spec.micro_batch_tokens
-        if spec.forward != "packed":
-            tokens = max(self.longest, min(budget, rows * self.longest))
-            later = [MicroBatchSize(tokens, tokens, follows_another=True)] * (rows * self.longest > tokens)
-            return [MicroBatchSize(tokens, tokens), *later]
-        # The largest of n draws lies about sqrt(2 ln n) deviations above the mean.
-        luck = math.sqrt(2 * math.log(self.steps(spec) * spec.world_size + 1) * rows) * self.length_deviation
-        computed = self.computed_a_step(spec)
-        most = min(rows * self.longest, max(computed + luck, computed + self.longest - self.mean_length))
-        repeated = rows * self.mean_length - computed
-        cost = most + repeated / SHARED_TOKENS_FOR_ONE
-        if cost <= budget or rows == 1:
-            return [MicroBatchSize(max(most, self.longest), max(most + repeated, self.longest))]
-        share = budget / cost if self.length_deviation else (budget // (cost / rows)) / rows
-        share *= self.longest < budget
-        rest = min(share, 1 - share + 1 / rows)  # The first may close an example short of the budget.
-        return [
-            MicroBatchSize(max(self.longest, most * part), max(self.longest, (most + repeated) * part), follows)
-            for part, follows in ((share, False), (rest, True))
-        ]
+        """Return the largest micro-batch that starts a step and, if a step has several, the largest later one."""
+        return self._largest_packed(spec) if spec.forward == "packed" else self._largest_padded(spec)
 
+    def _largest_padded(self, spec: Spec) -> list[MicroBatchSize]:
+        step_tokens = self.examples_per_device(spec) * self.longest
+        tokens = max(self.longest, min(spec.micro_batch_tokens, step_tokens))
+        sizes = [MicroBatchSize(tokens, tokens)]
+        if step_tokens > tokens:
+            sizes.append(MicroBatchSize(tokens, tokens, follows_another=True))
+        return sizes
 
-_FROM_THE_REPORT = ("tokens", "trained_tokens", "longest", "length_deviation", "shared_fraction")
+    def _largest_packed(self, spec: Spec) -> list[MicroBatchSize]:
+        examples = self.examples_per_device(spec)
+        budget = spec.micro_batch_tokens
+        typical_step = self.tokens_per_step(spec)
+        # The largest of n draws lies about sqrt(2 ln n) standard deviations above the mean.
+        draws = self.steps(spec) * spec.world_size
+        tail_tokens = math.sqrt(2 * math.log(draws + 1) * examples) * self.length_deviation
+        step_with_longest = typical_step + self.longest - self.mean_length
+        largest_step = min(examples * self.longest, max(typical_step + tail_tokens, step_with_longest))
+        shared_tokens = examples * self.mean_length - typical_step
+
+        def part_of_step(share: float, *, follows_another: bool) -> MicroBatchSize:
+            tokens = max(self.longest, largest_step * share)
+            key_tokens = max(self.longest, (largest_step + shared_tokens) * share)
+            return MicroBatchSize(tokens, key_tokens, follows_another)
+
+        cost = largest_step + shared_tokens / SHARED_TOKENS_FOR_ONE
+        if cost <= budget or examples == 1:
+            return [part_of_step(1, follows_another=False)]
+        if self.longest >= budget:
+            first_share = 0.0  # The largest micro-batch is then the longest example alone.
+        elif self.length_deviation:
+            first_share = budget / cost
+        else:  # Examples of one length cannot fill the gap that the last whole one leaves.
+            first_share = (budget // (cost / examples)) / examples
+        # The first micro-batch may close one example short of the budget.
+        later_share = min(first_share, 1 - first_share + 1 / examples)
+        return [part_of_step(first_share, follows_another=False), part_of_step(later_share, follows_another=True)]
