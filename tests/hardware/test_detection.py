@@ -1,4 +1,4 @@
-"""Detection, with a stand-in for NVML."""
+"""Detection is tested against a stand-in for NVML."""
 
 import os
 from types import SimpleNamespace
@@ -15,7 +15,7 @@ def memory(total, free):
     return SimpleNamespace(total=total * GIB, free=free * GIB)
 
 
-CARDS = [("Tesla T4", "GPU-aaa1", (7, 5), memory(15, 14)), (b"NVIDIA L4", "GPU-bbb2", (8, 9), memory(23, 22))]
+GPUS = [("Tesla T4", "GPU-aaa1", (7, 5), memory(15, 14)), (b"NVIDIA L4", "GPU-bbb2", (8, 9), memory(23, 22))]
 
 
 def raises(code):
@@ -27,11 +27,11 @@ def raises(code):
 
 @pytest.fixture
 def nvml(monkeypatch):
-    fake_nvml(monkeypatch, CARDS)
+    fake_nvml(monkeypatch, GPUS)
     return monkeypatch
 
 
-def test_cards_are_listed_with_their_free_memory(nvml):
+def test_gpus_are_listed_with_their_free_memory(nvml):
     machine = detect()
     assert [(gpu.name, gpu.free_bytes // GIB, gpu.has_bf16) for gpu in machine.gpus] == [
         ("Tesla T4", 14, False),
@@ -48,7 +48,7 @@ def test_cuda_visible_devices_is_honoured(nvml, visible, expected):
     assert [gpu.uuid[4:] for gpu in detect().gpus] == expected
 
 
-def test_a_card_that_reports_no_memory_is_still_listed(nvml):
+def test_a_gpu_that_reports_no_memory_is_still_listed(nvml):
     nvml.setattr(pynvml, "nvmlDeviceGetMemoryInfo", raises(pynvml.NVML_ERROR_NOT_SUPPORTED))
     machine = detect()
     assert machine.gpus[0].total_bytes == machine.host.ram_total_bytes
@@ -63,14 +63,14 @@ def test_no_driver_is_a_normal_case_and_a_broken_one_is_noted(nvml):
 
 def test_a_mig_slice_is_listed_with_its_own_memory(nvml):
     slices = [("NVIDIA A100 MIG 1g.5gb", f"MIG-{n}", None, memory(5, 4)) for n in "ab"]
-    nvml.setattr(pynvml, "nvmlDeviceGetMigMode", lambda card: [card is CARDS[1], 0])
+    nvml.setattr(pynvml, "nvmlDeviceGetMigMode", lambda gpu: [gpu is GPUS[1], 0])
     nvml.setattr(pynvml, "nvmlDeviceGetMaxMigDeviceCount", lambda _: 2)
-    nvml.setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", lambda _, number: slices[number])
+    nvml.setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", lambda _, index: slices[index])
     nvml.setenv("CUDA_VISIBLE_DEVICES", "MIG-b")
     assert [(gpu.uuid, gpu.total_bytes) for gpu in detect().gpus] == [("MIG-b", 5 * GIB)]
 
 
-def test_a_cards_other_users_are_named(nvml):
+def test_a_gpus_other_users_are_named(nvml):
     nvml.setattr(
         pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: [SimpleNamespace(pid=os.getpid(), usedGpuMemory=GIB)]
     )
@@ -78,7 +78,7 @@ def test_a_cards_other_users_are_named(nvml):
 
 
 @pytest.mark.parametrize(
-    ("cuda", "driver", "capability", "said"),
+    ("cuda", "driver", "capability", "expected"),
     [
         (None, 13000, (8, 9), "without CUDA"),
         ((13, 0), 12080, (8, 9), "too new for the driver"),
@@ -87,12 +87,12 @@ def test_a_cards_other_users_are_named(nvml):
         ((12, 6), 12040, (6, 0), None),
     ],
 )
-def test_a_torch_build_that_cannot_use_the_card_is_a_problem(nvml, cuda, driver, capability, said):
+def test_a_torch_build_that_cannot_use_the_gpu_is_a_problem(nvml, cuda, driver, capability, expected):
     nvml.setattr("finetune_engine.hardware.torch_build.built_for_cuda", lambda: cuda)
     nvml.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: driver)
     nvml.setattr(pynvml, "nvmlDeviceGetCudaComputeCapability", lambda _: capability)
     causes = [problem.cause for problem in detect().problems]
-    assert said in causes[0] if said else causes == []
+    assert expected in causes[0] if expected else causes == []
 
 
 @pytest.mark.parametrize(
@@ -114,8 +114,8 @@ def test_ram_and_cores_keep_to_the_control_groups(tmp_path, monkeypatch, members
     for name, value in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
-    monkeypatch.setattr("finetune_engine.hardware.host.GROUPS", tmp_path)
-    monkeypatch.setattr("finetune_engine.hardware.host.MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("finetune_engine.hardware.host.CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr("finetune_engine.hardware.host.CGROUP_MEMBERSHIP_FILE", tmp_path / "membership")
     host = detect().host
     assert (host.ram_total_bytes, host.ram_free_bytes, host.cores) == (GIB, GIB * 3 // 4, 1)
 

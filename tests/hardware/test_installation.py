@@ -1,4 +1,4 @@
-"""What is said and done about a box's own Python and libraries, and what pyproject.toml lets pip do to them."""
+"""A machine's own Python and libraries are checked and explained, and pip is kept from replacing its torch."""
 
 import importlib
 import importlib.util
@@ -30,7 +30,7 @@ MISMATCHED_TORCHVISION = "raise RuntimeError('operator torchvision::nms does not
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Returns a function that puts a package ahead of the real ones, for this process and its children."""
+    """Return a function that puts a package ahead of the real ones, for this process and its children."""
     site = tmp_path / "site"
     site.mkdir()
     monkeypatch.syspath_prepend(site)
@@ -62,7 +62,7 @@ def findings():
     ("name", "version"),
     [("torch", "2.8.0+cu128"), ("torch", "2.7.1+hpu.1.22.0"), ("deepspeed", "0.14.4+hpu.synapse.v1.22.0")],
 )
-def test_pip_has_no_reason_to_replace_a_build_that_came_with_the_box(name, version):
+def test_pip_has_no_reason_to_replace_a_build_that_came_with_the_machine(name, version):
     assert version in REQUIRED[name]
 
 

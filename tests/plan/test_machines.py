@@ -1,4 +1,4 @@
-"""Known models on known boxes, and what must hold on any."""
+"""Known models get the expected plans on known machines, and every plan on any machine is valid."""
 
 import random
 import re
@@ -121,7 +121,9 @@ def test_the_hosts_ram_the_platforms_disk_and_its_clock_are_weighed(facts, model
 @pytest.mark.parametrize("seed", range(60))
 def test_a_recommendation_fits_is_a_valid_spec_and_survives_more_memory(facts, model, pairs, seed):
     draw = random.Random(seed)
-    base, count, gib = facts[draw.choice(list(CONFIGS))], draw.choice([1, 1, 2, 4, 8]), draw.uniform(4, 90)
+    base = facts[draw.choice(list(CONFIGS))]
+    count = draw.choice([1, 1, 2, 4, 8])
+    gib = draw.uniform(4, 90)
     capability = draw.choice([(7, 5), (8, 9), None])
     choices = {
         "method": ["full", "lora", "qlora"],
@@ -135,7 +137,8 @@ def test_a_recommendation_fits_is_a_valid_spec_and_survives_more_memory(facts, m
         "micro_batch_tokens": [100, 30000],
     }
     settings = {key: draw.choice(values) for key, values in choices.items() if draw.random() < 0.25}
-    examples, longest = int(10 ** draw.uniform(1, 6)), draw.randint(20, 1024)
+    examples = int(10 ** draw.uniform(1, 6))
+    longest = draw.randint(20, 1024)
     sizes = {
         "example_count": examples,
         "tokens": examples * longest // 2,
@@ -177,10 +180,10 @@ def test_the_catalogues_shapes_give_its_sizes_and_what_fits():
     for entry in catalogue():
         size = float(entry.size[:-1]) * {"M": 1e6, "B": 1e9}[entry.size[-1]]
         assert facts_of(entry).parameters == pytest.approx(size, rel=0.08)
-    assert [best_fit(catalogue()[at], machine_from_gpu_name("T4")) for at in (0, -2)] == ["Full", "QLoRA"]
+    assert [best_fit(catalogue()[index], machine_from_gpu_name("T4")) for index in (0, -2)] == ["Full", "QLoRA"]
 
 
-def test_the_command_plans_for_a_box_that_is_not_here(facts):
+def test_the_command_plans_for_a_machine_that_is_not_here(facts):
     made = cli_json("plan", "--model", facts["mistral-7b"].name, "--hardware", "4xl4")
     assert (made["recommended"]["strategy"], made["recommended"]["goals"]) == ("fsdp", ["best quality"])
     with pytest.raises(InputError, match="The cards are P100"):

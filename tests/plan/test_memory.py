@@ -1,4 +1,4 @@
-"""The memory model against the engine, so that the two cannot drift apart."""
+"""The memory model is checked against the engine, so that the two cannot drift apart."""
 
 import pytest
 import transformers

@@ -1,4 +1,4 @@
-"""Which strategy a box gets, and the configs that are written for it."""
+"""Each machine gets a strategy that suits it, and configs that accelerate accepts."""
 
 import json
 import socket
@@ -18,7 +18,8 @@ from finetune_engine.runs.launch import check_launchable, plan_launch
 from finetune_engine.util.units import GIB
 from support.helpers import CPU_MACHINE, HOST, gaudi_machine, gpu_machine, plan_folder, plan_for
 
-T4S, L4S = gpu_machine(14.5, (7, 5), 2), gpu_machine(22, count=4)
+T4S = gpu_machine(14.5, (7, 5), 2)
+L4S = gpu_machine(22, count=4)
 SHAPES = {"vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
 CONFIGS = {
     "qwen2-0.5b-full": transformers.Qwen2Config(
@@ -42,7 +43,7 @@ CONFIGS = {
         ("gpt2-xl-zero2-gaudi", gaudi_machine(8), ("full", "zero2", 8, "bf16")),
     ],
 )
-def test_each_recipe_fits_the_box_that_it_was_made_for(tmp_path, name, machine, expected):
+def test_each_recipe_fits_the_machine_that_it_was_made_for(tmp_path, name, machine, expected):
     CONFIGS[name].save_pretrained(tmp_path)
     settings = {key: value for key, value in recipe(name).under({"data": None}).items() if key not in ("model", "data")}
     option = plan_for(tmp_path, machine=machine, **settings).recommended
@@ -58,7 +59,7 @@ def test_a_recipes_own_data_settings_give_way_with_its_data():
         recipe("mistral")
 
 
-def test_a_model_too_large_for_one_card_is_split_and_zero2_is_never_recommended_on_nvidia(tmp_path):
+def test_a_model_too_large_for_one_gpu_is_split_and_zero2_is_never_recommended_on_nvidia(tmp_path):
     CONFIGS["mistral-7b-fsdp"].save_pretrained(tmp_path)
     fitting = {option.name for option in plan_for(tmp_path, machine=L4S).options if option.fits}
     assert fitting == {"Full + FSDP", "LoRA + DDP", "LoRA + FSDP", "QLoRA + DDP", "QLoRA + FSDP"}
@@ -66,12 +67,12 @@ def test_a_model_too_large_for_one_card_is_split_and_zero2_is_never_recommended_
     assert plan_for(tmp_path, machine=gpu_machine(22), method="full").recommended is None
 
 
-def test_busy_and_unlike_cards_are_left_out_unless_asked_for(tmp_path):
+def test_busy_and_unlike_gpus_are_left_out_unless_asked_for(tmp_path):
     CONFIGS["qwen2-0.5b-full"].save_pretrained(model := tmp_path / "model")
-    cards = [("L4", 3), ("L4", 22), ("T4", 14), ("L4", 21)]
+    free_gib = [("L4", 3), ("L4", 22), ("T4", 14), ("L4", 21)]
     gpus = [
         Gpu(name=name, uuid=f"GPU-{n}", total_bytes=24 * GIB, free_bytes=free * GIB)
-        for n, (name, free) in enumerate(cards)
+        for n, (name, free) in enumerate(free_gib)
     ]
     machine = Machine(gpus=gpus, host=HOST)
     option = plan_for(model, machine=machine).recommended

@@ -1,3 +1,5 @@
+"""The planner recommends the best method that fits, keeps the user's settings, and rejects impossible ones."""
+
 import pytest
 import transformers
 
@@ -42,10 +44,11 @@ def test_a_short_run_takes_smaller_steps(tmp_path, model, rows, settings, size):
 
 
 @pytest.mark.parametrize("size", [2, 64])
-def test_a_shared_opening_is_counted_once_a_step_whatever_its_size(tmp_path, model, size):
+def test_a_shared_prefix_is_counted_once_a_step_whatever_its_size(tmp_path, model, size):
     data = tiny.write_csv(tmp_path / "rows.csv", [("q" * 100 + chr(33 + n), "blue") for n in range(90)])
-    plan, opening = plan_for(model, data, batch_size=size), 103
-    expected = opening + size * (plan.workload.mean_length - opening)
+    plan = plan_for(model, data, batch_size=size)
+    prefix = 103
+    expected = prefix + size * (plan.workload.mean_length - prefix)
     assert plan.workload.tokens_per_step(plan.recommended.spec) == pytest.approx(expected, rel=0.01)
 
 

@@ -1,4 +1,4 @@
-"""How many cards a plan takes, and what it says about their communication."""
+"""A plan takes as many GPUs as pay off, and warns where their communication dominates."""
 
 import itertools
 import random
@@ -61,12 +61,12 @@ def test_a_small_model_with_short_examples_takes_one_of_two_t4s_and_says_why(dat
     assert reason in made.as_json()["recommended"]["reasons"]
 
 
-def test_more_cards_are_taken_where_they_are_faster_or_needed(data_of):
+def test_more_gpus_are_taken_where_they_are_faster_or_needed(data_of):
     assert plan(QWEN, "2xT4", data_of(10_000, 1000)).recommended.spec.devices == 2
     assert plan(MISTRAL, "4xL4", data_of(10_000, 80), method="full").recommended.spec.devices == 4
 
 
-def test_no_card_is_taken_that_would_get_no_example(data_of):
+def test_no_gpu_is_taken_that_would_get_no_example(data_of):
     option = plan(MISTRAL, "8xH100", data_of(10_000, 1000), method="lora", batch_size=2).recommended
     assert option.choices["devices"] == "Uses 2 of the 8 cards. More would not shorten a step of 2 examples."
 
@@ -81,7 +81,7 @@ def test_no_card_is_taken_that_would_get_no_example(data_of):
         ({"strategy": "single"}, ("single", 1)),
     ],
 )
-def test_the_users_devices_and_strategy_are_obeyed_although_one_card_is_faster(data_of, settings, expected):
+def test_the_users_devices_and_strategy_are_obeyed_although_one_gpu_is_faster(data_of, settings, expected):
     made = plan(QWEN, "4xT4", data_of(10_000, 80), **settings)
     assert (made.recommended.spec.strategy, made.recommended.spec.devices) == expected
     for option in made.options:
@@ -89,16 +89,16 @@ def test_the_users_devices_and_strategy_are_obeyed_although_one_card_is_faster(d
 
 
 @pytest.mark.parametrize("seed", range(36))
-def test_more_cards_never_give_a_slower_plan_or_one_that_stops_fitting(data_of, seed):
+def test_more_gpus_never_give_a_slower_plan_or_one_that_stops_fitting(data_of, seed):
     draw = random.Random(seed)
     facts = draw.choice(list(MODELS.values()))
-    card = draw.choice(["T4", "T4", "L4", "RTX4090", "A100", "H100", "Gaudi2"])
+    gpu = draw.choice(["T4", "T4", "L4", "RTX4090", "A100", "H100", "Gaudi2"])
     data = data_of(int(10 ** draw.uniform(1.5, 6)), int(10 ** draw.uniform(1.3, 3.4)), draw.choice([0, 0.7]))
     settings = {"method": ("full", "lora", "qlora")[seed % 3]}
     if draw.random() < 0.4:
         settings["batch_size"] = draw.choice([1, 6, 100])
-    counts = (1, 2, 4, 8) if card == "Gaudi2" else (1, 2, 3, 4, 5, 8)
-    plans = [plan(facts, f"{count}x{card}", data, **settings) for count in counts]
+    counts = (1, 2, 4, 8) if gpu == "Gaudi2" else (1, 2, 3, 4, 5, 8)
+    plans = [plan(facts, f"{count}x{gpu}", data, **settings) for count in counts]
 
     assert all(len(made.options) <= 7 for made in plans)
     for fewer, more in itertools.pairwise(plans):

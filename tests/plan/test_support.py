@@ -9,7 +9,7 @@ import transformers
 from finetune_engine.contract.presets import support_table
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
-from finetune_engine.plan.support import untested_notice
+from finetune_engine.plan.support import untested_warning
 from support.helpers import CPU_MACHINE, gpu_machine, plan_for
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -42,28 +42,28 @@ def test_the_page_is_written_from_the_table():
         (CPU_MACHINE, {"strategy": "ddp", "machines": 2}, "Training on several machines is only partly tested on CPUs"),
     ],
 )
-def test_the_notice_names_the_set_up_and_the_hardware(machine, settings, finding):
-    assert untested_notice(Spec(model="any", **settings), machine) == finding + NEXT_STEP
+def test_the_warning_names_the_set_up_and_the_hardware(machine, settings, finding):
+    assert untested_warning(Spec(model="any", **settings), machine) == finding + NEXT_STEP
 
 
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp", "zero2"])
 def test_what_has_run_gets_no_notice(strategy):
-    assert untested_notice(Spec(model="any", strategy=strategy), CPU_MACHINE) is None
+    assert untested_warning(Spec(model="any", strategy=strategy), CPU_MACHINE) is None
 
 
-def test_a_yes_in_the_table_ends_the_notice_for_that_hardware_alone(monkeypatch):
+def test_a_yes_in_the_table_ends_the_warning_for_that_hardware_alone(monkeypatch):
     table = support_table()
     hardware = [
         entry.model_copy(update={"single": "yes"}) if entry.match == "T4" else entry for entry in table.hardware
     ]
     edited = table.model_copy(update={"hardware": hardware})
     monkeypatch.setattr("finetune_engine.plan.support.support_table", lambda: edited)
-    assert [name for name in cards() if untested_notice(Spec(model="any"), machine_from_gpu_name(name)) is None] == [
+    assert [name for name in cards() if untested_warning(Spec(model="any"), machine_from_gpu_name(name)) is None] == [
         "T4"
     ]
 
 
-def test_the_recommended_option_carries_the_notice_once(tmp_path):
+def test_the_recommended_option_carries_the_warning_once(tmp_path):
     transformers.GPT2Config().save_pretrained(tmp_path)
     warnings = plan_for(tmp_path, machine=gpu_machine()).recommended.warnings
     assert warnings.count("Training has not run on this GPU model" + NEXT_STEP) == 1

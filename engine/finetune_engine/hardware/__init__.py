@@ -1,4 +1,4 @@
-"""What this box has. Nothing here imports torch, so looking never claims a card."""
+"""This package detects what the machine has. Detection imports no torch, so that it never claims a GPU."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ __all__ = ["DeviceKind", "Gpu", "Host", "Machine", "Platform", "Problem", "detec
 
 
 def detect(run_folder: Path = Path()) -> Machine:
-    """The free disk is that under `run_folder`."""
+    """Describe this machine. Its free disk is that of the file system which holds `run_folder`."""
     gpus, notes, problems = detect_gpus()
     if not gpus:
         gpus, gaudi_notes = detect_gaudis()

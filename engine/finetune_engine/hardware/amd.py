@@ -1,4 +1,4 @@
-"""AMD GPUs, which are detected only to tell the user that they are not used."""
+"""AMD GPUs are detected only to tell the user that they are not used."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What a kind of device can do. The planner and the engine both ask here, so that they cannot disagree."""
+"""The planner and the engine both ask here what a kind of device can do, so that they cannot disagree."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""RAM, cores and disk, within the limits of this process's control groups."""
+"""The host's RAM, cores and disk are detected within the limits of this process's control groups (cgroups)."""
 
 import math
 import os
@@ -12,7 +12,8 @@ import psutil
 from finetune_engine.hardware.machine import Host
 from finetune_engine.util.locations import free_bytes, model_cache_dir, nearest_existing
 
-MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP_FILE = Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def detect_host(run_folder: Path = Path()) -> Host:
@@ -29,47 +30,53 @@ def detect_host(run_folder: Path = Path()) -> Host:
 
 
 def ram() -> tuple[int, int]:
-    """Total and available bytes."""
+    """Return the total and the available bytes of RAM."""
     memory = psutil.virtual_memory()
-    total, free = memory.total, memory.available
-    for group in _groups("memory"):
-        if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
-            used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes") or [0]
-            # Cached files count against the limit, and are given up on demand.
-            stats = _text(group / "memory.stat")
-            cached = re.findall(r"(?m)^total_(?:in)?active_file (\d+)", stats) or re.findall(
-                r"(?m)^(?:in)?active_file (\d+)", stats
-            )
-            total, free = min(total, limit[0]), min(free, limit[0] - used[0] + sum(map(int, cached)))
+    total = memory.total
+    free = memory.available
+    for group in _cgroups("memory"):
+        if limit := _read_integers(group / "memory.max") or _read_integers(group / "memory.limit_in_bytes"):
+            used = _read_integers(group / "memory.current") or _read_integers(group / "memory.usage_in_bytes") or [0]
+            total = min(total, limit[0])
+            free = min(free, limit[0] - used[0] + _page_cache_bytes(group))
     return total, max(0, min(total, free))
 
 
+def _page_cache_bytes(group: Path) -> int:
+    """Return the size of a cgroup's cached files, which count against its limit but are given up on demand."""
+    stats = _read_text(group / "memory.stat")
+    version_1 = re.findall(r"(?m)^total_(?:in)?active_file (\d+)", stats)
+    version_2 = re.findall(r"(?m)^(?:in)?active_file (\d+)", stats)
+    return sum(map(int, version_1 or version_2))
+
+
 def _cores() -> int:
+    """Return how many physical cores this process may keep busy."""
     cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    for group in _groups("cpu"):
-        share = (
-            _numbers(group / "cpu.max") + _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
-        )
-        if len(share) == 2:  # With no quota, only the period is a number.
-            cores = min(cores, math.ceil(share[0] / share[1]))
+    for group in _cgroups("cpu"):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        values = [value for name in files for value in _read_integers(group / name)]
+        if len(values) == 2:  # With no quota, only the period is a number.
+            quota, period = values
+            cores = min(cores, math.ceil(quota / period))
     return cores
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """This process's group and all above it, in either version of the hierarchy."""
-    for controllers, path in re.findall(r"(?m)^\d+:([^:]*):/(.*)$", _text(MEMBERSHIP)):
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yield this process's cgroup and all above it, in either version of the hierarchy."""
+    for controllers, path in re.findall(r"(?m)^\d+:([^:]*):/(.*)$", _read_text(CGROUP_MEMBERSHIP_FILE)):
         if not controllers or controller in controllers.split(","):
-            root = GROUPS / controller if controllers else GROUPS
+            root = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
             yield from (root / part for part in (Path(path), *Path(path).parents))
 
 
-def _numbers(path: Path) -> list[int]:
-    return [int(word) for word in _text(path).split() if word.isdecimal()]
+def _read_integers(path: Path) -> list[int]:
+    return [int(word) for word in _read_text(path).split() if word.isdecimal()]
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:

@@ -1,4 +1,4 @@
-"""Faults in the libraries that a box came with, and the commands that mend them.
+"""This module finds what is broken in the libraries that a machine came with, and names the command that mends it.
 
 transformers imports torchvision, scipy and others wherever they are installed, although no text model needs them. When
 one is broken, its error names only the model class that was being imported. This module imports none of them.
@@ -21,16 +21,16 @@ TORCH_COMPANIONS = ("torchvision", "torchaudio")
 """Each release of these is compiled against one release of torch."""
 
 _TESTED_RELEASES = {"torch": "2.10.0", "torchvision": "0.25.0", "torchaudio": "2.10.0"}
-"""An old torch is upgraded to these, which are Kaggle's. The newest releases may need a newer driver than a box has."""
+"""An old torch is upgraded to these, which are Kaggle's. The newest releases may need a newer driver."""
 
 _NUMPY_COMPANIONS = {"scipy": "scipy", "sklearn": "scikit-learn"}
-"""Their module names, and the names that pip knows them by."""
+"""This maps the module names of libraries that are compiled against numpy to the names that pip knows."""
 
 _UPGRADE_NUMPY_COMPANIONS = "Run `pip install --upgrade scipy scikit-learn`."
 
 
 def explain_broken_installation(error: BaseException) -> FinetuneError | None:
-    """Returns the fault in the box's libraries that led to `error`, or None if they are not to blame.
+    """Return the error for the broken library that led to `error`, or None if no library is to blame.
 
     `error` may be of any kind, even one of ours that was raised in place of a library's.
     """
@@ -49,7 +49,7 @@ def explain_broken_installation(error: BaseException) -> FinetuneError | None:
 
 
 def check_torch_version() -> FinetuneError | None:
-    """Returns the error for a torch that is too old. pip does not enforce this, so that it never replaces a torch."""
+    """Return the error for a torch that is too old. pip does not enforce this, so that it never replaces a torch."""
     installed = _installed_version("torch")
     if installed is None or installed.release >= OLDEST_TORCH:
         return None
@@ -64,7 +64,7 @@ def check_torch_version() -> FinetuneError | None:
 
 
 def check_numpy_companions() -> FinetuneError | None:
-    """Returns the error for a scipy or scikit-learn that does not accept the installed numpy.
+    """Return the error for a scipy or scikit-learn that does not accept the installed numpy.
 
     Installing finetune-tui upgrades an old numpy, and pip then leaves these two behind, as on a Lightning Studio.
     """
@@ -78,7 +78,7 @@ def check_numpy_companions() -> FinetuneError | None:
 
 
 def hide_outdated_libraries() -> None:
-    """Makes scipy and scikit-learn look absent to this process, if they do not accept the installed numpy."""
+    """Make scipy and scikit-learn look absent to this process, if they do not accept the installed numpy."""
     if check_numpy_companions():
         for module in _NUMPY_COMPANIONS:
             sys.modules[module] = None  # type: ignore[assignment]
@@ -95,7 +95,7 @@ def _broken_torch_companion(name: str, error: BaseException) -> FinetuneError:
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """Yields `error`, and then each earlier exception that led to it, even those hidden by `raise ... from None`."""
+    """Yield `error`, and then each earlier exception that led to it, even those hidden by `raise ... from None`."""
     seen: set[int] = set()
     current: BaseException | None = error
     while current is not None and id(current) not in seen:
@@ -105,7 +105,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _packages_being_imported(error: BaseException) -> list[str]:
-    """Returns the top-level packages whose import `error` interrupted, the outermost first."""
+    """Return the top-level packages whose import `error` interrupted, the outermost first."""
     return [
         frame.f_globals.get("__name__", "").partition(".")[0]
         for frame, _ in traceback.walk_tb(error.__traceback__)

@@ -1,4 +1,4 @@
-"""The description of a box."""
+"""These types describe a machine: its GPUs, its host and the platform that it is rented from."""
 
 import time
 from pathlib import Path
@@ -10,42 +10,45 @@ from finetune_engine.hardware.capabilities import Capabilities, DeviceKind
 from finetune_engine.util.units import format_bytes
 
 
-class _Part(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Problem(_Part):
-    """Something that keeps a card from being used."""
+class Problem(_Frozen):
+    """Something that keeps a GPU from being used, and what to do about it."""
 
     cause: str
     next_step: str
 
 
-class GpuUser(_Part):
+class GpuUser(_Frozen):
+    """A process that holds memory on a GPU."""
+
     pid: int
     name: str
     used_bytes: int | None
 
 
-class Gpu(_Part):
-    """An NVIDIA card, or a Gaudi."""
+class Gpu(_Frozen):
+    """An NVIDIA GPU, or a Gaudi."""
 
     kind: Literal["cuda", "hpu"] = "cuda"
     name: str
     uuid: str | None = None
     module_id: int | None = None
-    """What a Gaudi is chosen by. It differs from its index."""
+    """A Gaudi is selected by this id, which differs from its index."""
     capability: tuple[int, int] | None = None
     total_bytes: int
     free_bytes: int
     is_unified: bool = False
-    """Whether its memory is the host's RAM."""
+    """This is true if its memory is the host's RAM."""
     users: list[GpuUser] = []
     problem: Problem | None = None
-    """Why the installed torch cannot use it."""
+    """This says why the installed torch cannot use it."""
 
     @property
     def used_by(self) -> str:
+        """Return a sentence that names the processes on this GPU, or nothing if it is idle."""
         users = [
             f"{user.name} (pid {user.pid}" + (f", {format_bytes(user.used_bytes)})" if user.used_bytes else ")")
             for user in self.users
@@ -57,38 +60,46 @@ class Gpu(_Part):
         return Capabilities(self.kind, self.capability).has_bf16
 
 
-class Host(_Part):
+class Host(_Frozen):
+    """The CPU, the RAM and the disk of a machine."""
+
     name: str
     cores: int
     ram_total_bytes: int
     ram_free_bytes: int
     disk_free_bytes: int
     cache_free_bytes: int | None = None
-    """For downloaded models, where they go to another disk than the run."""
+    """This is the free disk for downloaded models, if they go to another disk than the run."""
 
     @property
     def download_room(self) -> int:
         return self.disk_free_bytes if self.cache_free_bytes is None else self.cache_free_bytes
 
 
-class Platform(_Part):
+class Platform(_Frozen):
+    """A hosted platform or a scheduler, with the limits that it sets."""
+
     name: str
     lasting_folder: str | None = None
+    """Only what is in this folder persists when the machine is taken away."""
     quota_bytes: int | None = None
-    """Of the lasting folder."""
+    """The lasting folder may hold this much."""
     time_limit_seconds: int | None = None
     ends_at: float | None = None
-    """In epoch seconds, where it is known."""
+    """The machine is taken away at this Unix time, if it is known."""
 
     @property
     def seconds_left(self) -> float | None:
         return max(1, self.ends_at - time.time()) if self.ends_at else self.time_limit_seconds
 
     def loses(self, path: Path) -> bool:
+        """Return whether `path` is deleted when the machine is taken away."""
         return self.lasting_folder is not None and not path.is_relative_to(self.lasting_folder)
 
 
-class Machine(_Part):
+class Machine(_Frozen):
+    """The hardware that a run is planned for. Without GPUs, the run uses the CPU."""
+
     gpus: list[Gpu]
     host: Host
     platform: Platform | None = None
@@ -99,7 +110,7 @@ class Machine(_Part):
     is_wsl: bool = False
     """Whether Linux runs under Windows, whose GPU driver manages memory differently."""
     is_imagined: bool = False
-    """Whether it comes from the card table, to plan for."""
+    """This is true if the machine comes from the GPU table, and can only be planned for."""
 
     @property
     def kind(self) -> DeviceKind:
@@ -107,7 +118,7 @@ class Machine(_Part):
 
     @property
     def capabilities(self) -> Capabilities:
-        """What every one of its GPUs can do, or else its CPU."""
+        """Return what every one of its GPUs can do, or else what its CPU can."""
         oldest = min((gpu.capability for gpu in self.gpus if gpu.capability), default=None)
         return Capabilities(self.kind, oldest, self.is_wsl)
 
@@ -117,14 +128,14 @@ class Machine(_Part):
 
     @property
     def peers(self) -> int:
-        """How many cards work well together: those like the freest one, and not half taken by something else."""
+        """Count the GPUs that work well together: those of the freest one's model that have half its free memory."""
         if not self.gpus:
             return 1
         best = max(self.gpus, key=lambda gpu: gpu.free_bytes)
         return sum(gpu.name == best.name and gpu.free_bytes >= best.free_bytes / 2 for gpu in self.gpus)
 
     def using(self, devices: int) -> Self:
-        """The box with only the cards that a run on this many takes: the freest, and alike where there is a choice."""
+        """Return the machine with only the GPUs that such a run takes: the freest, and of one model if possible."""
         freest = sorted(self.gpus, key=lambda gpu: -gpu.free_bytes)
         if devices <= self.peers:
             freest = [gpu for gpu in freest if gpu.name == freest[0].name]
@@ -132,5 +143,5 @@ class Machine(_Part):
         return self.model_copy(update={"gpus": [gpu for gpu in self.gpus if id(gpu) in taken]})
 
     def capacity_bytes(self, devices: int) -> int:
-        """The memory that the tightest device of a run can count on. CPU processes share the RAM."""
+        """Return the memory that the tightest device of a run can count on. CPU processes share the RAM."""
         return min((gpu.free_bytes for gpu in self.using(devices).gpus), default=self.host.ram_free_bytes // devices)

@@ -1,4 +1,4 @@
-"""Hosted platforms: which folder outlasts the box, and when the box is taken away."""
+"""A hosted platform decides which folder outlasts the machine, and when the machine is taken away."""
 
 import contextlib
 import os
@@ -38,7 +38,10 @@ def is_wsl() -> bool:
 
 
 def _after_boot(seconds: int) -> float | None:
-    """The container's first process is as old as the platform's clock. If its time is up, it was not."""
+    """Return the Unix time that lies `seconds` after the container started, or None if that has passed.
+
+    The container's first process is normally as old as the platform's clock. If the time has passed, it was not.
+    """
     with contextlib.suppress(psutil.Error):
         end = psutil.Process(1).create_time() + seconds
         return end if end > time.time() else None

@@ -1,4 +1,4 @@
-"""Whether the installed torch can use a card, read from its files. An unsupported card still reports as available."""
+"""torch's files say whether it can use a GPU. `torch.cuda.is_available()` is true even for an unsupported one."""
 
 import importlib.util
 import re
@@ -25,18 +25,29 @@ def _read_version(name: str) -> tuple[int, int] | None:
 
 
 def build_problem(gpu: Gpu, driver: int | None) -> Problem | None:
-    """`driver` is the newest CUDA that the driver runs, as NVML gives it: 12080 for 12.8."""
-    cuda, capability = built_for_cuda(), gpu.capability or (8, 0)
+    """Return why the installed torch cannot use the GPU, if it cannot.
+
+    `driver` is the newest CUDA that the driver runs, as NVML gives it: 12080 for 12.8.
+    """
+    cuda = built_for_cuda()
+    capability = gpu.capability or (8, 0)
     if cuda is None:
         return Problem(cause="The installed torch is built without CUDA.", next_step="Install a CUDA build of torch.")
     build = f"The installed torch is built for CUDA {cuda[0]}.{cuda[1]}"
     if driver and driver // 1000 < cuda[0]:
         next_step = f"Update the driver, or install a CUDA {driver // 1000} build of torch."
         return Problem(cause=f"{build}, which is too new for the driver.", next_step=next_step)
-    if capability < ((7, 5) if cuda >= (12, 9) else (7, 0) if cuda >= (12, 8) else (5, 0)):
+    if capability < _oldest_supported_capability(cuda):
         return Problem(cause=f"{build}, which has dropped {gpu.name}.", next_step="Install its CUDA 12.6 build.")
     if capability >= (10, 0) and cuda < (12, 8):
         return Problem(
             cause=f"{build}, which predates {gpu.name}.", next_step="Install a build for CUDA 12.8 or later."
         )
     return None
+
+
+def _oldest_supported_capability(cuda: tuple[int, int]) -> tuple[int, int]:
+    """Return the oldest compute capability that torch's build for this CUDA version has kernels for."""
+    if cuda >= (12, 9):
+        return 7, 5
+    return (7, 0) if cuda >= (12, 8) else (5, 0)

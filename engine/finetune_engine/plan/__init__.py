@@ -1,1 +1,1 @@
-"""Pure functions from a box, a model and data to a spec that fits, and to the config that launches it."""
+"""The planner turns a machine, a model and data into a spec that fits. It imports no torch and loads no weights."""

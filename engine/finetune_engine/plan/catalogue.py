@@ -1,4 +1,4 @@
-"""Which of the suggested models fit a box, from the shapes in the catalogue, with nothing downloaded."""
+"""These functions say which suggested models fit a machine, from the catalogue's shapes, with nothing downloaded."""
 
 from finetune_engine.contract.presets import CatalogueModel
 from finetune_engine.contract.reports import LayerDims, LinearGroup, ModelFacts
@@ -8,15 +8,16 @@ from finetune_engine.plan.recommend import most_thorough_option
 
 
 def best_fit(entry: CatalogueModel, machine: Machine) -> str | None:
-    """The name of the most thorough set-up that fits."""
+    """Return the name of the most thorough set-up that fits, if any does."""
     best = most_thorough_option(Spec.request({"model": entry.name}), machine, facts_of(entry))
     return best.name if best else None
 
 
 def facts_of(entry: CatalogueModel) -> ModelFacts:
-    """They are all laid out like Llama."""
+    """Return the facts of a catalogue model. They are all laid out like Llama."""
     hidden, inner, layers, heads, key_heads, head_size, vocab = entry.shape
-    queries, keys = heads * head_size, key_heads * head_size
+    queries = heads * head_size
+    keys = key_heads * head_size
     shapes = {
         "self_attn.q_proj": (hidden, queries),
         "self_attn.k_proj": (hidden, keys),

@@ -1,4 +1,4 @@
-"""What stands against a set-up besides a device's memory: obstacles that rule it out, and cautions that do not."""
+"""These checks find what is wrong with a set-up besides GPU memory: errors rule it out, and warnings do not."""
 
 from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import ModelFacts
@@ -8,14 +8,15 @@ from finetune_engine.plan import timing
 from finetune_engine.plan.placement import refusal
 from finetune_engine.plan.state import quantised_parameters
 from finetune_engine.plan.storage import HostNeeds, disk_room, disk_warning
-from finetune_engine.plan.support import untested_notice
+from finetune_engine.plan.support import untested_warning
 from finetune_engine.plan.workload import Workload
 from finetune_engine.util.units import format_bytes, format_duration
 
 
-def obstacle(spec: Spec, machine: Machine, model: ModelFacts, host: HostNeeds) -> InputError | None:
-    if refused := refusal(spec, machine):
-        return refused
+def setup_error(spec: Spec, machine: Machine, model: ModelFacts, host: HostNeeds) -> InputError | None:
+    """Return the error that rules the set-up out, if there is one."""
+    if error := refusal(spec, machine):
+        return error
     if spec.method == "qlora" and not quantised_parameters(model):
         cause = f"bitsandbytes can quantise none of {model.architecture}'s layers."
         return InputError("No QLoRA for this model", cause, "Use --set method=lora.")
@@ -23,14 +24,16 @@ def obstacle(spec: Spec, machine: Machine, model: ModelFacts, host: HostNeeds) -
         cause = f"{model.architecture} does not support it."
         return InputError("No activation checkpointing", cause, "Leave activation_checkpointing unset.")
     if host.ram > (free := machine.host.ram_free_bytes):
-        when = "Offloading" if spec.cpu_offload else "Loading" if host.ram == host.ram_at_load else "Saving"
+        when = "Loading" if host.ram == host.ram_at_load else "Saving"
+        if spec.cpu_offload:
+            when = "Offloading"
         cause = f"{when} needs {format_bytes(host.ram)} of RAM, and {format_bytes(free)} is free."
         return RamError("Too little RAM", cause, "Use an adapter, fewer devices or a box with more RAM.")
     return None
 
 
 def check_disk(machine: Machine, host: HostNeeds) -> None:
-    """A plan only warns, since the folder may yet be put elsewhere. A start is refused."""
+    """Raise an error if a run cannot start for lack of disk. A plan only warns, as its folder may go elsewhere."""
     if host.download > (cache := machine.host.download_room):
         cause = f"The model's download needs {format_bytes(host.download)}, and {format_bytes(cache)} is free."
         raise InputError("Too little disk", cause, "Free some, or set HF_HOME to a folder on a larger disk.")
@@ -39,25 +42,26 @@ def check_disk(machine: Machine, host: HostNeeds) -> None:
         raise InputError("Too little disk", cause, "Free some, or put the run folder on a larger disk.")
 
 
-def cautions(
+def setup_warnings(
     spec: Spec, machine: Machine, model: ModelFacts, workload: Workload, host: HostNeeds, seconds: float
 ) -> list[str]:
-    found = [f"{problem.cause} {problem.next_step}" for problem in machine.problems]
+    """Return what the user should know before starting a run that is estimated to take `seconds`."""
+    warnings = [f"{problem.cause} {problem.next_step}" for problem in machine.problems]
     if spec.lora.dropout and spec.method != "full" and spec.forward == "packed" and workload.shared_fraction:
-        found.append("An opening that examples share is computed once, and so has one dropout mask for them all.")
+        warnings.append("An opening that examples share is computed once, and so has one dropout mask for them all.")
     if spec.batch_size < spec.world_size and not workload.is_assumed:
-        found.append(f"A step's {spec.batch_size} examples leave some of the {spec.world_size} devices idle.")
+        warnings.append(f"A step's {spec.batch_size} examples leave some of the {spec.world_size} devices idle.")
     if spec.method != "qlora" and any(key.startswith("quant.") for key in spec.set_by_user):
-        found.append("The quant keys have no effect, since only method=qlora quantises the model.")
+        warnings.append("The quant keys have no effect, since only method=qlora quantises the model.")
     if spec.method == "qlora" and model.layer_dims.experts_a_token:
         share = quantised_parameters(model) / model.parameters
-        found.append(f"bitsandbytes leaves fused experts alone, so only {share:.0%} of this model is quantised.")
+        warnings.append(f"bitsandbytes leaves fused experts alone, so only {share:.0%} of this model is quantised.")
     if spec.early_stopping and not (spec.eval_fraction or spec.eval_data or workload.is_assumed):
-        found.append("early_stopping has no effect, since there are too few examples to hold any out.")
+        warnings.append("early_stopping has no effect, since there are too few examples to hold any out.")
     limit = machine.platform.seconds_left if machine.platform else None
     if machine.platform and limit and not workload.is_assumed and seconds * timing.RANGE[1] > limit:
-        found.append(
+        warnings.append(
             f"The run {'is likely to' if seconds > limit else 'may'} pass the {format_duration(limit)} that "
             f"{machine.platform.name} allows. Resume it afterwards, or lower epochs or data_fraction."
         )
-    return found + list(filter(None, [disk_warning(host, machine), untested_notice(spec, machine)]))
+    return warnings + list(filter(None, [disk_warning(host, machine), untested_warning(spec, machine)]))

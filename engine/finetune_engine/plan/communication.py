@@ -1,21 +1,21 @@
-"""The warning that a step is mostly communication, with the batch size that would mend it."""
+"""A step that is mostly communication gets a warning, with the batch size that would mend it."""
 
 from dataclasses import replace
 
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.options import Option, Search
 
-_MOST_OF_A_STEP = 0.5
+_MAX_COMMUNICATION_SHARE = 0.5
 _BATCH_SIZE_FACTORS = (2, 4, 8, 16)
 _WORTHWHILE_SPEED_UP = 1.5
-_FEWEST_STEPS_AN_EPOCH = 8
+_MIN_STEPS_PER_EPOCH = 8
 """A batch size that leaves fewer steps than this is too large for the data, however fast it is."""
 
 
 def communication_warning(option: Option, search: Search) -> str | None:
     """Return a warning if most of a step is communication. `search` is the one that found the option."""
     share = option.step_time.communication_share
-    if share <= _MOST_OF_A_STEP or not option.fits or not search.machine.gpus or search.workload.is_assumed:
+    if share <= _MAX_COMMUNICATION_SHARE or not option.fits or not search.machine.gpus or search.workload.is_assumed:
         return None
     finding = f"Communication takes about {share:.0%} of each step."
     mended = _with_a_larger_batch(option, search)
@@ -35,7 +35,7 @@ def _with_a_larger_batch(option: Option, search: Search) -> Option | None:
     Failing that, return the last size that was still clearly faster, if any was. Each size is searched anew, because
     FSDP communicates for every micro-batch: a larger batch helps it only as far as larger micro-batches fit in memory.
     """
-    largest = search.workload.training_examples(option.spec) // _FEWEST_STEPS_AN_EPOCH
+    largest = search.workload.training_examples(option.spec) // _MIN_STEPS_PER_EPOCH
     improved: Option | None = None
     for factor in _BATCH_SIZE_FACTORS:
         batch_size = factor * option.spec.batch_size
@@ -45,7 +45,7 @@ def _with_a_larger_batch(option: Option, search: Search) -> Option | None:
         larger = replace(search, learning=learning).best()
         if not larger.fits:
             break
-        if larger.step_time.communication_share <= _MOST_OF_A_STEP:
+        if larger.step_time.communication_share <= _MAX_COMMUNICATION_SHARE:
             return larger
         if _examples_per_second(larger) >= _WORTHWHILE_SPEED_UP * _examples_per_second(improved or option):
             improved = larger

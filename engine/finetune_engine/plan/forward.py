@@ -1,4 +1,4 @@
-"""The forward path that a run will really take, which may be slower than the one in its spec."""
+"""The forward path that a run really takes may be slower than the one in its spec."""
 
 from typing import get_args
 

@@ -1,7 +1,6 @@
-"""Automatic choices about what is learnt. They follow from the model and the data, never from the hardware."""
+"""The planner chooses hyperparameters from the model and the data, and never from the hardware."""
 
 import math
-from typing import Any
 
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
@@ -11,77 +10,90 @@ _MIN_STEPS = 60
 _MAX_EPOCHS = 10
 _MIN_EXAMPLES_TO_HOLD_OUT = 50
 _EVAL_SHARE_OF_RUN = 0.06
-"""Sample replies take the rest of a tenth."""
+"""Evaluation takes this share of a run's time, and sample replies take the rest of a tenth."""
 _EVAL_COST = 1 / 3
-"""Of training on the same example: there is no backward pass."""
+"""Evaluating an example costs this share of training on it, since there is no backward pass."""
 
 
 class Choices:
     """A spec being filled in, with the reason for each choice that was left to the planner."""
 
     def __init__(self, spec: Spec, reasons: dict[str, str] | None = None) -> None:
-        self.spec, self.reasons = spec, dict(reasons or {})
+        self.spec = spec
+        self.reasons = dict(reasons or {})
 
     def copy(self) -> "Choices":
         return Choices(self.spec, self.reasons)
 
-    def choose(self, key: str, value: Any, reason: str) -> None:
-        """Unchecked, since a search chooses thousands of times. A test holds every outcome to the spec."""
-        if key not in self.spec.set_by_user:
-            section, _, name = key.rpartition(".")
-            change = (
-                {section: getattr(self.spec, section).model_copy(update={name: value})} if section else {key: value}
-            )
-            self.spec, self.reasons[key] = self.spec.model_copy(update=change), reason
+    def choose(self, key: str, value: object, reason: str) -> None:
+        """Set a key and record why, unless the user has set it.
+
+        The value is not validated, since a search chooses thousands of times. A test validates the outcomes.
+        """
+        if key in self.spec.set_by_user:
+            return
+        self.reasons[key] = reason
+        section, _, name = key.rpartition(".")
+        if section:
+            value = getattr(self.spec, section).model_copy(update={name: value})
+        self.spec = self.spec.model_copy(update={section or name: value})
 
 
-def choose_learning(choices: Choices, model: ModelFacts, data: Workload, max_length: int) -> None:
+def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max_length: int) -> None:
+    """Choose the keys that change what is learnt, such as the learning rate, the batch size and the epochs."""
     if choices.spec.method == "full":
         rate = min(1e-4, 1e-5 * 4096 / model.hidden_size)
-        choices.choose("learning_rate", _one_digit(rate), "1e-5 at a width of 4096, and higher for narrower models.")
+        choices.choose(
+            "learning_rate", _one_significant_digit(rate), "1e-5 at a width of 4096, and higher for narrower models."
+        )
     else:
         rate = min(1e-3, 2e-4 * (4096 / model.hidden_size) ** 0.8)
-        choices.choose("learning_rate", _one_digit(rate), "2e-4 at a width of 4096, and higher for narrower models.")
-        taught = 0 if data.is_assumed else data.trained_tokens * choices.spec.data_fraction
-        rank = 16 if taught < 2e6 else 32 if taught < 2e7 else 64
+        choices.choose(
+            "learning_rate", _one_significant_digit(rate), "2e-4 at a width of 4096, and higher for narrower models."
+        )
+        trained_tokens = 0 if workload.is_assumed else workload.trained_tokens * choices.spec.data_fraction
+        rank = 16 if trained_tokens < 2e6 else 32 if trained_tokens < 2e7 else 64
         choices.choose("lora.rank", rank, "16, and more from two million trained tokens on.")
         choices.choose("lora.alpha", 2.0 * choices.spec.lora.rank, "Alpha is twice the rank.")
-    if data.is_assumed:
+    if workload.is_assumed:
         choices.choose("max_length", max_length, "Assumed, since no data was given.")
         return
     choices.choose("max_length", max_length, "From the data's lengths and the model's limit.")
 
-    examples = choices.spec.sampled(data.examples)
+    examples = choices.spec.sampled(workload.examples)
     usual_epochs = 3 if examples < 1000 else 2 if examples < 5000 else 1
-    seen = examples * min(usual_epochs, choices.spec.epochs if "epochs" in choices.spec.set_by_user else math.inf)
+    epochs = min(usual_epochs, choices.spec.epochs) if "epochs" in choices.spec.set_by_user else usual_epochs
+    seen = examples * epochs
     batch_size = 4 if seen < 600 else 8 if seen < 3000 else 16
     choices.choose("batch_size", batch_size, "Little data, or few passes over it, teach more in smaller steps.")
     enough_epochs = math.ceil(_MIN_STEPS / math.ceil(examples / choices.spec.batch_size))
     choices.choose("epochs", min(_MAX_EPOCHS, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
     _choose_evaluation(choices, examples)
-    steps = data.steps(choices.spec)
+    steps = workload.steps(choices.spec)
     choices.choose("warmup_steps", min(100, math.ceil(steps / 20)), "A twentieth of the steps, and 100 at most.")
 
 
 def _choose_evaluation(choices: Choices, examples: int) -> None:
-    steps, batch_size = choices.spec.total_steps(examples), choices.spec.batch_size
-    affordable = steps * batch_size * _EVAL_SHARE_OF_RUN / _EVAL_COST
+    """Choose how many examples to hold out and how often to evaluate, within evaluation's share of the time."""
+    steps = choices.spec.total_steps(examples)
+    batch_size = choices.spec.batch_size
+    affordable_examples = steps * batch_size * _EVAL_SHARE_OF_RUN / _EVAL_COST
     if choices.spec.eval_data:
         choices.choose("eval_fraction", 0, "eval_data is held out instead.")
     elif examples < _MIN_EXAMPLES_TO_HOLD_OUT:
         choices.choose("eval_fraction", 0, "There are too few examples to spare any.")
     else:
-        held_out = max(1, min(examples / 20, 200, affordable / 2))
+        held_out = max(1, min(examples / 20, 200, affordable_examples / 2))
         reason = "A twentieth of the examples, 200 at most, and fewer for a short run."
         choices.choose("eval_fraction", float(f"{held_out / examples:.2g}"), reason)
     if patience := choices.spec.early_stopping:
         reason = "Often enough for early stopping to act."
         choices.choose("eval_every_steps", math.ceil(steps / max(10, 4 * patience)), reason)
     elif choices.spec.eval_fraction and not choices.spec.eval_data:
-        evaluations = min(10, int(affordable / max(1, examples * choices.spec.eval_fraction)) - 1)
+        evaluations = min(10, int(affordable_examples / max(1, examples * choices.spec.eval_fraction)) - 1)
         reason = "As often as a tenth of the run's time allows, and ten times at most."
         choices.choose("eval_every_steps", math.ceil(steps / max(1, evaluations)), reason)
 
 
-def _one_digit(number: float) -> float:
-    return float(f"{number:.0e}")
+def _one_significant_digit(value: float) -> float:
+    return float(f"{value:.0e}")

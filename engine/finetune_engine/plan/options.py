@@ -1,16 +1,16 @@
-"""One method, strategy and device count, at its best settings for a box."""
+"""An option is one method, strategy and device count, at its best settings for a machine."""
 
 import bisect
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import METHOD_NAMES, STRATEGY_NAMES, Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.plan import timing
-from finetune_engine.plan.cautions import cautions, obstacle
+from finetune_engine.plan.cautions import setup_error, setup_warnings
 from finetune_engine.plan.forward import choose_forward, with_actual_forward
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
@@ -23,28 +23,32 @@ from finetune_engine.util.units import format_bytes
 Goal = Literal["best quality", "fastest", "least memory"]
 
 USABLE_SHARE = 0.92
-"""The rest is headroom for the estimate's own error."""
+"""A plan may use this share of the free memory. The rest is headroom for the estimate's own error."""
 _GPU_BUDGETS = (8192, 4096, 2048, 1024, 512)
 _CPU_BUDGET = 448
-"""The tokens that keep a CPU busy."""
+"""A micro-batch of this many tokens keeps a CPU busy."""
 _WORTHWHILE_SPEED_UP = 1.03
 
 
 @dataclass(frozen=True)
 class Option:
+    """A complete spec, with its estimates and all that the plan says about it."""
+
     spec: Spec
     choices: dict[str, str]
-    """The reason for each key that the planner chose."""
+    """This holds the reason for each key that the planner chose."""
     memory: MemoryEstimate
     capacity_bytes: int
     host: HostNeeds
     seconds: float
-    """Of the whole run; with no data, of an assumed one."""
+    """This is the time of the whole run or, without data, of an assumed one."""
     step_time: timing.StepTime
     layout: OptimizerLayout
     warnings: list[str]
     refusal: InputError | None
+    """This error rules the option out, however much GPU memory there is."""
     verdict: str = ""
+    """This sentence says why the option is recommended, or why it is not."""
     goals: tuple[Goal, ...] = ()
 
     @property
@@ -62,21 +66,22 @@ class Option:
 
     @property
     def shortfall(self) -> str:
+        """Return the sentence that says why the option does not fit."""
         has_room = self.memory.total <= self.capacity_bytes * USABLE_SHARE
         if self.refusal and (has_room or not isinstance(self.refusal, RamError)):
             return self.refusal.cause
-        each = " a device" * (self.spec.world_size > 1)
-        tight = ", which leaves no headroom" * (self.memory.total <= self.capacity_bytes)
+        each = " a device" if self.spec.world_size > 1 else ""
+        tight = ", which leaves no headroom" if self.memory.total <= self.capacity_bytes else ""
         return f"Needs {format_bytes(self.memory.total)}{each}, has {format_bytes(self.capacity_bytes)}{tight}."
 
-    def as_json(self, has_data: bool) -> dict[str, Any]:
+    def as_json(self, has_data: bool) -> dict[str, object]:
         settings = self.spec.by_key()
-        spread = [self.choices[key] for key in ("strategy", "devices") if self.fits and key in self.choices]
+        placement_reasons = [self.choices[key] for key in ("strategy", "devices") if self.fits and key in self.choices]
         return {key: settings[key] for key in ("method", "strategy", "devices", "precision", "optimizer")} | {
             "fits": self.fits,
             "peak_bytes": self.memory.total,
             "capacity_bytes": self.capacity_bytes,
-            "reasons": [self.verdict, *spread, *self.warnings],
+            "reasons": [self.verdict, *placement_reasons, *self.warnings],
             "goals": self.goals,
             "seconds": self.time_range if has_data else None,
             "memory": self.memory._asdict(),
@@ -96,7 +101,7 @@ class _Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """Over what changes only time and memory. `learning` has all else filled in."""
+    """A search over the settings that change only time and memory. `learning` has all the others filled in."""
 
     learning: Choices
     placement: Placement
@@ -134,11 +139,12 @@ class Search:
         return best
 
     def _budgets(self) -> tuple[int, ...]:
+        """Return the values of `micro_batch_tokens` that are worth trying, the largest first."""
         if "micro_batch_tokens" in self.learning.spec.set_by_user:
             return (self.learning.spec.micro_batch_tokens,)
         if self.machine.gpus:
             return _GPU_BUDGETS
-        # More tokens are only worth it to hold a whole step, or several examples beside a long shared opening.
+        # More tokens are only worth it to hold a whole step, or several examples beside a long shared prefix.
         spec = with_actual_forward(self.learning.spec, self.model, self.machine.kind)
         shared = self.workload.shared_fraction * self.workload.mean_length if spec.forward == "packed" else 0
         holds_a_step = self.workload.tokens_per_step(spec) <= _GPU_BUDGETS[-1]
@@ -164,7 +170,7 @@ class Search:
         return self.workload.micro_batches(with_actual_forward(spec, self.model, self.machine.kind)) == 1
 
     def _choose(self, layout: OptimizerLayout, budget: int) -> tuple[Choices, list[str]]:
-        """Return the settings apart from recomputation, and the warnings that they earn."""
+        """Return the settings apart from activation checkpointing, and the warnings that they earn."""
         choices = self._placed.copy()
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
         warnings = choose_forward(choices, self.model, self.machine.kind)
@@ -220,6 +226,6 @@ class Search:
             seconds=seconds,
             step_time=step_time,
             layout=layout,
-            warnings=warnings + cautions(running, used, self.model, self.workload, host, seconds),
-            refusal=obstacle(spec, self.machine, self.model, host),
+            warnings=warnings + setup_warnings(running, used, self.model, self.workload, host, seconds),
+            refusal=setup_error(spec, self.machine, self.model, host),
         )

@@ -1,4 +1,4 @@
-"""How a run is spread over devices: the strategies worth trying, and what cannot work."""
+"""A placement spreads a run over devices. This module lists those worth trying, and the settings that cannot work."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec, StrategyName
 from finetune_engine.hardware import Machine
 from finetune_engine.plan.learning import Choices
+from finetune_engine.plan.state import sums_bf16_gradients_in_fp32
 from finetune_engine.util.units import plural
 
 _CPU_PROCESSES = 2
@@ -19,9 +20,10 @@ _REASONS: dict[StrategyName, str] = {
 
 
 class Placement(NamedTuple):
+    """A strategy, and the number of devices that it uses on each machine."""
+
     strategy: StrategyName
     devices: int
-    """The number on each machine."""
 
 
 def candidate_placements(request: Spec, machine: Machine) -> list[Placement]:
@@ -43,7 +45,7 @@ def _device_counts(request: Spec, machine: Machine) -> list[int]:
         needs_process_group = has_set_strategy or request.cpu_offload
         return [_CPU_PROCESSES if needs_process_group and request.machines == 1 else 1]
     counts = sorted(size for size in _group_sizes(machine) if size <= machine.peers)
-    if has_set_strategy and request.machines == 1:  # To ask for DDP, FSDP or ZeRO-2 is to ask for several cards.
+    if has_set_strategy and request.machines == 1:  # To ask for DDP, FSDP or ZeRO-2 is to ask for several GPUs.
         return counts[1:] or counts
     return counts
 
@@ -59,6 +61,7 @@ def _strategies(request: Spec, machine: Machine, devices: int) -> list[StrategyN
 
 
 def choose_placement(choices: Choices, machine: Machine, placement: Placement) -> None:
+    """Set the keys that follow from a placement."""
     strategy, devices = placement
     choices.choose("strategy", strategy, _REASONS[strategy])
     if machine.kind == "cpu":
@@ -80,30 +83,34 @@ def choose_placement(choices: Choices, machine: Machine, placement: Placement) -
 
 
 def can_sum_bf16_gradients_in_fp32(machine: Machine) -> bool:
-    """Return whether the box's torch has `Tensor.grad_dtype`. A box from the card table is assumed to."""
+    """Return whether the machine's torch has `Tensor.grad_dtype`. One from the GPU table is assumed to."""
     return machine.torch_version is None or machine.torch_version >= _FIRST_TORCH_WITH_GRAD_DTYPE
 
 
 def refusal(spec: Spec, machine: Machine) -> InputError | None:
-    """Why these settings cannot run on this box, whatever its memory."""
-    is_8_bit_base, is_8_bit_adam = (spec.method, spec.quant.bits) == ("qlora", 8), "8bit" in spec.optimizer
-    fsdp, zero2, gaudi = spec.strategy == "fsdp", spec.strategy == "zero2", machine.kind == "hpu"
-    cards = len(machine.gpus)
+    """Return the error for settings that cannot run on this machine, whatever its memory."""
+    is_8_bit_base = spec.method == "qlora" and spec.quant.bits == 8
+    is_8_bit_adam = "8bit" in spec.optimizer
+    fsdp = spec.strategy == "fsdp"
+    zero2 = spec.strategy == "zero2"
+    gaudi = machine.kind == "hpu"
+    gpu_count = len(machine.gpus)
+    # Each rule is a condition that cannot work, its cause, and the setting that mends it.
     rules = [
         (
-            0 < cards < spec.devices,
-            f"devices is {spec.devices}, and this box has {plural(cards, 'card')}.",
-            f"devices={cards}",
+            0 < gpu_count < spec.devices,
+            f"devices is {spec.devices}, and this box has {plural(gpu_count, 'card')}.",
+            f"devices={gpu_count}",
         ),
         (spec.strategy == "single" and spec.world_size > 1, "strategy=single uses one device.", "strategy=ddp"),
         (spec.cpu_offload and not fsdp, "Only FSDP offloads to the CPU.", "strategy=fsdp"),
         (fsdp and is_8_bit_base, "FSDP cannot split 8-bit weights.", "quant.bits=4"),
         (fsdp and is_8_bit_adam, "bitsandbytes' optimizers cannot step FSDP's shards.", "optimizer=fused"),
         (zero2 and spec.optimizer != "torch", "DeepSpeed handles its own optimizer.", "optimizer=torch"),
-        (zero2 and not cards and spec.precision == "fp16", "DeepSpeed has no fp16 on most CPUs.", "precision=fp32"),
+        (zero2 and not gpu_count and spec.precision == "fp16", "DeepSpeed has no fp16 on most CPUs.", "precision=fp32"),
         (zero2 and is_8_bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
         (
-            spec.has_bf16_weights and spec.gradient_sum == "fp32" and not can_sum_bf16_gradients_in_fp32(machine),
+            sums_bf16_gradients_in_fp32(spec) and not can_sum_bf16_gradients_in_fp32(machine),
             "gradient_sum=fp32 with bf16 weights needs torch 2.10 or later, and this box has an older one.",
             "gradient_sum=bf16",
         ),
@@ -118,7 +125,7 @@ def refusal(spec: Spec, machine: Machine) -> InputError | None:
         (
             gaudi and spec.devices not in _group_sizes(machine),
             "Gaudis work in groups of 2 or 4, or all together.",
-            f"devices={cards}",
+            f"devices={gpu_count}",
         ),
     ]
     for is_broken, cause, remedy in rules:
@@ -128,4 +135,5 @@ def refusal(spec: Spec, machine: Machine) -> InputError | None:
 
 
 def _group_sizes(machine: Machine) -> set[int]:
+    """Return the numbers of GPUs that can form a process group."""
     return {1, 2, 4, len(machine.gpus)} if machine.kind == "hpu" else set(range(1, len(machine.gpus) + 1))

@@ -1,8 +1,8 @@
-"""Every method and strategy at its best for this box, and which to take for each goal."""
+"""A plan holds every method and strategy at its best for a machine, and says which to take for each goal."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import NamedTuple, get_args
 
 from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import DataReport, ModelFacts
@@ -12,7 +12,7 @@ from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
 from finetune_engine.plan.learning import Choices, choose_learning
 from finetune_engine.plan.options import Goal, Option, Search
 from finetune_engine.plan.placement import candidate_placements
-from finetune_engine.plan.scaling import shortlist
+from finetune_engine.plan.scaling import Shortlist, shortlist
 from finetune_engine.plan.state import adapted_linears
 from finetune_engine.plan.workload import Workload
 from finetune_engine.util.units import format_parameters
@@ -29,15 +29,33 @@ _TRADE_OFFS: dict[Method, str] = {
 }
 
 
+class _Preference(NamedTuple):
+    """The methods that may be recommended, from best to worst, and the reason for the first."""
+
+    methods: list[Method]
+    reason: str
+
+
+class _Change(NamedTuple):
+    """A piece of advice, and what there would be to plan for if the user followed it."""
+
+    advice: str
+    request: Spec
+    machine: Machine
+    workload: Workload
+
+
 @dataclass(frozen=True)
 class Plan:
+    """The options for one request, with the facts that they were estimated from."""
+
     request: Spec
     machine: Machine
     model: ModelFacts
     data: DataReport | None
     workload: Workload
     options: list[Option]
-    """Those that serve a goal come first, and those that do not fit last."""
+    """Options that serve a goal come first, and those that do not fit come last."""
 
     @property
     def recommended(self) -> Option | None:
@@ -47,9 +65,9 @@ class Plan:
         return next((option for option in self.options if goal in option.goals), None)
 
     def counterpart(self, option: Option) -> Option:
-        """Of an earlier plan's option. The smallest one may share its name with another."""
+        """Return the option that corresponds to one of an earlier plan. Two options may have the same name."""
         namesakes = [own for own in self.options if own.name == option.name]
-        if not namesakes:  # The number of cards may have changed, and with it the strategy.
+        if not namesakes:  # The number of GPUs may have changed, and with it the strategy.
             return next((own for own in self.options if own.spec.method == option.spec.method), self.options[0])
         return min(namesakes, key=lambda own: ("least memory" in own.goals) != ("least memory" in option.goals))
 
@@ -62,14 +80,16 @@ class Plan:
         return self.recommended
 
     def misfit(self) -> InputError:
-        methods = _preference(self.request, self.machine, self.model, self.data)[0]
+        """Return the error for a plan with nothing to recommend."""
+        methods = _preference(self.request, self.machine, self.model, self.data).methods
         asked = [option for option in self.options if option.spec.method in methods]
         nearest = min(asked, key=lambda option: option.memory.total)
         cause = f"Even at its smallest, {nearest.name} does not. {nearest.shortfall}"
         return InputError("This run does not fit the box", cause, self._smallest_change())
 
-    def as_json(self) -> dict[str, Any]:
-        has_data, recommended = self.data is not None, self.recommended
+    def as_json(self) -> dict[str, object]:
+        has_data = self.data is not None
+        recommended = self.recommended
         return {
             "model": self.model.model_dump(exclude={"linears", "layer_dims"}),
             "recommended": recommended.as_json(has_data) if recommended else None,
@@ -79,39 +99,46 @@ class Plan:
         }
 
     def _smallest_change(self) -> str:
+        """Return the advice for the slightest change that makes the run fit."""
         if fitting := next((option for option in self.options if option.fits), None):
             return f"Use --set method={fitting.spec.method}."
         for advice, request, machine, workload in self._changes():
-            methods = _preference(request, machine, self.model, self.data)[0]
+            methods = _preference(request, machine, self.model, self.data).methods
             if _smallest_options(_searches(request, methods[-1], machine, self.model, workload)):
                 return advice
         return "Choose a smaller model."
 
-    def _changes(self) -> Iterator[tuple[str, Spec, Machine, Workload]]:
-        """From the slightest to the greatest."""
-        request, machine, workload, chosen = self.request, self.machine, self.workload, self.request.by_key()
+    def _changes(self) -> Iterator[_Change]:
+        """Yield changes that might make the run fit, from the slightest to the greatest."""
+        request = self.request
+        machine = self.machine
+        workload = self.workload
+        chosen = request.by_key()
 
-        def asking(changes: dict[str, Any]) -> Spec:
+        def request_with(changes: dict[str, object]) -> Spec:
             settings = {key: chosen[key] for key in request.set_by_user} | changes
             return Spec.request({key: value for key, value in settings.items() if value is not None})
 
         for key in ("micro_batch_tokens", "activation_checkpointing", "optimizer", "precision", "devices", "strategy"):
             if key in request.set_by_user:
-                yield f"Leave {key} unset.", asking({key: None}), machine, workload
-        length = 1 << (workload.longest - 1).bit_length() - 1
+                yield _Change(f"Leave {key} unset.", request_with({key: None}), machine, workload)
+        length = 1 << ((workload.longest - 1).bit_length() - 1)  # This is the next lower power of two.
         while length >= _SHORTEST_SUGGESTED:
-            yield f"Use --set max_length={length}.", request, machine, workload.cut_to(length)
+            yield _Change(f"Use --set max_length={length}.", request, machine, workload.cut_to(length))
             length //= 2
         if machine.kind == "cuda" and "strategy" not in request.set_by_user:
-            yield "Use --set cpu_offload=true, which is slow.", asking({"cpu_offload": True}), machine, workload
-        boxes = [(count, name) for name in ("T4", "L4", "L40S", "H100", "H200") for count in (1, 2, 4, 8)]
-        for count, name in sorted(boxes, key=lambda entry: entry[0] * cards()[entry[1]].total):
+            yield _Change(
+                "Use --set cpu_offload=true, which is slow.", request_with({"cpu_offload": True}), machine, workload
+            )
+        rentals = [(count, name) for name in ("T4", "L4", "L40S", "H100", "H200") for count in (1, 2, 4, 8)]
+        for count, name in sorted(rentals, key=lambda entry: entry[0] * cards()[entry[1]].total):
             advice = f"Choose a smaller model, or a larger box: it fits {count}×{name}."
-            yield advice, asking({"devices": None}), machine_from_gpu_name(f"{count}x{name}"), workload
+            yield _Change(advice, request_with({"devices": None}), machine_from_gpu_name(f"{count}x{name}"), workload)
 
 
 def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None) -> Plan:
-    _check(request, model)
+    """Return the plan for a request. Raise an error if its settings cannot work, whatever the memory."""
+    _check_request(request, model)
     length = request.max_length or min(_LENGTH_WITHOUT_DATA, model.context_length or _LENGTH_WITHOUT_DATA)
     workload = Workload.of(data) if data else Workload.assumed(length)
     pinned = request.replace({"model": model.name, "revision": model.revision})
@@ -119,40 +146,57 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
     searches = {method: _searches(pinned, method, machine, model, workload, max_length) for method in get_args(Method)}
     shortlists = {method: shortlist(searches[method]) for method in searches}
     options = [option for listed in shortlists.values() for option in listed.options]
-    order, reason = _preference(request, machine, model, data)
-    asked = [option for option in options if option.spec.method in order]
+    preferred, reason = _preference(request, machine, model, data)
+    asked = [option for option in options if option.spec.method in preferred]
     if all(option.refusal and not isinstance(option.refusal, RamError) for option in asked):
-        raise next(option.refusal for option in asked if option.spec.method == order[0] and option.refusal)
+        raise next(option.refusal for option in asked if option.spec.method == preferred[0] and option.refusal)
 
-    winners: dict[Goal, Option] = {}
-    if best := next(filter(None, (shortlists[method].best for method in order)), None):
-        methods = order if len(order) == 1 else list(shortlists)
-        fastest = filter(None, (shortlists[method].fastest for method in methods))
-        fitting = [option for method in methods for option in shortlists[method].options if option.fits]
-        smallest = [option for method in methods for option in _smallest_options(searches[method])]
-        winners = {
-            "best quality": best,
-            "fastest": min(
-                fastest, key=lambda o: o.seconds * (1 if o.spec.method == best.spec.method else _WORTH_ANOTHER_METHOD)
-            ),
-            "least memory": min(fitting + smallest, key=lambda option: option.memory.total),
-        }
+    winners = _winners(preferred, searches, shortlists)
+    if winners:
         if winners["least memory"] not in options:
             options.append(winners["least memory"])
-        if best.spec.method != order[0]:
-            reason = f"{METHOD_NAMES[order[0]]} does not fit. {_TRADE_OFFS[best.spec.method]}"
+        best_method = winners["best quality"].spec.method
+        if best_method != preferred[0]:
+            reason = f"{METHOD_NAMES[preferred[0]]} does not fit. {_TRADE_OFFS[best_method]}"
 
-    def judged(option: Option) -> Option:
+    def with_verdict(option: Option) -> Option:
         goals = tuple(goal for goal, winner in winners.items() if winner is option)
-        verdict = reason if "best quality" in goals else _why_not(option, winners.get("best quality"), order, reason)
+        verdict = (
+            reason if "best quality" in goals else _why_not(option, winners.get("best quality"), preferred, reason)
+        )
         if "least memory" in goals and sum(other.name == option.name for other in options) > 1:
             verdict = f"{option.name} at its smallest. {verdict}"
         return replace(option, verdict=verdict, goals=goals, choices=option.choices | {"method": verdict})
 
-    def place(option: Option) -> tuple[int, bool]:
-        return get_args(Goal).index(option.goals[0]) if option.goals else 3, not option.fits
+    return Plan(request, machine, model, data, workload, sorted(map(with_verdict, options), key=_display_order))
 
-    return Plan(request, machine, model, data, workload, sorted(map(judged, options), key=place))
+
+def _winners(
+    preferred: list[Method], searches: dict[Method, list[Search]], shortlists: dict[Method, Shortlist]
+) -> dict[Goal, Option]:
+    """Return the best option for each goal, or nothing if no preferred method fits."""
+    best = next(filter(None, (shortlists[method].best for method in preferred)), None)
+    if best is None:
+        return {}
+
+    def handicapped_seconds(option: Option) -> float:
+        return option.seconds if option.spec.method == best.spec.method else option.seconds * _WORTH_ANOTHER_METHOD
+
+    # A method that the user asked for has no rivals.
+    methods = preferred if len(preferred) == 1 else list(shortlists)
+    fastest = filter(None, (shortlists[method].fastest for method in methods))
+    fitting = [option for method in methods for option in shortlists[method].options if option.fits]
+    smallest = [option for method in methods for option in _smallest_options(searches[method])]
+    return {
+        "best quality": best,
+        "fastest": min(fastest, key=handicapped_seconds),
+        "least memory": min(fitting + smallest, key=lambda option: option.memory.total),
+    }
+
+
+def _display_order(option: Option) -> tuple[int, bool]:
+    goals = get_args(Goal)
+    return goals.index(option.goals[0]) if option.goals else len(goals), not option.fits
 
 
 def most_thorough_option(request: Spec, machine: Machine, model: ModelFacts) -> Option | None:
@@ -185,7 +229,8 @@ def _smallest_options(searches: list[Search]) -> list[Option]:
     return [option for option in smallest if option.fits]
 
 
-def _why_not(option: Option, best: Option | None, order: list[Method], reason: str) -> str:
+def _why_not(option: Option, best: Option | None, preferred: list[Method], reason: str) -> str:
+    """Return the verdict on an option that is not the recommended one."""
     if not option.fits:
         return option.shortfall
     if best and option.spec.method == best.spec.method:
@@ -193,30 +238,33 @@ def _why_not(option: Option, best: Option | None, order: list[Method], reason: s
         if option.spec.optimizer_state != best.spec.optimizer_state:
             how = "with coarser moments" if option.spec.optimizer_state == "bf16" else "with finer moments"
         return f"Learns {how}, in about {option.seconds / best.seconds:.1f} times as long."
-    passed_over = option.spec.method == "full" and "full" not in order and len(order) > 1
+    passed_over = option.spec.method == "full" and "full" not in preferred and len(preferred) > 1
     return reason if passed_over else _TRADE_OFFS[option.spec.method]
 
 
-def _preference(
-    request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None
-) -> tuple[list[Method], str]:
-    """The methods from best to worst, with the reason for the first."""
+def _preference(request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None) -> _Preference:
+    """Return the methods that suit the request, the machine and the amount of data."""
     adapters: list[Method] = ["lora", "qlora"]
     if "method" in request.set_by_user:
-        return [request.method], f"You chose it. {_TRADE_OFFS[request.method]}"
+        return _Preference([request.method], f"You chose it. {_TRADE_OFFS[request.method]}")
     if any(key.startswith("quant.") for key in request.set_by_user):
-        return ["qlora"], "You set how the model is quantised."
+        return _Preference(["qlora"], "You set how the model is quantised.")
     if any(key.startswith("lora.") for key in request.set_by_user):
-        return adapters, "You set the adapter's options."
+        return _Preference(adapters, "You set the adapter's options.")
     if not machine.gpus:
-        return adapters, "With no GPU, an adapter trains fastest, and learns about as much as full training."
+        return _Preference(
+            adapters, "With no GPU, an adapter trains fastest, and learns about as much as full training."
+        )
     if data and (examples := request.sampled(data.example_count)) < _FULL_NEEDS_EXAMPLES:
         size = format_parameters(model.parameters)
-        return adapters, f"{examples:,} examples are too few to retrain {size} weights; an adapter forgets less."
-    return ["full", *adapters], "It fits, and training every weight learns the most."
+        return _Preference(
+            adapters, f"{examples:,} examples are too few to retrain {size} weights; an adapter forgets less."
+        )
+    return _Preference(["full", *adapters], "It fits, and training every weight learns the most.")
 
 
-def _check(request: Spec, model: ModelFacts) -> None:
+def _check_request(request: Spec, model: ModelFacts) -> None:
+    """Raise an error for settings that the model cannot take, or that contradict each other."""
     request.check_max_length(model.context_length)
     if (
         request.early_stopping

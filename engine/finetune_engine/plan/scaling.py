@@ -1,7 +1,7 @@
-"""How many cards a method takes: more of them only where they are faster or needed.
+"""A method takes more GPUs only where they are faster, or are needed for it to fit.
 
 Every choice here goes through the device counts in rising order, and replaces its winner only with one that is no
-slower. A larger box repeats a smaller box's comparisons before it makes its own, so it never gets a slower plan.
+slower. A larger machine repeats a smaller one's comparisons before it makes its own, so it never gets a slower plan.
 """
 
 import itertools
@@ -14,8 +14,8 @@ from finetune_engine.plan.placement import Placement
 from finetune_engine.plan.state import SHARDED_STRATEGIES
 from finetune_engine.util.units import plural
 
-_WORTH_MORE_CARDS = 1.05
-"""More cards must be this many times as fast. A smaller gain is not worth their start-up and their cost."""
+_WORTH_MORE_GPUS = 1.05
+"""More GPUs must be this many times as fast. A smaller gain is not worth their start-up and their cost."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Shortlist:
 
     options: list[Option]
     best: Option | None
-    """The one to recommend, or None if none fits."""
+    """This is the one to recommend, or None if none fits."""
     fastest: Option | None
 
 
@@ -56,19 +56,20 @@ def shortlist(searches: list[Search]) -> Shortlist:
 
 
 def _try_placements(searches: list[Search]) -> list[Option]:
-    """Return the best option of each placement, leaving out those whose extra cards would bring nothing."""
+    """Return the best option of each placement, leaving out those whose extra GPUs would bring nothing."""
     tried: list[Option] = []
     latest: dict[str, Option] = {}
     for search in searches:
         fewer = latest.get(search.placement.strategy)
         if fewer is None or _could_improve_on(fewer, search):
-            latest[search.placement.strategy] = option = search.best()
+            option = search.best()
+            latest[search.placement.strategy] = option
             tried.append(option)
     return tried
 
 
 def _could_improve_on(fewer: Option, search: Search) -> bool:
-    """Return whether more cards leave fewer examples to the busiest one, or spread a model that is short of memory."""
+    """Return whether more GPUs leave fewer examples to the busiest one, or spread a model that is short of memory."""
     spread = fewer.spec.model_copy(update={"devices": search.placement.devices})
     if search.workload.examples_per_device(spread) < search.workload.examples_per_device(fewer.spec):
         return True
@@ -87,7 +88,7 @@ def _winner(fitting: list[Option], keeps_exactness: bool) -> Option | None:
     def beats(challenger: Option, holder: Option) -> bool:
         if keeps_exactness and challenger.layout != holder.layout:
             return challenger.layout < holder.layout and challenger.seconds <= holder.seconds
-        return challenger.seconds * _WORTH_MORE_CARDS < holder.seconds
+        return challenger.seconds * _WORTH_MORE_GPUS < holder.seconds
 
     winner: Option | None = None
     for _, same_count in itertools.groupby(fitting, key=lambda option: option.spec.devices):
@@ -97,7 +98,7 @@ def _winner(fitting: list[Option], keeps_exactness: bool) -> Option | None:
 
 
 def _explained(option: Option, search: Search, tried: list[Option]) -> Option:
-    """Return the option with its reason for leaving cards idle, and its warning about communication."""
+    """Return the option with its reason for leaving GPUs idle, and its warning about communication."""
     if (
         option.fits
         and "devices" in option.choices
@@ -112,6 +113,7 @@ def _explained(option: Option, search: Search, tried: list[Option]) -> Option:
 
 
 def _why_not_more(option: Option, tried: list[Option]) -> str:
+    """Return the sentence that says why the option does not take more GPUs."""
     wider = [
         other
         for other in tried
@@ -123,7 +125,7 @@ def _why_not_more(option: Option, tried: list[Option]) -> str:
     if rival is None:
         return f"It does not fit on {wider[0].spec.devices}. {wider[0].shortfall}"
     on_more = f"On {rival.spec.devices}"
-    if rival.seconds > option.seconds * _WORTH_MORE_CARDS:
+    if rival.seconds > option.seconds * _WORTH_MORE_GPUS:
         return (
             f"{on_more} it would take {rival.seconds / option.seconds:.1f} times as long, "
             f"with {rival.step_time.communication_share:.0%} of each step spent on communication."

@@ -1,4 +1,4 @@
-"""The notice for a set-up that has not run on such hardware, according to the support table."""
+"""The support table decides whether a set-up gets a warning that it is untested on such hardware."""
 
 import re
 
@@ -7,7 +7,7 @@ from finetune_engine.contract.spec import STRATEGY_NAMES, Spec
 from finetune_engine.hardware import Machine
 
 
-def untested_notice(spec: Spec, machine: Machine) -> str | None:
+def untested_warning(spec: Spec, machine: Machine) -> str | None:
     """Return a sentence if the set-up has not run in full on the kind of device that `machine` holds."""
     device_names = [gpu.name for gpu in machine.gpus] or ["CPU"]
     for name in device_names:
