@@ -9,7 +9,7 @@ import pytest
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.records import BadRow, Conversation, Notes
+from finetune_engine.data.records import BadRow, Conversation, WarningLog
 from finetune_engine.data.render import Renderer
 from support import tiny
 
@@ -46,7 +46,7 @@ def renderer_for(template, **settings):
 
 def replies_of(renderer, messages, tools=None, warnings=None):
     """Return, for each trained span, the ids before it and its own ids."""
-    (sequences,) = renderer.render([Conversation(1, messages, tools)], warnings or Notes())
+    (sequences,) = renderer.render([Conversation(1, messages, tools)], warnings or WarningLog())
     assert not isinstance(sequences, BadRow), sequences
     found = []
     for sequence in sequences:
@@ -83,7 +83,7 @@ def test_the_well_known_templates_train_exactly_what_the_model_writes(name):
 
 @pytest.mark.parametrize("name", ["gemma", "mistral_v3"])
 def test_a_system_message_that_the_template_refuses_leads_the_first_user_turn(name):
-    renderer, warnings = renderer_for(STOCK[name], system_prompt="Be brief."), Notes()
+    renderer, warnings = renderer_for(STOCK[name], system_prompt="Be brief."), WarningLog()
     before, _ = replies_of(renderer, MESSAGES, warnings=warnings)[0]
     assert "Be brief.\n\nFirst question?" in renderer.decode(before)
     assert renderer.prompt_ids(MESSAGES[1:2]) == before

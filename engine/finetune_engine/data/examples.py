@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.shuffle import mix
+from finetune_engine.data.shuffle import splitmix64
 from finetune_engine.data.store import TokenStore, reply_ends
 from finetune_engine.util.units import ceil_div
 
-EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("sequence", "<i4"), ("group", "<u8")])
+EXAMPLE_DTYPE = np.dtype(
+    [("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("sequence", "<i4"), ("group", "<u8")]
+)
 """Examples of one `group` have the same prompt, and stay on one side of the held-out split."""
 
 _TEXT_WINDOW = 1024
@@ -33,7 +35,7 @@ class EvalPrompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    """This is a selection of a store's examples. `index` has one `EXAMPLE` record for each. Shape [examples]."""
+    """This is a selection of a store's examples. `index` has one `EXAMPLE_DTYPE` record for each. Shape [examples]."""
 
     store: TokenStore
     index: NDArray[np.void]
@@ -102,11 +104,13 @@ def choose_max_length(store: TokenStore, spec: Spec, model_limit: int | None) ->
 
 def cut_to_length(store: TokenStore, max_length: int) -> Examples:
     """Return the store's examples, none of which is longer than `max_length`."""
-    records = _windows(store, max_length) if store.is_plain_text else _leading_exchanges(store, max_length)
+    records = (
+        _split_into_windows(store, max_length) if store.is_plain_text else _truncate_conversations(store, max_length)
+    )
     return Examples(store, records)
 
 
-def _windows(store: TokenStore, max_length: int) -> NDArray[np.void]:
+def _split_into_windows(store: TokenStore, max_length: int) -> NDArray[np.void]:
     """Cut documents into windows that overlap by one token, so that every token is predicted exactly once."""
     sequences = store.sequences
     stride = max_length - 1
@@ -114,19 +118,19 @@ def _windows(store: TokenStore, max_length: int) -> NDArray[np.void]:
     sequence_indices = np.repeat(np.arange(len(sequences)), window_counts)
     first_windows = np.repeat(np.cumsum(window_counts) - window_counts, window_counts)
     offset = (np.arange(len(sequence_indices)) - first_windows) * stride
-    records = np.empty(len(sequence_indices), EXAMPLE)
+    records = np.empty(len(sequence_indices), EXAMPLE_DTYPE)
     records["sequence"] = sequence_indices
     records["start"] = sequences["start"][sequence_indices] + offset
     records["length"] = np.minimum(sequences["length"][sequence_indices] - offset, max_length)
     records["trained"] = records["length"] - 1
-    records["group"] = mix(sequences["prompt_hash"][sequence_indices] + offset.astype(np.uint64))
+    records["group"] = splitmix64(sequences["prompt_hash"][sequence_indices] + offset.astype(np.uint64))
     return records
 
 
-def _leading_exchanges(store: TokenStore, max_length: int) -> NDArray[np.void]:
+def _truncate_conversations(store: TokenStore, max_length: int) -> NDArray[np.void]:
     """Cut each conversation after its last whole reply that fits, and leave it out if none does."""
     sequences = store.sequences
-    records = np.empty(len(sequences), EXAMPLE)
+    records = np.empty(len(sequences), EXAMPLE_DTYPE)
     records["sequence"] = np.arange(len(sequences))
     records["group"] = sequences["prompt_hash"]
     for field in ("start", "length", "trained"):

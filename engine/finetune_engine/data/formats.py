@@ -16,7 +16,7 @@ from finetune_engine.data.messages import (
     is_blank,
     parse_json,
 )
-from finetune_engine.data.records import Conversation, Document, Message, Notes, Row, RowError
+from finetune_engine.data.records import Conversation, Document, Message, Row, RowError, WarningLog
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class DatasetFormat:
     def _normalised(self) -> dict[str, str]:
         return {role: names.normalise(column) for role, column in self.roles.items()}
 
-    def convert(self, row: Row, system_prompt: str | None, warnings: Notes) -> Conversation | Document:
+    def convert(self, row: Row, system_prompt: str | None, warnings: WarningLog) -> Conversation | Document:
         """Return the row as a conversation or a document, or raise RowError with the reason why it is neither."""
         by_name = {names.normalise(column): value for column, value in row.cells.items()}
         cells = {role: by_name.get(column) for role, column in self._normalised.items()}
@@ -61,7 +61,7 @@ def _prompt_messages(cells: dict[str, object]) -> list[Message]:
     return [*history, *([{"role": "user", "content": "\n\n".join(parts)}] if parts else [])]
 
 
-def _unwrap_reply(cell: object, row: int, warnings: Notes) -> object:
+def _unwrap_reply(cell: object, row: int, warnings: WarningLog) -> object:
     """Return a SQuAD cell's first answer. Any other cell is unchanged, with a warning if it will become JSON."""
     if isinstance(cell, dict) and cell.keys() == {"text", "answer_start"} and isinstance(cell["text"], list):  # SQuAD.
         return next(iter(cell["text"]), "")
@@ -109,12 +109,12 @@ class _TableColumns:
         if wanted.isdecimal() and 1 <= int(wanted) <= len(self.all):
             return self.all[int(wanted) - 1]
         raise InputError(
-            "No such column", f"There is no column '{wanted}'; there are {_listed(self.all)}.", "Name one of those."
+            "No such column", f"There is no column '{wanted}'; there are {_join_names(self.all)}.", "Name one of those."
         )
 
 
 def recognise(
-    sample: list[Row], requested: Columns, headerless: bool, warnings: Notes
+    sample: list[Row], requested: Columns, headerless: bool, warnings: WarningLog
 ) -> tuple[DatasetFormat, list[str]]:
     """Return a table's format and its column names. Raise an error if more than one format is plausible."""
     columns = _TableColumns(sample)
@@ -160,7 +160,7 @@ def _with_optional_roles(detected: DatasetFormat, columns: _TableColumns) -> Dat
     return DatasetFormat(detected.name, roles)
 
 
-def _warn_of_unused_columns(detected: DatasetFormat, columns: _TableColumns, warnings: Notes) -> None:
+def _warn_of_unused_columns(detected: DatasetFormat, columns: _TableColumns, warnings: WarningLog) -> None:
     unused = [
         column
         for column in columns.all
@@ -171,10 +171,10 @@ def _warn_of_unused_columns(detected: DatasetFormat, columns: _TableColumns, war
     if unused:
         can_add_context = "prompt" in detected.roles and "context" not in detected.roles
         hint = " columns.context adds one to the prompt." if can_add_context else ""
-        warnings.add(f"The model does not see {_listed(unused)}.{hint}")
+        warnings.add(f"The model does not see {_join_names(unused)}.{hint}")
 
 
-def _detect_headerless_pairs(columns: _TableColumns, headerless: bool, warnings: Notes) -> DatasetFormat | None:
+def _detect_headerless_pairs(columns: _TableColumns, headerless: bool, warnings: WarningLog) -> DatasetFormat | None:
     """Take the two columns of a table without a header as prompt and response."""
     if not headerless or len(columns.all) != 2:
         return None
@@ -193,7 +193,7 @@ def _conversation_columns(columns: _TableColumns) -> list[str]:
     return named or [column for column in holding if not names.is_among(column, names.PREFERENCE | names.RESPONSE)]
 
 
-def _detect_preferences(columns: _TableColumns, warnings: Notes) -> DatasetFormat | None:
+def _detect_preferences(columns: _TableColumns, warnings: WarningLog) -> DatasetFormat | None:
     """Recognise a table with `chosen` and `rejected` columns."""
     if len(columns.named(names.PREFERENCE)) < 2:
         return None
@@ -322,13 +322,13 @@ def _column_choice_error(columns: list[str], prompts: list[str], responses: list
     prompts = prompts or [column for column in columns if column not in responses] or columns
     responses = responses or [column for column in columns if [column] != prompts] or columns
     if len(columns) == 1:
-        cause = f"There is only the column {_listed(columns)}, and pairs need two."
+        cause = f"There is only the column {_join_names(columns)}, and pairs need two."
         next_step = f"Add the other column, or train on plain text with --text-column {shlex.quote(columns[0])}."
         return ColumnChoiceError("A column is missing", cause, next_step, columns, [], [])
     response = next((column for column in responses if column != prompts[0]), responses[0])
     return ColumnChoiceError(
         "Which columns should be trained on?",
-        f"The prompt could be {_listed(prompts, 'or')}, and the reply {_listed(responses, 'or')}.",
+        f"The prompt could be {_join_names(prompts, 'or')}, and the reply {_join_names(responses, 'or')}.",
         f"Name them, as in --prompt-column {shlex.quote(prompts[0])} --response-column {shlex.quote(response)}. "
         "For plain text, use --text-column.",
         columns,
@@ -337,7 +337,7 @@ def _column_choice_error(columns: list[str], prompts: list[str], responses: list
     )
 
 
-def _listed(columns: list[str], conjunction: str = "and") -> str:
+def _join_names(columns: list[str], conjunction: str = "and") -> str:
     """Return the column names as a phrase, such as "'a', 'b' and 'c'"."""
     quoted = [f"'{column[:60]}'" for column in columns[:20]] or ["none"]
     return quoted[0] if len(quoted) == 1 else f"{', '.join(quoted[:-1])} {conjunction} {quoted[-1]}"

@@ -1,10 +1,10 @@
-"""This module reads cells as text, and converts the many dialects of a chat message to the one of transformers."""
+"""This module reads cells as text, and converts chat messages of many formats to that of transformers."""
 
 import json
 import math
 from typing import Any
 
-from finetune_engine.data.records import Conversation, Message, Notes, RowError, Tools
+from finetune_engine.data.records import Conversation, Message, RowError, Tools, WarningLog
 
 _MAX_MESSAGES = 2000
 """This is far above real use, and makes a wrong or hostile row fail quickly."""
@@ -85,7 +85,7 @@ def as_tools(value: object) -> Tools:
 
 
 def build_conversation(
-    number: int, messages: list[Message], tools: Tools, system_prompt: str | None, warnings: Notes
+    number: int, messages: list[Message], tools: Tools, system_prompt: str | None, warnings: WarningLog
 ) -> Conversation:
     """Return a row's conversation with the run's system prompt, or raise RowError if it has nothing to learn."""
     messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]

@@ -19,7 +19,7 @@ from finetune_engine.util.progress import Progress
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedSource:
     """These are all the examples of one source, before any sampling or split."""
 
     source: Source
@@ -75,7 +75,7 @@ class RunData:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Return the hash of the training examples, against which a checkpoint is checked."""
+        """Return the hash of the training examples. A resume compares it with the checkpoint's."""
         return self.train.fingerprint()
 
     @property
@@ -85,21 +85,21 @@ class RunData:
 
 def prepare(
     spec: Spec, renderer: Renderer, model_limit: int | None, progress: Progress, *, preview: bool = False
-) -> Prepared:
-    """Prepare `spec.data`. A preview covers only the rows that can be rendered at once, whatever the data's size."""
+) -> PreparedSource:
+    """Prepare `spec.data`. A preview covers only the rows that can be tokenised in a fraction of a second."""
     if spec.data is None:
         raise no_data()
     progress("Reading the data", None)
     source = open_source(spec.data, spec.data_config, spec.data_split, ["train"], preview)
-    return Prepared.from_source(source, spec, renderer, model_limit, progress, preview)
+    return PreparedSource.from_source(source, spec, renderer, model_limit, progress, preview)
 
 
-def prepare_eval_data(spec: Spec, renderer: Renderer, max_length: int, progress: Progress) -> Prepared:
+def prepare_eval_data(spec: Spec, renderer: Renderer, max_length: int, progress: Progress) -> PreparedSource:
     """Prepare `spec.eval_data`, cut to the training data's `max_length`."""
     assert spec.eval_data is not None
     config = spec.data_config if spec.eval_data == spec.data else None
     source = open_source(spec.eval_data, config, spec.eval_split, ["validation", "test"], preview=False)
     eval_spec = spec.replace({"data_config": config, "max_length": max_length})
-    prepared = Prepared.from_source(source, eval_spec, renderer, None, progress, preview=False)
+    prepared = PreparedSource.from_source(source, eval_spec, renderer, None, progress, preview=False)
     prepared.require_examples()
     return prepared

@@ -30,12 +30,12 @@ class BadRow:
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """A document is plain text. A long file arrives in pieces, of which the first opens it and the last closes it."""
+    """A document is plain text. A long file arrives in chunks, whose first and last are marked."""
 
     number: int
     text: str
-    opens: bool = True
-    closes: bool = True
+    is_first: bool = True
+    is_last: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +69,8 @@ class RowError(Exception):
 
 
 @dataclass
-class Notes:
-    """This collects the warnings that arise while data is read, so that each is shown once."""
+class WarningLog:
+    """This log collects the warnings that arise while data is read, so that each is shown once."""
 
     _general: dict[str, None] = field(default_factory=dict)
     _counts: dict[str, int] = field(default_factory=dict)
@@ -90,11 +90,11 @@ class Notes:
                 rows.append(row)
 
     def messages(self) -> list[str]:
-        counted = [about_rows(text, count, self._first_rows[text]) for text, count in self._counts.items()]
+        counted = [warning_with_rows(text, count, self._first_rows[text]) for text, count in self._counts.items()]
         return [*self._general, *counted]
 
 
-def about_rows(warning: str, count: int, first_rows: list[int]) -> str:
+def warning_with_rows(warning: str, count: int, first_rows: list[int]) -> str:
     """Return the warning as a sentence that counts its rows and lists the first of them."""
     listed = ", ".join(map(str, first_rows))
     if count > len(first_rows):

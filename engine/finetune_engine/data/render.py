@@ -18,9 +18,9 @@ from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.fallbacks import base_template
 from finetune_engine.data.messages import with_system_prompt
-from finetune_engine.data.records import BadRow, Conversation, Document, Message, Notes, RowError
-from finetune_engine.data.template import Template
-from finetune_engine.data.turns import Turn, split_turns
+from finetune_engine.data.records import BadRow, Conversation, Document, Message, RowError, WarningLog
+from finetune_engine.data.template import ChatTemplate
+from finetune_engine.data.turns import TrainedTurn, split_turns
 
 Ids = NDArray[np.uint32]
 Mask = NDArray[np.bool_]
@@ -29,19 +29,19 @@ _CHARS_PER_CALL = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Tokens:
+class TokenSequence:
     """This is a sequence, or a piece of a document, before it is cut to length. Both arrays have shape [tokens]."""
 
     ids: Ids
     trained: Mask
     first_reply: int = 0
-    """So many of the conversation's trained replies went into earlier sequences."""
+    """This is the index, among the conversation's trained replies, of the first one in this sequence."""
 
 
 class _RenderedText(NamedTuple):
     """This is an item after the chat template, and before the tokenizer."""
 
-    turns: list[Turn]
+    turns: list[TrainedTurn]
     texts: list[str]
     """A document has one text. A conversation has two for each turn: its context, and its context with its reply."""
 
@@ -76,16 +76,16 @@ class Renderer:
         return cls(tokenizer, _declared_stop_ids(folder, tokenizer), spec)
 
     @cached_property
-    def template(self) -> Template:
+    def template(self) -> ChatTemplate:
         stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_ids)
-        return Template(self.tokenizer, {token for token in stop_tokens if token}, self._spec.template_date)
+        return ChatTemplate(self.tokenizer, {token for token in stop_tokens if token}, self._spec.template_date)
 
     def new_end_ids(self, end_ids: list[int]) -> list[int]:
-        """Return those of the tokens that the data's replies end with on which the model does not already stop."""
+        """Return the data's end-of-reply tokens that are not yet among the model's stop tokens."""
         return [token for token in end_ids if token not in self.stop_ids]
 
     def fingerprint(self) -> str:
-        """Return a hash that changes whenever this tokenizer or template would give the same rows other tokens."""
+        """Return a hash of everything in the tokenizer and the template that affects tokenisation."""
         tokenizer = self.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         vocabulary = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
@@ -96,11 +96,11 @@ class Renderer:
         return digest.hexdigest()
 
     def prompt_ids(self, messages: list[Message], system_prompt: str | None = None) -> list[int]:
-        """Return the tokens that ask for the next reply. A `system_prompt` of None stands for the run's own."""
+        """Return the generation prompt for the next reply. A `system_prompt` of None stands for the run's own."""
         system_prompt = self._spec.system_prompt if system_prompt is None else system_prompt
         try:
             conversation = Conversation(0, with_system_prompt(messages, system_prompt or None))
-            adapted = self.template.adapt(conversation, Notes())
+            adapted = self.template.adapt(conversation, WarningLog())
             return self._encode_one(self.template.render(adapted.messages, adapted.tools, generation_prompt=True))
         except RowError as error:
             raise InputError("Cannot ask the model", f"The conversation {error}.", "Start a new one.") from None
@@ -115,8 +115,8 @@ class Renderer:
 
     def reply_text(self, ids: list[int], stop_ids: list[int]) -> str:
         """Return a generated reply as text, without its stop tokens and what the template puts before it."""
-        lead = self.decode(self.text_ids(self.template.lead), skip_special=True)
-        return self.decode([token for token in ids if token not in stop_ids], skip_special=True).removeprefix(lead)
+        prefix = self.decode(self.text_ids(self.template.reply_prefix), skip_special=True)
+        return self.decode([token for token in ids if token not in stop_ids], skip_special=True).removeprefix(prefix)
 
     def last_message(self, prompt: list[int]) -> str:
         """Return the text of a prompt's last message, for display.
@@ -128,16 +128,16 @@ class Renderer:
         turns = [{"role": role, "content": mark} for role in ("user", "assistant", "user")]
         with contextlib.suppress(RowError, ValueError):
             *_, before, after = self.template.render(turns, None, generation_prompt=True).split(mark)
-            opening = before.removeprefix(self.template.ending).lstrip()
+            opening = before.removeprefix(self.template.reply_suffix).lstrip()
             if opening and text.endswith(after) and opening in text:
                 return text.removesuffix(after).rpartition(opening)[2].strip()
         return self.decode(prompt, skip_special=True).strip()
 
-    def render(self, items: list[Conversation | Document], warnings: Notes) -> list[list[Tokens] | BadRow]:
+    def render(self, items: list[Conversation | Document], warnings: WarningLog) -> list[list[TokenSequence] | BadRow]:
         """Return each item's sequences, or the reason why it has none. Many are tokenised at once, on all cores."""
         templated = [self._apply_template(item, warnings) for item in items]
         encoded = self._encode([text for entry in templated if not isinstance(entry, BadRow) for text in entry.texts])
-        rendered: list[list[Tokens] | BadRow] = []
+        rendered: list[list[TokenSequence] | BadRow] = []
         for item, entry in zip(items, templated, strict=True):
             if isinstance(entry, BadRow):
                 rendered.append(entry)
@@ -152,7 +152,7 @@ class Renderer:
                 rendered.append(BadRow(item.number, str(error)))
         return rendered
 
-    def _apply_template(self, item: Conversation | Document, warnings: Notes) -> _RenderedText | BadRow:
+    def _apply_template(self, item: Conversation | Document, warnings: WarningLog) -> _RenderedText | BadRow:
         """Return an item's turns and the texts to tokenise for it, or the reason why it is dropped."""
         try:
             if isinstance(item, Document):
@@ -173,30 +173,30 @@ class Renderer:
             warnings.count(f"The text holds {found[0]}, which the tokenizer reads as a special token", item.number)
         return _RenderedText(turns, texts)
 
-    def _document_tokens(self, document: Document, ids: list[int]) -> Tokens:
+    def _document_tokens(self, document: Document, ids: list[int]) -> TokenSequence:
         """Return a piece of a document, with BOS if it is the first and EOS if it is the last."""
-        if not document.opens and self.decode(ids[:8])[:1] != document.text[:1]:
-            ids = self._continuation(document.text) or ids
-        if document.opens and ids[:1] != self._bos:
+        if not document.is_first and self.decode(ids[:8])[:1] != document.text[:1]:
+            ids = self._encode_continuation(document.text) or ids
+        if document.is_first and ids[:1] != self._bos:
             ids = self._bos + ids
         end = self.tokenizer.eos_token_id
-        if document.closes and end is not None and ids[-1:] != [end]:
+        if document.is_last and end is not None and ids[-1:] != [end]:
             ids = [*ids, end]
-        if document.opens and document.closes and len(ids) < 2:
+        if document.is_first and document.is_last and len(ids) < 2:
             raise RowError("is a single token, so there is nothing to predict")
-        return Tokens(np.array(ids, np.uint32), np.ones(len(ids), np.bool_))
+        return TokenSequence(np.array(ids, np.uint32), np.ones(len(ids), np.bool_))
 
-    def _join_turns(self, turns: list[Turn], encoded: list[list[int]]) -> list[Tokens]:
+    def _join_turns(self, turns: list[TrainedTurn], encoded: list[list[int]]) -> list[TokenSequence]:
         """Join tokenised turns into sequences. `encoded` has the ids of `_RenderedText.texts`."""
         sequences: list[tuple[list[int], list[bool], int]] = []
         for turn_index, (turn, context, whole) in enumerate(zip(turns, encoded[::2], encoded[1::2], strict=True)):
-            # The prompt keeps the tokens that chat gives it, even where one would span its border with the reply.
-            reply = whole[len(context) :] if whole[: len(context)] == context else self._continuation(turn.reply)
+            # The prompt keeps the tokens that it has in chat, even if the tokenizer would merge its end with the reply.
+            reply = whole[len(context) :] if whole[: len(context)] == context else self._encode_continuation(turn.reply)
             if not reply or (whole[: len(context)] != context and self.decode(context + reply) != self.decode(whole)):
                 raise RowError("has a reply that the tokenizer cannot separate from its prompt")
             if reply[-1] != self.tokenizer.convert_tokens_to_ids(turn.end_token):
                 raise RowError(f"ends in {turn.end_token}, which the tokenizer does not read as one token")
-            if turn.continues:
+            if turn.extends_previous:
                 context = context[1:]
             else:
                 sequences.append(([], [], turn_index))
@@ -204,11 +204,11 @@ class Renderer:
             ids += context + reply
             trained += [False] * len(context) + [True] * len(reply)
         return [
-            Tokens(np.array(ids, np.uint32), np.array(trained, np.bool_), first_reply)
+            TokenSequence(np.array(ids, np.uint32), np.array(trained, np.bool_), first_reply)
             for ids, trained, first_reply in sequences
         ]
 
-    def _continuation(self, text: str) -> list[int] | None:
+    def _encode_continuation(self, text: str) -> list[int] | None:
         """Return the tokens of `text` in mid-sequence, without the space that some tokenizers put before it."""
         for anchor in ("\n", "0", "\U0001f9ed"):
             alone, joined = self._encode_one(anchor), self._encode_one(anchor + text)

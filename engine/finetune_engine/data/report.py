@@ -11,8 +11,8 @@ from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin
 from finetune_engine.contract.sizes import SHARING_BATCH
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
-from finetune_engine.data.prepare import Prepared
-from finetune_engine.data.records import Conversation, Message, about_rows
+from finetune_engine.data.prepare import PreparedSource
+from finetune_engine.data.records import Conversation, Message, warning_with_rows
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.scan import Scan
 from finetune_engine.data.shuffle import shuffled
@@ -24,7 +24,7 @@ _BINS = 10
 _SAMPLED_STEPS = 8
 
 
-def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> DataReport:
+def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int) -> DataReport:
     """Return the report on the prepared data, with its first `show` examples in full."""
     examples = prepared.examples
     summary = examples.store.summary
@@ -37,7 +37,7 @@ def describe(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> D
         (f"Conversations over max_length {prepared.max_length:,} keep only their leading exchanges", shortened),
     ):
         if len(rows):
-            warnings.append(about_rows(warning, len(rows), [int(row) for row in rows[:5]]))
+            warnings.append(warning_with_rows(warning, len(rows), [int(row) for row in rows[:5]]))
     return DataReport(
         format=summary.format,
         complete=summary.complete,
@@ -72,10 +72,10 @@ def _shared_fraction(examples: Examples, spec: Spec) -> float:
 def _duplicate_rows(examples: Examples) -> NDArray[np.int64]:
     """Return the numbers of the rows that exactly repeat an earlier one."""
     sequences = examples.store.sequences
-    opens_row = sequences["first_reply"] == 0
-    repeats = np.ones(np.count_nonzero(opens_row), np.bool_)
-    repeats[np.unique(sequences["row_hash"][opens_row], return_index=True)[1]] = False
-    return np.asarray(sequences["row"][opens_row][repeats])
+    starts_row = sequences["first_reply"] == 0
+    repeats = np.ones(np.count_nonzero(starts_row), np.bool_)
+    repeats[np.unique(sequences["row_hash"][starts_row], return_index=True)[1]] = False
+    return np.asarray(sequences["row"][starts_row][repeats])
 
 
 def _shortened_rows(examples: Examples) -> NDArray[np.int64]:
@@ -98,7 +98,7 @@ def _histogram(examples: Examples, max_length: int) -> list[LengthBin]:
     return [LengthBin(up_to=edge, count=count) for edge, count in zip(edges, counts.tolist(), strict=True)]
 
 
-def _shown_examples(prepared: Prepared, spec: Spec, renderer: Renderer, show: int) -> Iterator[ShownExample]:
+def _shown_examples(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int) -> Iterator[ShownExample]:
     """Yield the first examples. Their tokens come from the store, as in training; only messages are read again."""
     examples = prepared.examples
     summary = examples.store.summary

@@ -9,9 +9,9 @@ from finetune_engine.data.formats import DatasetFormat, recognise
 from finetune_engine.data.names import is_known, normalise
 from finetune_engine.data.records import BadRow, Conversation, Document, Row, RowError, Table
 from finetune_engine.data.sources import Source
-from finetune_engine.data.sources.reading import Reading
+from finetune_engine.data.sources.reading import ReadContext
 
-Item = Conversation | Document | BadRow
+ScanItem = Conversation | Document | BadRow
 
 _SAMPLE_ROWS = 200
 
@@ -22,27 +22,27 @@ class Scan:
     def __init__(self, source: Source, spec: Spec, preview: bool = False) -> None:
         self._source = source
         self._spec = spec
-        self._reading = Reading(spec.data_config, spec.columns.header, preview)
-        self.warnings = self._reading.warnings
+        self._context = ReadContext(spec.data_config, spec.columns.header, preview)
+        self.warnings = self._context.warnings
         self.table_names: list[str] = []
         self.format: DatasetFormat | None = None
         self.columns: list[str] = []
 
     def progress(self) -> float | None:
         """Return the fraction of the source that has been read, or None if that is unknown."""
-        within_table = self._reading.progress()
+        within_table = self._context.progress()
         table_count = self._source.table_count
         if within_table is None and table_count == 1:
             return None
         return (len(self.table_names) - 1 + (within_table or 0)) / table_count
 
-    def __iter__(self) -> Iterator[tuple[int, Item]]:
-        for index, table in enumerate(self._source.tables(self._reading)):
+    def __iter__(self) -> Iterator[tuple[int, ScanItem]]:
+        for index, table in enumerate(self._source.tables(self._context)):
             self.table_names.append(table.name)
             for item in self._items(table):
                 yield index, item
 
-    def _items(self, table: Table) -> Iterator[Item]:
+    def _items(self, table: Table) -> Iterator[ScanItem]:
         sample = list(itertools.islice(table.rows, 1))
         if not sample:
             self.warnings.add(f"{table.name} holds no rows.")

@@ -1,10 +1,10 @@
-"""Seeded orders come from a hash, which unlike a library's generator cannot change between releases."""
+"""This module shuffles by a seeded hash, because a library's random generator may change between releases."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-def mix(values: NDArray[np.integer]) -> NDArray[np.uint64]:
+def splitmix64(values: NDArray[np.integer]) -> NDArray[np.uint64]:
     """Scramble 64-bit integers one to one, with the SplitMix64 finaliser."""
     mixed: NDArray[np.uint64] = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -12,7 +12,7 @@ def mix(values: NDArray[np.integer]) -> NDArray[np.uint64]:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-def shuffled(keys: NDArray[np.integer], seed: int, draw: int) -> NDArray[np.intp]:
-    """Return the indices of `keys` in a random order. Each `draw` from one seed is independent of the others."""
-    salt = mix(np.array([seed << 32 | draw], np.uint64))
-    return np.argsort(mix(keys.astype(np.uint64) ^ salt), kind="stable")
+def shuffled(keys: NDArray[np.integer], seed: int, stream: int) -> NDArray[np.intp]:
+    """Return the indices of `keys` in a random order. Each `stream` of a seed gives an independent order."""
+    salt = splitmix64(np.array([seed << 32 | stream], np.uint64))
+    return np.argsort(splitmix64(keys.astype(np.uint64) ^ salt), kind="stable")

@@ -5,16 +5,16 @@ import numpy as np
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.shuffle import shuffled
 
-# Each epoch's shuffle uses the epoch as its draw, so these are taken from the other end of the range.
-_SAMPLE_DRAW = 2**32 - 1
-_HELD_OUT_DRAW = 2**32 - 2
+# Each epoch's shuffle uses the epoch as its random stream, so these are taken from the other end of the range.
+_SAMPLE_STREAM = 2**32 - 1
+_HELD_OUT_STREAM = 2**32 - 2
 
 
 def sample(examples: Examples, count: int, seed: int) -> Examples:
     """Return `count` random examples, in their original order."""
     if count == len(examples):
         return examples
-    return examples.select(np.sort(shuffled(np.arange(len(examples)), seed, _SAMPLE_DRAW)[:count]))
+    return examples.select(np.sort(shuffled(np.arange(len(examples)), seed, _SAMPLE_STREAM)[:count]))
 
 
 def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
@@ -25,7 +25,7 @@ def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, 
     remaining = min(max(1, round(len(examples) * fraction)), len(examples) - 1) if fraction else 0
     groups, sizes = np.unique(examples.index["group"], return_counts=True)
     held_groups = []
-    for index in shuffled(groups, seed, _HELD_OUT_DRAW):
+    for index in shuffled(groups, seed, _HELD_OUT_STREAM):
         if remaining == 0:
             break
         if sizes[index] <= remaining:

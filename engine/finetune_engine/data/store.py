@@ -20,19 +20,19 @@ from pydantic import BaseModel
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.records import BadRow, Conversation, Document
-from finetune_engine.data.render import Ids, Mask, Renderer, Tokens
-from finetune_engine.data.scan import Item, Scan
+from finetune_engine.data.render import Ids, Mask, Renderer, TokenSequence
+from finetune_engine.data.scan import Scan, ScanItem
 from finetune_engine.data.sources import Source
 from finetune_engine.util.progress import Progress
 
-SEQUENCE = np.dtype(
+SEQUENCE_DTYPE = np.dtype(
     [
         ("start", "<i8"),  # The offset of its first token in `TokenStore.ids`.
         ("length", "<i8"),
         ("trained", "<i8"),  # The number of tokens that count towards the loss.
-        ("table", "<i4"),  # An index into `Summary.table_names`.
+        ("table", "<i4"),  # An index into `StoreSummary.table_names`.
         ("row", "<i8"),  # The row number that the user sees.
-        ("first_reply", "<i2"),  # See `Tokens.first_reply`.
+        ("first_reply", "<i2"),  # See `TokenSequence.first_reply`.
         ("prompt_hash", "<u8"),  # A hash of the first user message, ignoring case and spacing.
         ("row_hash", "<u8"),  # A hash of the whole row, which finds duplicates.
     ]
@@ -47,7 +47,7 @@ _PREVIEW_BATCH_DIVISOR = 16
 _PREVIEW_SECONDS = 0.4
 
 
-class Summary(BaseModel):
+class StoreSummary(BaseModel):
     """This is what was learnt about the data while it was tokenised."""
 
     format: str
@@ -67,9 +67,9 @@ class Summary(BaseModel):
 class TokenStore:
     """A store holds all of a source's sequences, end to end."""
 
-    summary: Summary
+    summary: StoreSummary
     sequences: NDArray[np.void]
-    """Each sequence has one `SEQUENCE` record. Shape [sequences]."""
+    """Each sequence has one `SEQUENCE_DTYPE` record. Shape [sequences]."""
     ids: Ids
     """These are the token ids. Shape [tokens]."""
     trained: Mask
@@ -77,8 +77,8 @@ class TokenStore:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        summary = Summary.model_validate_json((folder / "summary.json").read_bytes())
-        sequences = _map(folder / "sequences", SEQUENCE)
+        summary = StoreSummary.model_validate_json((folder / "summary.json").read_bytes())
+        sequences = _map(folder / "sequences", SEQUENCE_DTYPE)
         ids = _map(folder / "ids", np.dtype(np.uint32))
         trained = _map(folder / "trained", np.dtype(np.bool_))
         return cls(summary, sequences, ids, trained)
@@ -148,26 +148,26 @@ def write_store(
         raise InputError("The data is empty", " ".join(scan.warnings.messages()), "Choose a file that holds examples.")
     if scan.format.name != "text" and not renderer.has_own_template:
         scan.warnings.add("The model has no chat template, so it gets a plain one, which is saved with the result.")
-    summary = Summary(
+    summary = StoreSummary(
         format=scan.format.name,
-        columns=[_storable(column) for column in scan.columns],
-        roles={role: _storable(column) for role, column in scan.format.roles.items()},
-        table_names=[_storable(name) for name in scan.table_names],
+        columns=[_without_surrogates(column) for column in scan.columns],
+        roles={role: _without_surrogates(column) for role, column in scan.format.roles.items()},
+        table_names=[_without_surrogates(name) for name in scan.table_names],
         complete=complete,
         rows_read=writer.rows_read,
         dropped=writer.dropped,
-        warnings=[_storable(warning) for warning in scan.warnings.messages()],
+        warnings=[_without_surrogates(warning) for warning in scan.warnings.messages()],
         end_ids=sorted(writer.end_ids),
     )
     (folder / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")
 
 
-def _storable(text: str) -> str:
+def _without_surrogates(text: str) -> str:
     """Replace the lone surrogates that undecodable bytes leave, since JSON cannot hold them."""
     return text.encode(errors="replace").decode()
 
 
-def _batches(items: Iterator[tuple[int, Item]], divisor: int) -> Iterator[list[tuple[int, Item]]]:
+def _batches(items: Iterator[tuple[int, ScanItem]], divisor: int) -> Iterator[list[tuple[int, ScanItem]]]:
     """Yield batches to tokenise together, within the limits on rows and characters divided by `divisor`."""
     while True:
         batch = []
@@ -208,16 +208,16 @@ class _Writer:
         self.dropped: list[tuple[int, int, str]] = []
         self.end_ids: set[int] = set()
 
-    def add(self, table: int, item: Item, rendered: list[Tokens] | BadRow) -> None:
-        if not isinstance(item, Document) or item.opens:
+    def add(self, table: int, item: ScanItem, rendered: list[TokenSequence] | BadRow) -> None:
+        if not isinstance(item, Document) or item.is_first:
             self.rows_read += 1
         if isinstance(rendered, BadRow):
-            self.dropped.append((table, rendered.number, _storable(rendered.reason)))
+            self.dropped.append((table, rendered.number, _without_surrogates(rendered.reason)))
         elif isinstance(item, Document):
             self._document = self._document or _OpenDocument(self._token_count, table, item.number, xxhash.xxh3_64())
             self._document.digest.update(item.text.encode())
             self._write_tokens(rendered[0])
-            if item.closes:
+            if item.is_last:
                 self.finish_document()
         elif isinstance(item, Conversation):
             prompt = next(message["content"] for message in item.messages if message["role"] == "user")
@@ -236,14 +236,14 @@ class _Writer:
             self._write_record(document.start, length, length - 1, document.table, document.row, 0, digest, digest)
             self._document = None
 
-    def _write_tokens(self, tokens: Tokens) -> None:
+    def _write_tokens(self, tokens: TokenSequence) -> None:
         self._ids.write(tokens.ids.tobytes())
         self._trained.write(tokens.trained.tobytes())
         self._token_count += len(tokens.ids)
 
     def _write_record(self, *fields: int) -> None:
-        """Write one sequence's record, given its fields in the order of `SEQUENCE`."""
-        self._sequences.write(np.array(fields, SEQUENCE).tobytes())
+        """Write one sequence's record, given its fields in the order of `SEQUENCE_DTYPE`."""
+        self._sequences.write(np.array(fields, SEQUENCE_DTYPE).tobytes())
 
 
 def reply_ends(trained: Mask) -> NDArray[np.intp]:

@@ -1,4 +1,4 @@
-"""This module treats a chat template as a black box, and renders probes to learn what it accepts and writes."""
+"""This module learns what a chat template accepts and writes, by rendering small probe conversations with it."""
 
 import datetime
 import json
@@ -13,7 +13,7 @@ import transformers
 
 from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.fallbacks import fold_system, tools_as_text
-from finetune_engine.data.records import Conversation, Message, Notes, RowError, Tools
+from finetune_engine.data.records import Conversation, Message, RowError, Tools, WarningLog
 
 # The probes' words are made up, so that no template contains them by itself.
 _USER = {"role": "user", "content": "Xquestion"}
@@ -22,15 +22,15 @@ _LATER = {"role": "user", "content": "Xlater"}
 
 
 @dataclass(frozen=True)
-class _Dialect:
-    """A dialect is the form in which a template wants its messages."""
+class _MessageFormat:
+    """This is the form in which a template wants its messages."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
     short_call_ids: bool = False
 
     def write(self, message: Message) -> Message:
-        """Return a copy of the message in this dialect."""
+        """Return a copy of the message in this format."""
         message = {key: value for key, value in message.items() if key != "weight"}
         if self.content_in_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
@@ -52,15 +52,15 @@ class _Dialect:
         return re.sub(r"[^A-Za-z0-9]", "", given)[-9:].rjust(9, "0") if self.short_call_ids else given
 
 
-class Template:
+class ChatTemplate:
     """This is a model's chat template, with what probing it has shown.
 
     Attributes:
-        takes_system: Whether it writes a system message.
-        takes_tools: Whether it writes tool schemas, calls and results.
-        lead: What the model writes before a reply's content, such as a channel name.
-        ending: What the model writes after a reply's content, up to and including its end token.
-        opening: The end of a generation prompt that is left out once the reply is there, such as "<think>".
+        supports_system: Whether it writes a system message.
+        supports_tools: Whether it writes tool schemas, calls and results.
+        reply_prefix: What the model writes before a reply's content, such as a channel name.
+        reply_suffix: What the model writes after a reply's content, up to and including its end token.
+        prompt_suffix: The end of a generation prompt that is left out once the reply is there, such as "<think>".
     """
 
     def __init__(
@@ -69,15 +69,15 @@ class Template:
         self._tokenizer = tokenizer
         self._date = date
         added_tokens = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
-        self._markers: tuple[str, ...] = tuple(added_tokens)
-        self._dialect = _Dialect()
-        writes_exchange = self._shows([_USER, _REPLY], None, "Xquestion", "Zanswer")
+        self._added_tokens: tuple[str, ...] = tuple(added_tokens)
+        self._message_format = _MessageFormat()
+        writes_exchange = self._renders_all([_USER, _REPLY], None, "Xquestion", "Zanswer")
         if not writes_exchange or "'type'" in self.render([_USER], None, generation_prompt=True):
-            self._dialect = _Dialect(content_in_parts=True)
-            if not self._shows([_USER, _REPLY], None, "Xquestion", "Zanswer"):
+            self._message_format = _MessageFormat(content_in_parts=True)
+            if not self._renders_all([_USER, _REPLY], None, "Xquestion", "Zanswer"):
                 raise _template_error("It does not write a user's message and a reply to it.")
-        self.takes_system = self._shows([{"role": "system", "content": "Xsystem"}, _USER], None, "Xsystem")
-        self.takes_tools = self._find_tool_dialect()
+        self.supports_system = self._renders_all([{"role": "system", "content": "Xsystem"}, _USER], None, "Xsystem")
+        self.supports_tools = self._find_tool_format()
 
         prompt = self.render([_USER], None, generation_prompt=True)
         exchange = self.render([_USER, _REPLY], None, generation_prompt=False)
@@ -87,16 +87,16 @@ class Template:
         shared = prompt if common == prompt else re.sub(r"<[^<>\s]*$", "", common)
         if "Xquestion" not in shared or len(shared) > reply_start:
             raise _template_error("It writes a prompt in one way before the reply, and in another way after it.")
-        self.opening = prompt[len(shared) :]
-        self.lead = exchange[len(shared) : reply_start]
-        self._tail = exchange[reply_start + len("Zanswer") :]
-        self.ending = self._find_ending(prompt, self._tail, stop_tokens)
+        self.prompt_suffix = prompt[len(shared) :]
+        self.reply_prefix = exchange[len(shared) : reply_start]
+        self._after_last_reply = exchange[reply_start + len("Zanswer") :]
+        self.reply_suffix = self._find_reply_suffix(prompt, self._after_last_reply, stop_tokens)
 
     def render(self, messages: list[Message], tools: Tools, generation_prompt: bool) -> str:
         """Return the messages as the template writes them, or raise RowError if it rejects them."""
         try:
             text: str = self._tokenizer.apply_chat_template(
-                [self._dialect.write(message) for message in messages],
+                [self._message_format.write(message) for message in messages],
                 tools=tools,
                 chat_template=_with_frozen_date(self._tokenizer.get_chat_template(tools=tools), self._date),
                 add_generation_prompt=generation_prompt,
@@ -106,36 +106,36 @@ class Template:
             raise RowError(f"is refused by the model's chat template: {summarise(error)[:160]}") from None
         return text
 
-    def adapt(self, conversation: Conversation, warnings: Notes) -> Conversation:
-        """Return the conversation with what this template would reject or omit rewritten. Replies keep their order."""
+    def adapt(self, conversation: Conversation, warnings: WarningLog) -> Conversation:
+        """Return the conversation with tools and system messages rewritten as text, if the template lacks them."""
         messages = conversation.messages
         tools = conversation.tools
-        if not self.takes_tools and (tools or any(map(_involves_tools, messages))):
+        if not self.supports_tools and (tools or any(map(_involves_tools, messages))):
             warnings.add("The model's chat template has no tools, so schemas, calls and results are written as text.")
             messages = tools_as_text(messages, tools)
             tools = None
-        if not self.takes_system and messages[0]["role"] == "system":
+        if not self.supports_system and messages[0]["role"] == "system":
             warnings.add(
                 "The model's chat template has no system role, so the system message leads the first user turn."
             )
             messages = fold_system(messages)
         return Conversation(conversation.number, messages, tools)
 
-    def close(self, written: str, is_call: bool) -> str:
-        """Make a rendered reply stop at its end token."""
-        if is_call and self._tail.startswith(self.ending):
-            call = written.removesuffix(self._tail.removeprefix(self.ending)).rstrip()
+    def end_at_stop_token(self, written: str, is_call: bool) -> str:
+        """Return a rendered reply, cut or extended so that its end token comes last."""
+        if is_call and self._after_last_reply.startswith(self.reply_suffix):
+            call = written.removesuffix(self._after_last_reply.removeprefix(self.reply_suffix)).rstrip()
             if self.final_marker(call):  # A call may have an end token of its own.
                 return call
-        return written.removesuffix(self._tail) + self.ending
+        return written.removesuffix(self._after_last_reply) + self.reply_suffix
 
     def final_marker(self, text: str) -> str | None:
-        """Return the added token that `text` ends with, if any."""
-        if not text.endswith(self._markers):
+        """Return the added token, such as "<|im_end|>", that `text` ends with, if any."""
+        if not text.endswith(self._added_tokens):
             return None
-        return next(marker for marker in self._markers if text.endswith(marker))
+        return next(marker for marker in self._added_tokens if text.endswith(marker))
 
-    def _shows(self, messages: list[Message], tools: Tools, *wanted: str) -> bool:
+    def _renders_all(self, messages: list[Message], tools: Tools, *wanted: str) -> bool:
         """Return whether the template accepts the messages, and writes all the `wanted` strings."""
         try:
             text = self.render(messages, tools, messages[-1]["role"] != "assistant")
@@ -143,8 +143,8 @@ class Template:
             return False
         return all(part in text for part in wanted)
 
-    def _find_tool_dialect(self) -> bool:
-        """Switch to the first dialect in which the template writes tools, and return whether there is one."""
+    def _find_tool_format(self) -> bool:
+        """Switch to the first message format in which the template writes tools, and return whether there is one."""
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
         tools = [{"type": "function", "function": {"name": "f", "description": "Xschema", "parameters": parameters}}]
         call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"x": "Xargument"}}}
@@ -153,32 +153,32 @@ class Template:
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "name": "f", "tool_call_id": "call_1", "content": "Xresult"},
         ]
-        plain = self._dialect
+        plain = self._message_format
         for as_text, short_ids in ((False, False), (False, True), (True, False), (True, True)):
-            self._dialect = replace(plain, arguments_as_text=as_text, short_call_ids=short_ids)
+            self._message_format = replace(plain, arguments_as_text=as_text, short_call_ids=short_ids)
             # Single quotes would be Python's rendering of a dict, where the template expected JSON text.
-            if self._shows(messages, tools, "Xschema", "Xargument", "Xresult") and not self._shows(
+            if self._renders_all(messages, tools, "Xschema", "Xargument", "Xresult") and not self._renders_all(
                 messages, tools, "{'x'"
             ):
                 return True
-        self._dialect = plain
+        self._message_format = plain
         return False
 
-    def _find_ending(self, prompt: str, tail: str, stop_tokens: Collection[str]) -> str:
+    def _find_reply_suffix(self, prompt: str, tail: str, stop_tokens: Collection[str]) -> str:
         """Return what the model must write to end a reply, given the `tail` that follows a last reply."""
-        marker_ends = [end for end in range(1, len(tail) + 1) if self.final_marker(tail[:end])]
+        token_ends = [end for end in range(1, len(tail) + 1) if self.final_marker(tail[:end])]
         try:
             later = self.render([_USER, _REPLY, _LATER], None, generation_prompt=True).partition("Zanswer")[2]
         except RowError:
             later = tail
-        # What closes a reply in the middle of a conversation too is its end, and not that of the whole text.
-        closing = [end for end in marker_ends if later.startswith(tail[:end])] or marker_ends[:1]
+        # A token that also follows a reply in mid-conversation ends the reply. Any other ends only the whole text.
+        closing = [end for end in token_ends if later.startswith(tail[:end])] or token_ends[:1]
         if closing:
             stops = [end for end in closing if self.final_marker(tail[:end]) in stop_tokens]
             # Some templates add a generation prompt whether or not it was asked for.
             before_prompt = [end for end in closing if prompt.rstrip().endswith(tail[end:].rstrip())]
             return tail[: (stops or before_prompt or closing[-1:])[0]]
-        # The template has no end token, and the next speaker's marker may serve as one.
+        # The template has no end token, and the token that starts the next turn may serve as one.
         opener = next((stop for stop in sorted(stop_tokens) if later.startswith(tail + stop)), None)
         if not (end := opener or self._tokenizer.eos_token):
             raise _template_error("It marks no end of a reply, and the tokenizer has no end token.")

@@ -3,80 +3,86 @@
 import re
 from dataclasses import dataclass
 
-from finetune_engine.data.records import Conversation, Message, Notes, RowError, Tools
-from finetune_engine.data.template import Template
+from finetune_engine.data.records import Conversation, Message, RowError, Tools, WarningLog
+from finetune_engine.data.template import ChatTemplate
 
 _THINK = "<think>"
 _END_THINK = "</think>"
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class TrainedTurn:
     """A turn is one trained reply, with the untrained text before it."""
 
     context: str
-    """This is the whole generation prompt or, if the turn `continues`, the previous end token and what follows it."""
+    """This is the whole prompt or, with `extends_previous`, the text from the previous reply's end token onwards."""
     reply: str
     end_token: str
-    continues: bool
+    extends_previous: bool
     """This is true if the turn extends the previous turn's sequence, and false if it starts a new one."""
 
 
-def split_turns(conversation: Conversation, template: Template, warnings: Notes) -> list[Turn]:
+def split_turns(conversation: Conversation, template: ChatTemplate, warnings: WarningLog) -> list[TrainedTurn]:
     """Return one turn for each trained reply.
 
     A turn continues the one before only if its prompt starts with all the text so far. Where a template rewrites
     earlier turns that fails, and the reply starts an example of its own, with the very prompt that chat would use.
     """
     adapted = template.adapt(conversation, warnings)
-    turns: list[Turn] = []
+    turns: list[TrainedTurn] = []
     text_so_far = ""
     checked_count = 0
     for index in adapted.trained_replies():
         history = adapted.messages[:index]
         prompt = template.render(history, adapted.tools, generation_prompt=True)
         for message in history[checked_count:]:
-            if message["role"] in ("system", "user") and not _survives_in(message["content"], prompt):
+            if message["role"] in ("system", "user") and not _is_rendered_in(message["content"], prompt):
                 raise RowError(f"has a {message['role']} message that the model's chat template leaves out")
         reply = _reply_text(adapted, index, prompt, template, warnings)
         end_token = template.final_marker(reply)
         assert end_token is not None
         if turns and prompt.startswith(text_so_far):
-            turns.append(Turn(turns[-1].end_token + prompt[len(text_so_far) :], reply, end_token, continues=True))
+            turns.append(
+                TrainedTurn(turns[-1].end_token + prompt[len(text_so_far) :], reply, end_token, extends_previous=True)
+            )
         else:
             if turns:
                 warnings.add(
                     "The model's chat template rewrites earlier turns, so each reply is an example of its own."
                 )
-            turns.append(Turn(prompt, reply, end_token, continues=False))
+            turns.append(TrainedTurn(prompt, reply, end_token, extends_previous=False))
         text_so_far = prompt + reply
         checked_count = index
     return turns
 
 
-def _reply_text(conversation: Conversation, index: int, prompt: str, template: Template, warnings: Notes) -> str:
+def _reply_text(
+    conversation: Conversation, index: int, prompt: str, template: ChatTemplate, warnings: WarningLog
+) -> str:
     """Return the text that the model must write after `prompt` for the message at `index`, with its end token."""
     message = conversation.messages[index]
     row_number = conversation.number
     content = message["content"]
     reasoning = message.get("reasoning_content", "")
     prompt_opens_think = prompt.rstrip().endswith(_THINK)
-    reply = _as_templated(conversation.messages[:index], message, conversation.tools, prompt, template)
+    reply = _render_reply(conversation.messages[:index], message, conversation.tools, prompt, template)
 
     if "tool_calls" in message:
         if not all(call["function"]["name"] in reply for call in message["tool_calls"]):
             raise RowError("has a tool call that the model's chat template leaves out")
-        if not _survives_in(content, reply):
+        if not _is_rendered_in(content, reply):
             warnings.count("The model's chat template leaves out the text beside a tool call", row_number)
     else:
-        if prompt_opens_think and reasoning and not _survives_in(reasoning, reply):
+        if prompt_opens_think and reasoning and not _is_rendered_in(reasoning, reply):
             content = f"{reasoning.strip()}\n{_END_THINK}\n\n{content}"
         repeats_end_think = _END_THINK in content and reply.count(_END_THINK) > content.count(_END_THINK)
-        if repeats_end_think or not _survives_in(content, reply):
+        if repeats_end_think or not _is_rendered_in(content, reply):
             # The template strips reasoning, as it would from history. The model is to learn the reply as written.
-            reply = ("" if "think>" in template.lead else template.lead) + content + template.ending
+            reply = (
+                ("" if "think>" in template.reply_prefix else template.reply_prefix) + content + template.reply_suffix
+            )
 
-    if not _survives_in(reasoning, reply):
+    if not _is_rendered_in(reasoning, reply):
         warnings.count("The model's chat template has no place for reasoning, which is left out", row_number)
     if prompt_opens_think and reply.lstrip().startswith(_THINK):
         reply = reply.lstrip().removeprefix(_THINK).removeprefix(prompt[len(prompt.rstrip()) :])
@@ -85,27 +91,27 @@ def _reply_text(conversation: Conversation, index: int, prompt: str, template: T
     return reply
 
 
-def _as_templated(history: list[Message], message: Message, tools: Tools, prompt: str, template: Template) -> str:
+def _render_reply(history: list[Message], message: Message, tools: Tools, prompt: str, template: ChatTemplate) -> str:
     """Return what the template writes for this reply after the generation prompt, up to its end token."""
     written = _text_after_prompt(prompt, template.render([*history, message], tools, generation_prompt=False), template)
-    if written is None:  # The history is written differently once a reply follows, so ask without it.
+    if written is None:  # The history is written differently once a reply follows, so render the reply without it.
         bare = [{"role": "user", "content": "?"}]
         bare_prompt = template.render(bare, None, generation_prompt=True)
         bare_exchange = template.render([*bare, message], None, generation_prompt=False)
         written = _text_after_prompt(bare_prompt, bare_exchange, template)
     if written is None:
         raise RowError("has a reply that cannot be told apart from its prompt in the model's chat template")
-    return template.close(written, is_call="tool_calls" in message)
+    return template.end_at_stop_token(written, is_call="tool_calls" in message)
 
 
-def _text_after_prompt(prompt: str, full: str, template: Template) -> str | None:
+def _text_after_prompt(prompt: str, full: str, template: ChatTemplate) -> str | None:
     """Return what follows the prompt in `full`, or None if `full` does not start with the prompt."""
-    for start in (prompt, prompt.removesuffix(template.opening)):
+    for start in (prompt, prompt.removesuffix(template.prompt_suffix)):
         if full.startswith(start):
             return full[len(start) :]
     return None
 
 
-def _survives_in(part: str, text: str) -> bool:
+def _is_rendered_in(part: str, text: str) -> bool:
     """Return whether `part` is in `text`, allowing a template to trim it and to respace its reasoning tags."""
     return part in text or all(piece.strip() in text for piece in re.split(r"</?think>", part))

@@ -76,7 +76,9 @@ class _TextStreamer(BaseStreamer):  # type: ignore[misc]
         self._on_text = on_text
         # A continuation is decoded after its prompt, since some tokenizers drop the space before a first word.
         self._ids = list(prompt_ids) if models.continues_text else []
-        hidden_ids = prompt_ids if models.continues_text else self._renderer.text_ids(self._renderer.template.lead)
+        hidden_ids = (
+            prompt_ids if models.continues_text else self._renderer.text_ids(self._renderer.template.reply_prefix)
+        )
         self._hidden_prefix = self._renderer.decode(hidden_ids, skip_special=True)
         self._has_seen_prompt = False
         self._sent_characters = 0

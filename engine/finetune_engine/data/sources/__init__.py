@@ -16,14 +16,14 @@ from finetune_engine.data.sources import arrow
 from finetune_engine.data.sources.delimited import read_delimited
 from finetune_engine.data.sources.json_files import read_json
 from finetune_engine.data.sources.plain import read_plain
-from finetune_engine.data.sources.reading import Reading, unreadable
+from finetune_engine.data.sources.reading import ReadContext, unreadable
 from finetune_engine.data.sources.workbook import read_workbook
 from finetune_engine.util.locations import expand_home
 
 if TYPE_CHECKING:
     import datasets
 
-Reader = Callable[[Path, Reading], Table]
+Reader = Callable[[Path, ReadContext], Table]
 
 _READERS: dict[str, Reader] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), read_delimited),
@@ -46,7 +46,7 @@ class Source(Protocol):
     @property
     def table_count(self) -> int: ...
 
-    def tables(self, reading: Reading) -> Iterator[Table]: ...
+    def tables(self, context: ReadContext) -> Iterator[Table]: ...
 
     def fingerprint(self) -> str:
         """Return a hash that changes whenever the content does."""
@@ -90,15 +90,15 @@ class _Files:
     def table_count(self) -> int:
         return len(self.files)
 
-    def tables(self, reading: Reading) -> Iterator[Table]:
+    def tables(self, context: ReadContext) -> Iterator[Table]:
         if self.left_out:
             names = ", ".join(path.name for path in self.left_out[:5])
             if len(self.left_out) > 5:
                 names += ", …"
-            reading.warnings.add(f"Left out of the folder, as another split or not data: {names}.")
+            context.warnings.add(f"Left out of the folder, as another split or not data: {names}.")
         for path in self.files:
-            reader = _READERS.get(_suffix(path)) or _reader_by_content(path, reading)
-            yield replace(reader(path, reading), name=str(path.relative_to(self.root)))
+            reader = _READERS.get(_suffix(path)) or _reader_by_content(path, context)
+            yield replace(reader(path, context), name=str(path.relative_to(self.root)))
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128(repr([path.name for path in self.left_out]).encode())
@@ -116,8 +116,8 @@ class _Dataset:
     dataset: "datasets.Dataset | datasets.IterableDataset"
     table_count: int = 1
 
-    def tables(self, reading: Reading) -> Iterator[Table]:
-        yield arrow.dataset_table(self.name, self.dataset, reading)
+    def tables(self, context: ReadContext) -> Iterator[Table]:
+        yield arrow.dataset_table(self.name, self.dataset, context)
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
@@ -139,9 +139,9 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _reader_by_content(path: Path, reading: Reading) -> Reader:
+def _reader_by_content(path: Path, context: ReadContext) -> Reader:
     """Return the reader for a file with an unknown suffix, judging by its first bytes."""
-    with reading.open_binary(path) as file:
+    with context.open_binary(path) as file:
         head = file.read(256)
     if head.startswith(b"PAR1"):
         return arrow.read_parquet

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING
 
 from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.records import Row, Table
-from finetune_engine.data.sources.reading import Reading, unreadable
+from finetune_engine.data.sources.reading import ReadContext, unreadable
 
 if TYPE_CHECKING:
     import datasets
 
 
-def read_parquet(path: Path, reading: Reading) -> Table:
+def read_parquet(path: Path, context: ReadContext) -> Table:
     import pyarrow.parquet
 
     def rows() -> Iterator[Row]:
-        with reading.open_binary(path) as binary:
+        with context.open_binary(path) as binary:
             try:
                 file = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20, pre_buffer=False)
                 described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
                 records = (record for batch in file.iter_batches(batch_size=256) for record in batch.to_pylist())
-                yield from _numbered_rows(records, described.get("info", {}).get("features", {}), None, reading)
+                yield from _numbered_rows(records, described.get("info", {}).get("features", {}), None, context)
             except pyarrow.ArrowException as error:
                 raise unreadable(path, error) from None
 
@@ -84,9 +84,9 @@ def _is_plain_table(builder: "datasets.DatasetBuilder", files: list[str]) -> boo
     return are_text and not (has_options or has_classes)
 
 
-def dataset_table(name: str, dataset: "datasets.Dataset | datasets.IterableDataset", reading: Reading) -> Table:
+def dataset_table(name: str, dataset: "datasets.Dataset | datasets.IterableDataset", context: ReadContext) -> Table:
     features = dataset.features.to_dict() if dataset.features else {}
-    return Table(name, _numbered_rows(dataset, features, getattr(dataset, "num_rows", None), reading))
+    return Table(name, _numbered_rows(dataset, features, getattr(dataset, "num_rows", None), context))
 
 
 def choose_split(source: str, available: list[str], asked: str | None, preferred: Sequence[str]) -> str:
@@ -105,7 +105,7 @@ def choose_split(source: str, available: list[str], asked: str | None, preferred
 
 
 def _numbered_rows(
-    records: Iterable[dict[str, object]], features: dict[str, object], total: int | None, reading: Reading
+    records: Iterable[dict[str, object]], features: dict[str, object], total: int | None, context: ReadContext
 ) -> Iterator[Row]:
     """Yield rows with class numbers replaced by their names, which are what a model should learn to say."""
     classes: dict[str, dict[object, str]] = {
@@ -114,5 +114,5 @@ def _numbered_rows(
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
     }
     for number, record in enumerate(records, 1):
-        reading.fraction = number / total if total else None
+        context.fraction = number / total if total else None
         yield Row(number, record | {column: names.get(record[column]) for column, names in classes.items()})

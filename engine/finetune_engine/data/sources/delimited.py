@@ -10,7 +10,7 @@ from pathlib import Path
 from finetune_engine.data.names import is_known
 from finetune_engine.data.records import Table
 from finetune_engine.data.sources.grid import Line, table_from_grid
-from finetune_engine.data.sources.reading import MAX_ROW_CHARS, Reading, bounded_lines
+from finetune_engine.data.sources.reading import MAX_ROW_CHARS, ReadContext, bounded_lines
 
 _DELIMITERS = "\t,;|"
 _SAMPLE_LINES = 300
@@ -18,14 +18,14 @@ _NO_DELIMITER = "\x1f"
 """This character does not occur in text, so choosing it reads the file as a single column."""
 
 
-def read_delimited(path: Path, reading: Reading) -> Table:
-    return table_from_grid(path.name, _grid(path, reading), reading)
+def read_delimited(path: Path, context: ReadContext) -> Table:
+    return table_from_grid(path.name, _grid(path, context), context)
 
 
-def _grid(path: Path, reading: Reading) -> Iterator[Line]:
+def _grid(path: Path, context: ReadContext) -> Iterator[Line]:
     """Yield the file's records as lists of cells."""
     csv.field_size_limit(MAX_ROW_CHARS)
-    with reading.open_text(path) as file:
+    with context.open_text(path) as file:
         lines = bounded_lines(file, path.name)
         sample = list(itertools.islice(lines, _SAMPLE_LINES))
         if sample and (declared := re.fullmatch(r"sep=(.)\s*", sample[0])):  # Excel's own hint.
@@ -33,11 +33,11 @@ def _grid(path: Path, reading: Reading) -> Iterator[Line]:
             sample[0] = "\n"
         else:
             delimiter = _choose_delimiter(sample)
-        yield from _parse(itertools.chain(sample, lines), delimiter, _is_spaced(sample, delimiter))
+        yield from _parse(itertools.chain(sample, lines), delimiter, _has_space_after_delimiter(sample, delimiter))
 
 
 def _choose_delimiter(sample: list[str]) -> str:
-    """Return the delimiter that yields familiar column names, or else the steadiest number of columns.
+    """Return the delimiter that yields familiar column names, or else the most consistent number of columns.
 
     csv.Sniffer counts characters line by line, which prose and line breaks inside cells defeat.
     """
@@ -58,9 +58,9 @@ def _choose_delimiter(sample: list[str]) -> str:
     return max(_DELIMITERS + _NO_DELIMITER, key=score)
 
 
-def _is_spaced(sample: list[str], delimiter: str) -> bool:
+def _has_space_after_delimiter(sample: list[str], delimiter: str) -> bool:
     """Return whether a space follows every delimiter, as in a file typed by hand."""
-    # The second cell only, and not on every line: read so, a spaced file's quoted cells fall apart.
+    # A space before a quote makes this parse split the quoted cell, so trust only second cells, and only a majority.
     spaced = [row[1].startswith(" ") for _, row in _parse(iter(sample), delimiter, spaced=False) if row[1:2] > [""]]
     return bool(spaced) and spaced[0] and sum(spaced) > len(spaced) / 2
 

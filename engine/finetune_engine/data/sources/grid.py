@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from finetune_engine.data.names import is_known, normalise
 from finetune_engine.data.records import BadRow, Row, Table
-from finetune_engine.data.sources.reading import Reading
+from finetune_engine.data.sources.reading import ReadContext
 
 Line = tuple[int, list[str]]
 """A line is its number in the file, counted from 1, and its cells."""
@@ -16,28 +16,28 @@ _SAMPLE_LINES = 200
 _MAX_TITLE_LINES = 10
 
 
-def table_from_grid(name: str, lines: Iterator[Line], reading: Reading) -> Table:
+def table_from_grid(name: str, lines: Iterator[Line], context: ReadContext) -> Table:
     """Return the grid as a table, without its blank lines and any title above its header."""
     filled = (line for line in lines if any(cell.strip() for cell in line[1]))
     sample = list(itertools.islice(filled, _SAMPLE_LINES))
     if not sample:
         return Table(name, iter(()))
-    header_index = _find_header(sample, reading.header)
+    header_index = _find_header(sample, context.header)
     if header_index is None:
         column_counts = Counter(len(_trimmed(cells)) for _, cells in sample)
         names = [str(index + 1) for index in range(max(column_counts, key=lambda count: (column_counts[count], count)))]
-        reading.warnings.add(
+        context.warnings.add(
             f"{name} has no header, so its columns go by number. If it has one, add --set columns.header=true."
         )
     else:
         header_line, header_cells = sample[header_index]
         names = _column_names(header_cells)
-        if reading.header is None and not any(map(is_known, names)):
-            reading.warnings.add(
+        if context.header is None and not any(map(is_known, names)):
+            context.warnings.add(
                 f"Line {header_line} of {name} is taken as its header. If it is not, add --set columns.header=false."
             )
         if header_index:
-            reading.warnings.add(f"The header of {name} is on line {header_line}; what stands above it was skipped.")
+            context.warnings.add(f"The header of {name} is on line {header_line}; what stands above it was skipped.")
     body = sample if header_index is None else sample[header_index + 1 :]
     return Table(name, _rows(itertools.chain(body, filled), names), headerless=header_index is None)
 
@@ -51,7 +51,7 @@ def _find_header(sample: list[Line], declared: bool | None) -> int | None:
     first_full = next(index for index, count in enumerate(filled_counts) if count >= usual_count)
     for index, (_, cells) in enumerate(sample[:_MAX_TITLE_LINES]):
         known_names = sum(map(is_known, cells))
-        # One familiar word further down is as likely a cell of the data.
+        # Below the first full line, a single familiar name is as likely to be data as a header.
         if index > first_full and (declared or known_names < min(2, usual_count)):
             continue
         if known_names >= min(2, usual_count) or (

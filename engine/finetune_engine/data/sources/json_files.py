@@ -10,7 +10,7 @@ from typing import Self, TextIO
 from finetune_engine.contract.errors import InputError
 from finetune_engine.data.names import CONVERSATION, normalise
 from finetune_engine.data.records import BadRow, Row, Table
-from finetune_engine.data.sources.reading import MAX_ROW_CHARS, Reading, bounded_lines, row_too_large
+from finetune_engine.data.sources.reading import MAX_ROW_CHARS, ReadContext, bounded_lines, row_too_large
 
 _MAX_NESTING = 64
 """This is far above real use, and makes a wrong or hostile file fail quickly."""
@@ -37,18 +37,18 @@ class WrittenNumber(float):
 _DECODER = json.JSONDecoder(parse_float=WrittenNumber, parse_constant=lambda _: None, strict=False)
 
 
-def read_json(path: Path, reading: Reading) -> Table:
-    return Table(path.name, _rows(path, reading))
+def read_json(path: Path, context: ReadContext) -> Table:
+    return Table(path.name, _rows(path, context))
 
 
-def _rows(path: Path, reading: Reading) -> Iterator[Row | BadRow]:
-    with reading.open_text(path) as file:
+def _rows(path: Path, context: ReadContext) -> Iterator[Row | BadRow]:
+    with context.open_text(path) as file:
         head = file.read(_CHUNK)
         file.seek(0)
         if _is_line_based(head, ".json" not in path.suffixes):
             yield from _line_rows(file, path.name)
         else:
-            for number, value in enumerate(_records(file, head, path.name, reading), 1):
+            for number, value in enumerate(_records(file, head, path.name, context), 1):
                 yield _row(number, value, path.name)
 
 
@@ -75,13 +75,13 @@ def _line_rows(file: TextIO, name: str) -> Iterator[Row | BadRow]:
                 raise _nested_too_deeply(name, number) from None
 
 
-def _records(file: TextIO, head: str, name: str, reading: Reading) -> Iterator[object]:
+def _records(file: TextIO, head: str, name: str, context: ReadContext) -> Iterator[object]:
     """Yield the records of a file that is not JSONL: a list, a list under a key, or a series of values."""
     if opening := re.match(r"\s*\[", head) or _WRAPPED_LIST.match(head):
         skipped = file.read(opening.end())
         rest = yield from _values(file, name, first_line=1 + skipped.count("\n"), in_list=True)
         if re.search(r"[\[{]", rest):
-            reading.warnings.add(f"Only the first list in {name} was read; more follows it.")
+            context.warnings.add(f"Only the first list in {name} was read; more follows it.")
         return
     values = _values(file, name, first_line=1, in_list=False)
     first_two = list(itertools.islice(values, 2))

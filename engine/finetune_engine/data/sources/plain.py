@@ -5,33 +5,33 @@ from pathlib import Path
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Document, Table
-from finetune_engine.data.sources.reading import Reading
+from finetune_engine.data.sources.reading import ReadContext
 
 _PIECE_CHARS = 2**15
 
 
-def read_plain(path: Path, reading: Reading) -> Table:
-    return Table(path.name, _pieces(path, reading))
+def read_plain(path: Path, context: ReadContext) -> Table:
+    return Table(path.name, _pieces(path, context))
 
 
-def _pieces(path: Path, reading: Reading) -> Iterator[Document]:
+def _pieces(path: Path, context: ReadContext) -> Iterator[Document]:
     """Yield the document in pieces, so that a large file is never in memory at once."""
-    with reading.open_text(path) as file:
-        pending = _checked(file.read(_PIECE_CHARS), path)
-        opens = True
-        while following := _checked(file.read(_PIECE_CHARS), path):
+    with context.open_text(path) as file:
+        pending = _require_decoded(file.read(_PIECE_CHARS), path)
+        is_first = True
+        while following := _require_decoded(file.read(_PIECE_CHARS), path):
             # Cut where a word ends, since no token spans that place.
             space = pending.rfind("\n") if "\n" in pending.strip() else pending.rfind(" ")
             cut = len(pending[:space].rstrip()) if space > 0 else 0
             cut = cut or len(pending)
-            yield Document(1, pending[:cut], opens, closes=False)
+            yield Document(1, pending[:cut], is_first, is_last=False)
             pending = pending[cut:] + following
-            opens = False
-        if pending.strip() or not opens:
-            yield Document(1, pending, opens)
+            is_first = False
+        if pending.strip() or not is_first:
+            yield Document(1, pending, is_first)
 
 
-def _checked(text: str, path: Path) -> str:
+def _require_decoded(text: str, path: Path) -> str:
     """Return the text, or raise an error if some of its bytes could not be decoded."""
     try:
         text.encode()

@@ -13,7 +13,7 @@ from typing import IO, TextIO, cast
 import charset_normalizer
 
 from finetune_engine.contract.errors import InputError, summarise
-from finetune_engine.data.records import Notes
+from finetune_engine.data.records import WarningLog
 
 MAX_ROW_CHARS = 16 * 2**20
 """This is far above real use, and makes a wrong or hostile file fail quickly."""
@@ -31,13 +31,13 @@ _BINARY_CONTROLS = frozenset(map(chr, (*range(7), *range(14, 26))))
 
 
 @dataclass
-class Reading:
-    """A reading holds the options, the warnings and the progress of one pass over a source."""
+class ReadContext:
+    """This holds the options, the warnings and the progress of one pass over a source."""
 
     config: str | None = None
     header: bool | None = None
     preview: bool = False
-    warnings: Notes = field(default_factory=Notes)
+    warnings: WarningLog = field(default_factory=WarningLog)
     fraction: float | None = None
     """Readers that count rows set this to the fraction of the current table that they have read."""
     _file: IO[bytes] | None = None

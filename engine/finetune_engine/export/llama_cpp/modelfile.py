@@ -2,7 +2,7 @@
 
 import re
 
-from finetune_engine.data.records import Conversation, Notes, RowError
+from finetune_engine.data.records import Conversation, RowError, WarningLog
 from finetune_engine.data.render import Renderer
 from finetune_engine.export.llama_cpp.prompting import Prompting
 from finetune_engine.export.llama_cpp.refusal import unsupported
@@ -69,7 +69,7 @@ def _frames(renderer: Renderer, prompting: Prompting, system: str | None, questi
 def _render(renderer: Renderer, system: str | None, questions: int) -> str:
     exchange = [{"role": "user", "content": _USER}, {"role": "assistant", "content": _REPLY}]
     messages = [{"role": "system", "content": system}] if system else []
-    adapted = renderer.template.adapt(Conversation(0, messages + (exchange * questions)[:-1]), Notes())
+    adapted = renderer.template.adapt(Conversation(0, messages + (exchange * questions)[:-1]), WarningLog())
     try:
         return renderer.template.render(adapted.messages, None, generation_prompt=True)
     except RowError as error:

@@ -35,7 +35,7 @@ class Prompting:
         prompt = "a" if is_text else renderer.template.render(_PROBE, None, generation_prompt=True)
         adds_bos = renderer.text_ids("a")[0] == bos and (is_text or prompt.startswith(tokenizer.bos_token))
 
-        trained = tokenizer.eos_token if is_text else renderer.template.final_marker(renderer.template.ending)
+        trained = tokenizer.eos_token if is_text else renderer.template.final_marker(renderer.template.reply_suffix)
         ends = [tokenizer.convert_tokens_to_ids(trained)] if trained else []
         if template and "eos_token" in template:  # llama.cpp fills that variable in from the first.
             ends.insert(0, tokenizer.eos_token_id)
