@@ -137,6 +137,38 @@ def test_bad_lines_are_reported_by_number_and_the_rest_is_used(tmp_path, model):
     assert (report.rows_read, report.rows_used) == (5, 2)
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("```json", "A Markdown code fence"),
+        ("// Exported today", "A comment"),
+        ('{"prompt": "a", "completion": "b",}', "A trailing comma"),
+    ],
+)
+def test_what_pasting_and_editing_leave_in_json_is_named(tmp_path, model, line, cause):
+    (tmp_path / "data.jsonl").write_text(f"{line}\n{lines(tiny.PAIRS[:2])}")
+    report = inspect(model, tmp_path / "data.jsonl")
+    assert pairs_in(report) == tiny.PAIRS[:2]
+    assert [(row.row, row.reason) for row in report.dropped] == [(1, f"is not valid JSON: {cause}")]
+
+    (tmp_path / "data.json").write_text(f"[\n{line}\n]")
+    with pytest.raises(InputError, match=f"{cause} on line 2"):
+        inspect(model, tmp_path / "data.json")
+
+
+@pytest.mark.parametrize(
+    ("reply", "warning"),
+    [("cafe\u0301", "Unicode NFD"), ("green\x00", "NUL characters"), ("\x1b[32mgreen\x1b[0m", "colour codes")],
+)
+def test_invisible_characters_are_kept_with_a_warning(tmp_path, model, reply, warning):
+    rows = [("Plain?", "café"), ("Odd?", reply)]
+    report = inspect(model, tiny.write_jsonl(tmp_path / "data.jsonl", records(rows)))
+    assert pairs_in(report) == rows
+    (message,) = report.warnings
+    assert warning in message
+    assert message.endswith("(1 row: 2).")
+
+
 def test_csv_rows_go_by_the_line_they_start_on_and_a_stray_quote_swallows_nothing(tmp_path, model):
     (tmp_path / "data.csv").write_text('question,answer\n"two\nlines",a\nb,\n"open,c\nd,e,f\ng,h\n')
     report = inspect(model, tmp_path / "data.csv")

@@ -112,7 +112,7 @@ def test_a_preview_reads_only_the_start_and_agrees_with_the_whole(tmp_path, mode
 def test_a_base_models_result_carries_its_template_and_stops_on_the_trained_token(tmp_path, pairs, template, end):
     tokenizer = tiny.build_tokenizer(template, eos="</s>")
     model = tiny.build_model(tmp_path / "base", tokenizer=tokenizer)
-    folder = train_here("run", model, pairs, method="lora", learning_rate=1e-2, max_steps=80).folder
+    folder = train_here("run", model, pairs, method="lora", learning_rate=1e-2, max_steps=40).folder
     stops = json.loads((folder.model_dir / "generation_config.json").read_text())["eos_token_id"]
     assert tokenizer.convert_tokens_to_ids(end) in stops
     assert plain_reply(folder, "What colour is coal?") == "black as night"

@@ -109,7 +109,7 @@ def serving(root, home):
     """Serve `root/owner/name`, and yield the environment for a client process whose caches are in `home`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.root = root
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         yield {
             **{name: value for name, value in os.environ.items() if not name.startswith("HF_")},
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",

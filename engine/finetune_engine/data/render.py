@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,8 @@ Ids = NDArray[np.uint32]
 Mask = NDArray[np.bool_]
 
 _CHARS_PER_CALL = 2**20
+_COMBINING_MARK = re.compile("[\u0300-\u036f\u3099\u309a\u1161-\u1175]")
+"""These are the accents, kana voicing marks and Hangul vowels that NFD separates from their letters."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +174,7 @@ class Renderer:
             return BadRow(item.number, "holds bytes that are not text")
         if found := next(filter(None, map(self._special.search, contents)), None):
             warnings.count(f"The text holds {found[0]}, which the tokenizer reads as a special token", item.number)
+        _warn_of_invisible_characters(contents, item.number, warnings)
         return _RenderedText(turns, texts)
 
     def _document_tokens(self, document: Document, ids: list[int]) -> TokenSequence:
@@ -230,6 +234,15 @@ class Renderer:
                 yield from self.tokenizer(texts[start:end], **options)["input_ids"]
                 start = end
                 size = 0
+
+
+def _warn_of_invisible_characters(texts: list[str], row: int, warnings: WarningLog) -> None:
+    """Warn of text that looks ordinary on screen, but may give other tokens than the same text typed in a chat."""
+    for text in texts:
+        if "\x00" in text or "\x1b[" in text:
+            warnings.count("The text holds NUL characters or terminal colour codes, which are not removed", row)
+        if not unicodedata.is_normalized("NFC", text) and _COMBINING_MARK.search(text):
+            warnings.count("The text stores accents as separate characters (Unicode NFD), unlike typed text", row)
 
 
 def _declared_stop_ids(folder: Path, tokenizer: "transformers.PreTrainedTokenizerBase") -> list[int]:

@@ -69,8 +69,10 @@ def _line_rows(file: TextIO, name: str) -> Iterator[Row | BadRow]:
             try:
                 # A byte order mark stays behind where files were joined.
                 yield _row(number, _DECODER.decode(line.strip().removeprefix("\ufeff").removesuffix(",")), name)
-            except ValueError as error:
-                yield BadRow(number, f"is not valid JSON: {getattr(error, 'msg', error)}")
+            except json.JSONDecodeError as error:
+                yield BadRow(number, f"is not valid JSON: {_syntax_error_cause(error)}")
+            except ValueError as error:  # An integer has more digits than Python will convert.
+                yield BadRow(number, f"is not valid JSON: {error}")
             except RecursionError:
                 raise _nested_too_deeply(name, number) from None
 
@@ -113,7 +115,7 @@ def _values(file: TextIO, name: str, first_line: int, in_list: bool) -> Generato
             if exhausted or not cut_short:
                 raise InputError(
                     f"{name} is not valid JSON",
-                    f"{error.msg.removesuffix(' at')} on line {line + error.lineno - 1}, in record {count + 1}.",
+                    f"{_syntax_error_cause(error)} on line {line + error.lineno - 1}, in record {count + 1}.",
                     "Mend the file there. In JSONL, a broken line would cost only that line.",
                 ) from None
         except RecursionError:
@@ -125,6 +127,19 @@ def _values(file: TextIO, name: str, first_line: int, in_list: bool) -> Generato
         buffer = buffer[offset:] + more
         offset = 0
         exhausted = not more
+
+
+def _syntax_error_cause(error: json.JSONDecodeError) -> str:
+    """Return the cause of a syntax error, naming the usual leftovers of pasting and editing where it is one of them."""
+    rest = error.doc[error.pos :].lstrip()
+    if rest.startswith("```"):
+        return "A Markdown code fence"
+    if rest.startswith(("//", "/*", "#")):
+        return "A comment"
+    # Newer versions of Python point at the comma, and older ones at the bracket after it.
+    if "trailing comma" in error.msg or (rest.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(",")):
+        return "A trailing comma"
+    return error.msg.removesuffix(" at")
 
 
 def _unwrap(value: object) -> list[object]:
