@@ -7,16 +7,11 @@ import tokenizers
 import torch
 import transformers
 
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-COLOURS = {"grass": "green", "the sky": "blue", "snow": "white", "coal": "black as night", "a lemon": "yellow"}
-PAIRS = [
-    (f"{opening} {thing}?", colour)
-    for opening in ("What colour is", "Tell me, what is the colour of", "Colour of", "So what colour would you call")
-    for thing, colour in COLOURS.items()
-]
+from finetune_engine.model import tiny, tiny_task
+
+CHATML = tiny.CHATML
+COLOURS = tiny_task.COLOURS
+PAIRS = tiny_task.PAIRS
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _SIZES | {"num_key_value_heads": 2}
@@ -38,22 +33,11 @@ ARCHITECTURES = {
 
 
 def build_tokenizer(template=CHATML, markers=("<|im_start|>", "<|im_end|>"), eos="<|im_end|>", adds_bos=False):
-    """Byte-level BPE, so that any text survives a round trip."""
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=380 + len(markers),
-        special_tokens=list(dict.fromkeys(["<s>", "</s>", eos, *markers])),
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(["user", "assistant", *(text for pair in PAIRS for text in pair)], trainer)
+    tokenizer = tiny.build_tokenizer(template, markers, eos)
     if adds_bos:
-        backend.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token=eos, pad_token=eos, chat_template=template
-    )
+        processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+        tokenizer.backend_tokenizer.post_processor = processor
+    return tokenizer
 
 
 def build_model(folder, architecture="llama", tokenizer=None, dtype=torch.float32, **overrides):
