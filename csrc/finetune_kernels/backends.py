@@ -1,4 +1,4 @@
-"""The best backend that a device has, checked there against torch's AdamW before it is trusted."""
+"""Chooses a device's backend, and checks it there against torch's AdamW before it is trusted."""
 
 from functools import cache
 from pathlib import Path
@@ -9,34 +9,40 @@ import torch
 from finetune_kernels.build import BuildError
 from finetune_kernels.host import load_host
 from finetune_kernels.portable import PortableBatch
-from finetune_kernels.table import CHUNK, LAYOUTS, Backend, Layout, Settings, Slot
+from finetune_kernels.table import CHUNK, LAYOUTS, Backend, Hyperparameters, Layout, ParameterState
 
-_SIZES = (7, 2 * CHUNK + 5, 1001)
-_STEPS = 3
+_CHECK_TENSORS = ((7, 0), (2 * CHUNK + 5, 0), (1001, 1))
+"""Each one's size and storage offset: shorter than a vector load, several chunks with a tail, and misaligned."""
+_CHECK_STEPS = 3
+_CHECK_LEARNING_RATE = 0.1
+_CHECK_WEIGHT_DECAY = 0.5
+_CHECK_GRADIENT_FACTOR = 0.5
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: Backend
     notice: str | None
-    """Why this is not the compiled kernel."""
+    """Says why the compiled kernel is not used, if it is not."""
 
 
 @cache
-def choose_backend(device: torch.device, folder: Path) -> Choice:
-    """`folder` caches what is built."""
+def choose_backend(device: torch.device, cache_dir: Path) -> BackendChoice:
+    """Return the compiled kernel if it builds and gives the right results, or else the PyTorch version."""
     try:
-        backend = _load(device, folder)
-        if not (wrong := [layout.name for layout in LAYOUTS if not agrees_with_torch(backend, layout, device)]):
-            return Choice(backend, None)
-        reason = f"its results for {', '.join(wrong)} differ from torch's"
+        backend = _load_compiled(device, cache_dir)
+        wrong_layouts = [layout.name for layout in LAYOUTS if not agrees_with_torch(backend, layout, device)]
+        if not wrong_layouts:
+            return BackendChoice(backend, None)
+        reason = f"its results for {', '.join(wrong_layouts)} differ from torch's"
     except (BuildError, ImportError, OSError, RuntimeError) as error:  # A missing NVRTC is a RuntimeError.
         reason = " ".join(str(error).split())[:300]
-    return Choice(PortableBatch, f"The fused AdamW kernel is not used ({reason}). The same update runs in PyTorch.")
+    notice = f"The fused AdamW kernel is not used ({reason}). The same update runs in PyTorch."
+    return BackendChoice(PortableBatch, notice)
 
 
-def _load(device: torch.device, folder: Path) -> Backend:
+def _load_compiled(device: torch.device, cache_dir: Path) -> Backend:
     if device.type == "cpu":
-        return load_host(folder)
+        return load_host(cache_dir)
     if device.type == "cuda":
         try:
             from finetune_kernels.cuda import load_cuda
@@ -45,44 +51,56 @@ def _load(device: torch.device, folder: Path) -> Backend:
                 raise
             major = torch.version.cuda.partition(".")[0]
             raise BuildError(f"it needs `pip install 'cuda-bindings=={major}.*'`") from error
-        return load_cuda(device, folder)
+        return load_cuda(device, cache_dir)
     raise BuildError(f"it has no build for {device.type}")
 
 
 def agrees_with_torch(backend: Backend, layout: Layout, device: torch.device) -> bool:
-    """A few steps on tensors with a tail, with several chunks, and with an odd address."""
-    draw = torch.Generator().manual_seed(0)
+    """Return whether a few steps on awkward tensors give the norm, weights and moments of torch's AdamW in float64."""
+    generator = torch.Generator().manual_seed(0)
 
-    def random(size: int, dtype: torch.dtype) -> torch.Tensor:
-        return (torch.rand(size + 1, generator=draw, device="cpu") - 0.5).to(device, dtype)[size == _SIZES[-1] :][:size]
+    def random(size: int, dtype: torch.dtype, offset: int = 0) -> torch.Tensor:
+        return (torch.rand(offset + size, generator=generator, device="cpu") - 0.5).to(device, dtype)[offset:]
 
-    slots = []
-    for size in _SIZES:
-        mean, square = (torch.zeros(size, dtype=layout.moment, device=device) for _ in range(2))
-        state = (mean, square, torch.zeros((), dtype=torch.float32, device=device))
-        settings = Settings.of(0.1, (0.9, 0.999), 1e-8, 0.5)
-        slots.append(Slot(random(size, layout.weight), random(size, layout.gradient), *state, size, 0, settings))
-    twins = [slot.weight.cpu().double() for slot in slots]
-    reference = torch.optim.AdamW(twins, lr=0.1, weight_decay=0.5)
-    batch = backend(layout, slots)
-    for _ in range(_STEPS):
-        for slot, twin in zip(slots, twins, strict=True):
-            twin.grad = slot.gradient.copy_(random(len(twin), layout.gradient)).cpu().double() / 2
-        squares = sum(float(slot.gradient.cpu().double().square().sum()) for slot in slots)
-        if not abs(batch.sum_squares().item() / squares - 1) < 1e-4:
+    parameters = [
+        ParameterState(
+            weight=random(size, layout.weight, offset),
+            gradient=random(size, layout.gradient, offset),
+            exp_avg=torch.zeros(size, dtype=layout.moment, device=device),
+            exp_avg_sq=torch.zeros(size, dtype=layout.moment, device=device),
+            steps_done=torch.zeros((), dtype=torch.float32, device=device),
+            noise_seed=size,
+            noise_offset=0,
+            hyperparameters=Hyperparameters.from_adamw(_CHECK_LEARNING_RATE, (0.9, 0.999), 1e-8, _CHECK_WEIGHT_DECAY),
+        )
+        for size, offset in _CHECK_TENSORS
+    ]
+    batch = backend(layout, parameters)
+    reference_weights = [parameter.weight.cpu().double() for parameter in parameters]
+    reference = torch.optim.AdamW(reference_weights, lr=_CHECK_LEARNING_RATE, weight_decay=_CHECK_WEIGHT_DECAY)
+
+    for _ in range(_CHECK_STEPS):
+        sum_squares = 0.0
+        for parameter, weight in zip(parameters, reference_weights, strict=True):
+            gradient = parameter.gradient.copy_(random(len(weight), layout.gradient)).cpu().double()
+            weight.grad = gradient * _CHECK_GRADIENT_FACTOR
+            sum_squares += float(gradient.square().sum())
+        if not abs(batch.sum_squares().item() / sum_squares - 1) < 1e-4:  # Written so that a NaN fails too.
             return False
-        batch.update(torch.tensor(0.5, dtype=torch.float32, device=device))
+        batch.update(torch.tensor(_CHECK_GRADIENT_FACTOR, dtype=torch.float32, device=device))
         reference.step()
-        for slot in slots:
-            slot.steps_done.add_(1)
+        for parameter in parameters:
+            parameter.steps_done.add_(1)
+
     # Each step may round by a unit in bf16's last place.
-    tolerance = _STEPS * 2**-7 if torch.bfloat16 in (layout.weight, layout.moment) else 1e-5
+    tolerance = _CHECK_STEPS * 2**-7 if torch.bfloat16 in (layout.weight, layout.moment) else 1e-5
+
+    def is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+        return bool((actual.cpu().double() - expected).abs().max() <= tolerance * expected.abs().max())
+
     return all(
-        (got.cpu().double() - wanted).abs().max() <= tolerance * wanted.abs().max()
-        for slot, twin in zip(slots, twins, strict=True)
-        for got, wanted in [
-            (slot.weight, twin),
-            (slot.mean, reference.state[twin]["exp_avg"]),
-            (slot.square, reference.state[twin]["exp_avg_sq"]),
-        ]
+        is_close(parameter.weight, weight)
+        and is_close(parameter.exp_avg, reference.state[weight]["exp_avg"])
+        and is_close(parameter.exp_avg_sq, reference.state[weight]["exp_avg_sq"])
+        for parameter, weight in zip(parameters, reference_weights, strict=True)
     )

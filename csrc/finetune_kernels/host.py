@@ -1,4 +1,4 @@
-"""The kernel built for this CPU, with the system's C++ compiler."""
+"""Compiles the kernel for this CPU with the system's C++ compiler, and calls it through ctypes."""
 
 import ctypes
 import os
@@ -11,23 +11,30 @@ from pathlib import Path
 
 import torch
 
-from finetune_kernels.build import SOURCES, BuildError, cached
+from finetune_kernels.build import SOURCE_DIR, BuildError, cached_build
 from finetune_kernels.table import CHUNK, Backend, CompiledBatch
 
 # With no fused multiply-add, a SIMD body, its scalar tail and a GPU all round alike.
 _OPTIONS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-ffp-contract=off"]
 
 
-def load_host(cache: Path) -> Backend:
+def load_host(cache_dir: Path) -> Backend:
+    """Return the CPU backend, after compiling it unless it is in the cache."""
     compiler = shlex.split(os.environ.get("CXX") or shutil.which("g++") or "c++")
     # Not -march=native: a home folder, and the cache in it, may move between machines.
     simd = ["-mavx2"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []
     command = [*compiler, *_OPTIONS, *simd, f"-DCHUNK={CHUNK}"]
-    library = ctypes.CDLL(str(cached(cache, "adamw.so", (command, platform.machine()), partial(_compile, command))))
+    library_file = cached_build(cache_dir, "adamw.so", (command, platform.machine()), partial(_compile, command))
+    library = ctypes.CDLL(str(library_file))
 
-    def launch(name: str, table: torch.Tensor, entries: int, operand: torch.Tensor, chunks: int) -> None:
-        table_address, operand_address = ctypes.c_void_p(table.data_ptr()), ctypes.c_void_p(operand.data_ptr())
-        getattr(library, name)(table_address, entries, operand_address, ctypes.c_int64(chunks), torch.get_num_threads())
+    def launch(name: str, table: torch.Tensor, num_entries: int, operand: torch.Tensor, num_chunks: int) -> None:
+        getattr(library, name)(
+            ctypes.c_void_p(table.data_ptr()),
+            num_entries,
+            ctypes.c_void_p(operand.data_ptr()),
+            ctypes.c_int64(num_chunks),
+            torch.get_num_threads(),
+        )
 
     return partial(CompiledBatch, launch)
 
@@ -35,6 +42,7 @@ def load_host(cache: Path) -> Backend:
 def _compile(command: list[str], target: Path) -> None:
     if not shutil.which(command[0]):
         raise BuildError("there is no C++ compiler")
-    done = subprocess.run([*command, SOURCES / "adamw.cpp", "-o", target], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise BuildError(f"{command[0]} failed: {done.stderr.strip()[:300]}")
+    source = SOURCE_DIR / "adamw.cpp"
+    result = subprocess.run([*command, source, "-o", target], capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise BuildError(f"{command[0]} failed: {result.stderr.strip()[:300]}")

@@ -1,118 +1,150 @@
-"""What the optimizer hands to a backend, and the table in which compiled code receives it."""
+"""The interface between the optimizer and its backends, and the table of tensors that the compiled kernels read."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 
 CHUNK = 8192
-"""Elements in a piece of work. A multiple of 8, so that every chunk of an aligned tensor is aligned."""
+"""The elements that one CUDA block handles. A multiple of 8, so that every chunk of an aligned tensor is aligned."""
 
-TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
+_DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
-ENTRY = np.dtype(
+_TABLE_ENTRY = np.dtype(
     [
-        *((name, "u8") for name in ("weight", "gradient", "mean", "square", "steps_done")),
-        *((name, "i8") for name in ("size", "first_chunk")),
-        *((name, "u4") for name in ("noise_salt", "noise_offset")),
-        ("settings", "f4", 7),
+        ("weight", np.uint64),
+        ("gradient", np.uint64),
+        ("exp_avg", np.uint64),
+        ("exp_avg_sq", np.uint64),
+        ("steps_done", np.uint64),
+        ("size", np.int64),
+        ("first_chunk", np.int64),
+        ("noise_seed", np.uint32),
+        ("noise_offset", np.uint32),
+        ("hyperparameters", np.float32, 7),
     ],
     align=True,
 )
-"""`Entry` in adamw.h."""
+"""This must match `TableEntry` in adamw.h. Its first five fields are addresses."""
 
 
 class Layout(NamedTuple):
+    """The dtypes of a parameter, of its gradient and of its two Adam moments. Each layout has its own kernel."""
+
     weight: torch.dtype
     gradient: torch.dtype
     moment: torch.dtype
 
     @property
     def name(self) -> str:
-        return "_".join(TYPE_NAMES[dtype] for dtype in self)
+        return "_".join(_DTYPE_NAMES[dtype] for dtype in self)
 
 
 LAYOUTS = [
-    Layout(weight, gradient, moment)
-    for weight in TYPE_NAMES
-    for gradient in dict.fromkeys((weight, torch.float32))
-    for moment in TYPE_NAMES
+    Layout(torch.float32, torch.float32, torch.float32),
+    Layout(torch.float32, torch.float32, torch.bfloat16),
+    Layout(torch.bfloat16, torch.bfloat16, torch.float32),
+    Layout(torch.bfloat16, torch.bfloat16, torch.bfloat16),
+    Layout(torch.bfloat16, torch.float32, torch.float32),
+    Layout(torch.bfloat16, torch.float32, torch.bfloat16),
 ]
 
 
-class Settings(NamedTuple):
-    """In the order of `Entry`'s last fields."""
+class Hyperparameters(NamedTuple):
+    """AdamW's settings in the form that the kernel uses, in the order of the last fields of `TableEntry`."""
 
     learning_rate: float
     weight_decay: float
     epsilon: float
-    mean_rate: float
-    square_rate: float
+    one_minus_beta1: float
+    one_minus_beta2: float
     log_beta1: float
     log_beta2: float
 
     @classmethod
-    def of(cls, learning_rate: float, betas: tuple[float, float], epsilon: float, weight_decay: float) -> "Settings":
-        log1, log2 = (math.log(beta) if beta else -math.inf for beta in betas)
-        return cls(learning_rate, weight_decay, epsilon, 1 - betas[0], 1 - betas[1], log1, log2)
+    def from_adamw(cls, learning_rate: float, betas: tuple[float, float], epsilon: float, weight_decay: float) -> Self:
+        beta1, beta2 = betas
+        log_beta1, log_beta2 = (math.log(beta) if beta else -math.inf for beta in betas)
+        return cls(learning_rate, weight_decay, epsilon, 1 - beta1, 1 - beta2, log_beta1, log_beta2)
 
 
-class Slot(NamedTuple):
-    """One parameter, or this rank's shard of it. Its tensors are contiguous, and not empty."""
+class ParameterState(NamedTuple):
+    """What a step needs of one parameter, or of this rank's shard of it. The tensors are contiguous and not empty."""
 
     weight: torch.Tensor
     gradient: torch.Tensor
-    mean: torch.Tensor
-    square: torch.Tensor
+    exp_avg: torch.Tensor
+    exp_avg_sq: torch.Tensor
     steps_done: torch.Tensor
-    noise_salt: int
+    """An fp32 scalar on the weight's device."""
+    noise_seed: int
+    """Gives each parameter rounding noise of its own."""
     noise_offset: int
-    settings: Settings
+    """The index of this shard's first element in the unsharded parameter, modulo 2**32."""
+    hyperparameters: Hyperparameters
 
 
 class Batch(Protocol):
-    """Slots of one layout on one device, ready for a step. Neither method waits for the device."""
+    """Parameters of one layout on one device, ready for a step. Neither method waits for the device."""
 
     def sum_squares(self) -> torch.Tensor:
-        """Of the gradients."""
+        """Return the sum of the squares of all the gradients, as an fp32 scalar."""
 
     def update(self, gradient_factor: torch.Tensor) -> None:
-        """Step with the gradients times this fp32 scalar. If it is NaN, nothing changes."""
+        """Take a step with the gradients multiplied by this fp32 scalar. If it is NaN, nothing changes."""
 
 
-Backend = Callable[[Layout, Sequence[Slot]], Batch]
+Backend = Callable[[Layout, Sequence[ParameterState]], Batch]
+"""An implementation of the update: the CUDA kernel, the CPU kernel, or PyTorch operations."""
 
-Launch = Callable[[str, torch.Tensor, int, torch.Tensor, int], None]
-"""Runs a compiled function by name, given the table, its length, the function's own tensor and the number of chunks."""
+
+class Launcher(Protocol):
+    def __call__(
+        self, name: str, table: torch.Tensor, num_entries: int, operand: torch.Tensor, num_chunks: int
+    ) -> None:
+        """Run the compiled function of this name. `operand` is the gradient factor to read, or the sums to write."""
 
 
 class CompiledBatch:
-    def __init__(self, launch: Launch, layout: Layout, slots: Sequence[Slot]) -> None:
-        self._launch, self._layout, self._slots = launch, layout, slots
-        rows, self._chunks = [], 0
-        for weight, gradient, mean, square, steps_done, salt, offset, settings in slots:
-            addresses = (
-                weight.data_ptr(),
-                gradient.data_ptr(),
-                mean.data_ptr(),
-                square.data_ptr(),
-                steps_done.data_ptr(),
+    """A `Batch` that lists its tensors in one table, so that a single launch covers all of them."""
+
+    def __init__(self, launch: Launcher, layout: Layout, parameters: Sequence[ParameterState]) -> None:
+        self._launch = launch
+        self._layout = layout
+        self._parameters = parameters  # The table holds only addresses, so the tensors must be kept alive.
+        self._num_chunks = 0
+        entries = []
+        for weight, gradient, exp_avg, exp_avg_sq, steps_done, noise_seed, noise_offset, hyperparameters in parameters:
+            size = weight.numel()
+            entries.append(
+                (
+                    weight.data_ptr(),
+                    gradient.data_ptr(),
+                    exp_avg.data_ptr(),
+                    exp_avg_sq.data_ptr(),
+                    steps_done.data_ptr(),
+                    size,
+                    self._num_chunks,
+                    noise_seed,
+                    noise_offset,
+                    hyperparameters,
+                )
             )
-            rows.append((*addresses, size := weight.numel(), self._chunks, salt, offset, settings))
-            self._chunks += -(-size // CHUNK)
-        self._table = torch.from_numpy(np.array(rows, ENTRY).view(np.uint8))
-        if slots[0].weight.is_cuda:  # From pinned memory, the copy joins the stream without waiting for it.
-            self._table = self._table.pin_memory().to(slots[0].weight.device, non_blocking=True)
+            self._num_chunks += math.ceil(size / CHUNK)
+        self._table = torch.from_numpy(np.array(entries, _TABLE_ENTRY).view(np.uint8))
+        device = parameters[0].weight.device
+        if device.type == "cuda":  # From pinned memory, the copy joins the stream without waiting for it.
+            self._table = self._table.pin_memory().to(device, non_blocking=True)
 
     def sum_squares(self) -> torch.Tensor:
-        sums = self._table.new_empty(self._chunks, dtype=torch.float32)
-        self._run(f"sum_squares_{TYPE_NAMES[self._layout.gradient]}", sums)
-        return sums.sum(dtype=torch.float64).float()
+        chunk_sums = self._table.new_empty(self._num_chunks, dtype=torch.float32)
+        self._run(f"sum_squares_{_DTYPE_NAMES[self._layout.gradient]}", chunk_sums)
+        return chunk_sums.sum(dtype=torch.float64).float()
 
     def update(self, gradient_factor: torch.Tensor) -> None:
         self._run(f"update_{self._layout.name}", gradient_factor)
 
     def _run(self, name: str, operand: torch.Tensor) -> None:
-        self._launch(name, self._table, len(self._slots), operand, self._chunks)
+        self._launch(name, self._table, len(self._parameters), operand, self._num_chunks)
