@@ -1,7 +1,8 @@
-"""A run's model, written for use elsewhere."""
+"""Exports a run's model: as merged weights, as a GGUF file, or to the Hugging Face Hub."""
 
-from typing import Any, Literal
+from typing import Literal
 
+from pydantic import JsonValue
 from safetensors import SafetensorError
 
 from finetune_engine.contract.errors import FinetuneError, InputError, summarise
@@ -20,31 +21,33 @@ def export_run(
     *,
     quantisation: Quantisation = "f16",
     public: bool = False,
-) -> dict[str, Any]:
-    """`out` is a path, or owner/name for the Hub. The result appears whole or not at all."""
+) -> dict[str, JsonValue]:
+    """Export to `out`, a path or the Hub's owner/name, and return the report. It appears whole or not at all."""
     _check_options(format, quantisation, public)
-    note, spec = ResultNote.read(folder.require_model()), folder.read_spec()
+    note = ResultNote.read(folder.require_model())
+    spec = folder.read_spec()
     if spec.method != "full":
         check_base(note, spec)
+    # Each format is imported only when it is asked for, since torch is slow to import and gguf is optional.
     try:
         if format == "merged":
             from finetune_engine.export.merged import export_merged
 
-            outcome = export_merged(folder, out, progress)
+            result = export_merged(folder, out, progress)
         elif format == "gguf":
-            _require_gguf()
+            _require_gguf_package()
             from finetune_engine.export.llama_cpp import export_gguf
 
-            outcome = export_gguf(folder, out, quantisation, progress)
+            result = export_gguf(folder, out, quantisation, progress)
         else:
             from finetune_engine.export.hub import export_to_hub
 
-            outcome = export_to_hub(folder, out, public, progress)
+            result = export_to_hub(folder, out, public, progress)
     except (OSError, SafetensorError) as error:
         next_step = "Check the disk and the run's model folder, then export again."
         raise FinetuneError("A file could not be read or written", summarise(error), next_step) from None
-    notices = [*note.outdated_in(folder), *outcome.notices]
-    return {"format": format, **outcome.model_dump(mode="json"), "notices": notices}
+    notices = [*note.outdated_in(folder), *result.notices]
+    return {"format": format, **result.model_dump(mode="json"), "notices": notices}
 
 
 def _check_options(format: str, quantisation: str, public: bool) -> None:
@@ -59,7 +62,7 @@ def _check_options(format: str, quantisation: str, public: bool) -> None:
         raise InputError("Only an upload can be public", f"The format is {format}.", "Leave out --public.")
 
 
-def _require_gguf() -> None:
+def _require_gguf_package() -> None:
     try:
         import gguf  # noqa: F401
     except ImportError:

@@ -1,4 +1,4 @@
-"""Whether an export may go where it was sent, and has room there."""
+"""Checks that an export's destination is writable, unused and large enough."""
 
 import os
 import shutil
@@ -9,22 +9,24 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.util.locations import expand_home
 from finetune_engine.util.units import MIB, format_bytes
 
-_ROOM_FOR_SMALL_FILES = 64 * MIB
-_ELSEWHERE = "Give another --out."
+_SMALL_FILES_BYTES = 64 * MIB
+_CHOOSE_ANOTHER = "Give another --out."
 
 
 def resolve(folder: RunFolder, out: str) -> Path:
+    """Return `out` as an absolute path, or raise if an export cannot be written there."""
     if not out.strip() or not out.isprintable():
-        raise InputError("Cannot export there", f"{out!r} is not a usable path.", _ELSEWHERE)
+        raise InputError("Cannot export there", f"{out!r} is not a usable path.", _CHOOSE_ANOTHER)
     target = expand_home(out).resolve()
-    if any(target.is_relative_to(own) for own in (folder.model_dir, folder.checkpoints_dir, folder.control_dir)):
-        raise InputError("Cannot export there", f"{target} is in a folder that training replaces.", _ELSEWHERE)
+    replaced_by_training = (folder.model_dir, folder.checkpoints_dir, folder.control_dir)
+    if any(map(target.is_relative_to, replaced_by_training)):
+        raise InputError("Cannot export there", f"{target} is in a folder that training replaces.", _CHOOSE_ANOTHER)
     try:
         parent = _nearest_existing(target.parent)
     except OSError as error:
-        raise InputError("Cannot export there", summarise(error), _ELSEWHERE) from None
+        raise InputError("Cannot export there", summarise(error), _CHOOSE_ANOTHER) from None
     if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
-        raise InputError("Cannot export there", f"{parent} is not a folder that you can write to.", _ELSEWHERE)
+        raise InputError("Cannot export there", f"{parent} is not a folder that you can write to.", _CHOOSE_ANOTHER)
     return target
 
 
@@ -35,6 +37,7 @@ def require_absent(path: Path) -> None:
 
 
 def require_unused_folder(path: Path) -> None:
+    """Raise unless the path is absent, or is an empty folder that can be replaced."""
     if not (path.is_dir() and not any(path.iterdir())):
         require_absent(path)
     elif path == Path.cwd() or path.is_mount():  # The finished folder takes the place of the empty one.
@@ -43,8 +46,10 @@ def require_unused_folder(path: Path) -> None:
 
 
 def require_room(target: Path, weight_bytes: int) -> None:
+    """Raise unless the target's disk has space for the weights, the tokenizer and the configs."""
     disk = _nearest_existing(target)
-    needed, free = weight_bytes + _ROOM_FOR_SMALL_FILES, shutil.disk_usage(disk).free
+    needed = weight_bytes + _SMALL_FILES_BYTES
+    free = shutil.disk_usage(disk).free
     if needed > free:
         cause = f"The export needs about {format_bytes(needed)}, and {disk} has {format_bytes(free)} free."
         raise InputError("Not enough disk space", cause, "Free some space, or use a larger disk.")

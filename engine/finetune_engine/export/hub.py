@@ -1,4 +1,4 @@
-"""Uploading to the Hub, in one commit."""
+"""Uploads a run's model to the Hugging Face Hub, in one commit."""
 
 import tempfile
 from pathlib import Path
@@ -14,29 +14,32 @@ from finetune_engine.export.shareable import shareable_files
 from finetune_engine.model.card import is_local, write_card
 from finetune_engine.util.progress import Progress
 
-_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+_HOW_TO_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
 def export_to_hub(folder: RunFolder, repo: str, public: bool, progress: Progress) -> ExportResult:
-    spec, api = folder.read_spec(), HfApi()
+    """Upload the result. An adapter on a local base is merged first, since nobody else could load it."""
+    spec = folder.read_spec()
+    api = HfApi()
     _check_name(repo)
     if not get_token():
-        raise InputError("Not logged in to the Hub", "No access token was found.", _LOG_IN)
+        raise InputError("Not logged in to the Hub", "No access token was found.", _HOW_TO_LOG_IN)
     progress("Asking the Hub", None)
     notices = _check_repository(api, repo, public)
 
     with tempfile.TemporaryDirectory(prefix=".upload-", dir=folder.path) as name:
-        scratch, source = Path(name), folder.model_dir
+        scratch = Path(name)
+        source = folder.model_dir
         is_merged = spec.method != "full" and is_local(spec.model)
         if is_merged:
             from finetune_engine.export.merged import write_merged  # Only this case needs torch.
 
             source = scratch / "merged"
-            notices.append("The adapter's base is a folder on this box, so the merged model was uploaded instead.")
+            notices.append("The adapter's base is a folder on this machine, so the merged model was uploaded instead.")
             notices += write_merged(folder, source, progress)
         files, left_out = shareable_files(source, scratch)
         if left_out:
-            notices.append(f"These are no part of the model, and were not uploaded: {', '.join(left_out)}.")
+            notices.append(f"These are not part of the model, and were not uploaded: {', '.join(left_out)}.")
         write_card(folder, scratch, "merged" if is_merged else "result")
         files["README.md"] = scratch / "README.md"
         url = _upload(api, repo, files, public, progress)
@@ -55,43 +58,46 @@ def _check_name(repo: str) -> None:
 
 
 def _check_repository(api: HfApi, repo: str, public: bool) -> list[str]:
+    """Raise unless the repository is absent, or is empty and no more public than was asked for. Return any notices."""
     try:
         api.whoami()
-        found = api.model_info(repo)
+        existing = api.model_info(repo)
     except Exception as error:  # The HTTP library's own errors share no base class with the Hub's.
         if isinstance(error, hub.RepositoryNotFoundError) and not isinstance(error, hub.GatedRepoError):
             return []
-        raise _explain(error, repo, InputError) from None
-    if not (found.private or public):
+        raise _upload_error(error, repo, InputError) from None
+    if not (existing.private or public):
         raise InputError(
             "The repository is public",
             f"{repo} exists and anyone can read it, while this upload is private.",
             "Choose another name, or add --public.",
         )
-    if any(file.rfilename != ".gitattributes" for file in found.siblings or []):
+    if any(file.rfilename != ".gitattributes" for file in existing.siblings or []):
         cause = f"{repo} already holds files."
         raise InputError("The destination is in use", cause, "Choose another name; an export overwrites nothing.")
-    if public and found.private:
+    if public and existing.private:
         return [f"{repo} was private already, and stays so until you change that on the Hub."]
     return []
 
 
 def _upload(api: HfApi, repo: str, files: dict[str, Path], public: bool, progress: Progress) -> str:
+    """Create the repository if need be, commit the files, and return its URL."""
     try:
         url = api.create_repo(repo, private=not public, exist_ok=True)
     except Exception as error:
-        raise _explain(error, repo, InputError) from None
+        raise _upload_error(error, repo, InputError) from None
     _check_repository(api, repo, public)  # Merging takes long enough for it to have changed.
     progress("Uploading", None)
     try:
         additions = [CommitOperationAdd(name, path) for name, path in files.items()]
         api.create_commit(repo, additions, commit_message="Add the fine-tuned model")
     except Exception as error:
-        raise _explain(error, repo, FinetuneError) from None
+        raise _upload_error(error, repo, FinetuneError) from None
     return str(url)
 
 
-def _explain(error: Exception, repo: str, kind: type[FinetuneError]) -> FinetuneError:
+def _upload_error(error: Exception, repo: str, error_type: type[FinetuneError]) -> FinetuneError:
+    """Return the error to show the user for one that the Hub's client raised."""
     if isinstance(error, hub.HfHubHTTPError) and error.response.status_code in (401, 403):
-        return kind("The Hub refused", f"The token is not valid, or may not write to {repo}.", _LOG_IN)
-    return kind(f"Cannot upload to {repo}", summarise(error), "Check the connection, then export again.")
+        return error_type("The Hub refused", f"The token is not valid, or may not write to {repo}.", _HOW_TO_LOG_IN)
+    return error_type(f"Cannot upload to {repo}", summarise(error), "Check the connection, then export again.")

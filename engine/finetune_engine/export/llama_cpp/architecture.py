@@ -1,9 +1,10 @@
-"""A transformers config, in llama.cpp's terms."""
+"""Translates a transformers config into GGUF metadata."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import gguf
+from transformers import PreTrainedConfig
 
 from finetune_engine.export.llama_cpp.refusal import unsupported
 
@@ -17,23 +18,27 @@ _FAMILIES = {
 
 @dataclass(frozen=True)
 class Architecture:
-    config: Any
+    """A model's config, with the family of models that llama.cpp runs it as."""
+
+    config: PreTrainedConfig
     family: gguf.MODEL_ARCH
 
     @classmethod
-    def of(cls, config: Any) -> Self:
+    def of(cls, config: PreTrainedConfig) -> Self:
+        """Return the architecture, or raise if llama.cpp would compute something else than transformers does."""
         if config.model_type not in _FAMILIES:
             raise unsupported(f"It is a {config.model_type} model; Llama, Mistral, Qwen2 and Qwen3 are supported.")
-        self = cls(config, _FAMILIES[config.model_type])
-        if self.rope_type not in ("default", "linear", *["llama3"] * self.is_llama):
-            raise unsupported(f"It scales its rotary positions by the method '{self.rope_type}'.")
+        architecture = cls(config, _FAMILIES[config.model_type])
+        rope_types = ("default", "linear", "llama3") if architecture.is_llama else ("default", "linear")
+        if architecture.rope_type not in rope_types:
+            raise unsupported(f"It scales its rotary positions by the method '{architecture.rope_type}'.")
         if config.hidden_act != "silu":
             raise unsupported(f"Its activation is {config.hidden_act}, where llama.cpp would use silu.")
         if config.model_type == "qwen3" and config.attention_bias:
             raise unsupported("It has attention biases, which Qwen3 models do not have in llama.cpp.")
-        if config.model_type == "qwen2" and self.head_size * config.num_attention_heads != config.hidden_size:
+        if config.model_type == "qwen2" and architecture.head_dim * config.num_attention_heads != config.hidden_size:
             raise unsupported("Its heads do not add up to its hidden size, as Qwen2's do in llama.cpp.")
-        return self
+        return architecture
 
     @property
     def name(self) -> str:
@@ -44,7 +49,7 @@ class Architecture:
         return self.family == gguf.MODEL_ARCH.LLAMA
 
     @property
-    def head_size(self) -> int:
+    def head_dim(self) -> int:
         return int(getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads)
 
     @property
@@ -57,10 +62,13 @@ class Architecture:
 
     @property
     def context_length(self) -> int:
-        """llama.cpp has no sliding window for these families, so the two agree only within it."""
-        slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
-        window = getattr(self.config, "sliding_window", None) if slides else None
-        return int(min(self.config.max_position_embeddings, window or 2**31))
+        """The length up to which llama.cpp agrees with transformers. It has no sliding window for these families."""
+        max_positions = int(self.config.max_position_embeddings)
+        window = getattr(self.config, "sliding_window", None)
+        layer_types = getattr(self.config, "layer_types", None)
+        if window and (not layer_types or "sliding_attention" in layer_types):
+            return min(max_positions, int(window))
+        return max_positions
 
     def notices(self) -> list[str]:
         if self.context_length == self.config.max_position_embeddings:
@@ -70,6 +78,7 @@ class Architecture:
         ]
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
+        """Add the model's sizes and rotary settings to the file's metadata."""
         config = self.config
         writer.add_vocab_size(config.vocab_size)
         writer.add_context_length(self.context_length)
@@ -79,9 +88,9 @@ class Architecture:
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
         writer.add_head_count(config.num_attention_heads)
         writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(self.head_size)
-        writer.add_value_length(self.head_size)
-        writer.add_rope_dimension_count(self.head_size)
+        writer.add_key_length(self.head_dim)
+        writer.add_value_length(self.head_dim)
+        writer.add_rope_dimension_count(self.head_dim)
         writer.add_rope_freq_base(self.rope_base)
         if self.rope_type == "linear":
             writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)

@@ -1,4 +1,4 @@
-"""What makes llama.cpp open a prompt and end a reply as training did."""
+"""The GGUF metadata that makes llama.cpp begin a prompt and end a reply with the same tokens as training did."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import gguf
 
 from finetune_engine.data.render import Renderer
 
-_PROBE = [
+_SAMPLE_CONVERSATION = [
     {"role": "user", "content": "a"},
     {"role": "assistant", "content": "b"},
     {"role": "user", "content": "c"},
@@ -17,56 +17,81 @@ _PROBE = [
 
 @dataclass(frozen=True)
 class Prompting:
+    """How llama.cpp must apply the chat template and special tokens. A segment is the text between such tokens."""
+
     template: str | None
-    """None for a model that continues plain text."""
+    """The Jinja chat template, or None for a model that continues plain text."""
     bos_id: int | None
     adds_bos: bool
     end_ids: list[int]
-    adds_spaces: bool
-    """Whether llama.cpp is to put a space before every stretch of text between special tokens."""
-    opening: str
-    """Goes before a prompt, for a tokenizer that puts a space before the first stretch only."""
+    """The tokens that end a reply, in the order of llama.cpp's EOS, EOT and EOM."""
+    adds_space_prefix: bool
+    """Whether llama.cpp is to put a space before every segment."""
+    prompt_prefix: str
+    """A space to put before the prompt, if the tokenizer puts one before the first segment only. Otherwise empty."""
     notices: list[str]
 
     @classmethod
     def of(cls, renderer: Renderer, is_text: bool, is_sentencepiece: bool) -> Self:
+        """Work the settings out from how the run's tokenizer treats a sample prompt."""
         tokenizer = renderer.tokenizer
-        bos, template = tokenizer.bos_token_id, None if is_text else str(tokenizer.get_chat_template())
-        prompt = "a" if is_text else renderer.template.render(_PROBE, None, generation_prompt=True)
-        adds_bos = renderer.text_ids("a")[0] == bos and (is_text or prompt.startswith(tokenizer.bos_token))
+        template = None if is_text else str(tokenizer.get_chat_template())
+        prompt = "a" if is_text else renderer.template.render(_SAMPLE_CONVERSATION, None, generation_prompt=True)
+        tokenizer_adds_bos = renderer.text_ids("a")[0] == tokenizer.bos_token_id
+        adds_bos = tokenizer_adds_bos and (is_text or prompt.startswith(tokenizer.bos_token))
 
-        trained = tokenizer.eos_token if is_text else renderer.template.final_marker(renderer.template.reply_suffix)
-        ends = [tokenizer.convert_tokens_to_ids(trained)] if trained else []
-        if template and "eos_token" in template:  # llama.cpp fills that variable in from the first.
-            ends.insert(0, tokenizer.eos_token_id)
-        ends = list(dict.fromkeys(end for end in (*ends, *reversed(renderer.stop_ids)) if end is not None))
-
-        spaced = _spaced_stretches(renderer, prompt) if is_sentencepiece else [False]
-        adds_spaces = any(spaced[1:]) or all(spaced)
-        opening = " " if spaced[0] and not adds_spaces else ""
+        has_space = _segments_given_a_space(renderer, prompt) if is_sentencepiece else [False]
+        adds_space_prefix = any(has_space[1:]) or all(has_space)
+        prompt_prefix = " " if has_space[0] and not adds_space_prefix else ""
+        # llama.cpp can put a space before all segments or none, and a prefix cannot reach past a special token.
+        adds_too_many_spaces = adds_space_prefix and not all(has_space)
+        prefix_is_misplaced = bool(prompt_prefix) and prompt.startswith(tuple(tokenizer.get_added_vocab()))
         notices = []
-        if (adds_spaces and not all(spaced)) or (opening and prompt.startswith(tuple(tokenizer.get_added_vocab()))):
-            opening = ""
+        if adds_too_many_spaces or prefix_is_misplaced:
+            prompt_prefix = ""
             notices.append("After some special tokens, llama.cpp's prompt differs from training's by a space.")
-        return cls(template, bos, adds_bos, ends, adds_spaces, opening, notices)
+        end_ids = _end_ids(renderer, template)
+        return cls(template, tokenizer.bos_token_id, adds_bos, end_ids, adds_space_prefix, prompt_prefix, notices)
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
+        """Add the template and the special tokens to the file's metadata."""
         if self.template:
-            writer.add_chat_template("{{ ' ' }}" * bool(self.opening) + self.template)
+            writer.add_chat_template("{{ ' ' }}" + self.template if self.prompt_prefix else self.template)
         if self.bos_id is not None:
             writer.add_bos_token_id(self.bos_id)
         writer.add_add_bos_token(self.adds_bos)
         writer.add_add_eos_token(False)
-        writer.add_add_space_prefix(self.adds_spaces)
-        slots = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-        for add, end in zip(slots, self.end_ids, strict=False):
-            add(end)
+        writer.add_add_space_prefix(self.adds_space_prefix)
+        setters = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        for set_token, token_id in zip(setters, self.end_ids, strict=False):
+            set_token(token_id)
 
 
-def _spaced_stretches(renderer: Renderer, prompt: str) -> list[bool]:
-    """For each stretch of text between added tokens, whether the tokenizer puts a space before it."""
+def _end_ids(renderer: Renderer, template: str | None) -> list[int]:
+    """Return the tokens that end a reply, the most important first, since a GGUF file has room for only three."""
     tokenizer = renderer.tokenizer
-    markers = "|".join(map(re.escape, sorted(tokenizer.get_added_vocab(), key=len, reverse=True))) or "(?!)"
-    written = re.split(markers, prompt)
-    read = re.split(markers, "".join(tokenizer.tokenize(prompt)))
-    return [seen.count("▁") > text.count(" ") for text, seen in zip(written, read, strict=False) if text]
+    ids = []
+    if template and "eos_token" in template:  # llama.cpp fills that variable in from the first.
+        ids.append(tokenizer.eos_token_id)
+    if template is None:
+        trained_end = tokenizer.eos_token
+    else:
+        trained_end = renderer.template.final_marker(renderer.template.reply_suffix)
+    if trained_end:
+        ids.append(tokenizer.convert_tokens_to_ids(trained_end))
+    ids += reversed(renderer.stop_ids)
+    return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
+
+
+def _segments_given_a_space(renderer: Renderer, prompt: str) -> list[bool]:
+    """Return, for each segment of the prompt, whether the tokenizer puts a space before it."""
+    tokenizer = renderer.tokenizer
+    longest_first = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
+    special_token = "|".join(map(re.escape, longest_first)) or "(?!)"  # That pattern never matches.
+    segments = re.split(special_token, prompt)
+    tokenized_segments = re.split(special_token, "".join(tokenizer.tokenize(prompt)))
+    return [
+        tokenized.count("▁") > segment.count(" ")
+        for segment, tokenized in zip(segments, tokenized_segments, strict=False)
+        if segment
+    ]

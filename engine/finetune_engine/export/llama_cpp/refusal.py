@@ -1,9 +1,10 @@
-"""What to do about a model that cannot be written as GGUF here."""
+"""The error for a model that this exporter cannot write as GGUF."""
 
 from finetune_engine.contract.errors import InputError
 
 
 def unsupported(cause: str) -> InputError:
+    """Return an error that sends the user to llama.cpp's own converter."""
     return InputError(
         "This model cannot be written as GGUF here",
         cause,

@@ -1,26 +1,33 @@
-"""A tokenizer, in llama.cpp's terms. It is recognised by what it does, so a relative with other tokens is too."""
+"""Translates a tokenizer into GGUF metadata.
+
+A tokenizer is recognised by the steps in its tokenizer.json and not by its name, so its variants work too.
+"""
 
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import NotRequired, Self, TypedDict
 
 import gguf
 from gguf import TokenType
+from pydantic import JsonValue
+from transformers import PreTrainedTokenizerBase
 
 from finetune_engine.export.llama_cpp.refusal import unsupported
 
+# The regular expressions with which the supported families split text before BPE, and the parts that they share.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _CASED_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
 )
-_SIGNS, _SPACES = r"| ?[^\s\p{L}\p{N}]+", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA3 = _WORDS + r"\p{N}{1,3}" + _SIGNS + r"[\r\n]*" + _SPACES
-_QWEN2 = _WORDS + r"\p{N}" + _SIGNS + r"[\r\n]*" + _SPACES
-_TEKKEN = _CASED_WORDS + r"\p{N}" + _SIGNS + r"[\r\n/]*" + _SPACES
+_PUNCTUATION = r"| ?[^\s\p{L}\p{N}]+"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = _WORDS + r"\p{N}{1,3}" + _PUNCTUATION + r"[\r\n]*" + _SPACES
+_QWEN2 = _WORDS + r"\p{N}" + _PUNCTUATION + r"[\r\n]*" + _SPACES
+_TEKKEN = _CASED_WORDS + r"\p{N}" + _PUNCTUATION + r"[\r\n/]*" + _SPACES
 
-_SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
+_PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("words, bytes",), False): "gpt-2",
     (("digits", "words, bytes"), False): "smollm",
     ((_LLAMA3, "bytes"), True): "llama-bpe",
@@ -28,7 +35,7 @@ _SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((_QWEN2, "bytes"), False): "qwen2",
     ((_TEKKEN, "bytes"), True): "tekken",
 }
-"""llama.cpp's name for each way of splitting text, and of taking a whole word before its merges or not."""
+"""llama.cpp's name for a pre-tokenizer, by the signatures of its steps and by the BPE model's `ignore_merges`."""
 
 _SPACE = "▁"
 _SPACE_NORMALISERS = (
@@ -37,92 +44,143 @@ _SPACE_NORMALISERS = (
 )
 
 
+class _AddedToken(TypedDict):
+    id: int
+    content: str
+    special: bool
+    lstrip: bool
+    rstrip: bool
+
+
+class _BpeModel(TypedDict):
+    type: str
+    vocab: dict[str, int]
+    merges: list[str | list[str]]
+    byte_fallback: NotRequired[bool]
+    ignore_merges: NotRequired[bool]
+
+
+class _TokenizerJson(TypedDict):
+    """The parts of tokenizer.json that are read here."""
+
+    model: _BpeModel
+    added_tokens: list[_AddedToken]
+    normalizer: JsonValue
+    pre_tokenizer: JsonValue
+
+
 @dataclass(frozen=True)
 class Vocabulary:
+    """A BPE tokenizer as llama.cpp stores it. `tokens` and `token_types` are indexed by token id."""
+
     tokens: list[str]
-    kinds: list[TokenType]
+    token_types: list[TokenType]
     merges: list[list[str]]
-    splitter: str | None
+    pre_tokenizer: str | None
+    """llama.cpp's name for it, or None for a SentencePiece-style tokenizer."""
     notices: list[str]
 
     @classmethod
-    def of(cls, tokenizer: Any, rows: int) -> Self:
-        """`rows` counts the embeddings, of which there may be more than tokens."""
+    def of(cls, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> Self:
+        """Return the vocabulary, padded to `vocab_size`, or raise if llama.cpp would tokenize differently."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        described = json.loads(backend.to_str()) if backend else None
-        if not described or (model := described["model"])["type"] != "BPE":
+        definition: _TokenizerJson | None = json.loads(backend.to_str()) if backend else None
+        if definition is None or definition["model"]["type"] != "BPE":
             raise unsupported("Its tokenizer is neither byte-level BPE nor SentencePiece-style BPE.")
-        normalisers = _steps(described["normalizer"], "normalizers")
-        steps = _steps(described["pre_tokenizer"], "pretokenizers")
-        splitter = _SPLITTERS.get((tuple(map(_what_it_does, steps)), bool(model.get("ignore_merges"))))
-        is_byte_level = splitter is not None and normalisers in ([], [{"type": "NFC"}])
-        if not (is_byte_level or _is_sentencepiece(model, normalisers, steps)):
+        model = definition["model"]
+        normalisers = _steps(definition["normalizer"], "normalizers")
+        signatures = tuple(map(_signature, _steps(definition["pre_tokenizer"], "pretokenizers")))
+        pre_tokenizer = _PRE_TOKENIZERS.get((signatures, bool(model.get("ignore_merges"))))
+        is_byte_level = pre_tokenizer is not None and normalisers in ([], [{"type": "NFC"}])
+        if not (is_byte_level or _is_sentencepiece(model, normalisers, signatures)):
             raise unsupported("Its tokenizer splits or normalises text in a way that is not known to match llama.cpp.")
 
-        entries = {number: (token, _kind(token, model, tokenizer)) for token, number in model["vocab"].items()}
-        for added in described["added_tokens"]:
-            if entries.get(added["id"], ("", None))[1] != TokenType.UNKNOWN:
-                entries[added["id"]] = (
-                    added["content"],
-                    TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
-                )
-        listed = [entries.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(rows)]
-        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
         notices = []
         if is_byte_level and normalisers:
             notices.append("Unlike transformers, llama.cpp does not join a letter and a separately typed accent (NFC).")
-        if greedy := [added["content"] for added in described["added_tokens"] if added["lstrip"] or added["rstrip"]]:
-            notices.append(f"transformers drops the spaces beside tokens such as {greedy[0]}; llama.cpp keeps them.")
-        return cls([token for token, _ in listed], [kind for _, kind in listed], merges, splitter, notices)
+        if stripping := [
+            added["content"] for added in definition["added_tokens"] if added["lstrip"] or added["rstrip"]
+        ]:
+            notices.append(f"transformers drops the spaces beside tokens such as {stripping[0]}; llama.cpp keeps them.")
+        tokens, token_types = _tokens_and_types(definition, tokenizer.unk_token, vocab_size)
+        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+        return cls(tokens, token_types, merges, pre_tokenizer, notices)
 
     @property
     def is_sentencepiece(self) -> bool:
-        return self.splitter is None
+        return self.pre_tokenizer is None
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
+        """Add the tokenizer to the file's metadata."""
         writer.add_tokenizer_model("llama" if self.is_sentencepiece else "gpt2")
-        writer.add_tokenizer_pre(self.splitter or "default")
+        writer.add_tokenizer_pre(self.pre_tokenizer or "default")
         writer.add_token_list(self.tokens)
-        writer.add_token_types(self.kinds)
+        writer.add_token_types(self.token_types)
         if not self.is_sentencepiece:
             writer.add_token_merges([" ".join(merge) for merge in self.merges])
             return
         # llama.cpp joins the pair whose result scores highest, which here is the one that merges earliest.
-        ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(self.merges)))}
+        ranks: dict[str, int] = {}
+        for rank, merge in enumerate(self.merges):
+            ranks.setdefault("".join(merge), rank)
         writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in self.tokens])
-        if TokenType.UNKNOWN in self.kinds:
-            writer.add_unk_token_id(self.kinds.index(TokenType.UNKNOWN))
+        if TokenType.UNKNOWN in self.token_types:
+            writer.add_unk_token_id(self.token_types.index(TokenType.UNKNOWN))
 
 
-def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    return [] if stage is None else list(stage.get(key, [stage]))
+def _steps(stage: JsonValue, sequence_key: str) -> list[JsonValue]:
+    """Return the steps of a normaliser or a pre-tokenizer, which is absent, a single step, or a sequence of them."""
+    if not isinstance(stage, dict):
+        return []
+    steps = stage.get(sequence_key)
+    return steps if isinstance(steps, list) else [stage]
 
 
-def _what_it_does(step: dict[str, Any]) -> str:
+def _signature(step: JsonValue) -> str:
+    """Return a short description of a pre-tokenizer's step, or its regular expression if it splits by one."""
     match step:
-        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
-            return "words, bytes" if splits else "bytes"
+        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits_words}:
+            return "words, bytes" if splits_words else "bytes"
         case {"type": "Digits", "individual_digits": True}:
             return "digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             return pattern
         case {"type": "Metaspace", "replacement": "▁", "split": False}:
-            return "marks spaces"
+            return "metaspace"
     return "unknown"
 
 
-def _is_sentencepiece(model: dict[str, Any], normalisers: list[dict[str, Any]], steps: list[dict[str, Any]]) -> bool:
+def _is_sentencepiece(model: _BpeModel, normalisers: list[JsonValue], signatures: tuple[str, ...]) -> bool:
+    """Return whether the tokenizer falls back to bytes, and does nothing to text but mark its spaces."""
     return bool(
         model.get("byte_fallback")
-        and (normalisers or steps)
+        and (normalisers or signatures)
         and all(step in _SPACE_NORMALISERS for step in normalisers)
-        and all(_what_it_does(step) == "marks spaces" for step in steps)
+        and all(signature == "metaspace" for signature in signatures)
     )
 
 
-def _kind(token: str, model: dict[str, Any], tokenizer: Any) -> TokenType:
-    if not model.get("byte_fallback"):
-        return TokenType.NORMAL
+def _tokens_and_types(
+    definition: _TokenizerJson, unk_token: str | None, vocab_size: int
+) -> tuple[list[str], list[TokenType]]:
+    """Return a token and its type for each row of the embeddings, of which there may be more than real tokens."""
+    model = definition["model"]
+    tokens = {}
+    types = {}
+    for token, token_id in model["vocab"].items():
+        tokens[token_id] = token
+        types[token_id] = _sentencepiece_type(token, unk_token) if model.get("byte_fallback") else TokenType.NORMAL
+    for added in definition["added_tokens"]:
+        if types.get(added["id"]) != TokenType.UNKNOWN:
+            tokens[added["id"]] = added["content"]
+            types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    return (
+        [tokens.get(token_id, f"[PAD{token_id}]") for token_id in range(vocab_size)],
+        [types.get(token_id, TokenType.UNUSED) for token_id in range(vocab_size)],
+    )
+
+
+def _sentencepiece_type(token: str, unk_token: str | None) -> TokenType:
     if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
         return TokenType.BYTE
-    return TokenType.UNKNOWN if token == tokenizer.unk_token else TokenType.NORMAL
+    return TokenType.UNKNOWN if token == unk_token else TokenType.NORMAL
