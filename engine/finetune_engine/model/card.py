@@ -1,13 +1,14 @@
-"""The model card. It may be published, so it names files without their folders and quotes no example."""
+"""Writes the model card. It may be published, so it names files without their folders and quotes no example."""
 
-import json
 import math
 import re
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, Self
 
 import yaml
+from pydantic import BaseModel, JsonValue
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import redact
@@ -16,9 +17,10 @@ from finetune_engine.contract.spec import LEARNING_KEYS, METHOD_NAMES, Spec
 from finetune_engine.util.disk import replace_text
 from finetune_engine.util.units import format_duration, format_parameters
 
-Form = Literal["result", "merged", "gguf"]
+ModelForm = Literal["result", "merged", "gguf"]
+"""What the card lies beside: the run's own `model/`, or one of its exports."""
 
-_MEASURES = {
+_METRICS = {
     "loss": ("Loss", ".4f"),
     "perplexity": ("Perplexity", ".2f"),
     "exact_match": ("Exact match", ".1%"),
@@ -27,177 +29,242 @@ _MEASURES = {
 }
 
 
+class _Record(BaseModel):
+    """The part of one of the run's JSON files that the card shows. A card must be written even without the file."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """Return the record, or None if the file is missing or damaged."""
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (OSError, ValueError):
+            return None
+
+
+class _Note(_Record):
+    step: int | None = None
+    data_format: str | None = None
+
+
+class _PlannedModel(BaseModel):
+    license: str | None = None
+    parameters: int | None = None
+
+
+class _PlannedWorkload(BaseModel):
+    examples: int | None = None
+    tokens: int | None = None
+    trained_tokens: int | None = None
+
+
+class _Plan(_Record):
+    model: _PlannedModel = _PlannedModel()
+    workload: _PlannedWorkload = _PlannedWorkload()
+
+
+class _Evaluation(_Record):
+    step: int
+    data: str | None = None
+    rows: int | None = None
+    summary: str = ""
+    base: dict[str, JsonValue] = {}
+    tuned: dict[str, JsonValue] = {}
+    notices: list[str] = []
+
+
 def is_local(source: str) -> bool:
-    """Whether a spec's model or data is on this box, and not on the Hub."""
+    """Return whether a spec's model or data is on this machine, and not on the Hub."""
     return source.startswith(("/", ".", "~")) or Path(source).exists()
 
 
-def write_card(folder: RunFolder, target: Path, form: Form) -> None:
+def write_card(folder: RunFolder, target: Path, form: ModelForm) -> None:
     """Write `target`/README.md from whichever of the run's records there are."""
     spec = folder.read_spec() if folder.spec_file.exists() else None
     # While a run saves, model/ still has the note of the result that is about to be replaced.
-    note = _read(target / NOTE_FILE) or _read(folder.model_dir / NOTE_FILE)
-    plan, history = _read(folder.plan_file), events.EventReader(folder.events_file).read()
+    note = _Note.read(target / NOTE_FILE) or _Note.read(folder.model_dir / NOTE_FILE) or _Note()
+    plan = _Plan.read(folder.plan_file) or _Plan()
+    history = events.EventReader(folder.events_file).read()
     start = next((event for event in reversed(history) if isinstance(event, events.Start)), None)
     is_adapter = form == "result" and spec is not None and spec.method != "full"
-    evaluation = _read(folder.eval_file)
-    if "step" not in note or evaluation.get("step") != note["step"]:
-        evaluation = {}
+
+    results = [_training_results(history, start, note.step)]
+    evaluation = _Evaluation.read(folder.eval_file)
+    if evaluation and evaluation.step == note.step:
+        results.append(_evaluation_results(evaluation))
     sections = {
-        "Base model": _base(spec, plan.get("model") or {}),
-        "Data": _data(spec, plan.get("workload") or {}, start, note),
-        "Settings": _settings(spec),
-        "Results": "\n\n".join(filter(None, [_training(history, start, note.get("step")), _evaluation(evaluation)])),
-        "How to load it": _loading(spec, form, is_adapter, note.get("data_format") == "text"),
+        "Base model": _base_section(spec, plan.model),
+        "Data": _data_section(spec, plan.workload, start, note.data_format),
+        "Settings": _settings_section(spec) if spec else "",
+        "Results": _paragraphs(*results),
+        "How to load it": _loading_section(spec, form, is_adapter, is_text=note.data_format == "text"),
     }
     method = f" ({METHOD_NAMES[spec.method]})" if spec else ""
-    what = {"result": "", "merged": ", as standalone weights", "gguf": ", as a GGUF file"}[form]
-    parts = [
+    saved_as = {"result": "", "merged": ", as standalone weights", "gguf": ", as a GGUF file"}[form]
+    card = _paragraphs(
         f"---\n{_front_matter(spec, form, is_adapter)}---",
-        f"# {_code(_name(spec.model))}, fine-tuned" if spec else "# A fine-tuned model",
-        f"Trained with finetune-tui{method}{what}.",
+        f"# {_inline_code(_public_name(spec.model))}, fine-tuned" if spec else "# A fine-tuned model",
+        f"Trained with finetune-tui{method}{saved_as}.",
         *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
-    ]
-    replace_text(target / "README.md", redact("\n\n".join(parts)) + "\n")
-
-
-def _front_matter(spec: Spec | None, form: Form, is_adapter: bool) -> str:
-    """The licence is left out: the Hub refuses names that it does not know, and the choice is the owner's."""
-    library = "gguf" if form == "gguf" else "peft" if is_adapter else "transformers"
-    base = {"base_model": spec.model} if spec and not is_local(spec.model) else {}
-    return yaml.safe_dump(
-        {**base, "library_name": library, "pipeline_tag": "text-generation", "tags": ["finetune-tui"]}
     )
+    replace_text(target / "README.md", redact(card) + "\n")
 
 
-def _base(spec: Spec | None, model: dict[str, Any]) -> str:
-    licence, parameters = model.get("license"), model.get("parameters")
-    return _list(
-        {
-            "Name": spec and _code(_name(spec.model)) + " (a local folder)" * is_local(spec.model),
-            "Revision": spec and spec.revision and _code(spec.revision),
-            "Parameters": parameters and format_parameters(parameters),
-            "Licence": _code(licence) if licence else "not recorded; look it up before you share this model",
-        }
-    )
+def _front_matter(spec: Spec | None, form: ModelForm, is_adapter: bool) -> str:
+    """Return the Hub's metadata. It has no licence: the Hub rejects unknown names, and the owner must choose one."""
+    metadata = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    if form == "gguf":
+        metadata["library_name"] = "gguf"
+    if spec and not is_local(spec.model):
+        metadata["base_model"] = spec.model
+    return yaml.safe_dump({**metadata, "tags": ["finetune-tui"]})
 
 
-def _data(spec: Spec | None, workload: dict[str, Any], start: events.Start | None, note: dict[str, Any]) -> str:
-    counts = {
-        "Training examples": start.train_examples if start else workload.get("examples"),
-        "Held-out examples": start and start.eval_examples,
-        "Tokens": workload.get("tokens"),
-        "Tokens trained on": workload.get("trained_tokens"),
-    }
+def _base_section(spec: Spec | None, model: _PlannedModel) -> str:
+    items = {}
+    if spec:
+        name = _inline_code(_public_name(spec.model))
+        items["Name"] = f"{name} (a local folder)" if is_local(spec.model) else name
+        if spec.revision:
+            items["Revision"] = _inline_code(spec.revision)
+    if model.parameters:
+        items["Parameters"] = format_parameters(model.parameters)
+    unknown_licence = "not recorded; look it up before you share this model"
+    items["Licence"] = _inline_code(model.license) if model.license else unknown_licence
+    return _bullet_list(items)
+
+
+def _data_section(
+    spec: Spec | None, workload: _PlannedWorkload, start: events.Start | None, data_format: str | None
+) -> str:
     names = {
-        "Source": spec and spec.data and _name(spec.data),
-        "Held-out source": spec and spec.eval_data and _name(spec.eval_data),
-        "Format": note.get("data_format"),
+        "Source": _public_name(spec.data) if spec and spec.data else None,
+        "Held-out source": _public_name(spec.eval_data) if spec and spec.eval_data else None,
+        "Format": data_format,
     }
-    return _list({k: v and _code(v) for k, v in names.items()} | {k: v and f"{v:,}" for k, v in counts.items()})
+    counts = {
+        "Training examples": start.train_examples if start else workload.examples,
+        "Held-out examples": start.eval_examples if start else None,
+        "Tokens": workload.tokens,
+        "Tokens trained on": workload.trained_tokens,
+    }
+    items = {label: _inline_code(name) for label, name in names.items() if name}
+    items |= {label: f"{count:,}" for label, count in counts.items() if count}
+    return _bullet_list(items)
 
 
-def _settings(spec: Spec | None) -> str:
-    if spec is None:
-        return ""
+def _settings_section(spec: Spec) -> str:
+    """List the settings that decided what was learnt, without those that this run did not use."""
     values = spec.by_key() | {"lora.targets": ",".join(spec.lora.targets)}
-    unused = ("revision", *{"full": ("lora.", "quant."), "lora": ("quant.",), "qlora": ()}[spec.method])
-    unused += ("epochs",) if spec.max_steps else ()
-    keys = [key for key in (*LEARNING_KEYS, "max_length") if values[key] is not None and not key.startswith(unused)]
-    return _list({key: _code(str(values[key])) for key in keys})
+    omitted_prefixes = ["revision"]  # The base model's section has it.
+    if spec.method == "full":
+        omitted_prefixes.append("lora.")
+    if spec.method != "qlora":
+        omitted_prefixes.append("quant.")
+    if spec.max_steps:
+        omitted_prefixes.append("epochs")
+    keys = [key for key in (*LEARNING_KEYS, "max_length") if not key.startswith(tuple(omitted_prefixes))]
+    return _bullet_list({key: _inline_code(str(values[key])) for key in keys if values[key] is not None})
 
 
-def _training(history: list[events.Event], start: events.Start | None, step: int | None) -> str:
-    """Of a long run, `history` holds only a sample of the steps."""
-    steps = {e.step: e for e in history if isinstance(e, events.Step) and (step is None or e.step <= step)}
-    held_out = {e.step: e.loss for e in history if isinstance(e, events.Eval) and (step is None or e.step <= step)}
+def _training_results(history: list[events.Event], start: events.Start | None, saved_step: int | None) -> str:
+    """Summarise training up to the step that was saved. For a long run, `history` has only a sample of the steps."""
+    limit = math.inf if saved_step is None else saved_step
+    steps = {event.step: event for event in history if isinstance(event, events.Step) and event.step <= limit}
+    held_out = {event.step: event.loss for event in history if isinstance(event, events.Eval) and event.step <= limit}
     if not steps:
         return ""
-
-    def ends(losses: dict[int, float | None]) -> str:
-        shown = sorted({min(losses), max(losses)}) if losses else []
-        return ", ".join(f"{events.format_number(losses[at])} at step {at:,}" for at in shown)
-
-    return _list(
+    last_step = max(steps)
+    mean_seconds = statistics.fmean(event.seconds for event in steps.values())
+    return _bullet_list(
         {
-            "Steps": f"{max(steps):,}" + (f" of {start.total_steps:,}" if start else ""),
-            "Time in those steps": format_duration(max(steps) * statistics.fmean(e.seconds for e in steps.values())),
-            "Training loss": ends({at: event.loss for at, event in steps.items()}),
-            "Held-out loss": ends(held_out),
+            "Steps": f"{last_step:,} of {start.total_steps:,}" if start else f"{last_step:,}",
+            "Time in those steps": format_duration(last_step * mean_seconds),
+            "Training loss": _first_and_last({step: event.loss for step, event in steps.items()}),
+            "Held-out loss": _first_and_last(held_out),
         }
     )
 
 
-def _evaluation(report: dict[str, Any]) -> str:
+def _first_and_last(losses: Mapping[int, float | None]) -> str:
+    steps = sorted({min(losses), max(losses)}) if losses else []
+    return ", ".join(f"{events.format_number(losses[step])} at step {step:,}" for step in steps)
+
+
+def _evaluation_results(report: _Evaluation) -> str:
+    """Return the evaluation's summary, a table of the base's and the tuned model's scores, and its notices."""
     rows = []
-    for key, (label, style) in _MEASURES.items():
-        values = [(report.get(side) or {}).get(key) for side in ("base", "tuned")]
-        cells = [format(value, style) if value is not None and math.isfinite(value) else "n/a" for value in values]
-        if cells != ["n/a", "n/a"]:
-            rows.append(f"| {label} | {' | '.join(cells)} |")
+    for key, (label, number_format) in _METRICS.items():
+        base = _format_score(report.base.get(key), number_format)
+        tuned = _format_score(report.tuned.get(key), number_format)
+        if (base, tuned) != ("n/a", "n/a"):
+            rows.append(f"| {label} | {base} | {tuned} |")
     if not rows:
         return ""
-    source = f" of {_prose(_name(report['data']))}" if report.get("data") else ""
-    heading = f"On {report['rows']:,} rows{source}" if report.get("rows") else "Measure"
+    source = f" of {_safe_text(_public_name(report.data))}" if report.data else ""
+    heading = f"On {report.rows:,} rows{source}" if report.rows else "Measure"
     table = "\n".join([f"| {heading} | Base | Tuned |", "|---|---|---|", *rows])
-    parts = [_prose(report.get("summary") or ""), table, *map(_prose, report.get("notices") or [])]
-    return "\n\n".join(filter(None, parts))
+    return _paragraphs(_safe_text(report.summary), table, *map(_safe_text, report.notices))
 
 
-def _prose(text: str) -> str:
-    """Without folders, and with nothing that Markdown would obey."""
-    text = re.sub(r"(?<![\w/])~?/(?:[^/\s]+/)+", "", " ".join(text.split()))
-    return re.sub(r"[\\`*_\[\]<>#|&~]", r"\\\g<0>", text)
+def _format_score(score: JsonValue, number_format: str) -> str:
+    return format(score, number_format) if isinstance(score, int | float) and math.isfinite(score) else "n/a"
 
 
-def _loading(spec: Spec | None, form: Form, is_adapter: bool, is_text: bool) -> str:
+def _loading_section(spec: Spec | None, form: ModelForm, is_adapter: bool, is_text: bool) -> str:
     if form == "gguf":
-        program = "llama-completion -m model.gguf -p 'Once'" if is_text else "llama-cli -m model.gguf"
-        parts = [_block(f"{program}\n\nollama create my-model -f Modelfile\nollama run my-model", "sh")]
+        command = "llama-completion -m model.gguf -p 'Once'" if is_text else "llama-cli -m model.gguf"
+        parts = [_code_block(f"{command}\n\nollama create my-model -f Modelfile\nollama run my-model", "sh")]
     else:
-        library, loader = ("peft", "AutoPeftModel") if is_adapter else ("transformers", "AutoModel")
-        trust = ", trust_remote_code=True" if spec and spec.trust_remote_code else ""
+        loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
+        arguments = "source, trust_remote_code=True" if spec and spec.trust_remote_code else "source"
         lines = [
-            f"import {library}" + "\nimport transformers" * is_adapter,
-            '\nsource = "."  # This folder, or its name on the Hub',
-            f"model = {library}.{loader}ForCausalLM.from_pretrained(source{trust})",
-            f"tokenizer = transformers.AutoTokenizer.from_pretrained(source{trust})",
-            f"generation_config = transformers.GenerationConfig.from_pretrained(source{trust})",
+            "import peft\nimport transformers" if is_adapter else "import transformers",
+            "",
+            'source = "."  # This folder, or its name on the Hub',
+            f"model = {loader}.from_pretrained({arguments})",
+            f"tokenizer = transformers.AutoTokenizer.from_pretrained({arguments})",
+            f"generation_config = transformers.GenerationConfig.from_pretrained({arguments})",
         ]
-        parts = [_block("\n".join(lines), "python"), "Pass `generation_config` to `generate`: it has the end token."]
+        advice = "Pass `generation_config` to `generate`: it has the end token."
+        parts = [_code_block("\n".join(lines), "python"), advice]
     if is_text:
         parts.append("The model continues plain text, and was not trained to chat.")
     elif spec and spec.system_prompt:
-        parts += ["It was trained with this system prompt:", _block(spec.system_prompt, "text")]
-    return "\n\n".join(parts)
+        parts += ["It was trained with this system prompt:", _code_block(spec.system_prompt, "text")]
+    return _paragraphs(*parts)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return document if isinstance(document, dict) else {}
-
-
-def _name(source: str) -> str:
-    """A Hub id as it is, and of a path or an address only its last part."""
+def _public_name(source: str) -> str:
+    """Return a Hub id as it is, and only the last part of a path or a URL."""
     is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", source) and not is_local(source)
     return source if is_hub_id else Path(source.partition("?")[0] if "://" in source else source).name
 
 
-def _list(items: dict[str, Any]) -> str:
+def _safe_text(text: str) -> str:
+    """Return text on one line, with the folders cut from its paths and its Markdown characters escaped."""
+    text = re.sub(r"(?<![\w/])~?/(?:[^/\s]+/)+", "", " ".join(text.split()))
+    return re.sub(r"[\\`*_\[\]<>#|&~]", r"\\\g<0>", text)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def _bullet_list(items: Mapping[str, str]) -> str:
     return "\n".join(f"- {label}: {value}" for label, value in items.items() if value)
 
 
-def _fence(text: str, shortest: int) -> str:
-    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _code(text: str) -> str:
-    fence, padding = _fence(text, 1), " " * ("`" in text)
+def _inline_code(text: str) -> str:
+    fence = _fence(text, min_length=1)
+    padding = " " if "`" in text else ""
     return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
 
 
-def _block(text: str, language: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+def _code_block(text: str, language: str) -> str:
+    fence = _fence(text, min_length=3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _fence(text: str, min_length: int) -> str:
+    """Return more backticks than stand together anywhere in the text, so that the text cannot close its own fence."""
+    return "`" * max([min_length, *(len(run) + 1 for run in re.findall("`+", text))])

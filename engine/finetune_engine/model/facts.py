@@ -1,10 +1,10 @@
-"""Facts about a model from its config alone: no weights are fetched."""
+"""Describes a model for the planner from its config alone, without fetching any weights."""
 
 import json
-from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune_engine.contract.errors import InputError, RemoteCodeError, summarise
 from finetune_engine.contract.reports import ModelFacts
@@ -15,7 +15,8 @@ from finetune_engine.model.layer_dims import describe_layer_dims
 from finetune_engine.model.linears import linear_groups
 
 
-def load_config(spec: Spec, files: ModelFiles) -> Any:
+def load_config(spec: Spec, files: ModelFiles) -> PreTrainedConfig:
+    """Return the model's config, with an attention implementation that every machine has."""
     # Remote code is resolved against its repository, which transformers then pins to the same commit.
     source = spec.model if spec.trust_remote_code and files.revision else files.path
     try:
@@ -33,33 +34,38 @@ def load_config(spec: Spec, files: ModelFiles) -> Any:
     return config
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: PreTrainedConfig) -> int | None:
+    """Return the most tokens that the model takes, or None if its config sets no limit."""
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
 
 
 def describe_model(spec: Spec) -> ModelFacts:
+    """Return what the planner needs to know of the spec's model, or raise if it cannot be trained."""
     files = fetch_config(spec)
     config = load_config(spec, files)
-    stored_as = config.dtype or torch.float32
-    model = _empty_model(spec, config)
+    stored_dtype = config.dtype or torch.float32
+    model = _meta_model(spec, config)
     text_config = config.get_text_config()
-    vocab_size, hidden_size = model.get_input_embeddings().weight.shape
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    vocab_size, hidden_size = embedding.weight.shape
+    # A ModuleList lists a tied weight only once.
+    embedding_and_head = torch.nn.ModuleList([embedding] if head is None else [embedding, head])
     return ModelFacts(
         name=spec.model if files.revision else str(files.path),
         revision=files.revision,
         architecture=type(model).__name__,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        embedding_parameters=sum(p.numel() for p in torch.nn.ModuleList(filter(None, ends)).parameters()),
+        embedding_parameters=sum(parameter.numel() for parameter in embedding_and_head.parameters()),
         layers=text_config.num_hidden_layers,
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         context_length=context_length(config),
         linears=linear_groups(model),
         layer_dims=describe_layer_dims(model),
-        is_tied=all(end.weight is ends[0].weight for end in filter(None, ends)),
-        stored_width=stored_as.itemsize,
+        is_tied=head is None or head.weight is embedding.weight,
+        stored_width=stored_dtype.itemsize,
         can_checkpoint=model.supports_gradient_checkpointing,
         fastest_forward=predict_forward_path(model),
         license=fetch_license(spec, files),
@@ -68,7 +74,8 @@ def describe_model(spec: Spec) -> ModelFacts:
     )
 
 
-def _empty_model(spec: Spec, config: Any) -> Any:
+def _meta_model(spec: Spec, config: PreTrainedConfig) -> PreTrainedModel:
+    """Build the model on the meta device, where its weights have shapes but take no memory."""
     choose_another = "Choose a text-generation model, such as Llama, Mistral, Qwen or GPT-2."
     # transformers will put a causal head on BERT, whose attention then sees the very tokens it is to predict.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)

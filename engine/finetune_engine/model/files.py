@@ -1,11 +1,10 @@
-"""A model's files on this disk: the folder that the user named, or a download from the Hub."""
+"""Finds a model's files on this disk, in the folder that the user named or in a download from the Hub."""
 
 import contextlib
 import difflib
 import io
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import xxhash
 import yaml
@@ -29,9 +28,11 @@ _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The local folder that holds a model's files, or as many of them as have been fetched."""
+
     path: Path
     revision: str | None
-    """The Hub commit; None for a folder."""
+    """The Hub commit, or None if the user named a folder."""
 
 
 def fetch_config(spec: Spec) -> ModelFiles:
@@ -44,18 +45,20 @@ def fetch_config(spec: Spec) -> ModelFiles:
     try:
         snapshot = Path(hf_hub_download(spec.model, "config.json", revision=spec.revision)).parent
     except (OSError, ValueError) as error:
-        raise _explain(spec, error) from None
+        raise _download_error(spec, error) from None
     return ModelFiles(snapshot, snapshot.name)
 
 
 def fetch_tokenizer(spec: Spec, progress: Progress) -> ModelFiles:
+    """Fetch all of the model but its weights."""
     files = fetch_config(spec)
-    patterns = _SMALL_FILES + ["*.py"] * spec.trust_remote_code
+    patterns = [*_SMALL_FILES, "*.py"] if spec.trust_remote_code else _SMALL_FILES
     _download(spec, files, patterns, "Fetching the tokenizer", progress)
     return files
 
 
 def fetch_weights(spec: Spec, progress: Progress) -> ModelFiles:
+    """Fetch the whole model, with its weights in one format only."""
     files = fetch_tokenizer(spec, progress)
     for pattern in _WEIGHT_FILES:
         _download(spec, files, [pattern], "Downloading the model", progress)
@@ -69,56 +72,68 @@ def has_weights(files: ModelFiles) -> bool:
 
 
 def fetch_license(spec: Spec, files: ModelFiles) -> str | None:
-    """As the model card's front matter names it."""
+    """Return the licence that the model card's front matter names, if there is one."""
     try:
         card = hf_hub_download(spec.model, "README.md", revision=files.revision) if files.revision else None
-        about = metadata_load(card or files.path / "README.md") or {}
+        metadata = metadata_load(card or files.path / "README.md") or {}
     except (OSError, ValueError, yaml.YAMLError):
         return None
-    named = about.get("license_name") or about.get("license")
-    return (", ".join(map(str, named)) if isinstance(named, list) else str(named)) if named else None
+    licence = metadata.get("license_name") or metadata.get("license")
+    if not licence:
+        return None
+    return ", ".join(map(str, licence)) if isinstance(licence, list) else str(licence)
 
 
 def fingerprint(files: ModelFiles) -> str:
-    """Changes whenever the weights or the config do. A folder is read through only when its files' dates are new."""
+    """Return a value that changes whenever the weights or the config do.
+
+    Hashing a folder is slow, so its result is cached until the size or the change time of one of its files differs.
+    """
     if files.revision:
         return files.revision
     paths = sorted(path for pattern in ("config.json", *_WEIGHT_FILES) for path in files.path.glob(pattern))
-    seen = repr([(path, path.stat().st_size, path.stat().st_ctime_ns) for path in paths])
-    note = cache_dir() / "models" / xxhash.xxh3_128_hexdigest(seen.encode())
-    if not (note.exists() and (digest := note.read_text())):
-        digest = xxhash.xxh3_128_hexdigest("".join(map(checksum, paths)).encode())
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(digest)
+    cache_key = repr([(path, path.stat().st_size, path.stat().st_ctime_ns) for path in paths])
+    cache_file = cache_dir() / "models" / xxhash.xxh3_128_hexdigest(cache_key.encode())
+    if cache_file.exists() and (cached := cache_file.read_text()):
+        return cached
+    digest = xxhash.xxh3_128_hexdigest("".join(map(checksum, paths)).encode())
+    with contextlib.suppress(OSError):
+        cache_file.parent.mkdir(parents=True, exist_ok=True)
+        cache_file.write_text(digest)
     return digest
 
 
 def check_base(note: ResultNote, spec: Spec) -> None:
-    """On another base, an adapter would load and be silently wrong. A Hub base is pinned by its commit."""
+    """Raise if a local base model has changed since training, as an adapter would load on it and be silently wrong.
+
+    A base from the Hub needs no check, because it is pinned by its commit.
+    """
     if not spec.revision and note.base_fingerprint not in (None, fingerprint(fetch_config(spec))):
         cause = f"{spec.model} no longer holds the weights that this run was trained on."
         raise InputError("The base model has changed", cause, "Put them back, or train again.")
 
 
 def _download(spec: Spec, files: ModelFiles, patterns: list[str], activity: str, progress: Progress) -> None:
+    """Download the top-level files that match `patterns`, unless the model is a local folder."""
     if files.revision is None:
         return
 
-    class ByteCounter(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, **options: Any) -> None:
+    class ProgressBar(tqdm):  # type: ignore[misc]
+        """A progress bar that prints nothing, and reports the downloaded bytes to `progress` instead."""
+
+        def __init__(self, *args: object, **options: object) -> None:
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
 
-        def display(self, *args: Any, **options: Any) -> None:
+        def display(self, *args: object, **options: object) -> None:
             if self.unit == "B" and self.total and self.n:
                 progress(activity, min(1.0, self.n / self.total))
 
     try:
         snapshot_download(
-            spec.model, revision=files.revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=ByteCounter
+            spec.model, revision=files.revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=ProgressBar
         )
     except (OSError, ValueError) as error:
-        raise _explain(spec, error) from None
+        raise _download_error(spec, error) from None
 
 
 def _not_a_model_folder(folder: Path) -> InputError:
@@ -128,31 +143,33 @@ def _not_a_model_folder(folder: Path) -> InputError:
     return InputError("Model not found", cause, "Give a folder saved by transformers, or a Hub id.")
 
 
-def _explain(spec: Spec, error: Exception) -> InputError:
-    # A refusal may come wrapped in "not in the cache", so the HTTP error is looked for behind it too.
-    answer = next((e for e in (error, error.__cause__) if isinstance(e, hub.HfHubHTTPError)), None)
-    if isinstance(answer, hub.GatedRepoError):
+def _download_error(spec: Spec, error: Exception) -> InputError:
+    """Return the error to show the user for one that the Hub's client raised."""
+    # The client may wrap an HTTP error in "not in the cache", so the cause is looked at too.
+    http_error = next((e for e in (error, error.__cause__) if isinstance(e, hub.HfHubHTTPError)), None)
+    if isinstance(http_error, hub.GatedRepoError):
         return GatedModelError(
             "The model is gated",
             f"{spec.model} is only for accounts that have accepted its licence.",
             f"Accept it at https://huggingface.co/{spec.model}, then run `hf auth login` or set HF_TOKEN.",
         )
-    if isinstance(answer, hub.RevisionNotFoundError):
+    if isinstance(http_error, hub.RevisionNotFoundError):
         return InputError(
             "Revision not found", f"{spec.model} has no revision '{spec.revision}'.", "Correct or unset `revision`."
         )
-    if isinstance(answer, hub.RemoteEntryNotFoundError):
+    if isinstance(http_error, hub.RemoteEntryNotFoundError):
         return InputError(
             "Not a transformers model",
             f"{spec.model} has no config.json.",
             "Choose the original model, not a GGUF file or an adapter.",
         )
-    if isinstance(error, hub.HFValidationError) or (answer and answer.response.status_code in (401, 403, 404)):
-        near = difflib.get_close_matches(spec.model, [m.name for m in catalogue() if m.name != spec.model], 1, 0.75)
+    if isinstance(error, hub.HFValidationError) or (http_error and http_error.response.status_code in (401, 403, 404)):
+        known_names = [model.name for model in catalogue() if model.name != spec.model]
+        close_names = difflib.get_close_matches(spec.model, known_names, n=1, cutoff=0.75)
+        suggestion = f" Did you mean {close_names[0]}?" if close_names else ""
         return InputError(
             "Model not found",
-            f"'{spec.model}' is neither a folder nor a Hub model that you can read."
-            + "".join(f" Did you mean {name}?" for name in near),
+            f"'{spec.model}' is neither a folder nor a Hub model that you can read.{suggestion}",
             "Check the spelling (owner/name). For a private model, run `hf auth login` or set HF_TOKEN.",
         )
     if constants.HF_HUB_OFFLINE:

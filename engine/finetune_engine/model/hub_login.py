@@ -1,4 +1,4 @@
-"""The Hub token, which is stored only where huggingface_hub stores it."""
+"""Logging in to the Hugging Face Hub. The token is stored only where huggingface_hub itself stores it."""
 
 import huggingface_hub
 
@@ -6,6 +6,7 @@ from finetune_engine.contract.errors import InputError
 
 
 def log_in(token: str) -> None:
+    """Check a token with the Hub and store it, or raise if it is rejected or would be overridden."""
     try:
         huggingface_hub.login(token.strip(), add_to_git_credential=False, skip_if_logged_in=False)
     except (OSError, ValueError):  # The library's message is left out, in case it quotes the token.

@@ -1,75 +1,132 @@
-"""What a model's layers keep for the backward pass, read from its modules and config."""
+"""Reads the sizes that decide activation memory from a model's modules and config."""
 
-from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune_engine.contract.reports import LayerDims
 from finetune_engine.model.linears import fused_experts, linear_groups, text_part
 
+_Value = TypeVar("_Value", int, str)
 
-def describe_layer_dims(model: Any) -> LayerDims:
-    config, hidden = model.config.get_text_config(), model.get_input_embeddings().weight.shape[1]
-    layers, modules = config.num_hidden_layers, dict(model.named_modules())
 
+class _AttentionDims(NamedTuple):
+    heads: int
+    query_features: int
+    key_features: int
+
+
+def describe_layer_dims(model: PreTrainedModel) -> LayerDims:
+    """Return the sizes of what an average layer computes for one token. The model may be on the meta device."""
+    config = model.config.get_text_config()
+    hidden_size = model.get_input_embeddings().weight.shape[1]
+    num_layers = config.num_hidden_layers
     # Where layers differ, as Gemma 4's do, transformers refuses to give one value for them all.
-    of_layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
-    setting = partial(_setting, of_layers[0])
-    widths = [_attention_widths(layer, hidden) for layer in of_layers]
-    heads, queries, keys = (sum(column) // len(widths) for column in zip(*widths, strict=True))
-    normed = {True: 0, False: 0}
-    for path, module in modules.items():
-        if "Norm" in type(module).__name__:
-            is_fused = isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm)
-            normed[is_fused] += {"q_norm": queries, "k_norm": keys}.get(path.rpartition(".")[2], hidden)
+    layer_configs = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    first_layer = layer_configs[0]
+
+    attention = _mean_attention_dims(layer_configs, hidden_size)
+    fused_norm_features, plain_norm_features = _norm_features(model, attention, hidden_size)
 
     experts = fused_experts(model)
-    chosen = setting("num_experts_per_tok", "moe_topk", "top_k", default=2) if experts else 0
-    active = sum(p.numel() * chosen // len(p) for p in experts)
-    dense = [group for group in linear_groups(text_part(model)) if not group.is_in_attention]
-    inner = sum(g.inputs * g.count for g in dense if g.outputs == hidden and g.inputs != hidden)
-    is_gated = bool(experts) or sum(g.outputs * g.count for g in dense if g.inputs == hidden) >= 2 * inner
+    experts_per_token = _first_set(first_layer, "num_experts_per_tok", "moe_topk", "top_k", default=2) if experts else 0
+    expert_parameters = sum(weight.numel() for weight in experts)
+    active_expert_parameters = sum(weight.numel() * experts_per_token // len(weight) for weight in experts)
+    expert_features = active_expert_parameters // (3 * hidden_size)  # An expert has a gate, an up and a down matrix.
+
+    up_features, down_features = _dense_mlp_features(model, hidden_size)
+    activation = _first_set(first_layer, "hidden_activation", "hidden_act", "activation_function", default="")
     return LayerDims(
-        heads=heads,
-        query_width=queries,
-        key_width=keys,
-        inner_width=(inner + active // (3 * hidden)) // layers,
-        is_gated=is_gated,
-        activation_copies=_copies_kept_by(
-            setting("hidden_activation", "hidden_act", "activation_function", default="")
-        ),
-        fused_norm_width=normed[True] // layers,
-        plain_norm_width=normed[False] // layers,
-        has_plain_pre_norms=not normed[True]
-        and any(path.endswith("input_layernorm") and "RMS" in type(m).__name__ for path, m in modules.items()),
-        holds_scores=bool(getattr(config, "attn_logit_softcapping", None))
-        or any(hasattr(module, "sinks") for module in modules.values())
-        or config._attn_implementation == "eager",
-        experts_a_token=chosen,
-        idle_parameters=sum(p.numel() for p in experts) - active,
+        heads=attention.heads,
+        query_width=attention.query_features,
+        key_width=attention.key_features,
+        inner_width=(down_features + expert_features) // num_layers,
+        is_gated=bool(experts) or up_features >= 2 * down_features,
+        activation_copies=_count_saved_tensors(activation),
+        fused_norm_width=fused_norm_features // num_layers,
+        plain_norm_width=plain_norm_features // num_layers,
+        has_plain_pre_norms=not fused_norm_features and _has_rms_pre_norms(model),
+        holds_scores=_saves_attention_scores(model),
+        experts_a_token=experts_per_token,
+        idle_parameters=expert_parameters - active_expert_parameters,
     )
 
 
-def _setting(config: Any, *names: str, default: Any) -> Any:
-    found = (getattr(config, name, None) for name in names)
-    return next((value for value in found if value and isinstance(value, int | str)), default)
+def _first_set(config: PreTrainedConfig, *names: str, default: _Value) -> _Value:
+    """Return the first of these settings that the config has, since architectures name one thing in several ways."""
+    for name in names:
+        value = getattr(config, name, None)
+        if value and isinstance(value, type(default)):
+            return value
+    return default
 
 
-def _attention_widths(config: Any, hidden: int) -> tuple[int, int, int]:
-    """The number of heads, and the widths of the queries and of the keys."""
-    heads = _setting(config, "num_attention_heads", default=0)
-    head_size = _setting(config, "head_dim", default=hidden // max(1, heads))
-    return heads, heads * head_size, _setting(config, "num_key_value_heads", default=heads) * head_size
+def _mean_attention_dims(layer_configs: list[PreTrainedConfig], hidden_size: int) -> _AttentionDims:
+    total_heads = 0
+    total_query_features = 0
+    total_key_features = 0
+    for config in layer_configs:
+        heads = _first_set(config, "num_attention_heads", default=0)
+        head_dim = _first_set(config, "head_dim", default=hidden_size // max(1, heads))
+        total_heads += heads
+        total_query_features += heads * head_dim
+        total_key_features += _first_set(config, "num_key_value_heads", default=heads) * head_dim
+    count = len(layer_configs)
+    return _AttentionDims(total_heads // count, total_query_features // count, total_key_features // count)
 
 
-def _copies_kept_by(activation: str) -> int:
-    """One for a single kernel such as SiLU; more for a formula such as GPT-2's GELU."""
+def _norm_features(model: PreTrainedModel, attention: _AttentionDims, hidden_size: int) -> tuple[int, int]:
+    """Return the total input features of torch's fused norms, and of the norms written as separate operations."""
+    features_by_name = {"q_norm": attention.query_features, "k_norm": attention.key_features}
+    fused = 0
+    plain = 0
+    for path, module in model.named_modules():
+        features = features_by_name.get(path.rpartition(".")[2], hidden_size)
+        if "Norm" not in type(module).__name__:
+            continue
+        if isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm):
+            fused += features
+        else:
+            plain += features
+    return fused, plain
+
+
+def _dense_mlp_features(model: PreTrainedModel, hidden_size: int) -> tuple[int, int]:
+    """Return the outputs of the MLPs' up and gate projections, and the inputs of their down ones, over all layers."""
+    groups = [group for group in linear_groups(text_part(model)) if not group.is_in_attention]
+    up = sum(group.outputs * group.count for group in groups if group.inputs == hidden_size)
+    down = sum(group.inputs * group.count for group in groups if group.inputs != group.outputs == hidden_size)
+    return up, down
+
+
+def _has_rms_pre_norms(model: PreTrainedModel) -> bool:
+    return any(
+        path.endswith("input_layernorm") and "RMS" in type(module).__name__ for path, module in model.named_modules()
+    )
+
+
+def _saves_attention_scores(model: PreTrainedModel) -> bool:
+    """Return whether attention must run eagerly, and so saves its scores, of shape [heads, tokens, tokens]."""
+    config = model.config.get_text_config()
+    has_softcapping = bool(getattr(config, "attn_logit_softcapping", None))
+    has_sinks = any(hasattr(module, "sinks") for module in model.modules())
+    return has_softcapping or has_sinks or config._attn_implementation == "eager"
+
+
+def _count_saved_tensors(activation: str) -> int:
+    """Return how many tensors of its input's size an activation function saves for the backward pass.
+
+    That is one for a single kernel such as SiLU, and more for a formula such as GPT-2's GELU.
+    """
     from transformers.activations import ACT2FN
 
-    kept: dict[int, torch.Tensor] = {}
-    probe = torch.ones(64, requires_grad=True)
-    recording = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t)
-    with torch.enable_grad(), recording:
-        ACT2FN[activation if activation in ACT2FN else "silu"](probe * 1)
-    return sum(tensor.numel() == 64 for tensor in kept.values())
+    saved: dict[int, torch.Tensor] = {}
+
+    def record(tensor: torch.Tensor) -> torch.Tensor:
+        return saved.setdefault(tensor.data_ptr(), tensor)
+
+    inputs = torch.ones(64, requires_grad=True)
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        ACT2FN[activation if activation in ACT2FN else "silu"](inputs.clone())  # It may work in place.
+    return sum(tensor.numel() == inputs.numel() for tensor in saved.values())

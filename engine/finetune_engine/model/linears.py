@@ -1,84 +1,120 @@
-"""A model's linear layers, and which of them an adapter joins."""
+"""Lists a model's linear layers, and decides which of them get a LoRA adapter."""
 
 import re
 from collections import Counter
-from typing import Any
+from typing import TypedDict
 
 import torch
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.contract.reports import LinearGroup
 
-_NOT_ONE_PRODUCT = re.compile("Router|Grouped")
-"""Subclasses of a linear layer that also choose experts, or that hold several matrices."""
+_NOT_A_SINGLE_MATMUL = re.compile("Router|Grouped")
+"""Matches the names of linear layers' subclasses that also choose experts, or that hold several matrices."""
 
 
-def linear_groups(model: Any) -> list[LinearGroup]:
-    adaptable = _adaptable(model)
-    shapes: Counter[tuple[str, int, int, bool, bool]] = Counter()
+class PeftTargets(TypedDict):
+    """The arguments of peft's `LoraConfig` that select layers."""
+
+    target_modules: list[str]
+    exclude_modules: str | None
+
+
+def linear_groups(model: PreTrainedModel) -> list[LinearGroup]:
+    """Return the linear layers other than the output head, counted by name and shape."""
+    adaptable = _adaptable_paths(model)
+    counts: Counter[tuple[str, int, int, bool, bool]] = Counter()
     for path, module in _linear_layers(model).items():
-        outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+        weight = module.weight.T if isinstance(module, Conv1D) else module.weight  # GPT-2 stores it transposed.
+        outputs, inputs = weight.shape
         name = ".".join(part for part in path.split(".")[-2:] if not part.isdigit())
-        shapes[name, inputs, outputs, type(module) in (torch.nn.Linear, Conv1D), path in adaptable] += 1
+        can_be_quantised = type(module) in (torch.nn.Linear, Conv1D)
+        counts[name, inputs, outputs, can_be_quantised, path in adaptable] += 1
     return [
-        LinearGroup(name=name, inputs=inputs, outputs=outputs, count=n, can_be_quantised=plain, can_be_adapted=joins)
-        for (name, inputs, outputs, plain, joins), n in shapes.items()
+        LinearGroup(
+            name=name,
+            inputs=inputs,
+            outputs=outputs,
+            count=count,
+            can_be_quantised=can_be_quantised,
+            can_be_adapted=can_be_adapted,
+        )
+        for (name, inputs, outputs, can_be_quantised, can_be_adapted), count in counts.items()
     ]
 
 
-def text_part(model: Any) -> Any:
-    """Without its picture and sound encoders."""
+def text_part(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the text decoder of a multimodal model, and any other model as it is."""
     return model.get_submodule(_text_prefix(model).removesuffix("."))
 
 
-def fused_experts(model: Any) -> list[torch.nn.Parameter]:
+def fused_experts(model: PreTrainedModel) -> list[torch.nn.Parameter]:
+    """Return the weights in which a mixture of experts stacks all of a layer's experts, along the first of 3 axes."""
     return [parameter for name, parameter in model.named_parameters() if parameter.ndim == 3 and "expert" in name]
 
 
-def peft_targets(model: Any, targets: tuple[str, ...]) -> dict[str, Any]:
-    """The arguments that make peft adapt just the layers that the planner counted."""
-    chosen = {path for path in _adaptable(model) if targets == ("all-linear",) or set(targets) & set(_endings(path))}
+def peft_targets(model: PreTrainedModel, targets: tuple[str, ...]) -> PeftTargets:
+    """Return the arguments that make peft adapt exactly the layers that the planner counted for `lora.targets`."""
+    chosen = _adaptable_paths(model)
+    if targets != ("all-linear",):
+        chosen = {path for path in chosen if set(targets) & set(_suffixes(path))}
     prefix = _text_prefix(model)
-    others = (path for path, _ in model.named_modules() if path.startswith(prefix) and path not in chosen)
-    taken = {ending for path in others for ending in _endings(path)}
-    # Given a bare `down_proj`, peft also adapts every fused expert, at many times the planned memory.
-    skipped = 1 if fused_experts(model) else 0
-    names = {next((end for end in _endings(path)[skipped:] if end not in taken), path) for path in chosen}
-    return {"target_modules": sorted(names), "exclude_modules": f"(?!{re.escape(prefix)}).*" if prefix else None}
+    other_paths = (path for path, _ in model.named_modules() if path.startswith(prefix) and path not in chosen)
+    ambiguous = {suffix for path in other_paths for suffix in _suffixes(path)}
+    has_fused_experts = bool(fused_experts(model))
+
+    def shortest_safe_name(path: str) -> str:
+        # Given a bare `down_proj`, peft also adapts every fused expert, at many times the planned memory.
+        candidates = _suffixes(path)[1:] if has_fused_experts else _suffixes(path)
+        return next((suffix for suffix in candidates if suffix not in ambiguous), path)
+
+    return PeftTargets(
+        target_modules=sorted({shortest_safe_name(path) for path in chosen}),
+        exclude_modules=f"(?!{re.escape(prefix)}).*" if prefix else None,
+    )
 
 
-def _endings(path: str) -> list[str]:
-    """The names by which peft would find it, the shortest first."""
+def _suffixes(path: str) -> list[str]:
+    """Return the names by which peft would match a module's path, the shortest first."""
     parts = path.split(".")
     return [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]
 
 
-def _linear_layers(model: Any) -> dict[str, Any]:
+def _linear_layers(model: PreTrainedModel) -> dict[str, torch.nn.Linear | Conv1D]:
+    """Return the linear layers other than the output head, by path."""
     head = model.get_output_embeddings()
-    return {path: m for path, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head}
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
+    }
 
 
-def _adaptable(model: Any) -> set[str]:
+def _adaptable_paths(model: PreTrainedModel) -> set[str]:
+    """Return the paths of the linear layers on which a LoRA adapter both trains and merges correctly."""
     prefix = _text_prefix(model)
     # Zamba's blocks share weights, and merging would give each block all the others' adapters too.
-    pairs = getattr(model, "all_tied_weights_keys", {}).items()
-    tied = {name.removesuffix(".weight") for pair in pairs for name in pair}
+    tied_weights = getattr(model, "all_tied_weights_keys", {})
+    tied_paths = {name.removesuffix(".weight") for name in (*tied_weights.keys(), *tied_weights.values())}
     return {
         path
         for path, module in _linear_layers(model).items()
         if path.startswith(prefix)
-        and not (path in tied or _NOT_ONE_PRODUCT.search(type(module).__name__) or _ends_a_scan(model, path))
+        and path not in tied_paths
+        and not _NOT_A_SINGLE_MATMUL.search(type(module).__name__)
+        and not _is_mamba_output(model, path)
     }
 
 
-def _ends_a_scan(model: Any, path: str) -> bool:
-    """Mamba's kernel takes this layer's weight without calling it, and so would pass an adapter by."""
+def _is_mamba_output(model: PreTrainedModel, path: str) -> bool:
+    """Return whether this is Mamba's `out_proj`, whose weight its kernel reads directly, bypassing any adapter."""
     parent, _, name = path.rpartition(".")
     return name == "out_proj" and all(hasattr(model.get_submodule(parent), part) for part in ("A_log", "D"))
 
 
-def _text_prefix(model: Any) -> str:
-    """Of the paths that text runs through, in a model that also takes pictures or sound."""
+def _text_prefix(model: PreTrainedModel) -> str:
+    """Return the prefix of the text decoder's module paths in a multimodal model, and "" in any other."""
     if model.config.get_text_config() is model.config:
         return ""
     decoder = model.get_decoder()
