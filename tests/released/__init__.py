@@ -1,0 +1,1 @@
+"""Run folders as a release wrote them, for test_compatibility.py."""
