@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from finetune_tui.screens.dialogs import ErrorDialog
+from finetune_tui.dialogs.basic import ErrorDialog
 
 
 async def settle(pilot):

@@ -1,7 +1,14 @@
+import io
+import json
+import sys
+from types import SimpleNamespace
+
 import datasets
 import pytest
 from textual.pilot import Pilot
 
+from finetune_tui import cli
+from support.forking import forked_workers
 from support.piloting import one_key_at_a_time
 
 
@@ -16,3 +23,29 @@ def halves():
     splits = {name: datasets.Dataset.from_dict({"prompt": [name], "response": ["yes"]}) for name in ("left", "right")}
     datasets.DatasetDict(splits).save_to_disk("halves")
     return "halves"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forked_workers():
+    with forked_workers():
+        yield
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Return a function that runs a command in this process, checks its exit status, and returns what it printed."""
+
+    def run(*arguments, status=0, typed=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        capsys.readouterr()
+        actual_status = cli.run([str(argument) for argument in arguments])
+        stdout, stderr = capsys.readouterr()
+        assert actual_status == status, stdout + stderr
+        return SimpleNamespace(stdout=stdout, stderr=stderr)
+
+    return run
+
+
+@pytest.fixture
+def command_json(command):
+    return lambda *arguments: json.loads(command(*arguments, "--json").stdout)

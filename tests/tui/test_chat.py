@@ -1,20 +1,19 @@
-"""The chat and result screens, with a real tiny model."""
+"""These tests drive the chat and result screens, with a real tiny model."""
 
 import asyncio
 import json
 import shutil
 
-import psutil
 import pytest
 from textual.widgets import Markdown
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_tui.app import FinetuneApp
+from finetune_tui.dialogs.basic import ErrorDialog, TextDialog
 from finetune_tui.screens.chat import ChatScreen
-from finetune_tui.screens.dialogs import ErrorDialog, TextDialog
 from finetune_tui.screens.result import ResultScreen
 from finetune_tui.widgets.conversation import Answer
-from support import tiny
+from support import forking, tiny
 from support.helpers import train_here
 from support.piloting import ask, enter, reach, screen_text, see, until
 
@@ -24,7 +23,7 @@ def run(tmp_path, finished_run):
     return RunFolder(shutil.copytree(finished_run.path, tmp_path / "run"))
 
 
-async def test_compare_retry_save_and_recovery_from_a_refusal_and_from_a_death(run):
+async def test_compare_retry_save_and_recovery_from_an_error_and_from_a_killed_worker(run):
     async with FinetuneApp(lambda: ChatScreen(run)).run_test() as pilot:
         chat = await reach(pilot, ChatScreen)
         chat.field.text = "zq " * 300
@@ -33,9 +32,9 @@ async def test_compare_retry_save_and_recovery_from_a_refusal_and_from_a_death(r
         await pilot.press("escape")
         assert (chat.conversation.turns, chat.field.text) == ([], "zq " * 300)
 
-        engine = pilot.app.engine()
-        next(p for p in psutil.Process().children() if "finetune_engine.worker" in p.cmdline()).kill()
-        await until(pilot, lambda: not engine.is_alive)
+        worker = pilot.app.worker()
+        forking.workers[-1].kill()
+        await until(pilot, lambda: not worker.is_alive)
         assert await ask(pilot, "What colour is a lemon?") == {"tuned": "yellow"}
         await see(pilot, "yellow", "tokens/s")
 
@@ -63,7 +62,7 @@ async def test_a_reply_streams_can_be_stopped_and_outlives_the_death_of_its_proc
 
         await pilot.press("ctrl+l", *"Hi", "enter")
         await until(pilot, lambda: chat.query(Answer) and chat.query_one(Answer).text)
-        next(p for p in psutil.Process().children() if "finetune_engine.worker" in p.cmdline()).kill()
+        forking.workers[-1].kill()
         assert (await reach(pilot, ErrorDialog)).error.title == "The helper process ended"
         assert chat.field.text == "Hi"
 

@@ -1,17 +1,17 @@
-"""The commands, as real processes with real launches."""
+"""These tests run the commands with real launches, and in this process unless the process itself is the point."""
 
 import json
 import signal
 import subprocess
 import sys
+import threading
 
-import psutil
 import pytest
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.state import RunState
 from support import tiny
-from support.helpers import COMMAND, cli, cli_json, gpu_machine, plan_folder, wait_until
+from support.helpers import COMMAND, cli, cli_json, gpu_machine, plan_folder, processes_of, wait_until
 
 
 def test_train_and_chat_work_beside_a_users_own_engine_and_datasets_modules(tmp_path, model, pairs):
@@ -31,16 +31,16 @@ def test_train_and_chat_work_beside_a_users_own_engine_and_datasets_modules(tmp_
     assert {"run": str(tmp_path / "my run"), "status": "finished"}.items() <= cli_json("runs")["runs"][0].items()
 
 
-def test_a_run_outlives_its_command_and_stops_with_a_checkpoint(model, pairs):
+def test_a_run_outlives_its_command_and_stops_with_a_checkpoint(command, command_json, model, pairs):
     folder = plan_folder("run", model, pairs, max_steps=10**6)
-    assert cli_json("train", "run", "--detach")["status"] == "running"
-    assert "already training" in cli("train", "run", status=2).stderr
+    assert command_json("train", "run", "--detach")["status"] == "running"
+    assert "already training" in command("train", "run", status=2).stderr
     wait_until(lambda: RunState.read(folder).step > 2)
-    stopped = cli_json("stop", "run")
+    stopped = command_json("stop", "run")
     assert stopped["status"] == "stopped"
     assert (folder.checkpoints_dir / f"step-{stopped['step']:08}").is_dir()
-    assert "The run stopped" in cli("watch", "run").stdout
-    assert "learning_rate" in cli("resume", "run", "--set", "learning_rate=1", status=2).stderr
+    assert "The run stopped" in command("watch", "run").stdout
+    assert "learning_rate" in command("resume", "run", "--set", "learning_rate=1", status=2).stderr
 
     resume = [*COMMAND, "resume", "run", "--set", "micro_batch_tokens=32"]
     with subprocess.Popen(resume, stdout=subprocess.DEVNULL) as following:
@@ -52,40 +52,41 @@ def test_a_run_outlives_its_command_and_stops_with_a_checkpoint(model, pairs):
     assert (folder.checkpoints_dir / f"step-{state.step:08}").is_dir()
 
 
-def test_a_killed_engine_is_reported_as_a_failure(model, pairs):
+def test_a_killed_engine_is_reported_as_a_failure(command, model, pairs):
     folder = plan_folder("run", model, pairs, max_steps=10**6)
-    with subprocess.Popen(
-        [*COMMAND, "train", "run", "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as run:
-        wait_until(lambda: RunState.read(folder).step > 0)
-        descendants = psutil.Process(run.pid).children(recursive=True)
-        next(
-            p for p in descendants if "finetune_engine.train" in p.cmdline() and "--config_file" not in p.cmdline()
-        ).kill()
-        assert json.loads(run.stdout.read())["error"]["title"] == "The engine was killed"
-        assert run.wait() == 1
+
+    def engines():
+        commands = {process: process.cmdline() for process in processes_of(folder)}
+        return [process for process, words in commands.items() if "finetune_engine.runs.supervisor" not in words]
+
+    def kill_the_engine():
+        wait_until(engines)
+        engines()[0].kill()
+
+    threading.Thread(target=kill_the_engine, daemon=True).start()
+    assert json.loads(command("train", "run", "--json", status=1).stdout)["error"]["title"] == "The engine was killed"
 
 
-def test_plan_writes_a_folder_without_starting_it(model, pairs):
-    plan = cli_json("plan", "--model", model, "--data", pairs, "--out", "run")
+def test_plan_writes_a_folder_without_starting_it(command, command_json, model, pairs):
+    plan = command_json("plan", "--model", model, "--data", pairs, "--out", "run")
     options = [plan["recommended"], *plan["alternatives"]]
     assert options[0]["method"] == "lora"
     assert {option["method"] for option in options} == {"full", "lora", "qlora"}
     wanted = {"strategy", "devices", "precision", "optimizer", "fits", "peak_bytes", "capacity_bytes", "reasons"}
     assert all(wanted <= option.keys() for option in options)
     assert RunState.read(RunFolder.open("run")).status == "ready"
-    assert "no model yet" in cli("chat", "run", "--prompt", "Hello", status=2).stderr
+    assert "no model yet" in command("chat", "run", "--prompt", "Hello", status=2).stderr
 
 
-def test_a_run_that_was_planned_for_cards_does_not_start_without_any(model, pairs):
+def test_a_run_that_was_planned_for_gpus_does_not_start_without_any(command, model, pairs):
     folder = plan_folder("run", model, pairs, gpu_machine(count=4))
-    assert "No GPU was found" in cli("train", "run", status=2).stderr
+    assert "No GPU was found" in command("train", "run", status=2).stderr
     assert RunState.read(folder).status == "ready"
 
 
-def test_inspect_lines_labels_up_with_tokens(tmp_path, model):
+def test_inspect_lines_labels_up_with_tokens(command_json, tmp_path, model):
     data = tiny.write_csv(tmp_path / "data.csv", [("a", "x", "b"), ("c", "y", "")], header=("left", "middle", "right"))
-    report = cli_json("inspect", data, "--model", model, "--prompt-column", "left", "--response-column", "right")
+    report = command_json("inspect", data, "--model", model, "--prompt-column", "left", "--response-column", "right")
     assert (report["rows_read"], report["rows_used"]) == (2, 1)
     assert report["dropped"] == [{"row": 3, "reason": "has an empty 'right'"}]
     (example,) = report["examples"]
@@ -93,16 +94,16 @@ def test_inspect_lines_labels_up_with_tokens(tmp_path, model):
     assert example["labels"] == [-100] * (len(example["input_ids"]) - 2) + example["input_ids"][-2:]
 
 
-def test_inspect_shows_markup_and_escape_codes_as_text(tmp_path, model):
+def test_inspect_shows_markup_and_escape_codes_as_text(command, tmp_path, model):
     data = tiny.write_csv(tmp_path / "data.csv", [("[bold]q[/x] :smile:", "\x1b[31mred")])
-    printed = cli("inspect", data, "--model", model).stdout
+    printed = command("inspect", data, "--model", model).stdout
     assert "[bold]q[/x] :smile:" in printed
     assert "⟦␛[31mred<|im_end|>⟧" in printed
 
 
-def test_hardware_has_json_and_text():
-    assert cli_json("hardware")["host"]["ram_total_bytes"] > 0
-    assert "Cores" in cli("hardware").stdout
+def test_hardware_has_json_and_text(command, command_json):
+    assert command_json("hardware")["host"]["ram_total_bytes"] > 0
+    assert "Cores" in command("hardware").stdout
 
 
 @pytest.mark.parametrize(
@@ -117,27 +118,27 @@ def test_hardware_has_json_and_text():
         (["--modle", "x"], "--model"),
     ],
 )
-def test_bad_input_gets_one_message_and_starts_nothing(tmp_path, model, pairs, change, said):
-    done = cli("train", "--model", model, "--data", pairs, "--out", "run", *change, "--json", status=2)
+def test_bad_input_gets_one_message_and_starts_nothing(command, tmp_path, model, pairs, change, said):
+    done = command("train", "--model", model, "--data", pairs, "--out", "run", *change, "--json", status=2)
     assert json.loads(done.stdout)["error"].keys() == {"title", "cause", "next_step"}
     assert said in done.stderr
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_folder_that_holds_a_run_is_left_as_it_is(finished_run, model, pairs):
+def test_a_folder_that_holds_a_run_is_left_as_it_is(command, finished_run, model, pairs):
     def contents():
         return {path: path.read_bytes() for path in finished_run.path.rglob("*") if path.is_file()}
 
     before = contents()
-    assert "resume" in cli("train", "--model", model, "--data", pairs, "--out", finished_run.path, status=2).stderr
-    assert "is finished" in cli("resume", finished_run.path, status=2).stderr
-    assert "not training" in cli("stop", finished_run.path, status=2).stderr
+    assert "resume" in command("train", "--model", model, "--data", pairs, "--out", finished_run.path, status=2).stderr
+    assert "is finished" in command("resume", finished_run.path, status=2).stderr
+    assert "not training" in command("stop", finished_run.path, status=2).stderr
     assert contents() == before
 
 
-def test_without_a_terminal_the_screens_say_what_to_use_instead(finished_run):
-    assert "finetune-tui train" in cli(status=2).stderr
-    assert "--prompt" in cli("chat", finished_run.path, status=2).stderr
+def test_without_a_terminal_the_screens_say_what_to_use_instead(command, finished_run):
+    assert "finetune-tui train" in command(status=2).stderr
+    assert "--prompt" in command("chat", finished_run.path, status=2).stderr
 
 
 def test_no_module_of_the_interface_imports_a_heavy_library():

@@ -1,4 +1,4 @@
-"""`doctor --full`: what it tries on a box, what it takes for wrong, its report, and where it is offered."""
+"""`doctor --full`: what it tries on a machine, what it takes for wrong, its report, and where it is offered."""
 
 import getpass
 import io
@@ -23,8 +23,8 @@ from finetune_engine.runs.doctor.privacy import anonymise
 from finetune_engine.runs.doctor.report import conclude
 from finetune_tui import cli as commands
 from finetune_tui.app import FinetuneApp
+from finetune_tui.dialogs.basic import ErrorDialog
 from finetune_tui.screens.check import CheckScreen
-from finetune_tui.screens.dialogs import ErrorDialog
 from finetune_tui.screens.training import TrainingScreen
 from support.helpers import COMMAND, CPU_MACHINE, cli_json, gaudi_machine, gpu_machine, wait_until
 from support.piloting import reach, see, until
@@ -131,7 +131,7 @@ def test_a_hang_becomes_a_finding(replace_package, monkeypatch, temp, capsys):
         (gaudi_machine(8), {"ddp": 8, "zero2": 8}),
     ],
 )
-def test_it_tries_each_strategy_that_the_box_allows(machine, expected):
+def test_it_tries_each_strategy_that_the_machine_allows(machine, expected):
     assert {trial.strategy: trial.devices for trial in trials.strategy_trials(machine)} == expected
 
 
@@ -204,7 +204,7 @@ async def test_the_wizard_offers_the_check_after_a_failed_run(failed_run, replac
     replace_package("torch", BROKEN)
     async with FinetuneApp(lambda: TrainingScreen(failed_run)).run_test() as pilot:
         await reach(pilot, ErrorDialog)
-        assert "d checks this box" in pilot.app.screen.hint
+        assert "d checks this machine" in pilot.app.screen.hint
         await pilot.press("d")
         await reach(pilot, CheckScreen)
         await see(pilot, "The check found", "libbroken.so", "A report to paste")
@@ -229,7 +229,7 @@ def test_the_notebook_offers_the_check_after_a_failed_run(failed_run, replace_pa
     monkeypatch.setattr("finetune_tui.guide.flow._earlier_run", lambda: failed_run)
     monkeypatch.setattr(sys, "stdin", io.StringIO("yes\n"))
     assert finetune_tui.notebook() is None
-    failure, _, check = capsys.readouterr().out.partition("Check this box")
+    failure, _, check = capsys.readouterr().out.partition("Check this machine")
     assert "It gave status 1." in failure
     assert all(words in check for words in ("Versions", "libbroken.so", "doctor-report.txt"))
 
@@ -240,4 +240,4 @@ def test_the_plain_guide_offers_it_too_and_takes_the_end_of_input_for_no(failed_
     assert commands.run(["--plain"]) == 1
     printed = capsys.readouterr()
     assert "It gave status 1." in printed.err
-    assert all(words in printed.out for words in ("Check this box", "finetune-tui doctor --full"))
+    assert all(words in printed.out for words in ("Check this machine", "finetune-tui doctor --full"))

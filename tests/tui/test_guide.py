@@ -1,4 +1,4 @@
-"""Without a full screen: the notebook in a real kernel, `--plain`, the Python API and the generated manual."""
+"""These tests cover the front ends that have no full screen: the notebook, `--plain` and the Python API."""
 
 import json
 import os
@@ -15,7 +15,6 @@ import finetune_tui
 from finetune_engine.runs.history import past_runs
 from finetune_tui.guide.cell import suit_the_platform
 from support import tiny
-from support.helpers import cli
 
 ROOT = Path(__file__).parents[2]
 
@@ -26,9 +25,10 @@ def _no_earlier_runs(tmp_path, monkeypatch):
 
 
 def run_cell(manager, client, code, answers, interrupt_on=None):
-    """Returns all that the cell asked and showed."""
+    """Run a cell, give it `answers` in turn, and return all that it asked and showed."""
     client.execute(code, allow_stdin=True)
-    shown, answers = "", list(answers)
+    shown = ""
+    answers = list(answers)
     while True:
         try:
             message = client.get_iopub_msg(timeout=0.1)
@@ -42,7 +42,8 @@ def run_cell(manager, client, code, answers, interrupt_on=None):
         assert message["msg_type"] != "error", content
         shown += content.get("text", "") + content.get("data", {}).get("text/html", "")
         if interrupt_on and interrupt_on in shown:
-            interrupt_on = manager.interrupt_kernel()
+            manager.interrupt_kernel()
+            interrupt_on = None
         if content.get("execution_state") == "idle" and shown:
             assert not answers, shown
             return shown
@@ -67,16 +68,16 @@ def test_the_example_notebook_leads_from_its_questions_to_a_reply_and_reattaches
     assert len(past_runs()) == 1
 
 
-def test_plain_asks_about_columns_prints_no_escape_code_and_ends_on_the_end_of_its_input(tmp_path, model):
+def test_plain_asks_about_columns_prints_no_escape_code_and_ends_on_the_end_of_its_input(command, tmp_path, model):
     tiny.write_csv(tmp_path / "odd.csv", [("\x1b[31ma", "b", "c")] * 3, header=("one", "two", "three"))
-    printed = cli("--plain", input=f"{model}\n\n1\n2\n1\n", status=130).stdout
+    printed = command("--plain", typed=f"{model}\n\n1\n2\n1\n", status=130).stdout
     assert all(words in printed for words in ("prompt ← one, response ← three", "␛[31ma", "--set columns.prompt=one"))
     assert not set(printed) & set("\x1b█░")
     assert not (tmp_path / "runs").exists()
 
 
-def test_plain_takes_a_setting_for_data_that_was_refused(model, halves):
-    printed = cli("--plain", input=f"{model}\n{halves}\ndata_split=right\n", status=130).stdout
+def test_plain_takes_a_setting_for_data_that_was_refused(command, model, halves):
+    printed = command("--plain", typed=f"{model}\n{halves}\ndata_split=right\n", status=130).stdout
     assert all(words in printed for words in ("Which split?", "right<|im_end|>", "best quality"))
 
 

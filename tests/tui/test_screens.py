@@ -160,7 +160,7 @@ def test_the_wizard_leads_to_training_in_a_real_terminal_and_finds_the_run_again
         assert terminal.exitstatus == 0
 
     session(
-        *(("New run", "\r"), ("This box", "\r"), ("Which model", f"{model}\r"), ("Give your examples", "my c")),
+        *(("New run", "\r"), ("This machine", "\r"), ("Which model", f"{model}\r"), ("Give your examples", "my c")),
         *(("my colours.csv", "\x1b[C\r"), ("20 used", "\r"), ("best quality", "s"), ("learning_rate", "\x1b[B")),
         *(
             ("Passes over", "100000\r"),

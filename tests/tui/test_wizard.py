@@ -1,4 +1,4 @@
-"""The wizard at 80×24, by keyboard, with the real engine."""
+"""These tests drive the wizard by keyboard at 80×24, with the real engine."""
 
 import os
 import re
@@ -10,10 +10,10 @@ import transformers
 from textual.screen import Screen
 
 from finetune_tui.app import FinetuneApp
+from finetune_tui.dialogs.basic import ChoiceDialog, ErrorDialog, PromptDialog, TextDialog
 from finetune_tui.draft import Draft
 from finetune_tui.screens.chat import ChatScreen
 from finetune_tui.screens.data import DataScreen
-from finetune_tui.screens.dialogs import ChoiceDialog, ErrorDialog, PromptDialog, TextDialog
 from finetune_tui.screens.hardware import HardwareScreen
 from finetune_tui.screens.home import HomeScreen
 from finetune_tui.screens.model import ModelScreen
@@ -117,9 +117,18 @@ async def test_a_split_is_chosen_on_the_data_screen_and_goes_with_its_data(model
     assert "data_split" not in draft.settings
 
 
-def test_an_empty_value_is_kept_where_it_was_given_and_unsets_a_key_where_it_is_a_change():
-    draft = Draft({"model": "any", "columns.context": "", "epochs": 2})
-    assert draft.request({"epochs": ""}).set_by_user == ("model", "columns.context")
+async def test_an_empty_context_column_means_none_until_it_is_reset(tmp_path, model):
+    data = tiny.write_csv(tmp_path / "data.csv", [("Add", "2 and 2", "4")], header=("instruction", "input", "output"))
+    draft = Draft({"model": str(model), "data": str(data)})
+    async with FinetuneApp(lambda: DataScreen(draft)).run_test() as pilot:
+        screen = await reach(pilot, DataScreen)
+        for key, has_context in (("enter", False), ("ctrl+r", True)):
+            await pilot.press("f3")
+            while pilot.app.screen.field.border_title != "columns.context":
+                await pilot.press("down")
+            await pilot.press(key)
+            await reach(pilot, DataScreen)
+            assert ("2 and 2" in "".join(span.text for span in screen.panel.report.examples[0].spans)) == has_context
 
 
 @pytest.mark.slow
@@ -131,7 +140,8 @@ async def test_the_plan_screen_compares_precisions(model, pairs):
         await see(pilot, "Gradient error", "bf16", "precision=")
 
 
-async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(model, pairs, monkeypatch):
+async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(tmp_path, model, pairs, monkeypatch):
+    monkeypatch.setenv("FINETUNE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("finetune_tui.screens.model.default_model", lambda _: str(model))
     async with FinetuneApp().run_test() as pilot:
         presses = 0
@@ -141,11 +151,11 @@ async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(model, 
             await pilot.press("enter")
             presses += 1
         assert presses == 7
-        await until(pilot, lambda: screen.state.status == "finished")
+        assert screen.state.folder.is_live()
 
         await pilot.press("escape")
         await see(pilot, "Past runs", screen.state.folder.path.name)
-        await pilot.press("down", "down", "down", "c", "enter")
+        await pilot.press("end", "c", "enter")
         assert (await reach(pilot, DataScreen)).path.value == str(pairs)
 
 

@@ -1,6 +1,6 @@
 """Fine-tune a language model. These names are the whole public Python API; docs/reference.md describes them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __all__ = ["FinetuneError", "chat", "notebook", "plan", "train"]
 
@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from finetune_tui.api import FinetuneError, chat, notebook, plan, train
 
 
-def __getattr__(name: str) -> Any:
-    """They are imported when first used, so that the wizard's first frame does not wait for them."""
+def __getattr__(name: str) -> object:
+    """Import the API when it is first used, so that the wizard's first frame does not wait for it."""
     if name not in __all__:
         raise AttributeError(f"module 'finetune_tui' has no attribute '{name}'")
     import finetune_tui.api

@@ -1,26 +1,35 @@
-"""The Textual application: the stack of screens, and the worker process that they share."""
+"""`FinetuneApp` is the Textual application. It holds the order of the screens, and the keys that work on all of them.
 
-import contextlib
+A new run goes through Home, Hardware, Model, Data, Plan, Review, Training, Result and Chat. Each screen is imported
+only when it is opened, so that the first frame does not wait for the others.
+"""
+
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from rich.text import Text
 from rich.traceback import Traceback
-from textual.app import App, SystemCommand
+from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 from textual.screen import ModalScreen, Screen
 
 from finetune_engine.contract.errors import redact
+from finetune_tui.base_app import BaseApp
 from finetune_tui.colours import DARK, LIGHT, AlwaysStyled
 
 if TYPE_CHECKING:
     from finetune_engine.contract.run_folder import RunFolder
-    from finetune_engine.worker.client import Worker
+    from finetune_engine.plan.options import Option
+    from finetune_engine.plan.recommend import Plan
+    from finetune_engine.runs.state import RunState
+    from finetune_tui.draft import Draft
 
 
-class FinetuneApp(App[int]):
+class FinetuneApp(BaseApp):
+    """Runs the wizard from Home, or from the `first_screen` that a command such as `watch` gives."""
+
     TITLE = "finetune-tui"
     CSS_PATH = "app.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -32,31 +41,86 @@ class FinetuneApp(App[int]):
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (120, "wide")]  # noqa: RUF012 - Textual declares it so
 
     def __init__(self, first_screen: Callable[[], Screen[None]] | None = None) -> None:
-        """With no `first_screen`, this is the wizard."""
         super().__init__()
         self._first_screen = first_screen
-        self._engine: Worker | None = None
-        self.ansi_theme_dark, self.ansi_theme_light = DARK, LIGHT
+        self.ansi_theme_dark = DARK
+        self.ansi_theme_light = LIGHT
         self._no_colour_guard = [AlwaysStyled()] if self.no_color else []
         self._is_quitting = False
-        self.watched: set[RunFolder] = set()
 
     def on_mount(self) -> None:
         from finetune_tui.screens.home import HomeScreen
 
         self.push_screen((self._first_screen or HomeScreen)())
-        if self._first_screen is None:  # Its imports take seconds, which pass while the first screens are read.
-            self.call_after_refresh(self.engine)
+        if self._first_screen is None:  # The worker's imports take seconds, which pass while the user reads.
+            self.call_after_refresh(self.worker)
 
-    def on_unmount(self) -> None:
-        self.release_engine()
+    def draft_opened(self, draft: "Draft") -> None:
+        from finetune_tui.screens.hardware import HardwareScreen
+
+        self.push_screen(HardwareScreen(draft))
+
+    def hardware_chosen(self, draft: "Draft") -> None:
+        from finetune_tui.screens.model import ModelScreen
+
+        self.push_screen(ModelScreen(draft))
+
+    def model_chosen(self, draft: "Draft") -> None:
+        from finetune_tui.screens.data import DataScreen
+
+        self.push_screen(DataScreen(draft))
+
+    def data_chosen(self, draft: "Draft") -> None:
+        from finetune_tui.screens.plan import PlanScreen
+
+        self.push_screen(PlanScreen(draft))
+
+    def option_chosen(self, draft: "Draft", plan: "Plan", option: "Option") -> None:
+        from finetune_tui.screens.review import ReviewScreen
+
+        self.push_screen(ReviewScreen(draft, plan, option))
+
+    def run_started(self, folder: "RunFolder", prompts: Sequence[str]) -> None:
+        """Replace the set-up screens with the monitor, so that going back leads to Home, which keeps the answers."""
+        from finetune_tui.screens.training import TrainingScreen
+
+        self.close_worker()
+        with self.batch_update():
+            while len(self.screen_stack) > 2:  # Textual's default screen and Home stay.
+                self.pop_screen()
+            self.push_screen(TrainingScreen(folder, prompts=prompts))
+
+    def open_run(self, folder: "RunFolder") -> None:
+        from finetune_tui.screens.training import TrainingScreen
+
+        self.push_screen(TrainingScreen(folder))
+
+    def open_result(self, state: "RunState", prompts: Sequence[str]) -> None:
+        from finetune_tui.screens.result import ResultScreen
+
+        self.push_screen(ResultScreen(state.folder, state.has_held_out, prompts))
+
+    def open_chat(self, folder: "RunFolder", prompts: Sequence[str], checkpoint: str | None = None) -> None:
+        from finetune_tui.screens.chat import ChatScreen
+
+        self.push_screen(ChatScreen(folder, checkpoint=checkpoint, prompts=prompts))
+
+    def open_comparison(self, runs: "Sequence[RunState]") -> None:
+        from finetune_tui.screens.compare import CompareScreen
+
+        self.push_screen(CompareScreen(runs))
+
+    def open_full_check(self) -> None:
+        from finetune_tui.screens.check import CheckScreen
+
+        self.push_screen(CheckScreen())
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return [*self._no_colour_guard, *super().get_line_filters()]
 
     def action_help(self) -> None:
-        from finetune_tui.screens.dialogs import TextDialog
-        from finetune_tui.screens.help import help_view
+        from finetune_tui.dialogs.basic import TextDialog
+        from finetune_tui.dialogs.help import help_view
 
         if not isinstance(self.screen, ModalScreen):
             self.push_screen(TextDialog(help_view(self.screen)))
@@ -65,17 +129,19 @@ class FinetuneApp(App[int]):
         self.theme = "textual-light" if self.current_theme.dark else "textual-dark"
 
     async def action_quit(self) -> None:
-        """Asks what is to become of a run that is training; asked twice, it leaves the run alone."""
-        from finetune_tui.screens.dialogs import ChoiceDialog
+        """Quit, after asking about any run that is training. Quitting a second time leaves the run alone."""
+        from finetune_tui.dialogs.basic import ChoiceDialog
 
         def leave(answer: str | None) -> None:
             self._is_quitting = False
-            for folder in live if answer == "stop" else []:
-                folder.request_stop()
+            if answer == "stop":
+                for folder in live:
+                    folder.request_stop()
             if answer:
                 self.exit(0)
 
-        if self._is_quitting or not (live := [folder for folder in self.watched if folder.is_live()]):
+        live = [folder for folder in self.watched_runs if folder.is_live()]
+        if self._is_quitting or not live:
             self.exit(0)
             return
         self._is_quitting = True
@@ -87,7 +153,8 @@ class FinetuneApp(App[int]):
         self.push_screen(ChoiceDialog(f"{', '.join(folder.path.name for folder in live)} is training.", labels), leave)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
-        from finetune_tui.screens.help import actions_of
+        """Offer the screen's own actions in the command palette."""
+        from finetune_tui.dialogs.help import actions_of
 
         for node, binding, *_ in actions_of(screen):
             if binding.action != "command_palette":
@@ -96,34 +163,11 @@ class FinetuneApp(App[int]):
                 yield SystemCommand(binding.description, ". ".join(filter(None, (binding.tooltip, keys))), run)
 
     def run_to_status(self) -> int:
+        """Run the application, and return the exit status for the command."""
         try:
             return self.run() or self.return_code or 0
         finally:
-            self.release_engine()
-
-    def engine(self) -> "Worker":
-        """The worker process, started again if it has ended."""
-        from finetune_engine.worker.client import Worker
-
-        if self._engine is None or not self._engine.is_alive:
-            self.release_engine()
-            self._engine = Worker()
-        return self._engine
-
-    def cancel_request(self) -> None:
-        if self._engine:
-            self._engine.cancel()
-
-    def release_engine(self) -> None:
-        """End the worker process, which frees all that it holds on a GPU."""
-        if self._engine:
-            self._engine.close()
-            self._engine = None
-
-    def deliver(self, callback: Callable[..., object], *arguments: Any) -> None:
-        """Have the interface run `callback`, from any thread and without waiting for it."""
-        with contextlib.suppress(RuntimeError):  # The application has closed.
-            self.call_later(callback, *arguments)
+            self.close_worker()
 
     def _fatal_error(self) -> None:
         # Textual's own report prints local variables, which could hold a token.

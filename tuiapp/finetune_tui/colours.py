@@ -15,6 +15,9 @@ def _theme(background: str, foreground: str, grey: str, *red_to_cyan: str) -> Te
 DARK = _theme("#121212", "#e0e0e0", "#5c6370", "#f0717a", "#8ccf7e", "#e9b65c", "#5c9cf5", "#b98ae8", "#56c7d6")
 LIGHT = _theme("#e0e0e0", "#1f1f1f", "#8a8f98", "#b3202c", "#1c6b2a", "#8a5300", "#1a55b8", "#7138a8", "#00687a")
 
+RUN_COLOURS = ("cyan", "yellow", "magenta", "green", "red")
+"""The colours that tell runs apart when they are compared on one chart."""
+
 
 class AlwaysStyled(LineFilter):
     """Textual's filter for NO_COLOR crashes on a segment with no style, which a chart has until it is laid out."""

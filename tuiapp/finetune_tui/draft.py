@@ -1,22 +1,40 @@
-"""The answers so far, and what follows from them. The wizard, the plain guide and the Python API all work on this."""
+"""The facade through which the wizard, the guide, the commands and the Python API plan, create and start runs.
+
+A `Draft` collects the user's settings, and turns them into a plan and then into a run folder. `start_run` starts or
+resumes the run in a folder. No front end takes these steps on its own, so they cannot disagree.
+"""
 
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 from finetune_engine.contract.presets import Recipe
+from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import KEYS, Spec, flatten
 from finetune_engine.hardware import Machine, detect
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
+from finetune_engine.hardware.host import detect_host
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
 from finetune_engine.runs import control
-from finetune_engine.runs.create import check_trainable, create_run, default_folder, make_request, plan_run
-from finetune_engine.util.progress import Progress
+from finetune_engine.runs.create import (
+    check_trainable,
+    check_unused,
+    create_run,
+    default_folder,
+    make_request,
+    plan_run,
+)
+from finetune_engine.util.progress import Progress, ignore_progress
 from finetune_engine.worker.client import Worker
 
+Settings = Mapping[str, object]
+"""Values by spec key. They are checked only when a `Spec` is made of them, so they may be of any type."""
+
 NO_COLUMNS: dict[str, str | None] = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
+"""The change that unsets the choice of columns."""
 _READ_BY_THE_WORKER = (
     *("model", "revision", "trust_remote_code", "data", "data_config", "data_split"),
     *("system_prompt", "template_date", "max_length", "eval_data", "eval_split"),
@@ -27,82 +45,146 @@ _SMALLEST_BY = ("micro_batch_tokens", "activation_checkpointing", "optimizer_sta
 
 @dataclass
 class Draft:
-    settings: dict[str, Any] = field(default_factory=dict)
+    """A run that is being set up, and has no folder yet.
+
+    In the `changes` that its methods take, None unsets a key. So does an empty string, unless `can_be_empty(key)`.
+    """
+
+    settings: dict[str, object] = field(default_factory=dict)
     """The spec keys that the user has set."""
     machine: Machine = field(default_factory=detect)
     out: str | None = None
+    """The run folder that the user chose, if any."""
     sample_prompts: list[str] = field(default_factory=list)
+    """Prompts from the data, for the chat to suggest."""
     recipe_data_keys: frozenset[str] = frozenset()
-    """Those that describe a recipe's own dataset, and so go when it does."""
+    """The keys that describe a recipe's own dataset, which are unset when other data is chosen."""
 
     @classmethod
-    def of(cls, recipe: Recipe) -> Self:
-        return cls(recipe.under({}), recipe_data_keys=frozenset(flatten(recipe.default_data)) - {"data"})
+    def from_arguments(cls, settings: Settings, out: str | None = None, hardware: str | None = None) -> Self:
+        """Return the draft of a command or an API call. Bad arguments are reported here, before any slow work."""
+        draft = cls(dict(settings), detect() if hardware is None else machine_from_gpu_name(hardware), out)
+        draft.request()
+        if out is not None:
+            check_unused(draft.folder())
+        return draft
+
+    @classmethod
+    def from_recipe(cls, recipe: Recipe) -> Self:
+        return cls(dict(recipe.under({})), recipe_data_keys=frozenset(flatten(recipe.default_data)) - {"data"})
 
     @classmethod
     def cloned_from(cls, folder: RunFolder) -> Self:
+        """Return a draft with the model, the data and the user's own settings of an earlier run."""
         spec = folder.read_spec()
         values = spec.by_key()
         return cls({key: values[key] for key in ("model", "data", *spec.set_by_user) if values.get(key) is not None})
 
-    def request(self, changes: Mapping[str, Any] | None = None) -> Spec:
-        """The request as it would be with `changes`, in which an empty value unsets its key."""
-        return make_request(self._with(changes or {}))
+    def text(self, key: str) -> str:
+        """Return a setting as the user would type it, which is empty if it is unset."""
+        return as_text(self.settings.get(key))
 
-    def update(self, changes: Mapping[str, Any]) -> None:
+    def request(self, changes: Settings | None = None) -> Spec:
+        """Check the settings as they would be after `changes`, and return them as a spec."""
+        return make_request(self._settings_after(changes or {}))
+
+    def update(self, changes: Settings) -> None:
+        """Apply `changes`. Choosing other data or another model unsets the keys that described the old one."""
         if changes.get("data", self.settings.get("data")) != self.settings.get("data"):
             changes = {**dict.fromkeys((*_ABOUT_THE_DATA, *self.recipe_data_keys)), **changes}
             self.recipe_data_keys = frozenset()
         if changes.get("model", self.settings.get("model")) != self.settings.get("model"):
-            changes = {"trust_remote_code": None, "revision": None, **changes}  # A yes holds for one model only.
-        self.settings = self._with(changes)
-
-    def plan(self, worker: Worker, progress: Progress, changes: Mapping[str, Any] | None = None) -> Plan:
-        return plan_run(self.request(changes), self.machine, worker, progress)
-
-    def replan(self, earlier: Plan, changes: Mapping[str, Any]) -> Plan | None:
-        """At once, from the earlier plan's facts; or None where the changes mean reading model or data again."""
-        if any(key in _READ_BY_THE_WORKER or key.startswith("columns.") for key in changes):
-            return None
-        return make_plan(self.request(changes), self.machine, earlier.model, earlier.data)
+            changes = {"trust_remote_code": None, "revision": None, **changes}  # Trust is given to one model only.
+        self.settings = self._settings_after(changes)
 
     def folder(self) -> RunFolder:
-        return RunFolder.at(self.out) if self.out else default_folder(self.request())
+        """Return the folder that the run would get if it were created now."""
+        return default_folder(self.request()) if self.out is None else RunFolder.at(self.out)
 
-    def command(self, plan: Plan, option: Option) -> str:
-        """The one line that repeats the run."""
-        values = option.spec.by_key()
-        keys = dict.fromkeys(key for key in pinned(plan, option).spec.set_by_user if key not in ("model", "data"))
-        flags = [part for key in keys for part in ("--set", f"{key}={as_text(values[key])}")]
-        return shlex.join(["finetune-tui", "train", "--model", values["model"], "--data", values["data"] or "", *flags])
+    def read_model(self, worker: Worker, progress: Progress) -> ModelFacts:
+        """Read the model's config. That is enough to plan with, so missing weights are an error only in `create`."""
+        return worker.model_facts(self.request(), progress)
 
-    def save(self, plan: Plan, option: Option, folder: RunFolder) -> None:
-        create_run(folder, plan, pinned(plan, option), self.machine)
-        self.out = None
+    def read_data(self, worker: Worker, progress: Progress, examples: int, preview: bool = False) -> DataReport:
+        """Report on the data, with this many examples to show. A `preview` reads only the first rows."""
+        return worker.inspect(self.request(), examples, progress, preview)
 
-    def start(self, plan: Plan, option: Option, folder: RunFolder | None = None) -> RunFolder:
+    def plan(self, worker: Worker, progress: Progress, changes: Settings | None = None) -> Plan:
+        """Read the model and the data, and plan against the disk that the run folder will be on."""
+        machine = self.machine
+        if not machine.is_imagined:
+            machine = machine.model_copy(update={"host": detect_host(self.folder().path)})
+        return plan_run(self.request(changes), machine, worker, progress)
+
+    def replan(self, earlier: Plan, changes: Settings) -> Plan | None:
+        """Plan at once from an earlier plan's facts. Return None if the model or the data must be read again."""
+        if any(key in _READ_BY_THE_WORKER or key.startswith("columns.") for key in changes):
+            return None
+        return make_plan(self.request(changes), earlier.machine, earlier.model, earlier.data)
+
+    def save(self, plan: Plan, option: Option, folder: RunFolder | None = None) -> RunFolder:
+        """Write the run folder, even if the run could only train on another machine."""
         folder = folder or self.folder()
-        check_trainable(folder, plan, option, self.machine)
-        self.save(plan, option, folder)
-        control.start(folder, self.machine)
+        create_run(folder, plan, as_chosen(plan, option), plan.machine)
+        self.out = None  # That folder is now taken.
         return folder
 
-    def _with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        merged = {**self.settings, **{key: None if value == "" else value for key, value in changes.items()}}
-        return {key: value for key, value in merged.items() if value is not None}
+    def create(self, plan: Plan, option: Option, folder: RunFolder | None = None) -> RunFolder:
+        """Check that the run can train on this machine, and write its folder for `start_run`."""
+        folder = folder or self.folder()
+        check_trainable(folder, plan, option, plan.machine)
+        return self.save(plan, option, folder)
+
+    def _settings_after(self, changes: Settings) -> dict[str, object]:
+        settings = dict(self.settings)
+        for key, value in changes.items():
+            settings[key] = None if value == "" and not can_be_empty(key) else value
+        return {key: value for key, value in settings.items() if value is not None}
 
 
-def pinned(plan: Plan, option: Option) -> Option:
-    """An option that is not the recommended one is the user's own choice, and is recorded so."""
+def start_run(
+    folder: RunFolder, worker: Worker, progress: Progress = ignore_progress, changes: Mapping[str, str] | None = None
+) -> None:
+    """Start a run in the background. If it has a checkpoint, check its data and model, and resume from there."""
+    control.resume(folder, detect(folder.path), worker, progress, changes)
+
+
+def can_be_empty(key: str) -> bool:
+    """Return whether an empty string is a value of this key. An empty context column means none, and not a guess."""
+    return key == "columns.context"
+
+
+def model_warning(facts: ModelFacts) -> str | None:
+    """Return what the user should know as soon as they have chosen this model, if anything."""
+    if facts.lacks_weights:
+        return "This model's folder has no weights. You can plan a run with it, but not start one."
+    return None
+
+
+def as_chosen(plan: Plan, option: Option) -> Option:
+    """Return the option as it is saved: unless it is the recommended one, what defines it counts as set by the user."""
     if option is plan.recommended:
         return option
-    keys = ("method", "strategy", "devices", *(_SMALLEST_BY if "least memory" in option.goals else ()))
-    chosen = tuple(dict.fromkeys((*option.spec.set_by_user, *keys)))
-    return replace(option, spec=option.spec.model_copy(update={"set_by_user": chosen}))
+    keys = [*option.spec.set_by_user, "method", "strategy", "devices"]
+    if "least memory" in option.goals:
+        keys += _SMALLEST_BY
+    return replace(option, spec=option.spec.model_copy(update={"set_by_user": tuple(dict.fromkeys(keys))}))
+
+
+def train_command(plan: Plan, option: Option) -> str:
+    """Return the command line that repeats a run."""
+    values = option.spec.by_key()
+    command = ["finetune-tui", "train", "--model", option.spec.model, "--data", option.spec.data or ""]
+    for key in as_chosen(plan, option).spec.set_by_user:
+        if key not in ("model", "data"):
+            command += ["--set", f"{key}={as_text(values[key])}"]
+    return shlex.join(command)
 
 
 def as_text(value: object) -> str:
-    """A spec value as `--set` takes it."""
+    """Return a spec value in the form that `--set` takes."""
+    if value is None:
+        return ""
     if isinstance(value, list | tuple):
         return ",".join(value)
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)

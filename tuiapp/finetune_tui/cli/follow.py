@@ -49,7 +49,7 @@ def conclude(state: RunState, as_json: bool) -> None:
     state.refresh()
     if failure := state.failure():
         print_error(failure, as_json)
-        say("To find out whether this box is at fault, run: finetune-tui doctor --full")
+        say("To find out whether this machine is at fault, run: finetune-tui doctor --full")
         raise typer.Exit(failure.exit_status)
     if as_json:
         print_json(state.as_json())

@@ -1,4 +1,4 @@
-"""The flags that several commands share, and the spec keys that they stand for."""
+"""These options are shared by several commands, and most of them stand for spec keys."""
 
 from typing import Annotated
 
@@ -6,8 +6,8 @@ import typer
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.presets import recipe
-from finetune_engine.contract.spec import Spec, parse_assignments
-from finetune_engine.runs.create import make_request
+from finetune_engine.contract.spec import parse_assignments
+from finetune_tui.draft import Settings
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Model = Annotated[str | None, typer.Option("--model", help="A Hub id, or a folder.")]
@@ -18,7 +18,7 @@ TextColumn = Annotated[str | None, typer.Option("--text-column", help="The colum
 Assignments = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A spec key. Repeatable.")]
 Preset = Annotated[str | None, typer.Option("--preset", help="A recipe, which the other options override.")]
 Hardware = Annotated[
-    str | None, typer.Option("--hardware", metavar="NxCARD", help="Plan for another box, such as 4xL4.")
+    str | None, typer.Option("--hardware", metavar="NxGPU", help="Plan for another machine, such as 4xL4.")
 ]
 Checkpoint = Annotated[
     str | None, typer.Option("--checkpoint", help="`best`, or a checkpoint's step, in place of the result.")
@@ -28,21 +28,21 @@ Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 
 
-def request_from(
+def settings_from(
     model: str | None,
     data: str | None,
     columns: tuple[str | None, str | None, str | None],
     assignments: list[str] | None,
     preset: str | None = None,
-) -> Spec:
-    """`columns` are the prompt, response and text columns."""
+) -> Settings:
+    """Return the spec keys that the options set. `columns` are the prompt, response and text columns."""
     keys = ("model", "data", "columns.prompt", "columns.response", "columns.text")
     flags = {key: value for key, value in zip(keys, (model, data, *columns), strict=True) if value is not None}
-    settings = flags | parse_assignments(assignments or [])
+    settings: Settings = flags | parse_assignments(assignments or [])
     if preset is not None:
         settings = recipe(preset).under(settings)
     if "model" not in settings:
         raise InputError(
             "No model was given", "A run starts from a base model.", "Add --model, with a Hub id or folder."
         )
-    return make_request(settings)
+    return settings

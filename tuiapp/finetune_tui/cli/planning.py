@@ -1,21 +1,17 @@
-"""The commands that look before a run starts."""
+"""The `hardware`, `inspect` and `plan` commands show what a run would do before it starts."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.rule import Rule
 
-from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import Spec
-from finetune_engine.hardware import Machine, detect
-from finetune_engine.hardware.gpu_table import machine_from_gpu_name
+from finetune_engine.hardware import detect
 from finetune_engine.plan.recommend import Plan
-from finetune_engine.runs.create import check_unused, create_run, plan_run
 from finetune_engine.runs.launch import start_commands
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import has_terminal, print_json, progress_display, say, show
+from finetune_tui.draft import Draft
 from finetune_tui.views.data import example_view, histogram_view, notices_view, summary_view
 from finetune_tui.views.hardware import hardware_view
 from finetune_tui.views.plan import option_view, settings_view
@@ -41,9 +37,10 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Show exactly what would be trained on."""
-    request = options.request_from(model, data, (prompt_column, response_column, text_column), assignments)
+    columns = (prompt_column, response_column, text_column)
+    draft = Draft.from_arguments(options.settings_from(model, data, columns, assignments))
     with Worker() as worker, progress_display() as progress:
-        report = worker.inspect(request, count, progress)
+        report = draft.read_data(worker, progress, count)
     if as_json:
         print_json(report.as_json())
         return
@@ -68,36 +65,32 @@ def plan(
     as_json: options.AsJson = False,
 ) -> None:
     """Recommend a set-up. With --out, write its run folder without starting it."""
-    request = options.request_from(model, data, (prompt_column, response_column, text_column), assignments, preset)
-    folder = None if out is None else RunFolder.at(out)
-    machine = detect(folder.path if folder else Path()) if hardware is None else machine_from_gpu_name(hardware)
-    made = plan_into(folder, request, machine)
+    columns = (prompt_column, response_column, text_column)
+    draft = Draft.from_arguments(options.settings_from(model, data, columns, assignments, preset), out, hardware)
+    with Worker() as worker, progress_display() as progress:
+        run_plan = draft.plan(worker, progress)
+    folder = None
     commands = []
-    if folder:
-        create_run(folder, made, made.require_recommended(), machine)
+    if out is not None:
+        folder = draft.save(run_plan, run_plan.require_recommended())
         commands = start_commands(folder, folder.read_spec())
     if as_json:
-        print_json(made.as_json() | {"run": folder.path if folder else None, "commands": commands})
+        print_json(run_plan.as_json() | {"run": folder.path if folder else None, "commands": commands})
     else:
-        _show_plan(made)
+        _show_plan(run_plan)
     for machine_rank, command in enumerate(commands):
         say(f"Start it with: {command}" if len(commands) == 1 else f"On machine {machine_rank}, run: {command}")
 
 
-def plan_into(folder: RunFolder | None, request: Spec, machine: Machine) -> Plan:
-    if folder:  # Before the slow part.
-        check_unused(folder)
-    with Worker() as worker, progress_display() as progress:
-        return plan_run(request, machine, worker, progress)
-
-
-def _show_plan(made: Plan) -> None:
-    show(*(option_view(made, option) for option in made.options), "")
-    notices = [*made.machine.notes * made.machine.is_imagined, *(made.data.notices() if made.data else [])]
-    if made.recommended:
-        show(settings_view(made, made.recommended))
-        notices += made.recommended.warnings
+def _show_plan(run_plan: Plan) -> None:
+    show(*(option_view(run_plan, option) for option in run_plan.options), "")
+    warnings = list(run_plan.machine.notes) if run_plan.machine.is_imagined else []
+    if run_plan.data:
+        warnings += run_plan.data.notices()
+    if run_plan.recommended:
+        show(settings_view(run_plan, run_plan.recommended))
+        warnings += run_plan.recommended.warnings
     else:
-        notices.append(f"Nothing fits. {made.misfit().next_step}")
-    if notices:
-        show(notices_view(notices), wrap=False)
+        warnings.append(f"Nothing fits. {run_plan.misfit().next_step}")
+    if warnings:
+        show(notices_view(warnings), wrap=False)

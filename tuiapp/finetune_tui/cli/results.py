@@ -11,7 +11,7 @@ from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, say, show
 from finetune_tui.text import literal
-from finetune_tui.views.outcome import answered_view, scores_view
+from finetune_tui.views.evaluation import replies_view, scores_view
 
 _SHOWN = 3
 
@@ -33,7 +33,7 @@ def evaluate(
         return
     show(scores_view(outcome))
     for example in outcome.examples[:_SHOWN]:
-        show(Rule(f"Among the worst: row {example.row}"), answered_view(example))
+        show(Rule(f"Among the worst: row {example.row}"), replies_view(example))
 
 
 def export(

@@ -1,4 +1,4 @@
-"""The commands that start, follow, stop and list runs."""
+"""These commands start, follow, stop and list runs."""
 
 import shlex
 import time
@@ -11,10 +11,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.events import Notice
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import parse_assignments
-from finetune_engine.hardware import detect
-from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.runs import control
-from finetune_engine.runs.create import check_trainable, create_run, default_folder
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.launch import start_commands
 from finetune_engine.runs.state import RunState
@@ -22,7 +19,7 @@ from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.follow import conclude, follow
 from finetune_tui.cli.output import print_json, progress_display, say, show
-from finetune_tui.cli.planning import plan_into
+from finetune_tui.draft import Draft, start_run
 from finetune_tui.text import literal
 from finetune_tui.views.plan import option_line
 from finetune_tui.views.runs import status_view, steps_done
@@ -45,13 +42,11 @@ def train(
     """Train a planned run, or plan and train a new one. Never asks a question."""
     columns = (prompt_column, response_column, text_column)
     if run is None:
-        request = options.request_from(model, data, columns, assignments, preset)
-        folder = default_folder(request) if out is None else RunFolder.at(out)
-        machine = detect(folder.path) if hardware is None else machine_from_gpu_name(hardware)
-        plan = plan_into(folder, request, machine)
+        draft = Draft.from_arguments(options.settings_from(model, data, columns, assignments, preset), out, hardware)
+        with Worker() as worker, progress_display() as progress:
+            plan = draft.plan(worker, progress)
         option = plan.require_recommended()
-        check_trainable(folder, plan, option, machine)
-        create_run(folder, plan, option, machine)
+        folder = draft.create(plan, option)
         say(option_line(plan, option))
     elif any((model, data, *columns, assignments, preset, hardware, out)):
         cause = "A run folder has its settings in its run.yaml."
@@ -91,7 +86,7 @@ def stop(
         time.sleep(0.2)
         for notice in (event for event in state.refresh() if isinstance(event, Notice)):
             say(f"Notice: {notice.message}")
-    if force:  # It fails, as it was asked to.
+    if force:  # The run has failed, but on request, so that is not reported as an error.
         if as_json:
             print_json(state.as_json())
         return
@@ -111,13 +106,14 @@ def runs(as_json: options.AsJson = False) -> None:
     show(table if states else "No runs yet.")
 
 
-def _start(folder: RunFolder, detach: bool, as_json: bool, settings: dict[str, str] | None = None) -> None:
+def _start(folder: RunFolder, detach: bool, as_json: bool, changes: dict[str, str] | None = None) -> None:
+    """Start or resume a run, and follow it unless `detach` is set."""
     state = RunState.read(folder)
     if state.status == "ready":  # Otherwise they were shown by the command that started it.
         for notice in state.notices:
             say(f"Notice: {notice}")
     with Worker() as worker, progress_display() as progress:
-        control.resume(folder, detect(), worker, progress, settings)
+        start_run(folder, worker, progress, changes)
     say(f"Run folder: {shlex.quote(str(folder.path))}")
     for machine_rank, command in enumerate(start_commands(folder, folder.read_spec())[1:], 1):
         say(f"On machine {machine_rank}, run: {command}")

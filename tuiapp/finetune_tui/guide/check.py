@@ -10,9 +10,9 @@ class FailedRunError(FinetuneError):
 
 
 def offer_full_check() -> None:
-    """Ask whether to check the box, and if so print the report, since a notebook's files are awkward to open."""
+    """Ask whether to check the machine, and if so print the report, since a notebook's files are awkward to open."""
     try:
-        wanted = confirm("Check this box with a tiny model? It takes about two minutes", default=False)
+        wanted = confirm("Check this machine with a tiny model? It takes about two minutes", default=False)
     except (EOFError, NotImplementedError):  # There is nobody to ask, as in a notebook that runs as a batch job.
         wanted = False
     if not wanted:

@@ -1,1 +1,1 @@
-"""One module for each screen. A screen composes widgets and forwards intent; the engine decides."""
+"""Each module here is one screen. Screens never import each other: `FinetuneApp` holds their order."""

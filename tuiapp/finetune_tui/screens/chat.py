@@ -15,14 +15,14 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.conversation import Conversation, held_out_prompts
 from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
-from finetune_tui.screens.dialogs import ChoiceDialog
-from finetune_tui.screens.sampling import SamplingDialog
-from finetune_tui.screens.step import Step
+from finetune_tui.dialogs.basic import ChoiceDialog
+from finetune_tui.dialogs.sampling import SamplingDialog
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import harmless, literal
 from finetune_tui.widgets.conversation import Answer, Composer
 
 
-class ChatScreen(Step):
+class ChatScreen(WizardScreen):
     STEP = "Chat"
     HELP = "Talk to the model. With Compare on, its base answers too. Replies are greedy until you set a temperature."
     AUTO_FOCUS = "Composer"
@@ -63,7 +63,7 @@ class ChatScreen(Step):
         self._load()
 
     def on_unmount(self) -> None:
-        self.app.release_engine()
+        self.app.close_worker()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "suggest":
@@ -141,9 +141,9 @@ class ChatScreen(Step):
 
     def _is_loaded(self) -> bool:
         """If its process has died, loading starts again."""
-        if self._loaded_in is not self.app.engine() and not self.is_waiting:
+        if self._loaded_in is not self.app.worker() and not self.is_waiting:
             self._load()
-        return self._loaded_in is self.app.engine()
+        return self._loaded_in is self.app.worker()
 
     def _load(self) -> None:
         def work(_: Worker, progress: Progress) -> bool:
@@ -157,9 +157,9 @@ class ChatScreen(Step):
                 self._send_when_loaded = False
                 self.on_composer_sent()
 
-        engine = self.app.engine()
+        engine = self.app.worker()
         self._describe()
-        self.ask("Loading the model", work, ready)
+        self.request("Loading the model", work, ready)
 
     def _describe(self) -> None:
         temperature = f"temperature {self._sampling.temperature:g}" if self._sampling.temperature else "greedy"
@@ -202,7 +202,7 @@ class ChatScreen(Step):
 
         self._is_stopped = False
         self._set_replying(True)
-        self.ask("Writing", work, finish, fail)
+        self.request("Writing", work, finish, fail)
 
     def _set_replying(self, is_replying: bool) -> None:
         self._is_replying = is_replying

@@ -10,19 +10,19 @@ from textual.widgets import Label, Static
 
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.runs.doctor.full import CheckResult, FullCheck
-from finetune_tui.screens.dialogs import TextDialog
-from finetune_tui.screens.step import Step
+from finetune_tui.dialogs.basic import TextDialog
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.hardware import findings_view
 from finetune_tui.widgets.activity import Activity
 
 _EXPLANATION = (
-    "A tiny model is trained, stopped, resumed, evaluated, chatted with and exported on this box's own devices. "
+    "A tiny model is trained, stopped, resumed, evaluated, chatted with and exported on this machine's own devices. "
     "It takes about two minutes, downloads nothing, and leaves your runs as they are."
 )
 
 
-class CheckScreen(Step):
+class CheckScreen(WizardScreen):
     STEP = "Train"
     HELP = f"{_EXPLANATION} The report holds no secret, private path, user name or host name."
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -34,12 +34,12 @@ class CheckScreen(Step):
     _result: CheckResult | None = None
 
     def compose_body(self) -> ComposeResult:
-        yield Label("Checking this box", classes="heading")
+        yield Label("Checking this machine", classes="heading")
         yield VerticalScroll(Static(_EXPLANATION, id="findings"))
         yield Static(id="whereabouts")
 
     def on_mount(self) -> None:
-        self.app.release_engine()  # It may hold a model on the GPU.
+        self.app.close_worker()  # It may hold a model on the GPU.
         self._check = FullCheck()
         threading.Thread(target=self._wait, args=(self.query_one(Activity),), daemon=True).start()
 

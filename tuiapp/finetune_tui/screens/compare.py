@@ -10,22 +10,21 @@ from textual.widgets import Static
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.events import format_number
 from finetune_engine.runs.state import RunState
+from finetune_tui.colours import RUN_COLOURS
 from finetune_tui.draft import as_text
-from finetune_tui.screens.step import Step
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.curves import held_out_curve, training_curve
 from finetune_tui.widgets.charts import Chart
 
-COLOURS = ("cyan", "yellow", "magenta", "green", "red")
 
-
-class CompareScreen(Step):
+class CompareScreen(WizardScreen):
     STEP = "Train"
     HELP = "Lines are training loss, and dots are held-out loss. Losses compare only on the same data and tokenizer."
 
     def __init__(self, runs: Sequence[RunState]) -> None:
         super().__init__()
-        self._runs = list(zip(runs, COLOURS, strict=False))
+        self._runs = list(zip(runs, RUN_COLOURS, strict=False))
 
     def compose_body(self) -> ComposeResult:
         yield Chart("Loss")

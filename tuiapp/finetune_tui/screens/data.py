@@ -13,11 +13,10 @@ from textual.widgets import Input, Label, Static
 from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, InputError
 from finetune_engine.contract.reports import DataReport, nothing_to_train_on
 from finetune_engine.util.locations import expand_home
+from finetune_tui.dialogs.columns import ask_for_columns
+from finetune_tui.dialogs.settings import SettingsDialog
 from finetune_tui.draft import Draft
-from finetune_tui.screens.columns import ask_for_columns
-from finetune_tui.screens.plan import PlanScreen
-from finetune_tui.screens.settings import SettingsDialog
-from finetune_tui.screens.step import Step
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.data_report import DataReportPanel
 from finetune_tui.widgets.field import Field
@@ -31,7 +30,7 @@ Pairs such as question and answer, chat messages and plain text are all recognis
 You will see what is trained before anything starts."""
 
 
-class DataScreen(Step):
+class DataScreen(WizardScreen):
     STEP = "Data"
     HELP = "Underlined text is trained, and the rest is context. The right arrow key completes a path."
     AUTO_FOCUS = "#path"
@@ -52,16 +51,15 @@ class DataScreen(Step):
         self._continue_when_read = False
 
     def compose_body(self) -> ComposeResult:
-        settings = self._draft.settings
         with HorizontalGroup(classes="field"):
             yield Label("Data")
             yield Field(
-                settings.get("data", ""), "A path, or a Hub dataset", id="path", compact=True, suggester=Completion()
+                self._draft.text("data"), "A path, or a Hub dataset", id="path", compact=True, suggester=Completion()
             )
         with HorizontalGroup(classes="field"):
             yield Label("System")
             hint = "Optional: a system prompt for training and chat"
-            yield Field(settings.get("system_prompt", ""), hint, id="system-prompt", compact=True)
+            yield Field(self._draft.text("system_prompt"), hint, id="system-prompt", compact=True)
         yield Static(_HELP, id="help", classes="hint")
         yield DataReportPanel()
 
@@ -71,7 +69,7 @@ class DataScreen(Step):
 
     def on_input_changed(self, event: Input.Changed) -> None:
         answers = {"data": self.path.value.strip(), "system_prompt": self.system_prompt.value}
-        changed = {key: value for key, value in answers.items() if value != self._draft.settings.get(key, "")}
+        changed = {key: value for key, value in answers.items() if value != self._draft.text(key)}
         if changed:
             self._draft.update(changed)
             self.abandon_request()
@@ -90,7 +88,7 @@ class DataScreen(Step):
             self.show_error(nothing_to_train_on(report.dropped))
         else:
             self._draft.sample_prompts = report.sample_prompts()
-            self.app.push_screen(PlanScreen(self._draft))
+            self.app.data_chosen(self._draft)
 
     def action_browse(self) -> None:
         from textual_fspicker import FileOpen
@@ -125,9 +123,9 @@ class DataScreen(Step):
     def _read(self, preview: bool = True) -> None:
         """First the rows that can be shown at once, and then all of them."""
         if "data" in self._draft.settings:
-            self.ask(
+            self.request(
                 "Reading the data",
-                lambda engine, progress: engine.inspect(self._draft.request(), _EXAMPLES_TO_BROWSE, progress, preview),
+                lambda worker, progress: self._draft.read_data(worker, progress, _EXAMPLES_TO_BROWSE, preview),
                 self._accept,
                 self._refuse,
             )

@@ -1,4 +1,4 @@
-"""Hardware: what this box has."""
+"""Hardware: what this machine has."""
 
 from typing import ClassVar
 
@@ -10,20 +10,19 @@ from textual.widgets import Label, Static
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.hardware import Machine, detect
 from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
+from finetune_tui.dialogs.basic import PromptDialog
 from finetune_tui.draft import Draft
-from finetune_tui.screens.dialogs import PromptDialog
-from finetune_tui.screens.model import ModelScreen
-from finetune_tui.screens.step import Step
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.views.hardware import hardware_view
 
 
-class HardwareScreen(Step):
+class HardwareScreen(WizardScreen):
     STEP = "Hardware"
-    HELP = "What a run can use here. To see what would fit before renting a box, plan for another."
+    HELP = "What a run can use here. To see what would fit before renting a machine, plan for another."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
         Binding("r", "detect", "Look again"),
-        Binding("o", "machine_from_gpu_name", "Plan for another box"),
+        Binding("o", "other_machine", "Plan for another machine"),
     ]
 
     def __init__(self, draft: Draft) -> None:
@@ -40,7 +39,7 @@ class HardwareScreen(Step):
     def action_detect(self) -> None:
         self._show(detect())
 
-    def action_imagine(self) -> None:
+    def action_other_machine(self) -> None:
         def use(description: str | None) -> None:
             try:
                 if description:
@@ -48,12 +47,14 @@ class HardwareScreen(Step):
             except FinetuneError as error:
                 self.show_error(error)
 
-        self.app.push_screen(PromptDialog(f"Which box? Write it like 4xL4. The cards are {', '.join(cards())}."), use)
+        self.app.push_screen(
+            PromptDialog(f"Which machine? Write it like 4xL4. The GPUs are {', '.join(cards())}."), use
+        )
 
     def _show(self, machine: Machine) -> None:
         self._draft.machine = machine
-        self.query_one(".heading", Label).update("Another box" if machine.is_imagined else "This box")
+        self.query_one(".heading", Label).update("Another machine" if machine.is_imagined else "This machine")
         self.query_one("#hardware", Static).update(hardware_view(machine))
 
     def action_next(self) -> None:
-        self.app.push_screen(ModelScreen(self._draft))
+        self.app.hardware_chosen(self._draft)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from rich.text import Text
-from textual import work
+from textual import getters, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
@@ -15,6 +15,8 @@ from textual.screen import Screen
 from textual.widgets import Footer, Label, OptionList
 from textual.widgets.option_list import Option
 
+from finetune_tui.base_app import BaseApp
+from finetune_tui.colours import RUN_COLOURS
 from finetune_tui.text import literal
 from finetune_tui.widgets.field import Choices
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 _ACTIONS = {
     "new": ("New run", "Train a model on your own examples"),
     "demo": ("Demo", "Teach a small model about an imaginary island"),
-    "recipe": ("Recipe", "Start from a set-up for a known model and box"),
+    "recipe": ("Recipe", "Start from a set-up for a known model and machine"),
 }
 _MAX_LISTED = 30
 
@@ -38,6 +40,8 @@ class HomeScreen(Screen[None]):
         Binding("v", "compare", "Compare", tooltip="The marked runs on one chart"),
         Binding("q", "app.quit", "Quit"),
     ]
+
+    app = getters.app(BaseApp)
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,8 +61,7 @@ class HomeScreen(Screen[None]):
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         from finetune_engine.contract.presets import recipes
-        from finetune_tui.screens.dialogs import ChoiceDialog
-        from finetune_tui.screens.training import TrainingScreen
+        from finetune_tui.dialogs.basic import ChoiceDialog
 
         key = event.option_id or ""
         if key == "recipe":
@@ -67,7 +70,7 @@ class HomeScreen(Screen[None]):
         elif key in _ACTIONS:
             self._begin(key)
         else:
-            self.app.push_screen(TrainingScreen(self._runs[int(key)].folder))
+            self.app.open_run(self._runs[int(key)].folder)
 
     def on_option_list_option_highlighted(self) -> None:
         self.refresh_bindings()
@@ -78,30 +81,25 @@ class HomeScreen(Screen[None]):
 
     def action_clone(self) -> None:
         from finetune_engine.contract.errors import FinetuneError
+        from finetune_tui.dialogs.basic import ErrorDialog
         from finetune_tui.draft import Draft
-        from finetune_tui.screens.dialogs import ErrorDialog
-        from finetune_tui.screens.model import ModelScreen
 
         try:
             if run := self._highlighted_run():
-                self.app.push_screen(ModelScreen(Draft.cloned_from(run.folder)))
+                self.app.hardware_chosen(Draft.cloned_from(run.folder))  # A clone is planned for this machine.
         except FinetuneError as error:
             self.app.push_screen(ErrorDialog(error))
 
     def action_mark(self) -> None:
-        from finetune_tui.screens.compare import COLOURS
-
         if run := self._highlighted_run():
-            if len(marked := self._marked ^ {run.folder.path}) > len(COLOURS):
-                self.notify(f"A chart holds {len(COLOURS)} runs at most.")
+            if len(marked := self._marked ^ {run.folder.path}) > len(RUN_COLOURS):
+                self.notify(f"A chart holds {len(RUN_COLOURS)} runs at most.")
             else:
                 self._marked = marked
                 self._list_runs(self._runs)
 
     def action_compare(self) -> None:
-        from finetune_tui.screens.compare import CompareScreen
-
-        self.app.push_screen(CompareScreen(self._marked_runs()))
+        self.app.open_comparison(self._marked_runs())
 
     def _marked_runs(self) -> "list[RunState]":
         return [run for run in self._runs if run.folder.path in self._marked]
@@ -114,13 +112,14 @@ class HomeScreen(Screen[None]):
         """`key` is "new", "demo" or a recipe's name. Each keeps its own answers."""
         from finetune_engine.contract.presets import demo_settings, recipes
         from finetune_tui.draft import Draft
-        from finetune_tui.screens.hardware import HardwareScreen
 
         if key:
             if key not in self._drafts:
                 recipe = recipes().get(key)
-                self._drafts[key] = Draft.of(recipe) if recipe else Draft(demo_settings() if key == "demo" else {})
-            self.app.push_screen(HardwareScreen(self._drafts[key]))
+                self._drafts[key] = (
+                    Draft.from_recipe(recipe) if recipe else Draft(dict(demo_settings()) if key == "demo" else {})
+                )
+            self.app.draft_opened(self._drafts[key])
 
     @work(thread=True, exclusive=True)
     def _read_runs(self) -> None:

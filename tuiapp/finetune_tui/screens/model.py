@@ -12,15 +12,14 @@ from finetune_engine.contract.errors import FinetuneError, GatedModelError, Remo
 from finetune_engine.contract.presets import CatalogueModel, catalogue, default_model
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.plan.catalogue import best_fit
-from finetune_tui.draft import Draft
-from finetune_tui.screens.data import DataScreen
-from finetune_tui.screens.dialogs import ChoiceDialog, PromptDialog
-from finetune_tui.screens.step import Step
+from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog
+from finetune_tui.draft import Draft, model_warning
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.field import Field
 
 
-class ModelScreen(Step):
+class ModelScreen(WizardScreen):
     STEP = "Model"
     HELP = "Any causal language model that transformers knows. The list shows the most that fits at 2,048 tokens."
     AUTO_FOCUS = "Input"
@@ -38,7 +37,7 @@ class ModelScreen(Step):
 
     def compose_body(self) -> ComposeResult:
         yield Label("Which model do you start from?", classes="heading")
-        chosen = self._draft.settings.get("model") or default_model(bool(self._draft.machine.gpus))
+        chosen = self._draft.text("model") or default_model(bool(self._draft.machine.gpus))
         yield Field(chosen, suggester=Completion([model.name for model in self._catalogue]))
         yield Label("Type any Hub id or a folder, or pick one of these.", classes="hint")
         choices = OptionList(*(self._label(model, Text("")) for model in self._catalogue))
@@ -77,9 +76,9 @@ class ModelScreen(Step):
     def on_input_submitted(self) -> None:
         self._draft.update({"model": self.field.value.strip()})
         if "model" in self._draft.settings and not self.is_waiting:
-            self.ask(
+            self.request(
                 "Reading the model's config",
-                lambda engine, progress: engine.model_facts(self._draft.request(), progress),
+                self._draft.read_model,
                 self._accept,
                 self._refuse,
             )
@@ -89,15 +88,16 @@ class ModelScreen(Step):
         self.field.value = self._catalogue[index].name
         self.field.select_all()
 
-    def _accept(self, _: ModelFacts) -> None:
-        """A config alone is enough to plan with, so missing weights are an error only at the start."""
-        self.app.push_screen(DataScreen(self._draft))
+    def _accept(self, facts: ModelFacts) -> None:
+        if warning := model_warning(facts):
+            self.notify(warning, severity="warning")
+        self.app.model_chosen(self._draft)
 
     def _refuse(self, error: FinetuneError) -> None:
         def log_in(token: str | None) -> None:
             if token:
-                self.ask(
-                    "Checking the token", lambda engine, _: engine.log_in(token), lambda _: self.on_input_submitted()
+                self.request(
+                    "Checking the token", lambda worker, _: worker.log_in(token), lambda _: self.on_input_submitted()
                 )
 
         def trust(answer: str | None) -> None:

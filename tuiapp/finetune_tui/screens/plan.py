@@ -15,11 +15,10 @@ from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
-from finetune_tui.draft import Draft
-from finetune_tui.screens.dialogs import ChoiceDialog, TextDialog
-from finetune_tui.screens.review import ReviewScreen
-from finetune_tui.screens.settings import SettingsDialog
-from finetune_tui.screens.step import Step
+from finetune_tui.dialogs.basic import ChoiceDialog, TextDialog
+from finetune_tui.dialogs.settings import SettingsDialog
+from finetune_tui.draft import Draft, Settings
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.data import notices_view
 from finetune_tui.views.plan import option_view, settings_view
@@ -35,7 +34,7 @@ _STRATEGIES = {
 }
 
 
-class PlanScreen(Step):
+class PlanScreen(WizardScreen):
     STEP = "Plan"
     HELP = "Each bar is one device's memory at its peak. The first plan is the best that fits, and Enter takes it."
     AUTO_FOCUS = "Choices"
@@ -99,7 +98,7 @@ class PlanScreen(Step):
         if self.option and not self.is_waiting:
             spec = self.option.spec
             own = self._precision_worker = Worker()
-            self.ask(
+            self.request(
                 "Comparing precisions", work, lambda report: self.app.push_screen(TextDialog(precision_view(report)))
             )
 
@@ -109,12 +108,12 @@ class PlanScreen(Step):
         if self.plan is None or (option := self.option) is None:
             self._replan({})
         elif option.fits:
-            self.app.push_screen(ReviewScreen(self._draft, self.plan, option))
+            self.app.option_chosen(self._draft, self.plan, option)
         else:
             advice = "Pick a plan that fits." if self.plan.recommended else self.plan.misfit().next_step
             self.show_error(option.refusal or InputError(f"{option.name} does not fit", option.shortfall, advice))
 
-    def _replan(self, change: dict[str, str]) -> None:
+    def _replan(self, change: Settings) -> None:
         def accept(plan: Plan) -> None:
             draft.update(change)  # Only now, so that a refused value is not kept.
             kept = self.option if self.plan and self.option is not self.plan.recommended else None
@@ -132,4 +131,4 @@ class PlanScreen(Step):
         if plan:
             accept(plan)
         else:
-            self.ask("Planning", lambda engine, progress: draft.plan(engine, progress, change), accept)
+            self.request("Planning", lambda worker, progress: draft.plan(worker, progress, change), accept)

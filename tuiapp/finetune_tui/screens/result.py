@@ -13,11 +13,10 @@ from textual.widgets import Static
 from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.create import absolute
-from finetune_tui.screens.chat import ChatScreen
-from finetune_tui.screens.dialogs import ChoiceDialog, PromptDialog, TextDialog
-from finetune_tui.screens.step import Step
+from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
-from finetune_tui.views.outcome import answered_view, scores_view
+from finetune_tui.views.evaluation import replies_view, scores_view
 from finetune_tui.widgets.completion import Completion
 
 _MOST_ROWS = 200
@@ -29,7 +28,7 @@ _EXPORTS = {
 }
 
 
-class ResultScreen(Step):
+class ResultScreen(WizardScreen):
     STEP = "Result"
     HELP = (
         "The base model and yours, on examples that were not trained on. A higher loss on general text is forgetting."
@@ -60,7 +59,7 @@ class ResultScreen(Step):
             self._evaluate(None)
 
     def on_unmount(self) -> None:
-        self.app.release_engine()
+        self.app.close_worker()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "turn" or self.outcome is not None
@@ -71,7 +70,7 @@ class ResultScreen(Step):
             return
         self.abandon_request()
         self._draw()
-        self.app.push_screen(ChatScreen(self._folder, prompts=self._prompts))
+        self.app.open_chat(self._folder, self._prompts)
 
     def action_turn(self, by: int) -> None:
         self._at += by
@@ -100,7 +99,7 @@ class ResultScreen(Step):
             self.app.push_screen(TextDialog(Text("\n").join(lines + [literal(n, "yellow") for n in report["notices"]])))
 
         self._is_exporting = True
-        self.ask("Exporting", lambda engine, progress: engine.export(self._folder, progress, **options), tell)
+        self.request("Exporting", lambda worker, progress: worker.export(self._folder, progress, **options), tell)
 
     def _evaluate(self, data: str | None) -> None:
         def accept(outcome: EvalReport) -> None:
@@ -108,8 +107,8 @@ class ResultScreen(Step):
             self._draw()
 
         self._is_exporting = False
-        self.ask(
-            "Evaluating", lambda engine, progress: engine.evaluate(self._folder, progress, data, _MOST_ROWS), accept
+        self.request(
+            "Evaluating", lambda worker, progress: worker.evaluate(self._folder, progress, data, _MOST_ROWS), accept
         )
         self._draw()
 
@@ -126,6 +125,6 @@ class ResultScreen(Step):
         if outcome.examples:
             example = outcome.examples[at := self._at % len(outcome.examples)]
             self.pane.border_title = f"Worst first: {at + 1} of {len(outcome.examples)} · row {example.row}"
-            self.pane.query_one(Static).update(answered_view(example))
+            self.pane.query_one(Static).update(replies_view(example))
             self.pane.scroll_home(animate=False)
             self.pane.focus()

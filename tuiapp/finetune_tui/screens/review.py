@@ -15,15 +15,14 @@ from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.runs.create import default_folder
 from finetune_engine.runs.launch import Launch, plan_launch, start_commands
-from finetune_tui.draft import Draft, pinned
-from finetune_tui.screens.dialogs import TextDialog
-from finetune_tui.screens.step import Step
-from finetune_tui.screens.training import TrainingScreen
+from finetune_tui.dialogs.basic import TextDialog
+from finetune_tui.draft import Draft, as_chosen, start_run, train_command
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.widgets.field import Field
 
 
-class ReviewScreen(Step):
+class ReviewScreen(WizardScreen):
     STEP = "Review"
     HELP = "The files that will be written, and the command that repeats this run. Nothing has been written yet."
     AUTO_FOCUS = "#run-yaml"
@@ -49,7 +48,9 @@ class ReviewScreen(Step):
             yield Field(self._draft.out or "", f"runs/{self._default.path.name}", compact=True)
         with Horizontal(id="files"):
             yield _pane(
-                "run.yaml", "run-yaml", _yaml(spec_to_yaml(pinned(self._plan, self._option).spec, self._option.choices))
+                "run.yaml",
+                "run-yaml",
+                _yaml(spec_to_yaml(as_chosen(self._plan, self._option).spec, self._option.choices)),
             )
             yield _pane("accelerate.yaml", "accelerate-yaml", _yaml(self._launch().accelerate_yaml()))
         yield _pane("Commands", "command", self._command())
@@ -65,35 +66,32 @@ class ReviewScreen(Step):
         return action != ("start" if self._draft.machine.is_imagined else "save")
 
     def action_copy(self) -> None:
-        self.app.copy_to_clipboard(self._draft.command(self._plan, self._option))
+        self.app.copy_to_clipboard(train_command(self._plan, self._option))
         self.notify("Copied, if the terminal allows it.")
 
     def action_save(self) -> None:
         try:
-            self._draft.save(self._plan, self._option, folder := self._folder)
+            folder = self._draft.save(self._plan, self._option, self._folder)
         except FinetuneError as error:
             self.show_error(error)
         else:
-            advice = f"Saved. On that box, with the same paths, run:\n{start_commands(folder, self._option.spec)[0]}"
+            advice = (
+                f"Saved. On that machine, with the same paths, run:\n{start_commands(folder, self._option.spec)[0]}"
+            )
             self.app.push_screen(TextDialog(literal(advice)))
 
     def action_start(self) -> None:
         try:
-            folder = self._draft.start(self._plan, self._option, self._folder)
+            folder = self._draft.create(self._plan, self._option, self._folder)
+            start_run(folder, self.app.worker())
         except FinetuneError as error:
             self.show_error(error)
-            return
-        # Back from a started run leads home; the answers stay, ready for another run.
-        app = self.app
-        app.release_engine()
-        with app.batch_update():
-            while len(app.screen_stack) > 2:
-                app.pop_screen()
-            app.push_screen(TrainingScreen(folder, prompts=self._draft.sample_prompts))
+        else:
+            self.app.run_started(folder, self._draft.sample_prompts)
 
     def _command(self) -> Text:
         lines = {
-            "Repeat": self._draft.command(self._plan, self._option),
+            "Repeat": train_command(self._plan, self._option),
             "Launch": shlex.join(self._launch().command()),
         }
         others = list(enumerate(start_commands(self._folder, self._option.spec)))[1:]

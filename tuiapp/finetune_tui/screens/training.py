@@ -13,15 +13,12 @@ from textual.widgets import Static
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import INTERRUPTED
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.hardware import detect
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.units import plural
-from finetune_tui.screens.chat import ChatScreen
-from finetune_tui.screens.check import CheckScreen
-from finetune_tui.screens.dialogs import ChoiceDialog, FailedRunDialog, TextDialog
-from finetune_tui.screens.result import ResultScreen
-from finetune_tui.screens.step import Step
+from finetune_tui.dialogs.basic import ChoiceDialog, FailedRunDialog, TextDialog
+from finetune_tui.draft import start_run
+from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.curves import curve_of
 from finetune_tui.views.data import notices_view
@@ -36,7 +33,7 @@ _CHART_SECONDS = 5
 """Drawing the charts takes time from a CPU that trains, so mere steps wait this long to be drawn."""
 
 
-class TrainingScreen(Step):
+class TrainingScreen(WizardScreen):
     STEP = "Train"
     HELP = (
         "The line is the training loss, and the dots are the loss on held-out examples; if they turn upwards, the "
@@ -51,7 +48,9 @@ class TrainingScreen(Step):
         Binding("c", "chat", "Chat"),
         Binding("n", "notices", "Notices"),
         Binding("l", "toggle_log", "Log"),
-        Binding("d", "check_box", "Check this box", tooltip="After a failure, check this box with a tiny model"),
+        Binding(
+            "d", "check_machine", "Check this machine", tooltip="After a failure, check this machine with a tiny model"
+        ),
         Binding("m", "toggle_smoothing", "Smoothing on or off", show=False),
         Binding("ctrl+c", "interrupt", show=False),
     ]
@@ -81,7 +80,7 @@ class TrainingScreen(Step):
             yield LogTail(self.state.folder.log_file)
 
     def on_mount(self) -> None:
-        self.app.watched.add(self.state.folder)
+        self.app.watched_runs.add(self.state.folder)
         self.call_after_refresh(self._poll)
         self.set_interval(_POLL_SECONDS, self._poll)
 
@@ -96,17 +95,17 @@ class TrainingScreen(Step):
             "stop": status == "running",
             "save": status == "running",
             "resume": status not in ("running", "finished"),
-            "check_box": status in ("failed", "dead"),
+            "check_machine": status in ("failed", "dead"),
             "notices": bool(self.state.notices),
         }.get(action, True)
 
     def action_result(self) -> None:
-        self.app.push_screen(ResultScreen(self.state.folder, self.state.has_held_out, self._prompts))
+        self.app.open_result(self.state, self._prompts)
 
     def action_chat(self) -> None:
         folder = self.state.folder
         checkpoint = None if folder.model_dir.is_dir() else folder.usable_checkpoints()[0]
-        self.app.push_screen(ChatScreen(folder, checkpoint=checkpoint, prompts=self._prompts))
+        self.app.open_chat(folder, self._prompts, checkpoint)
 
     def action_stop(self) -> None:
         labels = {"": "Keep training", "stop": "Save and stop; the run can be resumed"}
@@ -130,11 +129,11 @@ class TrainingScreen(Step):
 
     def action_resume(self) -> None:
         def started(_: None) -> None:
-            self.app.release_engine()
+            self.app.close_worker()
             self._poll()
 
         folder = self.state.folder
-        self.ask("Resuming", lambda engine, progress: control.resume(folder, detect(), engine, progress), started)
+        self.request("Resuming", lambda worker, progress: start_run(folder, worker, progress), started)
 
     def action_notices(self) -> None:
         self.app.push_screen(TextDialog(notices_view(self.state.notices)))
@@ -147,14 +146,14 @@ class TrainingScreen(Step):
         self._is_smoothed = not self._is_smoothed
         self._draw_all()
 
-    def action_check_box(self) -> None:
-        self.app.push_screen(CheckScreen())
+    def action_check_machine(self) -> None:
+        self.app.open_full_check()
 
     def _follow_up(self, choice: str | None) -> None:
         if choice == "log":
             self.action_toggle_log()
         elif choice == "check":
-            self.action_check_box()
+            self.action_check_machine()
 
     def _stop(self, by_force: bool) -> None:
         if self.state.folder.is_live():

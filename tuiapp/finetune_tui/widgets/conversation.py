@@ -1,4 +1,4 @@
-"""The parts of a chat: the box to write in, and a reply as it streams in."""
+"""The parts of a chat: the machine to write in, and a reply as it streams in."""
 
 from typing import ClassVar
 

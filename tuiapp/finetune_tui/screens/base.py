@@ -1,8 +1,8 @@
-"""What the wizard's screens share: their frame, going back, and slow work off the interface's thread."""
+"""`WizardScreen` gives the screens their frame, the Esc key, and a way to do slow work off the UI thread."""
 
 import threading
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from textual import getters
 from textual.app import ComposeResult
@@ -14,22 +14,26 @@ from textual.widgets import Footer
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
-from finetune_tui.app import FinetuneApp
-from finetune_tui.screens.dialogs import ErrorDialog
+from finetune_tui.base_app import BaseApp
+from finetune_tui.dialogs.basic import ErrorDialog
 from finetune_tui.widgets.activity import Activity
 from finetune_tui.widgets.step_bar import StepBar
 
 Result = TypeVar("Result")
 
 
-class Step(Screen[None]):
+class WizardScreen(Screen[None]):
+    """A screen with the step bar above its body, and the activity line and the footer below it."""
+
     STEP: ClassVar[str]
+    """The name that is highlighted in the step bar."""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "back", "Back", tooltip="Back, which cancels what is being waited for")
     ]
 
-    app = getters.app(FinetuneApp)
+    app = getters.app(BaseApp)
     _request: object | None = None
+    """A token for the request under way. Results that carry an older token are dropped."""
 
     def compose(self) -> ComposeResult:
         yield StepBar(self.STEP)
@@ -43,7 +47,7 @@ class Step(Screen[None]):
 
     def action_back(self) -> None:
         self.abandon_request()
-        if len(self.app.screen_stack) > 2:
+        if len(self.app.screen_stack) > 2:  # Textual's default screen lies under our first one.
             self.app.pop_screen()
         else:
             self.app.exit(0)
@@ -52,30 +56,36 @@ class Step(Screen[None]):
     def is_waiting(self) -> bool:
         return self._request is not None
 
-    def ask(
+    def request(
         self,
         activity: str,
         work: Callable[[Worker, Progress], Result],
         on_result: Callable[[Result], object],
         on_error: Callable[[FinetuneError], object] | None = None,
     ) -> None:
-        """Do `work` with the worker process. It replaces the request before it, whose outcome is dropped."""
-        self.abandon_request()
-        request = self._request = object()
-        app, engine, line = self.app, self.app.engine(), self.query_one(Activity)
+        """Run `work` on a thread, and pass its result or its error to a callback on the UI thread.
 
-        def if_current(callback: Callable[..., object], *arguments: Any) -> None:
+        This cancels the request before it. `activity` is shown until `work` reports progress.
+        """
+        self.abandon_request()
+        request = object()
+        self._request = request
+        app = self.app
+        worker = app.worker()
+        activity_line = self.query_one(Activity)
+
+        def if_current(callback: Callable[..., object], *arguments: object) -> None:
             if self._request is request and self.is_attached:
                 callback(*arguments)
 
-        def finish(callback: Callable[[Any], object], outcome: object) -> None:
+        def finish(callback: Callable[[Result], object], outcome: Result) -> None:
             self._request = None
-            line.clear()
+            activity_line.clear()
             callback(outcome)
 
         def run() -> None:
             try:
-                result = work(engine, lambda *update: app.deliver(if_current, line.show, *update))
+                result = work(worker, lambda *update: app.deliver(if_current, activity_line.show, *update))
             except FinetuneError as error:
                 app.deliver(if_current, finish, on_error or self.show_error, error)
             except Exception as error:  # Nothing else would report it, and the screen would wait for ever.
@@ -84,7 +94,7 @@ class Step(Screen[None]):
             else:
                 app.deliver(if_current, finish, on_result, result)
 
-        line.show(activity, None)
+        activity_line.show(activity, None)
         # A daemon, unlike Textual's thread workers, so that quitting never waits for it.
         threading.Thread(target=run, daemon=True).start()
 

@@ -32,7 +32,7 @@ def scores_view(outcome: EvalReport) -> Group:
     return Group(literal(outcome.summary, "bold"), "", table, *(literal(f"! {n}", "yellow") for n in outcome.notices))
 
 
-def answered_view(example: EvalExample) -> Table:
+def replies_view(example: EvalExample) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")

@@ -40,10 +40,10 @@ class ErrorDialog(TextDialog):
 class FailedRunDialog(ErrorDialog):
     """Says why a run failed. Returns "log" or "check" if one of those was asked for."""
 
-    hint = "Enter closes, l shows the log, d checks this box"
+    hint = "Enter closes, l shows the log, d checks this machine"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("l", "dismiss('log')", "Log"),
-        Binding("d", "dismiss('check')", "Check this box"),
+        Binding("d", "dismiss('check')", "Check this machine"),
     ]
 
 

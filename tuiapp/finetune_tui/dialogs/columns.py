@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from textual.app import App
 
+from finetune_tui.dialogs.basic import ChoiceDialog
 from finetune_tui.draft import NO_COLUMNS
-from finetune_tui.screens.dialogs import ChoiceDialog
 
 ColumnKeys = dict[str, str | None]
 

@@ -16,7 +16,7 @@ from finetune_engine.contract.presets import key_help
 from finetune_engine.contract.spec import KEYS
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
-from finetune_tui.draft import NO_COLUMNS, Draft, as_text
+from finetune_tui.draft import NO_COLUMNS, Draft, as_text, can_be_empty
 from finetune_tui.text import literal
 from finetune_tui.views.plan import option_view
 
@@ -24,12 +24,13 @@ _ASKED_ON_OTHER_SCREENS = ("model", "data", "system_prompt", *NO_COLUMNS)
 _FIRST = ("learning_rate", "epochs", "max_steps", "batch_size", "max_length", "method", "lora.rank", "precision")
 
 
-class SettingsDialog(ModalScreen[dict[str, str] | None]):
+class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
     """Returns the key with its new value, which is empty where the planner is to choose again."""
 
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "dismiss", "Cancel"),
+        Binding("ctrl+r", "reset", show=False),
         Binding("up", "move(-1)", show=False),
         Binding("down", "move(1)", show=False),
     ]
@@ -52,17 +53,25 @@ class SettingsDialog(ModalScreen[dict[str, str] | None]):
             choices = OptionList(*map(self._label, self._keys), compact=True)
             choices.can_focus = False
             yield choices
-            yield Input(placeholder="Empty: the planner chooses")
+            yield Input()
             yield Static(id="reason")
             yield Static(id="preview")
 
     def action_move(self, by: int) -> None:
         self.choices.highlighted = ((self.choices.highlighted or 0) + by) % len(self._keys)
 
+    def action_reset(self) -> None:
+        self.dismiss({self._highlighted_key: None})
+
+    @property
+    def _highlighted_key(self) -> str:
+        return self._keys[self.choices.highlighted or 0]
+
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         key = self._keys[event.option_index]
         self.field.border_title = key
-        self.field.value = as_text(self._draft.settings.get(key))
+        self.field.placeholder = "Empty: none. Ctrl+R: automatic" if can_be_empty(key) else "Empty: the planner chooses"
+        self.field.value = self._draft.text(key)
         self.field.select_all()
         self._try()
 
@@ -73,11 +82,13 @@ class SettingsDialog(ModalScreen[dict[str, str] | None]):
         if change := self._try():
             self.dismiss(change)
 
-    def _try(self) -> dict[str, str] | None:
+    def _try(self) -> dict[str, str | None] | None:
         """Show the plan as it would be with the value being typed, or what is wrong with that."""
-        key, value = self._keys[self.choices.highlighted or 0], self.field.value.strip()
+        key = self._highlighted_key
+        value = self.field.value.strip()
+        change: dict[str, str | None] = {key: value}
         try:
-            self._draft.request(change := {key: value})
+            self._draft.request(change)
             plan = self._plan and (self._draft.replan(self._plan, change) or self._plan)
         except InputError as error:
             self.reason.update(literal(error.cause, "red"))
