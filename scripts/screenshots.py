@@ -16,6 +16,7 @@ IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 
 
 async def until(condition: Callable[[], object]) -> None:
+    """Wait until `condition` holds, and then for the screen to be drawn."""
     async with asyncio.timeout(600):
         while not condition():
             await asyncio.sleep(0.2)

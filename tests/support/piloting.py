@@ -1,4 +1,4 @@
-"""Driving the wizard by keyboard, and reading its screen."""
+"""These helpers drive the wizard by keyboard, and read its screen."""
 
 import asyncio
 import time
@@ -7,17 +7,21 @@ from finetune_tui.dialogs.basic import ErrorDialog
 
 
 async def settle(pilot):
-    """Until no message is under way. Textual goes by CPU time, and so takes a starved process for an idle one."""
-    quiet = 0
+    """Wait until no message is under way.
+
+    Textual's own wait goes by CPU time, and so takes a starved process for an idle one.
+    """
+    quiet_rounds = 0
     for _ in range(100):
         await pilot.pause(0)
         nodes = [pilot.app, *pilot.app.screen.walk_children(with_self=True)]
-        if (quiet := 0 if any(node.message_queue_size for node in nodes) else quiet + 1) == 3:
+        quiet_rounds = 0 if any(node.message_queue_size for node in nodes) else quiet_rounds + 1
+        if quiet_rounds == 3:
             return
 
 
 def one_key_at_a_time(press):
-    """`Pilot.press`, with each key handled before the next is sent."""
+    """Wrap `Pilot.press`, so that each key is handled before the next is sent."""
 
     async def settling(pilot, *keys):
         for key in keys:
@@ -28,7 +32,7 @@ def one_key_at_a_time(press):
 
 
 async def until(pilot, condition, seconds=120, expected=None):
-    """An error dialog ends the wait, unless it is the screen that is `expected`."""
+    """Wait until `condition` holds. An error dialog fails the test, unless it is the `expected` screen."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert expected is ErrorDialog or not isinstance(pilot.app.screen, ErrorDialog), pilot.app.screen.error
@@ -38,7 +42,7 @@ async def until(pilot, condition, seconds=120, expected=None):
 
 
 async def reach(pilot, screen):
-    """Wait for a screen, and for whatever it has asked of the engine."""
+    """Wait for a screen, and for whatever it has asked of the worker."""
     app = pilot.app
     await until(pilot, lambda: isinstance(app.screen, screen) and app.screen.is_mounted, expected=screen)
     await until(pilot, lambda: not getattr(app.screen, "is_waiting", False))
@@ -64,7 +68,8 @@ async def see(pilot, *words):
 async def ask(pilot, prompt):
     """Send a chat message, and return the replies by speaker."""
     chat = pilot.app.screen
-    count, chat.field.text = len(chat.conversation.turns), prompt
+    count = len(chat.conversation.turns)
+    chat.field.text = prompt
     await pilot.press("enter")
     await until(pilot, lambda: len(chat.conversation.turns) > count)
     return chat.conversation.turns[-1].replies

@@ -1,4 +1,4 @@
-"""Every screen in a fixed state, for the snapshots and for looking at. The figures of the monitor are made up."""
+"""These scenes put every screen in a fixed state, for the snapshots. The monitor's figures are made up."""
 
 import math
 import os
@@ -24,24 +24,29 @@ from support import hub_stand_in, tiny
 from support.piloting import ask, enter, reach, screen_text, see, until
 
 
-def write_run(name, cards, rate, changed):
-    folder, spec = RunFolder.at(f"runs/{name}"), Spec.request({"model": "acme/seven-b", "learning_rate": rate})
+def write_run(name, gpu_count, learning_rate, modified_time):
+    """Write the folder of a stopped run, as if it had trained on this many GPUs, and return it."""
+    folder = RunFolder.at(f"runs/{name}")
+    spec = Spec.request({"model": "acme/seven-b", "learning_rate": learning_rate})
     folder.control_dir.mkdir(parents=True)
     folder.spec_file.write_text(spec_to_yaml(spec, {}))
-    os.utime(folder.spec_file, (changed, changed))
+    os.utime(folder.spec_file, (modified_time, modified_time))
     folder.emit(events.Forecast(peak_bytes=19 * GIB, capacity_bytes=22 * GIB))
     folder.emit(events.Start(step=0, total_steps=500, train_examples=8000, eval_examples=200, trainable_parameters=1))
     folder.emit(events.Notice(message="Dropped 2 rows (row 17, row 902): has an empty 'answer'."))
     for step in range(1, 321):
-        loss = 0.6 + 2 * math.exp(-step * rate * 100) + 0.1 * math.sin(step * 1.7)
-        numbers = {"learning_rate": rate * min(step / 25, 1 - step / 500), "grad_norm": loss + math.cos(step) / 4}
+        loss = 0.6 + 2 * math.exp(-step * learning_rate * 100) + 0.1 * math.sin(step * 1.7)
+        numbers = {
+            "learning_rate": learning_rate * min(step / 25, 1 - step / 500),
+            "grad_norm": loss + math.cos(step) / 4,
+        }
         folder.emit(events.Step(step=step, loss=loss, tokens=4000, seconds=2, **numbers))
         folder.log_file.write_text("".join(f"Step {n}\n" for n in range(300, 321)))
         if step % 10 == 0:
             used = {"used_bytes": int(min(18.4, 12 + step / 20) * GIB), "capacity_bytes": 22 * GIB}
-            card = events.DeviceMemory(name="NVIDIA L4", utilisation=0.97, celsius=71, watts=68, **used)
+            gpu = events.DeviceMemory(name="NVIDIA L4", utilisation=0.97, celsius=71, watts=68, **used)
             host = events.HostUse(ram_used_bytes=21 * GIB, ram_total_bytes=188 * GIB, disk_free_bytes=310 * GIB)
-            folder.emit(events.Memory(devices=[card] * cards, host=host))
+            folder.emit(events.Memory(devices=[gpu] * gpu_count, host=host))
         if step % 100 == 0:
             folder.emit(events.Eval(step=step, loss=loss + 0.2))
             for (prompt, wanted), reply in zip(tiny.PAIRS, ["green", "[b]grey", "white"], strict=False):
@@ -53,23 +58,24 @@ def write_run(name, cards, rate, changed):
 
 @asynccontextmanager
 async def stage(size):
-    """The wizard, with a Hub that holds a 7B model's config, and a home of its own."""
+    """Open the wizard with a home of its own, two past runs, and a Hub that holds a 7B model's config."""
     Path("hub/acme/seven-b").mkdir(parents=True)
     transformers.MistralConfig().save_pretrained("hub/acme/seven-b")
     tiny.build_tokenizer().save_pretrained("hub/acme/seven-b")
     tiny.write_csv(Path("colours.csv"), [(f"{n}. {q}", a) for n in range(150) for q, a in tiny.PAIRS])
-    write_run("eight-cards", 8, 2e-4, changed=2), write_run("one-card", 1, 5e-5, changed=1)
+    write_run("eight-gpus", 8, 2e-4, modified_time=2)
+    write_run("one-gpu", 1, 5e-5, modified_time=1)
     with (
         hub_stand_in.serving(Path("hub").resolve(), Path("hub-cache").resolve()) as variables,
         mock.patch.dict(os.environ, variables | {"FINETUNE_HOME": str(Path("home").resolve())}),
     ):
         async with FinetuneApp().run_test(size=size) as pilot:
-            await see(pilot, "one-card")
+            await see(pilot, "one-gpu")
             yield pilot
 
 
 async def tour(pilot, finished_run):
-    """Yields the name of each scene while it is on the screen."""
+    """Go through the wizard, and yield the name of each scene while it is on the screen."""
     yield "home"
     await pilot.press("end", "space", "up", "space", "v")
     await pilot.pause(0.2)

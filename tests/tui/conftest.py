@@ -19,7 +19,7 @@ def _patient_pilot(monkeypatch):
 
 @pytest.fixture
 def halves():
-    """A saved dataset with two splits, of which neither is called train."""
+    """Save a dataset with two splits, neither of which is called train, and return its path."""
     splits = {name: datasets.Dataset.from_dict({"prompt": [name], "response": ["yes"]}) for name in ("left", "right")}
     datasets.DatasetDict(splits).save_to_disk("halves")
     return "halves"

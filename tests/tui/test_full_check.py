@@ -1,4 +1,4 @@
-"""`doctor --full`: what it tries on a machine, what it takes for wrong, its report, and where it is offered."""
+"""These tests cover `doctor --full`: what it tries, what it counts as wrong, its report, and where it is offered."""
 
 import getpass
 import io
@@ -35,7 +35,7 @@ HANGS = "import time; time.sleep(3600)"
 
 @pytest.fixture(autouse=True)
 def temp(tmp_path, monkeypatch):
-    """The check's TMPDIR, beside a home of its own."""
+    """Give the check a TMPDIR and a home of its own, and return the TMPDIR."""
     monkeypatch.setenv("FINETUNE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temp"))
     (tmp_path / "temp").mkdir()

@@ -13,7 +13,7 @@ from jupyter_client.manager import start_new_kernel
 
 import finetune_tui
 from finetune_engine.runs.history import past_runs
-from finetune_tui.guide.cell import suit_the_platform
+from finetune_tui.guide.cell import configure_for_platform
 from support import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -85,7 +85,7 @@ def test_on_kaggle_the_stored_token_is_used_and_the_model_cache_leaves_the_outpu
     (tmp_path / "kaggle_secrets.py").write_text("class UserSecretsClient:\n    get_secret = {'HF_TOKEN': 'stored'}.get")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(os, "environ", {"KAGGLE_KERNEL_RUN_TYPE": "Interactive", "HF_HOME": "/kaggle/working/hf"})
-    suit_the_platform()
+    configure_for_platform()
     del sys.modules["kaggle_secrets"]
     assert (os.environ["HF_TOKEN"], os.environ["HF_HUB_CACHE"].startswith("/kaggle")) == ("stored", False)
 

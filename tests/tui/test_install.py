@@ -1,4 +1,4 @@
-"""The product as users get it: built, and installed away from the checkout."""
+"""These tests use the product as users get it: built, and installed away from the checkout."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def install(folder, requirement):
-    """Into an environment of its own, which borrows this one's libraries but not its editable install."""
+    """Install into a new environment, which borrows this one's libraries but not its editable install."""
     venv.create(folder)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
     subprocess.run([*pip, "install", "--quiet", "--no-deps", requirement], check=True)

@@ -1,4 +1,4 @@
-"""A real model on real data, through the commands."""
+"""These tests train a real model on real data, through the commands."""
 
 import pytest
 

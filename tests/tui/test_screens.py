@@ -1,4 +1,4 @@
-"""How the screens look, and that nothing a user does crashes them. UPDATE_SNAPSHOTS=1 writes the snapshots anew."""
+"""These tests check how the screens look, and that no key crashes them. UPDATE_SNAPSHOTS=1 rewrites the snapshots."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from support.helpers import COMMAND, processes_of, wait_until
 from support.piloting import screen_text, see, until
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
-HELD = {
+SCENES_BY_SIZE = {
     (80, 24): ["home", "compare", "monitor-8", "help", "hardware", "model", "data", "plan", "settings"],
     (160, 50): ["monitor-8", "monitor-1"],
 }
@@ -46,9 +46,9 @@ def lines_of(pilot):
     return [line.rstrip() for line in screen_text(pilot).splitlines()]
 
 
-@pytest.mark.parametrize("size", HELD, ids=str)
+@pytest.mark.parametrize("size", SCENES_BY_SIZE, ids=str)
 async def test_the_screens_look_as_they_did(finished_run, size):
-    waiting = set(HELD[size])
+    waiting = set(SCENES_BY_SIZE[size])
     async with scenes.stage(size) as pilot:
         async for name in scenes.tour(pilot, finished_run):
             if name in waiting:
@@ -67,7 +67,7 @@ async def test_the_screens_look_as_they_did(finished_run, size):
 
 
 async def test_the_log_follows_its_end_through_a_resize_until_it_is_scrolled_back():
-    folder = scenes.write_run("logged", 1, 5e-5, changed=1)
+    folder = scenes.write_run("logged", 1, 5e-5, modified_time=1)
 
     def write(name):
         with folder.log_file.open("a") as log:
@@ -101,9 +101,11 @@ async def test_the_theme_changes_under_a_dialog_and_the_palette_offers_each_comm
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("WALKS", 1))))
 async def test_a_random_walk_from_every_screen_never_crashes(finished_run, seed):
-    draw, visited = random.Random(seed), set()
+    draw = random.Random(seed)
+    visited = set()
     async with scenes.stage((80, 24)) as pilot:
-        app, starts = pilot.app, {}
+        app = pilot.app
+        starts = {}
         async for name in scenes.tour(pilot, finished_run):
             starts[name] = app.screen
         for rebuild in [copy_of(screen) for screen in starts.values() if hasattr(screen, "STEP")] * 2 + [None]:
@@ -128,7 +130,7 @@ async def test_a_random_walk_from_every_screen_never_crashes(finished_run, seed)
 
 
 def copy_of(screen):
-    """A function that builds the screen afresh."""
+    """Return a function that builds the screen afresh."""
     if hasattr(screen, "_option"):
         return lambda: type(screen)(screen._draft, screen._plan, screen._option)
     if hasattr(screen, "_has_held_out"):

@@ -208,7 +208,7 @@ async def test_the_demo_ends_in_a_chat_that_knows_the_new_facts():
         state = pilot.app.screen.state
         await until(pilot, lambda: state.status == "finished", seconds=500)
         await pilot.press("enter")
-        assert "better than" in (await reach(pilot, ResultScreen)).outcome.summary
+        assert "better than" in (await reach(pilot, ResultScreen)).report.summary
         await pilot.press("enter")
         await reach(pilot, ChatScreen)
         await pilot.press("f3", "f2", "tab", "tab", "tab", *"40", "enter")

@@ -1,4 +1,4 @@
-"""The entry point of `finetune-tui` and of `python -m finetune_tui`."""
+"""This is the entry point of `finetune-tui` and of `python -m finetune_tui`."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""What the named colours of the shared views become in each theme, and under NO_COLOR."""
+"""These themes say what the named colours of the views become on a dark or a light background."""
 
 from rich.segment import Segment
 from rich.style import Style
@@ -8,8 +8,11 @@ from textual.filter import LineFilter
 
 
 def _theme(background: str, foreground: str, grey: str, *red_to_cyan: str) -> TerminalTheme:
-    back, fore, dim, *colours = (Color.parse(code).rgb for code in (background, foreground, grey, *red_to_cyan))
-    return TerminalTheme(back, fore, [back, *colours, fore], [dim, *colours, fore])
+    """Return a theme from hex codes. `red_to_cyan` are the six ANSI colours: red, green, yellow, blue and so on."""
+    back = Color.parse(background).rgb
+    fore = Color.parse(foreground).rgb
+    colours = [Color.parse(code).rgb for code in red_to_cyan]
+    return TerminalTheme(back, fore, normal=[back, *colours, fore], bright=[Color.parse(grey).rgb, *colours, fore])
 
 
 DARK = _theme("#121212", "#e0e0e0", "#5c6370", "#f0717a", "#8ccf7e", "#e9b65c", "#5c9cf5", "#b98ae8", "#56c7d6")
@@ -20,7 +23,10 @@ RUN_COLOURS = ("cyan", "yellow", "magenta", "green", "red")
 
 
 class AlwaysStyled(LineFilter):
-    """Textual's filter for NO_COLOR crashes on a segment with no style, which a chart has until it is laid out."""
+    """Gives every segment a style.
+
+    Textual's filter for NO_COLOR crashes on a segment with no style, which a chart has until it is laid out.
+    """
 
     def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
         return [Segment(text, style or Style(), control) for text, style, control in segments]

@@ -1,7 +1,8 @@
 """The facade through which the wizard, the guide, the commands and the Python API plan, create and start runs.
 
 A `Draft` collects the user's settings, and turns them into a plan and then into a run folder. `start_run` starts or
-resumes the run in a folder. No front end takes these steps on its own, so they cannot disagree.
+resumes the run in a folder, and `evaluate_run` scores its model. No front end takes these steps on its own, so they
+cannot disagree.
 """
 
 import shlex
@@ -9,10 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.presets import Recipe
 from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import KEYS, Spec, flatten
+from finetune_engine.contract.spec import KEY_INFO, Spec, flatten
 from finetune_engine.hardware import Machine, detect
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.hardware.host import detect_host
@@ -20,6 +22,7 @@ from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
 from finetune_engine.runs import control
 from finetune_engine.runs.create import (
+    absolute,
     check_trainable,
     check_unused,
     create_run,
@@ -35,12 +38,8 @@ Settings = Mapping[str, object]
 
 NO_COLUMNS: dict[str, str | None] = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
 """The change that unsets the choice of columns."""
-_READ_BY_THE_WORKER = (
-    *("model", "revision", "trust_remote_code", "data", "data_config", "data_split"),
-    *("system_prompt", "template_date", "max_length", "eval_data", "eval_split"),
-)
-_ABOUT_THE_DATA = ("data_config", "data_split", *(key for key in KEYS if key.startswith("columns.")))
-_SMALLEST_BY = ("micro_batch_tokens", "activation_checkpointing", "optimizer_state", "gradient_sum")
+_LEAST_MEMORY_KEYS = ("micro_batch_tokens", "activation_checkpointing", "optimizer_state", "gradient_sum")
+"""The keys that set the "least memory" option apart from the others of its method and strategy."""
 
 
 @dataclass
@@ -91,15 +90,20 @@ class Draft:
     def update(self, changes: Settings) -> None:
         """Apply `changes`. Choosing other data or another model unsets the keys that described the old one."""
         if changes.get("data", self.settings.get("data")) != self.settings.get("data"):
-            changes = {**dict.fromkeys((*_ABOUT_THE_DATA, *self.recipe_data_keys)), **changes}
+            data_keys = [key for key, info in KEY_INFO.items() if info.resets_with_data]
+            changes = {**dict.fromkeys((*data_keys, *self.recipe_data_keys)), **changes}
             self.recipe_data_keys = frozenset()
         if changes.get("model", self.settings.get("model")) != self.settings.get("model"):
             changes = {"trust_remote_code": None, "revision": None, **changes}  # Trust is given to one model only.
         self.settings = self._settings_after(changes)
 
+    def default_folder(self) -> RunFolder:
+        """Return a folder under runs/, named after the model, the data and the present time."""
+        return default_folder(self.request())
+
     def folder(self) -> RunFolder:
         """Return the folder that the run would get if it were created now."""
-        return default_folder(self.request()) if self.out is None else RunFolder.at(self.out)
+        return self.default_folder() if self.out is None else RunFolder.at(self.out)
 
     def read_model(self, worker: Worker, progress: Progress) -> ModelFacts:
         """Read the model's config. That is enough to plan with, so missing weights are an error only in `create`."""
@@ -118,9 +122,10 @@ class Draft:
 
     def replan(self, earlier: Plan, changes: Settings) -> Plan | None:
         """Plan at once from an earlier plan's facts. Return None if the model or the data must be read again."""
-        if any(key in _READ_BY_THE_WORKER or key.startswith("columns.") for key in changes):
+        request = self.request(changes)
+        if any(KEY_INFO[key].needs_reread for key in changes):
             return None
-        return make_plan(self.request(changes), earlier.machine, earlier.model, earlier.data)
+        return make_plan(request, earlier.machine, earlier.model, earlier.data)
 
     def save(self, plan: Plan, option: Option, folder: RunFolder | None = None) -> RunFolder:
         """Write the run folder, even if the run could only train on another machine."""
@@ -149,6 +154,18 @@ def start_run(
     control.resume(folder, detect(folder.path), worker, progress, changes)
 
 
+def evaluate_run(
+    folder: RunFolder,
+    worker: Worker,
+    progress: Progress,
+    data: str | None = None,
+    rows: int | None = None,
+    checkpoint: str | None = None,
+) -> EvalReport:
+    """Compare a run's model with its base, on `data` as the user typed it or else on the held-out examples."""
+    return worker.evaluate(folder, progress, None if data is None else absolute(data), rows, checkpoint)
+
+
 def can_be_empty(key: str) -> bool:
     """Return whether an empty string is a value of this key. An empty context column means none, and not a guess."""
     return key == "columns.context"
@@ -167,7 +184,7 @@ def as_chosen(plan: Plan, option: Option) -> Option:
         return option
     keys = [*option.spec.set_by_user, "method", "strategy", "devices"]
     if "least memory" in option.goals:
-        keys += _SMALLEST_BY
+        keys += _LEAST_MEMORY_KEYS
     return replace(option, spec=option.spec.model_copy(update={"set_by_user": tuple(dict.fromkeys(keys))}))
 
 

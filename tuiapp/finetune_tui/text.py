@@ -1,19 +1,20 @@
-"""Text from users, files and models, made safe to show: it is never read as markup or as terminal commands."""
+"""These functions make text from users, files and models safe to show: never markup, never a terminal command."""
 
 from rich.text import Text
 
-_C0 = {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
-_C1 = dict.fromkeys(range(0x80, 0xA0), "\ufffd")
+_C0_CONTROLS = {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
+_C1_CONTROLS = dict.fromkeys(range(0x80, 0xA0), "\ufffd")
 _SURROGATES = dict.fromkeys(range(0xD800, 0xE000), "\ufffd")
-_VISIBLE = _C0 | _C1 | _SURROGATES | {0x7F: "\u2421"}
+_VISIBLE = _C0_CONTROLS | _C1_CONTROLS | _SURROGATES | {0x7F: "\u2421"}
 
 
 def harmless(text: str) -> str:
-    """Control characters become their visible symbols, so that an escape code reads as ␛[31m."""
+    """Return the text with control characters as visible symbols, so that an escape code reads as ␛[31m."""
     return text.translate(_VISIBLE)
 
 
 def literal(text: str, style: str = "") -> Text:
+    """Return the text as a Rich `Text`, in which neither markup nor escape codes act."""
     return Text(harmless(text), style)
 
 

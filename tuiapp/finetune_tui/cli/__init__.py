@@ -1,4 +1,4 @@
-"""The commands. Exit status: 0 done, 2 bad input (nothing started), 1 failed, 130 interrupted."""
+"""This package holds the commands. They exit with 0 if done, 1 if failed, 2 on bad input and 130 if interrupted."""
 
 import io
 import os
@@ -9,17 +9,20 @@ from typing import Annotated
 import typer
 
 from finetune_engine.contract.errors import INTERRUPTED, FinetuneError, InputError
-from finetune_tui.cli import chat, doctor, planning, results, running
+from finetune_tui.cli import doctor, planning, results, running
 from finetune_tui.cli.follow import print_lines
 from finetune_tui.cli.output import has_terminal, print_error, require_screen
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (
-    *(planning.hardware, planning.inspect, planning.plan),
-    *(running.train, running.watch, running.stop, running.resume, running.runs),
-    chat.chat,
-):
-    app.command()(_command)
+app.command()(planning.hardware)
+app.command()(planning.inspect)
+app.command()(planning.plan)
+app.command()(running.train)
+app.command()(running.watch)
+app.command()(running.stop)
+app.command()(running.resume)
+app.command()(running.runs)
+app.command()(results.chat)
 app.command("eval")(results.evaluate)
 app.command()(results.export)
 app.add_typer(doctor.app, name="doctor")
@@ -37,7 +40,9 @@ def _root(
     if show_version:
         print(version("finetune-tui"))
         raise typer.Exit
-    if context.invoked_subcommand is None and (plain or has_terminal()):  # Only a dumb terminal gets here.
+    if context.invoked_subcommand:
+        return
+    if plain or has_terminal():  # `__main__` has already opened the wizard on any terminal but a dumb one.
         from finetune_tui.guide.check import FailedRunError, offer_full_check
         from finetune_tui.guide.flow import guide
 
@@ -49,7 +54,7 @@ def _root(
             raise typer.Exit(error.exit_status) from None
         except EOFError:
             raise typer.Abort from None
-    elif context.invoked_subcommand is None:
+    else:
         require_screen(
             "The wizard",
             "Use `finetune-tui --plain` or `finetune-tui train`; `finetune-tui --help` lists the commands.",

@@ -1,4 +1,4 @@
-"""The commands that find what is wrong, or what a setting costs."""
+"""`doctor` finds what is wrong with this machine, and `doctor precision` what each precision costs."""
 
 from typing import Annotated
 
@@ -28,7 +28,7 @@ Full = Annotated[
 
 @app.callback(invoke_without_command=True)
 def doctor(context: typer.Context, full: Full = False, as_json: options.AsJson = False) -> None:
-    """Check this machine, and say how to mend what is amiss. Exits with 1 if something would stop a run."""
+    """Check this machine, and say how to fix what is wrong. Exits with 1 if something would stop a run."""
     if context.invoked_subcommand:
         return
     if not full:

@@ -1,4 +1,4 @@
-"""Following a run from a command: the monitor on a terminal, and plain lines elsewhere."""
+"""A command follows a run with the monitor on a terminal, and with plain lines elsewhere."""
 
 import shlex
 import signal
@@ -10,6 +10,7 @@ import typer
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import INTERRUPTED
 from finetune_engine.runs.state import RunState
+from finetune_engine.util.units import ceil_div
 from finetune_tui.cli.output import has_screen, print_error, print_json, say
 from finetune_tui.text import harmless
 from finetune_tui.views.runs import pace
@@ -17,27 +18,32 @@ from finetune_tui.views.runs import pace
 _POLL_SECONDS = 0.2
 _MAX_STEP_LINES = 200
 _MAX_SILENCE_SECONDS = 30
+_REPEAT_PHASE_SECONDS = 5
 
 
 def follow(state: RunState, owns_run: bool, as_json: bool) -> None:
-    """Interrupting the command that `owns_run` stops the run, with a checkpoint. Any other just leaves."""
+    """Show a run until it ends.
+
+    If the command `owns_run`, interrupting it stops the run with a checkpoint. Otherwise the run goes on.
+    """
     interrupted = False
 
-    def request_stop(number: int, _: object) -> None:
+    def request_stop(*_: object) -> None:
         nonlocal interrupted
         if interrupted:
             raise KeyboardInterrupt
         interrupted = True
         state.folder.request_stop()
 
-    previous = {number: signal.signal(number, request_stop) for number in (signal.SIGINT, signal.SIGTERM) if owns_run}
+    stop_signals = (signal.SIGINT, signal.SIGTERM) if owns_run else ()
+    old_handlers = {number: signal.signal(number, request_stop) for number in stop_signals}
     try:
         if has_screen() and not as_json:
             interrupted = _show_monitor(state, owns_run) == INTERRUPTED or interrupted
         else:
             print_lines(state, as_json)
     finally:
-        for number, handler in previous.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
     conclude(state, as_json)
     if interrupted and state.status != "finished":
@@ -49,7 +55,7 @@ def conclude(state: RunState, as_json: bool) -> None:
     state.refresh()
     if failure := state.failure():
         print_error(failure, as_json)
-        say("To find out whether this machine is at fault, run: finetune-tui doctor --full")
+        say("To find out whether this machine is the cause, run: finetune-tui doctor --full")
         raise typer.Exit(failure.exit_status)
     if as_json:
         print_json(state.as_json())
@@ -70,23 +76,29 @@ def _show_monitor(state: RunState, owns_run: bool) -> int:
 
 
 def print_lines(state: RunState, as_json: bool) -> None:
-    last_phase, last_time = "", 0.0
+    """Print a run's events until it ends. Steps and repeated phases are thinned out, to keep a log short."""
+    last_phase = ""
+    last_printed = 0.0
     while True:
         for event in state.refresh():
-            line, is_overdue = events.describe(event), event.time - last_time > _MAX_SILENCE_SECONDS
+            line = events.describe(event)
+            silence = event.time - last_printed
             if isinstance(event, events.Phase):
-                if event.name == last_phase and event.time - last_time < 5:
+                if event.name == last_phase and silence < _REPEAT_PHASE_SECONDS:
                     continue
                 last_phase = event.name
             elif isinstance(event, events.Step) and state.start:
                 total = state.start.total_steps
-                if event.step % -(-total // _MAX_STEP_LINES) and event.step not in (1, total) and not is_overdue:
+                is_due = event.step in (1, total) or event.step % ceil_div(total, _MAX_STEP_LINES) == 0
+                if not is_due and silence <= _MAX_SILENCE_SECONDS:
                     continue
-                numbers = [f"Step {event.step}/{total}", f"loss {events.format_number(event.loss)}"]
-                line = "  ".join(numbers + (pace(state) if event is state.last_step else []))
+                figures = [f"Step {event.step}/{total}", f"loss {events.format_number(event.loss)}"]
+                if event is state.last_step:
+                    figures += pace(state)
+                line = "  ".join(figures)
             if line:
                 print(harmless(line), file=sys.stderr if as_json else sys.stdout, flush=True)
-                last_time = event.time
+                last_printed = event.time
         if state.status != "running":
             return
         time.sleep(_POLL_SECONDS)

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from pydantic_core import to_jsonable_python
 from rich.console import Console, RenderableType
@@ -21,6 +20,7 @@ def has_terminal() -> bool:
 
 
 def has_screen() -> bool:
+    """Return whether there is a terminal that can show a full-screen application."""
     return has_terminal() and os.environ.get("TERM") != "dumb"
 
 
@@ -30,16 +30,18 @@ def require_screen(what: str, next_step: str) -> None:
 
 
 def show(*views: RenderableType, wrap: bool = True) -> None:
+    """Print results on stdout. Without `wrap`, long lines stay whole, so that they can be copied."""
     console = Console(highlight=False, markup=False, emoji=False)
     for view in views:
         console.print(view, soft_wrap=not wrap)
 
 
 def say(line: str) -> None:
+    """Print a line on stderr, where it does not mix with the results."""
     print(harmless(line), file=sys.stderr, flush=True)
 
 
-def print_json(document: Any) -> None:
+def print_json(document: object) -> None:
     print(json.dumps(to_jsonable_python(document, inf_nan_mode="null"), allow_nan=False), flush=True)
 
 
@@ -52,7 +54,7 @@ def print_error(error: FinetuneError, as_json: bool) -> None:
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """A spinner on a terminal; elsewhere, a line now and then."""
+    """Show progress as a spinner on a terminal, and elsewhere as a line every few seconds."""
     if not sys.stderr.isatty():
         yield throttled(lambda name, fraction: say(progress_text(name, fraction)), seconds=5)
         return

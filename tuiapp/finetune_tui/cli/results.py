@@ -1,19 +1,51 @@
-"""The commands that test a run's model, and take it elsewhere."""
+"""The `chat`, `eval` and `export` commands use a run's model."""
 
+import sys
 from typing import Annotated, Literal
 
 import typer
 from rich.rule import Rule
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.runs.create import absolute
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
-from finetune_tui.cli.output import print_json, progress_display, say, show
-from finetune_tui.text import literal
+from finetune_tui.cli.output import print_json, progress_display, require_screen, say, show
+from finetune_tui.draft import evaluate_run
+from finetune_tui.text import harmless, literal
 from finetune_tui.views.evaluation import replies_view, scores_view
 
-_SHOWN = 3
+_WORST_EXAMPLES_SHOWN = 3
+
+
+def chat(
+    run: options.Run,
+    prompt: Annotated[str | None, typer.Option(help="Print one greedy reply to this, and nothing else.")] = None,
+    base: Annotated[bool, typer.Option("--base", help="Use the model as it was before training.")] = False,
+    checkpoint: options.Checkpoint = None,
+) -> None:
+    """Talk to a run's model."""
+    folder = RunFolder.open(run)
+    folder.require_model(checkpoint)
+    if prompt is None:
+        require_screen("The chat screen", "Add --prompt TEXT for one reply.")
+        from finetune_tui.app import FinetuneApp
+        from finetune_tui.screens.chat import ChatScreen
+
+        raise typer.Exit(FinetuneApp(lambda: ChatScreen(folder, base, checkpoint)).run_to_status())
+    if not prompt.strip():
+        raise InputError("The prompt is empty", "There is nothing to reply to.", "Give --prompt some text.")
+
+    def write(text: str) -> None:
+        # A pipe gets the reply exactly as it was written; a terminal must not obey it.
+        print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+    with Worker() as worker:
+        worker.load_chat(folder, base, checkpoint=checkpoint)
+        notices = worker.reply([{"role": "user", "content": prompt}], write, base=base).notices
+    print()
+    for notice in notices:
+        say(f"Notice: {notice}")
 
 
 def evaluate(
@@ -27,12 +59,12 @@ def evaluate(
     folder = RunFolder.open(run)
     folder.require_model(checkpoint)
     with Worker() as worker, progress_display() as progress:
-        outcome = worker.evaluate(folder, progress, None if data is None else absolute(data), rows, checkpoint)
+        report = evaluate_run(folder, worker, progress, data, rows, checkpoint)
     if as_json:
-        print_json(outcome)
+        print_json(report)
         return
-    show(scores_view(outcome))
-    for example in outcome.examples[:_SHOWN]:
+    show(scores_view(report))
+    for example in report.examples[:_WORST_EXAMPLES_SHOWN]:
         show(Rule(f"Among the worst: row {example.row}"), replies_view(example))
 
 
@@ -40,7 +72,7 @@ def export(
     run: options.Run,
     kind: Annotated[Literal["merged", "gguf", "hub"], typer.Option("--format", help="merged, gguf or hub.")],
     out: Annotated[str, typer.Option(help="A new folder, or for the Hub owner/name.")],
-    quantisation: Annotated[Literal["f16", "q8_0"], typer.Option(help="Of a GGUF file: f16 or q8_0.")] = "f16",
+    quantisation: Annotated[Literal["f16", "q8_0"], typer.Option(help="A GGUF file's weights: f16 or q8_0.")] = "f16",
     public: Annotated[bool, typer.Option("--public", help="Let everyone see the Hub model.")] = False,
     as_json: options.AsJson = False,
 ) -> None:

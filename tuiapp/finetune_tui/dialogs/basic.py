@@ -1,4 +1,4 @@
-"""Small modal screens: a text, an error, a choice, and a line to type."""
+"""These small dialogs show a text or an error, or ask for a choice or a line of text."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -18,6 +18,8 @@ from finetune_tui.views.errors import error_view
 
 
 class TextDialog(ModalScreen[str | None]):
+    """Shows a text until Enter or Esc is pressed."""
+
     hint = "Enter closes"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,enter", "dismiss", "Close")]
 
@@ -32,6 +34,8 @@ class TextDialog(ModalScreen[str | None]):
 
 
 class ErrorDialog(TextDialog):
+    """Shows an error's cause and its next step."""
+
     def __init__(self, error: FinetuneError) -> None:
         super().__init__(error_view(error))
         self.error = error
@@ -54,7 +58,8 @@ class ChoiceDialog(ModalScreen[str | None]):
 
     def __init__(self, question: str, labels: Mapping[str, str]) -> None:
         super().__init__()
-        self._question, self._labels = question, labels
+        self._question = question
+        self._labels = labels
 
     def compose(self) -> ComposeResult:
         with VerticalGroup(classes="dialog") as frame:
@@ -75,7 +80,8 @@ class PromptDialog(ModalScreen[str | None]):
         self, question: str, value: str = "", is_secret: bool = False, suggester: Suggester | None = None
     ) -> None:
         super().__init__()
-        self._question, self._field = question, Input(value, password=is_secret, suggester=suggester)
+        self._question = question
+        self._field = Input(value, password=is_secret, suggester=suggester)
 
     def compose(self) -> ComposeResult:
         with VerticalGroup(classes="dialog") as frame:

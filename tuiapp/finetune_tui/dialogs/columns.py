@@ -1,4 +1,4 @@
-"""The question of which columns to train on."""
+"""Two dialogs ask which columns to train on."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,32 +10,39 @@ from finetune_tui.draft import NO_COLUMNS
 ColumnKeys = dict[str, str | None]
 
 _PLAIN_TEXT = ""
-"""No column has this name."""
+"""The key of the choice to train on plain text. No column has this name."""
 
 
 def ask_for_columns(
     app: App[int],
     columns: Sequence[str],
-    likely: tuple[Sequence[str], Sequence[str]],
+    likely_prompts: Sequence[str],
+    likely_responses: Sequence[str],
     on_answer: Callable[[ColumnKeys], object],
 ) -> None:
-    """Ask for the prompt and then the reply. The `likely` columns for each are listed first."""
+    """Ask for the prompt's column and then the reply's, and pass the spec keys to `on_answer`.
 
-    def listed(first: Sequence[str], without: str | None = None) -> dict[str, str]:
+    The likely columns are listed first. After Esc, `on_answer` is not called.
+    """
+
+    def labels(first: Sequence[str], without: str | None = None) -> dict[str, str]:
         return {column: column for column in (*first, *columns) if column != without}
 
-    def ask_last(prompt: str | None) -> None:
-        if prompt is None:
-            return
-        is_text = prompt == _PLAIN_TEXT
+    def use_text(column: str | None) -> None:
+        if column is not None:
+            on_answer(NO_COLUMNS | {"columns.text": column})
 
-        def answer(column: str | None) -> None:
-            if column is not None:
-                pair = {"columns.prompt": prompt, "columns.response": column}
-                on_answer(NO_COLUMNS | ({"columns.text": column} if is_text else pair))
+    def use_prompt(prompt: str | None) -> None:
+        def use_response(response: str | None) -> None:
+            if response is not None:
+                on_answer(NO_COLUMNS | {"columns.prompt": prompt, "columns.response": response})
 
-        question = "Which column holds the text?" if is_text else "Which column holds the reply to learn?"
-        app.push_screen(ChoiceDialog(question, listed(() if is_text else likely[1], without=prompt)), answer)
+        if prompt == _PLAIN_TEXT:
+            app.push_screen(ChoiceDialog("Which column holds the text?", labels((), without=prompt)), use_text)
+        elif prompt is not None:
+            responses = labels(likely_responses, without=prompt)
+            app.push_screen(ChoiceDialog("Which column holds the reply to learn?", responses), use_response)
 
-    prompts = (listed(likely[0]) if len(columns) > 1 else {}) | {_PLAIN_TEXT: "(None: train on plain text)"}
-    app.push_screen(ChoiceDialog("Which column holds the prompt?", prompts), ask_last)
+    prompts = labels(likely_prompts) if len(columns) > 1 else {}
+    prompts[_PLAIN_TEXT] = "(None: train on plain text)"
+    app.push_screen(ChoiceDialog("Which column holds the prompt?", prompts), use_prompt)

@@ -1,4 +1,4 @@
-"""The chat's system prompt and sampling."""
+"""This dialog sets the chat's system prompt and sampling."""
 
 from typing import ClassVar
 
@@ -18,9 +18,12 @@ _FIELDS = {
     "top_p": ("Top-p", "1 keeps every token"),
     "max_tokens": ("Most tokens", "1,024; for plain text, 128"),
 }
+"""The label and the placeholder of each field."""
 
 
 class SamplingDialog(ModalScreen[Sampling | None]):
+    """Returns the new sampling settings, or None after Esc."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Cancel")]
 
     def __init__(self, sampling: Sampling, trained_with: str | None) -> None:
@@ -30,17 +33,18 @@ class SamplingDialog(ModalScreen[Sampling | None]):
 
     def compose(self) -> ComposeResult:
         with VerticalGroup(classes="dialog") as frame:
-            frame.border_title, frame.border_subtitle = "Chat settings", "Tab moves, Enter applies, Esc cancels"
+            frame.border_title = "Chat settings"
+            frame.border_subtitle = "Tab moves, Enter applies, Esc cancels"
             for key, (label, hint) in _FIELDS.items():
                 with HorizontalGroup(classes="field"):
                     yield Label(label)
                     yield Input(str(self._values.get(key, "")), hint, id=key, compact=True)
-            yield Static(id="mistake")
+            yield Static(id="error")
 
     def on_input_submitted(self) -> None:
         given = {field.id: field.value for field in self.query(Input) if field.value or field.id == "system_prompt"}
         try:
             self.dismiss(Sampling.model_validate(given))
         except ValidationError as error:
-            mistakes = (f"{_FIELDS[str(detail['loc'][0])][0]}: {detail['msg']}." for detail in error.errors())
-            self.query_one("#mistake", Static).update(literal(" ".join(mistakes), "red"))
+            messages = (f"{_FIELDS[str(detail['loc'][0])][0]}: {detail['msg']}." for detail in error.errors())
+            self.query_one("#error", Static).update(literal(" ".join(messages), "red"))

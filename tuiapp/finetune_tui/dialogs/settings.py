@@ -1,4 +1,4 @@
-"""Changing one spec key."""
+"""This dialog changes one spec key, and previews what that does to the plan."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -12,8 +12,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.presets import key_help
-from finetune_engine.contract.spec import KEYS
+from finetune_engine.contract.spec import KEY_INFO, KEYS
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_tui.draft import NO_COLUMNS, Draft, as_text, can_be_empty
@@ -21,11 +20,11 @@ from finetune_tui.text import literal
 from finetune_tui.views.plan import option_view
 
 _ASKED_ON_OTHER_SCREENS = ("model", "data", "system_prompt", *NO_COLUMNS)
-_FIRST = ("learning_rate", "epochs", "max_steps", "batch_size", "max_length", "method", "lora.rank", "precision")
+_MOST_USED = ("learning_rate", "epochs", "max_steps", "batch_size", "max_length", "method", "lora.rank", "precision")
 
 
 class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
-    """Returns the key with its new value, which is empty where the planner is to choose again."""
+    """Returns a change for `Draft.update`, or None after Esc. The keys in `first` head the list."""
 
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -39,9 +38,13 @@ class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
     choices = getters.query_one(OptionList)
     reason = getters.query_one("#reason", Static)
 
-    def __init__(self, draft: Draft, plan: Plan | None, option: Option | None, first: Sequence[str] = _FIRST) -> None:
+    def __init__(
+        self, draft: Draft, plan: Plan | None, option: Option | None, first: Sequence[str] = _MOST_USED
+    ) -> None:
         super().__init__()
-        self._draft, self._plan, self._option, self._help = draft, plan, option, key_help()
+        self._draft = draft
+        self._plan = plan
+        self._option = option
         self._values = (option.spec if option else draft.request()).by_key()
         self._reasons = option.choices if option else {}
         self._keys = [key for key in dict.fromkeys((*first, *KEYS)) if key not in _ASKED_ON_OTHER_SCREENS]
@@ -57,8 +60,8 @@ class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
             yield Static(id="reason")
             yield Static(id="preview")
 
-    def action_move(self, by: int) -> None:
-        self.choices.highlighted = ((self.choices.highlighted or 0) + by) % len(self._keys)
+    def action_move(self, offset: int) -> None:
+        self.choices.highlighted = ((self.choices.highlighted or 0) + offset) % len(self._keys)
 
     def action_reset(self) -> None:
         self.dismiss({self._highlighted_key: None})
@@ -73,17 +76,17 @@ class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
         self.field.placeholder = "Empty: none. Ctrl+R: automatic" if can_be_empty(key) else "Empty: the planner chooses"
         self.field.value = self._draft.text(key)
         self.field.select_all()
-        self._try()
+        self._preview()
 
     def on_input_changed(self) -> None:
-        self._try()
+        self._preview()
 
     def on_input_submitted(self) -> None:
-        if change := self._try():
+        if change := self._preview():
             self.dismiss(change)
 
-    def _try(self) -> dict[str, str | None] | None:
-        """Show the plan as it would be with the value being typed, or what is wrong with that."""
+    def _preview(self) -> dict[str, str | None] | None:
+        """Show the plan as the typed value would make it, and return the change. If it is invalid, say why instead."""
         key = self._highlighted_key
         value = self.field.value.strip()
         change: dict[str, str | None] = {key: value}
@@ -94,11 +97,12 @@ class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
             self.reason.update(literal(error.cause, "red"))
             return None
         why = f" Chosen for you: {self._reasons[key]}" if key in self._reasons and not value else ""
-        self.reason.update(Text.assemble(self._help[key].replace("`", ""), literal(why, "dim")))
+        self.reason.update(Text.assemble(KEY_INFO[key].help.replace("`", ""), literal(why, "dim")))
         if plan and self._option:
             self.query_one("#preview", Static).update(option_view(plan, plan.counterpart(self._option), is_brief=True))
         return change
 
     def _label(self, key: str) -> Text:
         shown = as_text(self._values[key]) if self._option or key in self._draft.settings else ""
-        return Text.assemble(f"{key:26}", literal(shown), ("  set by you" * (key in self._draft.settings), "dim"))
+        note = "  set by you" if key in self._draft.settings else ""
+        return Text.assemble(f"{key:26}", literal(shown), (note, "dim"))

@@ -1,1 +1,1 @@
-"""The wizard's questions one at a time, for where there is no full screen: a plain terminal, or a notebook cell."""
+"""The guide asks the wizard's questions one at a time, in a plain terminal or a notebook cell."""

@@ -1,4 +1,4 @@
-"""The guide in a notebook: the platform's token, data and disk, and a monitor that is drawn in the cell."""
+"""This module runs the guide in a notebook, with the platform's token, data and disk, and a monitor in the cell."""
 
 import contextlib
 import html
@@ -20,15 +20,16 @@ from finetune_tui.text import harmless
 from finetune_tui.views.curves import Curve, held_out_curve, training_curve
 from finetune_tui.views.runs import memory_text, pace, steps_done
 
-ATTACHED = Path("/kaggle/input")
-_WIDTH, _HEIGHT = 640, 180
+_KAGGLE_INPUT = Path("/kaggle/input")
+_WIDTH = 640
+_HEIGHT = 180
 
 
 def notebook() -> str | None:
-    """Guide a run from a notebook cell, or come back to the one that is training. Returns its folder."""
-    suit_the_platform()
+    """Guide a run from a notebook cell, or come back to the one that is training. Return its folder."""
+    configure_for_platform()
     try:
-        return str(guide(_watch, [ATTACHED]).path)
+        return str(guide(_watch, [_KAGGLE_INPUT]).path)
     except FinetuneError as error:  # A traceback would bury it.
         say(error.title, error.cause, error.next_step)
         if isinstance(error, FailedRunError):
@@ -36,8 +37,11 @@ def notebook() -> str | None:
         return None
 
 
-def suit_the_platform() -> None:
-    """Only the notebook's own kernel can read its secrets, so the token is handed on through the environment."""
+def configure_for_platform() -> None:
+    """Pass on the notebook's Hub token, and keep the model cache out of a folder with a quota.
+
+    Only the notebook's own kernel can read its secrets, so the token is handed on through the environment.
+    """
     if "HF_TOKEN" not in os.environ and (token := _stored_token()):
         os.environ["HF_TOKEN"] = token
     platform = detect_platform()
@@ -46,7 +50,7 @@ def suit_the_platform() -> None:
 
 
 def _stored_token() -> str | None:
-    # Each raises errors of its own where there is no such secret, or no leave to read it.
+    # Each raises errors of its own where there is no such secret, or no permission to read it.
     with contextlib.suppress(Exception):
         return str(importlib.import_module("kaggle_secrets").UserSecretsClient().get_secret("HF_TOKEN"))
     with contextlib.suppress(Exception):
@@ -66,36 +70,39 @@ def _watch(state: RunState) -> None:
 
 
 def monitor_html(state: RunState) -> str:
-    def text(line: str) -> str:
+    """Return a run's progress, loss chart, memory, sample replies and notices as HTML."""
+
+    def escaped(line: str) -> str:
         return html.escape(harmless(line))
 
     losses = [f"loss {format_number(state.last_step.loss)}"] if state.last_step else []
     losses += [f"held-out {format_number(state.last_eval.loss)}"] if state.last_eval else []
     headline = [state.phase.name if state.phase and state.status == "running" else state.status, steps_done(state)]
-    parts = [f"<b>{text(' · '.join(filter(None, [*headline, *losses, *pace(state)])))}</b>", _chart(state)]
+    parts = [f"<b>{escaped(' · '.join(filter(None, [*headline, *losses, *pace(state)])))}</b>", _chart(state)]
     for device in state.memory:
         meter = f'<meter value="{device.used_bytes}" max="{device.capacity_bytes}" style="width:14em"></meter>'
-        parts.append(f"{meter} {text(device.name)}: {memory_text(state, device)}")
-    parts += [text(f"{one.prompt} → {one.reply} (wanted: {one.reference})") for one in state.samples]
-    parts += [text(f"! {notice}") for notice in state.notices[-5:]]
+        parts.append(f"{meter} {escaped(device.name)}: {memory_text(state, device)}")
+    parts += [escaped(f"{sample.prompt} → {sample.reply} (wanted: {sample.reference})") for sample in state.samples]
+    parts += [escaped(f"! {notice}") for notice in state.notices[-5:]]
     # Without these classes, a notebook would typeset whatever stands between two dollar signs.
     return '<div class="tex2jax_ignore mathjax_ignore">' + "".join(f"<div>{part}</div>" for part in parts) + "</div>"
 
 
 def _chart(state: RunState) -> str:
-    training, held_out = training_curve(state), held_out_curve(state)
+    """Return the training loss as a line, and the held-out loss as dots, in an SVG image."""
+    training = training_curve(state)
+    held_out = held_out_curve(state)
     highest = max(training.values.max(initial=0), held_out.values.max(initial=0)) or 1
-    last = state.start.total_steps if state.start else 1
+    last_step = state.start.total_steps if state.start else 1
 
-    def places(curve: Curve) -> list[tuple[float, float]]:
-        return list(
-            zip(
-                40 + curve.steps / last * (_WIDTH - 50), (_HEIGHT - 20) * (1 - curve.values / highest) + 10, strict=True
-            )
-        )
+    def pixels(curve: Curve) -> list[tuple[float, float]]:
+        # The margins are 40 pixels on the left, for the labels, and 10 on the other sides.
+        x = 40 + curve.steps / last_step * (_WIDTH - 50)
+        y = 10 + (1 - curve.values / highest) * (_HEIGHT - 20)
+        return list(zip(x, y, strict=True))
 
-    line = " ".join(f"{x:.0f},{y:.0f}" for x, y in places(training))
-    dots = "".join(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="darkorange"/>' for x, y in places(held_out))
+    line = " ".join(f"{x:.0f},{y:.0f}" for x, y in pixels(training))
+    dots = "".join(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="darkorange"/>' for x, y in pixels(held_out))
     return (
         f'<svg width="{_WIDTH}" height="{_HEIGHT}" role="img" aria-label="Loss" font-size="12" fill="currentColor">'
         f'<text y="14">{highest:.2f}</text><text y="{_HEIGHT - 8}">0</text>'

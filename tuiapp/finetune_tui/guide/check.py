@@ -1,4 +1,4 @@
-"""The guide's offer of `doctor --full` after a failed run."""
+"""After a failed run, the guide offers `doctor --full`."""
 
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.runs.doctor.full import FullCheck

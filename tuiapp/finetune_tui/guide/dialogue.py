@@ -1,4 +1,4 @@
-"""Questions and answers as plain lines, with no colour, bars or cursor movement."""
+"""These functions ask and answer in plain lines, with no colour, bars or cursor movement."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -14,6 +14,7 @@ def say(*lines: str, end: str = "\n") -> None:
 
 
 def progress_lines() -> Progress:
+    """Return a progress callback that prints a line every ten seconds at most."""
     return throttled(lambda name, fraction: say(progress_text(name, fraction)), 10)
 
 
@@ -22,16 +23,17 @@ def ask(question: str, default: str = "") -> str:
 
 
 def pick_or_type(question: str, labels: Mapping[str, str], default: str = "") -> str:
-    """A number picks that entry's key; anything else is returned as it was typed."""
+    """Return the key of the label whose number is typed. Any other answer is returned as it is."""
     if labels:
         say(*(f"  {number}. {label}" for number, label in enumerate(labels.values(), 1)))
-    while not (answer := ask(question, default)):
-        pass
+    answer = ""
+    while not answer:
+        answer = ask(question, default)
     return list(labels)[int(answer) - 1] if answer.isdecimal() and 1 <= int(answer) <= len(labels) else answer
 
 
 def pick(question: str, labels: Mapping[Key, str]) -> Key:
-    """The first is the default."""
+    """Ask until the number of a label is typed, and return its key. The first label is the default."""
     say(*(f"  {number}. {label}" for number, label in enumerate(labels.values(), 1)))
     while not ((answer := ask(question, "1")).isdecimal() and 1 <= int(answer) <= len(labels)):
         say(f"Answer with a number from 1 to {len(labels)}.")
@@ -39,6 +41,7 @@ def pick(question: str, labels: Mapping[Key, str]) -> Key:
 
 
 def confirm(question: str, default: bool) -> bool:
-    while (answer := ask(f"{question} (yes or no)", "yes" if default else "no").lower()) not in ("y", "yes", "n", "no"):
-        pass
+    answer = ""
+    while answer not in ("y", "yes", "n", "no"):
+        answer = ask(f"{question} (yes or no)", "yes" if default else "no").lower()
     return answer.startswith("y")

@@ -14,7 +14,7 @@ from finetune_engine.runs.conversation import Conversation
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.state import RunState
 from finetune_engine.worker.client import Worker
-from finetune_tui.draft import NO_COLUMNS, Draft, model_warning, start_run, train_command
+from finetune_tui.draft import NO_COLUMNS, Draft, evaluate_run, model_warning, start_run, train_command
 from finetune_tui.guide.check import FailedRunError
 from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, say
 from finetune_tui.views.data import example_view, summary_rows
@@ -173,7 +173,7 @@ def _try_the_model(folder: RunFolder, has_held_out: bool) -> None:
 
     with Worker() as worker:
         if has_held_out and confirm("Compare it with its base model on the held-out examples?", default=True):
-            say(worker.evaluate(folder, progress_lines()).summary)
+            say(evaluate_run(folder, worker, progress_lines()).summary)
         worker.load_chat(folder, progress=progress_lines())
         while prompt := ask("You (an empty line ends the chat)"):
             pieces.clear()

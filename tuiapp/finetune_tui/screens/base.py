@@ -16,8 +16,7 @@ from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
 from finetune_tui.base_app import BaseApp
 from finetune_tui.dialogs.basic import ErrorDialog
-from finetune_tui.widgets.activity import Activity
-from finetune_tui.widgets.step_bar import StepBar
+from finetune_tui.widgets.frame import Activity, StepBar
 
 Result = TypeVar("Result")
 

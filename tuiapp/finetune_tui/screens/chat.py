@@ -1,4 +1,4 @@
-"""Chat with a run's model, alone or beside its base."""
+"""The Chat screen talks to a run's model, alone or beside its base model."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -23,6 +23,8 @@ from finetune_tui.widgets.conversation import Answer, Composer
 
 
 class ChatScreen(WizardScreen):
+    """Loads the model in the worker, and streams its replies. A speaker is "tuned" or "base"."""
+
     STEP = "Chat"
     HELP = "Talk to the model. With Compare on, its base answers too. Replies are greedy until you set a temperature."
     AUTO_FOCUS = "Composer"
@@ -45,13 +47,19 @@ class ChatScreen(WizardScreen):
     def __init__(
         self, folder: RunFolder, base: bool = False, checkpoint: str | None = None, prompts: Sequence[str] = ()
     ) -> None:
-        """`prompts` are suggested where nothing was held out."""
+        """Prepare a chat, which suggests `prompts` if the run has no held-out ones."""
         super().__init__()
-        self._folder, self._checkpoint, self._alone = folder, checkpoint, ["base" if base else "tuned"]
+        self._folder = folder
+        self._checkpoint = checkpoint
+        self._default_speakers = ["base" if base else "tuned"]
         self._suggestions = [harmless(prompt) for prompt in held_out_prompts(folder) or prompts]
-        self._sampling, self._speakers = Sampling(), self._alone
-        self._loaded_in: Worker | None = None
-        self._is_replying = self._is_stopped = self._send_when_loaded = self._continues_text = False
+        self._sampling = Sampling()
+        self._speakers = self._default_speakers
+        self._worker_with_model: Worker | None = None
+        self._is_replying = False
+        self._is_stopped = False
+        self._send_when_loaded = False
+        self._continues_text = False
         self.conversation = Conversation()
 
     def compose_body(self) -> ComposeResult:
@@ -73,11 +81,14 @@ class ChatScreen(WizardScreen):
         return {"stop": self._is_replying, "checkpoint": not self._is_replying}.get(action, True)
 
     def action_suggest(self) -> None:
-        after = self._suggestions.index(self.field.text) + 1 if self.field.text else 0
-        self._write(self._suggestions[after % len(self._suggestions)])
+        index = self._suggestions.index(self.field.text) + 1 if self.field.text else 0
+        self._set_message(self._suggestions[index % len(self._suggestions)])
 
     def action_scroll(self, pages: int) -> None:
-        (self.transcript.scroll_page_down if pages > 0 else self.transcript.scroll_page_up)()
+        if pages > 0:
+            self.transcript.scroll_page_down()
+        else:
+            self.transcript.scroll_page_up()
 
     def action_stop(self) -> None:
         self._is_stopped = True
@@ -97,13 +108,13 @@ class ChatScreen(WizardScreen):
         self._set_replying(False)
 
     def action_compare(self) -> None:
-        self._speakers = self._alone if len(self._speakers) > 1 else ["tuned", "base"]
-        self._describe()
+        self._speakers = self._default_speakers if len(self._speakers) > 1 else ["tuned", "base"]
+        self._update_heading()
 
     def action_sampling(self) -> None:
         def use(sampling: Sampling | None) -> None:
             self._sampling = sampling or self._sampling
-            self._describe()
+            self._update_heading()
 
         self.app.push_screen(SamplingDialog(self._sampling, self._folder.read_spec().system_prompt), use)
 
@@ -112,7 +123,8 @@ class ChatScreen(WizardScreen):
             if name is not None:
                 self.action_stop()  # A message that was waiting for the model may have gone out meanwhile.
                 self._set_replying(False)
-                self._checkpoint, self._loaded_in = name or None, None
+                self._checkpoint = name or None
+                self._worker_with_model = None
                 self._load()
 
         labels = {"": "The result"} if self._folder.model_dir.is_dir() else {}
@@ -132,42 +144,47 @@ class ChatScreen(WizardScreen):
             self._send_when_loaded = True
             return
         prompt = self.field.text
-        self._write("")
+        self._set_message("")
         self._reply_to(prompt)
 
-    def _write(self, text: str) -> None:
+    def _set_message(self, text: str) -> None:
         self.field.text = text
         self.field.move_cursor(self.field.document.end)
 
     def _is_loaded(self) -> bool:
-        """If its process has died, loading starts again."""
-        if self._loaded_in is not self.app.worker() and not self.is_waiting:
+        """Return whether the worker holds the model. If its process has died, start loading the model again."""
+        if self._worker_with_model is not self.app.worker() and not self.is_waiting:
             self._load()
-        return self._loaded_in is self.app.worker()
+        return self._worker_with_model is self.app.worker()
 
     def _load(self) -> None:
         def work(_: Worker, progress: Progress) -> bool:
-            return engine.load_chat(self._folder, self._alone == ["base"], progress, self._checkpoint)
+            return worker.load_chat(self._folder, self._default_speakers == ["base"], progress, self._checkpoint)
 
         def ready(continues_text: bool) -> None:
-            self._loaded_in, self._continues_text = engine, continues_text
+            self._worker_with_model = worker
+            self._continues_text = continues_text
             if continues_text:
                 self.field.placeholder = "Write a beginning, and the model continues it"
             if self._send_when_loaded:
                 self._send_when_loaded = False
                 self.on_composer_sent()
 
-        engine = self.app.worker()
-        self._describe()
+        worker = self.app.worker()
+        self._update_heading()
         self.request("Loading the model", work, ready)
 
-    def _describe(self) -> None:
+    def _update_heading(self) -> None:
         temperature = f"temperature {self._sampling.temperature:g}" if self._sampling.temperature else "greedy"
         parts = [" beside ".join(self._speakers).capitalize(), self._checkpoint, temperature, self._folder.path.name]
         self.query_one("#speaker", Label).update(literal(" · ".join(filter(None, parts))))
 
     def _reply_to(self, prompt: str) -> None:
-        app, sampling, conversation = self.app, self._sampling, self.conversation
+        """Add a turn to the transcript, and stream each speaker's reply into it."""
+        # `work` runs on another thread, so it keeps these as they are now.
+        app = self.app
+        sampling = self._sampling
+        conversation = self.conversation
         answers = {speaker: Answer(speaker.capitalize(), not self._continues_text) for speaker in self._speakers}
         turn = VerticalGroup(
             Static(literal(prompt), classes="user"), HorizontalGroup(*answers.values()), classes="turn"
@@ -175,9 +192,9 @@ class ChatScreen(WizardScreen):
         self.transcript.mount(turn)
         self.transcript.anchor()
 
-        def work(engine: Worker, _: Progress) -> dict[str, Reply]:
+        def work(worker: Worker, _: Progress) -> dict[str, Reply]:
             return {
-                speaker: engine.reply(conversation.asking(prompt, speaker), answer.add, sampling, speaker == "base")
+                speaker: worker.reply(conversation.asking(prompt, speaker), answer.add, sampling, speaker == "base")
                 for speaker, answer in answers.items()
                 if not self._is_stopped and app.is_running
             }
@@ -185,19 +202,18 @@ class ChatScreen(WizardScreen):
         def finish(replies: dict[str, Reply]) -> None:
             conversation.add(prompt, {speaker: answers[speaker].text for speaker in answers})
             for speaker, answer in answers.items():
-                speed = (
-                    f"{replies[speaker].tokens / replies[speaker].seconds:.0f} tokens/s" if speaker in replies else ""
-                )
+                reply = replies.get(speaker)
+                speed = f"{reply.tokens / reply.seconds:.0f} tokens/s" if reply else ""
                 answer.finish("stopped" if self._is_stopped else speed)
-                notices = replies[speaker].notices if speaker in replies else []
-                whose = f"{speaker.capitalize()}: " * (len(answers) > 1)
-                turn.mount_all(Static(literal(whose + notice), classes="notice") for notice in notices)
+                prefix = f"{speaker.capitalize()}: " if len(answers) > 1 else ""
+                for notice in reply.notices if reply else []:
+                    turn.mount(Static(literal(prefix + notice), classes="notice"))
             self._set_replying(False)
 
         def fail(error: FinetuneError) -> None:
             self._set_replying(False)
             turn.remove()
-            self._write(self.field.text or prompt)
+            self._set_message(self.field.text or prompt)
             self.show_error(error)
 
         self._is_stopped = False

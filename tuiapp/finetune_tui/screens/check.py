@@ -1,4 +1,4 @@
-"""Check: `doctor --full`, which the monitor offers when a run has failed."""
+"""The Check screen runs `doctor --full`. The monitor offers it when a run has failed."""
 
 import threading
 from typing import ClassVar
@@ -14,7 +14,7 @@ from finetune_tui.dialogs.basic import TextDialog
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.hardware import findings_view
-from finetune_tui.widgets.activity import Activity
+from finetune_tui.widgets.frame import Activity
 
 _EXPLANATION = (
     "A tiny model is trained, stopped, resumed, evaluated, chatted with and exported on this machine's own devices. "
@@ -23,6 +23,8 @@ _EXPLANATION = (
 
 
 class CheckScreen(WizardScreen):
+    """Runs the check while it is open, and then shows its findings."""
+
     STEP = "Train"
     HELP = f"{_EXPLANATION} The report holds no secret, private path, user name or host name."
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -1,4 +1,4 @@
-"""Several runs on one chart."""
+"""The Compare screen draws several runs on one chart."""
 
 from collections.abc import Sequence
 
@@ -19,6 +19,8 @@ from finetune_tui.widgets.charts import Chart
 
 
 class CompareScreen(WizardScreen):
+    """Shows the loss curves of the runs, and the settings in which they differ."""
+
     STEP = "Train"
     HELP = "Lines are training loss, and dots are held-out loss. Losses compare only on the same data and tokenizer."
 
@@ -34,16 +36,21 @@ class CompareScreen(WizardScreen):
         self.call_after_refresh(self._draw)
 
     def _draw(self) -> None:
-        lines, dots = ([(of(state), colour) for state, colour in self._runs] for of in (training_curve, held_out_curve))
+        lines = [(training_curve(state), colour) for state, colour in self._runs]
+        dots = [(held_out_curve(state), colour) for state, colour in self._runs]
         self.query_one(Chart).draw(max(state.step for state, _ in self._runs), lines, dots)
 
     def _legend(self) -> Table:
         settings = [_settings_of(state) for state, _ in self._runs]
         table = Table("Run", "Loss", "Held-out", "Set differently", box=None, pad_edge=False)
         for column in table.columns:
-            column.no_wrap, column.max_width = True, 40
+            column.no_wrap = True
+            column.max_width = 40
         for (state, colour), own in zip(self._runs, settings, strict=True):
-            differing = [f"{key}={value}" for key, value in own.items() if any(o.get(key) != value for o in settings)]
+            differing = []
+            for key, value in own.items():
+                if any(other.get(key) != value for other in settings):
+                    differing.append(f"{key}={value}")
             losses = (format_number(event.loss) if event else "" for event in (state.last_step, state.last_eval))
             table.add_row(
                 Text.assemble(("● ", colour), literal(state.folder.path.name[-28:])),
@@ -54,6 +61,7 @@ class CompareScreen(WizardScreen):
 
 
 def _settings_of(state: RunState) -> dict[str, str]:
+    """Return a run's method and the keys that its user set, with each path cut to its last part."""
     try:
         spec = state.folder.read_spec()
     except FinetuneError:

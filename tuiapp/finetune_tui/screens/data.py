@@ -1,4 +1,4 @@
-"""Data: a file, and exactly what the model would learn from it."""
+"""The Data screen takes a file, and shows exactly what the model would learn from it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +12,7 @@ from textual.widgets import Input, Label, Static
 
 from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, InputError
 from finetune_engine.contract.reports import DataReport, nothing_to_train_on
+from finetune_engine.contract.spec import KEY_INFO
 from finetune_engine.util.locations import expand_home
 from finetune_tui.dialogs.columns import ask_for_columns
 from finetune_tui.dialogs.settings import SettingsDialog
@@ -22,7 +23,7 @@ from finetune_tui.widgets.data_report import DataReportPanel
 from finetune_tui.widgets.field import Field
 
 _EXAMPLES_TO_BROWSE = 50
-_DATA_KEYS = ("data_config", "data_split", "max_length", "columns.header", "columns.context", "eval_data")
+_DATA_KEYS = [key for key, info in KEY_INFO.items() if info.on_data_screen]
 _HELP = """\
 Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, a folder of files, or a Hub dataset.
 
@@ -31,6 +32,8 @@ You will see what is trained before anything starts."""
 
 
 class DataScreen(WizardScreen):
+    """Reads the data on Enter, and goes on to the plan on the next Enter."""
+
     STEP = "Data"
     HELP = "Underlined text is trained, and the rest is context. The right arrow key completes a path."
     AUTO_FOCUS = "#path"
@@ -96,41 +99,42 @@ class DataScreen(WizardScreen):
         def use(path: Path | None) -> None:
             if path:
                 self.path.value = str(path)
-                self._use({"data": str(path)})
+                self._apply({"data": str(path)})
 
         beside = expand_home(self.path.value).parent
         self.app.push_screen(FileOpen(beside if beside.is_dir() else ".", "Choose a data file"), use)
 
     def action_columns(self) -> None:
         if report := self.panel.report:
-            prompt, response = ([report.roles[r]] if r in report.roles else [] for r in ("prompt", "response"))
-            ask_for_columns(self.app, report.columns, (prompt, response), self._use)
+            prompts = [report.roles["prompt"]] if "prompt" in report.roles else []
+            responses = [report.roles["response"]] if "response" in report.roles else []
+            ask_for_columns(self.app, report.columns, prompts, responses, self._apply)
 
     def action_settings(self) -> None:
         dialog = SettingsDialog(self._draft, None, None, first=_DATA_KEYS)
-        self.app.push_screen(dialog, lambda change: self._use(change) if change else None)
+        self.app.push_screen(dialog, lambda change: self._apply(change) if change else None)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "settings":
             return "data" in self._draft.settings
         return action != "columns" or bool(self.panel.report and self.panel.report.columns)
 
-    def _use(self, answers: Mapping[str, str | None]) -> None:
+    def _apply(self, answers: Mapping[str, str | None]) -> None:
         self._draft.update(answers)
         self._show(None)
         self._read()
 
     def _read(self, preview: bool = True) -> None:
-        """First the rows that can be shown at once, and then all of them."""
+        """Ask for a preview of the first rows, which comes at once. `_handle_report` then asks for all of them."""
         if "data" in self._draft.settings:
             self.request(
                 "Reading the data",
                 lambda worker, progress: self._draft.read_data(worker, progress, _EXAMPLES_TO_BROWSE, preview),
-                self._accept,
-                self._refuse,
+                self._handle_report,
+                self._handle_error,
             )
 
-    def _accept(self, report: DataReport) -> None:
+    def _handle_report(self, report: DataReport) -> None:
         if self.panel.report is None:
             self.call_after_refresh(self.panel.focus_page)
         self._show(report)
@@ -140,18 +144,19 @@ class DataScreen(WizardScreen):
             self._continue_when_read = False
             self.action_next()
 
-    def _refuse(self, error: FinetuneError) -> None:
+    def _handle_error(self, error: FinetuneError) -> None:
         self._show(None)
         self.path.focus()
         if isinstance(error, ColumnChoiceError):
-            ask_for_columns(self.app, error.columns, (error.prompts, error.responses), self._use)
+            ask_for_columns(self.app, error.columns, error.prompts, error.responses, self._apply)
         elif any(key in error.next_step for key in _DATA_KEYS):
             self.show_error(InputError(error.title, error.cause, f"{error.next_step} Here, F3 opens the settings."))
         else:
             self.show_error(error)
 
     def _show(self, report: DataReport | None) -> None:
-        self._continue_when_read &= report is not None
+        if report is None:
+            self._continue_when_read = False
         self.panel.show(report)
         self.query_one("#help").display = report is None
         self.refresh_bindings()

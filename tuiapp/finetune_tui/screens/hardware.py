@@ -1,4 +1,4 @@
-"""Hardware: what this machine has."""
+"""The Hardware screen shows what this machine has."""
 
 from typing import ClassVar
 
@@ -17,6 +17,8 @@ from finetune_tui.views.hardware import hardware_view
 
 
 class HardwareScreen(WizardScreen):
+    """Sets the machine that the draft is planned for: this one, or one that the user describes."""
+
     STEP = "Hardware"
     HELP = "What a run can use here. To see what would fit before renting a machine, plan for another."
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -1,6 +1,6 @@
-"""Home: a new run, the demo, and past runs.
+"""The Home screen offers a new run, the demo, the recipes and past runs.
 
-This is the first frame, so the engine's modules and the other screens are imported only once it is drawn.
+This is the first frame, so the engine's modules are imported only once it is drawn.
 """
 
 from pathlib import Path
@@ -29,10 +29,12 @@ _ACTIONS = {
     "demo": ("Demo", "Teach a small model about an imaginary island"),
     "recipe": ("Recipe", "Start from a set-up for a known model and machine"),
 }
-_MAX_LISTED = 30
+_MAX_LISTED_RUNS = 30
 
 
 class HomeScreen(Screen[None]):
+    """Lists the actions and then the past runs. The id of a run's option is its index in `_runs`."""
+
     HELP = "Start a run, or open a past one to watch, resume, test or export it."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("c", "clone", "Clone", tooltip="A new run with this one's settings, to change"),
@@ -53,7 +55,7 @@ class HomeScreen(Screen[None]):
         with Vertical(id="body"):
             yield Label("finetune-tui", id="name")
             yield Label("From a file of examples to a chat with your own model.", classes="hint")
-            yield Choices(*self._actions())
+            yield Choices(*self._action_options())
         yield Footer(compact=True, show_command_palette=False)
 
     def on_screen_resume(self) -> None:
@@ -109,7 +111,7 @@ class HomeScreen(Screen[None]):
         return self._runs[int(option.id)] if option and option.id and option.id.isdecimal() else None
 
     def _begin(self, key: str | None) -> None:
-        """`key` is "new", "demo" or a recipe's name. Each keeps its own answers."""
+        """Open the draft for "new", "demo" or a recipe's name. Each of them keeps its own answers."""
         from finetune_engine.contract.presets import demo_settings, recipes
         from finetune_tui.draft import Draft
 
@@ -126,30 +128,33 @@ class HomeScreen(Screen[None]):
         from finetune_engine.runs.history import past_runs
         from finetune_engine.runs.state import RunState
 
-        self.app.call_later(self._list_runs, [RunState.read(folder) for folder in past_runs()[:_MAX_LISTED]])
+        self.app.call_later(self._list_runs, [RunState.read(folder) for folder in past_runs()[:_MAX_LISTED_RUNS]])
 
     def _list_runs(self, runs: "list[RunState]") -> None:
+        """List the runs. The first time, highlight one that is training, so that Enter goes back to it."""
         from finetune_tui.views.runs import status_view, steps_done
 
         if not (runs or self._runs):
             return
-        live = [number for number, state in enumerate(runs) if state.status == "running" and not self._runs]
-        self._runs, options = runs, self._actions()
+        live = [index for index, state in enumerate(runs) if state.status == "running" and not self._runs]
+        self._runs = runs
+        options = self._action_options()
         options.append(Option(Text("\nPast runs", "bold"), disabled=True))
-        for number, state in enumerate(runs):
+        for index, state in enumerate(runs):
             status = status_view(state)
             status.align("left", 10)
             label = Text.assemble(
-                "● " * (state.folder.path in self._marked),
+                "● " if state.folder.path in self._marked else "",
                 status,
                 literal(state.folder.path.name),
                 (f"  {steps_done(state)}", "dim"),
             )
-            options.append(Option(label, str(number)))
+            options.append(Option(label, str(index)))
         choices = self.query_one(OptionList)
-        highlighted = len(_ACTIONS) + 1 + live[0] if live else choices.highlighted or 0
+        first_run_option = len(_ACTIONS) + 1  # After the heading.
+        highlighted = first_run_option + live[0] if live else choices.highlighted or 0
         choices.set_options(options).highlighted = min(highlighted, len(options) - 1)
         self.refresh_bindings()
 
-    def _actions(self) -> list[Option]:
+    def _action_options(self) -> list[Option]:
         return [Option(Text.assemble((f"{name:10}", "bold"), about), key) for key, (name, about) in _ACTIONS.items()]

@@ -1,4 +1,4 @@
-"""Model: one from the catalogue, any Hub id, or a folder."""
+"""The Model screen takes a model from the catalogue, any Hub id, or a folder."""
 
 from typing import ClassVar
 
@@ -20,6 +20,8 @@ from finetune_tui.widgets.field import Field
 
 
 class ModelScreen(WizardScreen):
+    """Reads the chosen model's config, and asks for a Hub token or for trust in its code if that is needed."""
+
     STEP = "Model"
     HELP = "Any causal language model that transformers knows. The list shows the most that fits at 2,048 tokens."
     AUTO_FOCUS = "Input"
@@ -33,7 +35,8 @@ class ModelScreen(WizardScreen):
 
     def __init__(self, draft: Draft) -> None:
         super().__init__()
-        self._draft, self._catalogue = draft, catalogue()
+        self._draft = draft
+        self._catalogue = catalogue()
 
     def compose_body(self) -> ComposeResult:
         yield Label("Which model do you start from?", classes="heading")
@@ -48,30 +51,33 @@ class ModelScreen(WizardScreen):
     def on_mount(self) -> None:
         self.call_after_refresh(self._mark_fits, 0)
 
-    def _mark_fits(self, number: int) -> None:
-        """One at a time, so that keys are answered in between."""
-        if number < len(self._catalogue) and self.is_attached:
-            fit = best_fit(model := self._catalogue[number], self._draft.machine)
+    def _mark_fits(self, index: int) -> None:
+        """Mark whether one model fits, and schedule the next, so that keys are answered in between."""
+        if index < len(self._catalogue) and self.is_attached:
+            model = self._catalogue[index]
+            fit = best_fit(model, self._draft.machine)
             mark = Text(f"✓ {fit}", "green") if fit else Text("does not fit", "red")
-            self.choices.replace_option_prompt_at_index(number, self._label(model, mark))
-            self.call_later(self._mark_fits, number + 1)
+            self.choices.replace_option_prompt_at_index(index, self._label(model, mark))
+            self.call_later(self._mark_fits, index + 1)
 
     def _label(self, model: CatalogueModel, mark: Text) -> Text:
-        return Text.assemble(f"{model.name:{max(len(m.name) for m in self._catalogue)}} {model.size:>5}  ", mark)
+        name_columns = max(len(other.name) for other in self._catalogue)
+        return Text.assemble(f"{model.name:{name_columns}} {model.size:>5}  ", mark)
 
     def on_input_changed(self, event: Input.Changed) -> None:
         names = [model.name for model in self._catalogue]
-        self.choices.highlighted = names.index(event.value) if event.value in names else None
-        self.query_one("#note", Label).update(next((m.note for m in self._catalogue if m.name == event.value), ""))
+        index = names.index(event.value) if event.value in names else None
+        self.choices.highlighted = index
+        self.query_one("#note", Label).update("" if index is None else self._catalogue[index].note)
         self._draft.update({"model": event.value.strip()})
         self.abandon_request()
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self._pick(event.option_index)
 
-    def action_move(self, by: int) -> None:
-        at = self.choices.highlighted
-        self._pick(0 if at is None else (at + by) % len(self._catalogue))
+    def action_move(self, offset: int) -> None:
+        current = self.choices.highlighted
+        self._pick(0 if current is None else (current + offset) % len(self._catalogue))
 
     def on_input_submitted(self) -> None:
         self._draft.update({"model": self.field.value.strip()})
@@ -79,8 +85,8 @@ class ModelScreen(WizardScreen):
             self.request(
                 "Reading the model's config",
                 self._draft.read_model,
-                self._accept,
-                self._refuse,
+                self._handle_facts,
+                self._handle_error,
             )
 
     def _pick(self, index: int) -> None:
@@ -88,12 +94,12 @@ class ModelScreen(WizardScreen):
         self.field.value = self._catalogue[index].name
         self.field.select_all()
 
-    def _accept(self, facts: ModelFacts) -> None:
+    def _handle_facts(self, facts: ModelFacts) -> None:
         if warning := model_warning(facts):
             self.notify(warning, severity="warning")
         self.app.model_chosen(self._draft)
 
-    def _refuse(self, error: FinetuneError) -> None:
+    def _handle_error(self, error: FinetuneError) -> None:
         def log_in(token: str | None) -> None:
             if token:
                 self.request(

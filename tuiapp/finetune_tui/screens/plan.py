@@ -1,4 +1,4 @@
-"""Plan: every way to train, with its memory and time."""
+"""The Plan screen shows every way to train, with its peak memory and its time."""
 
 from typing import ClassVar
 
@@ -35,6 +35,8 @@ _STRATEGIES = {
 
 
 class PlanScreen(WizardScreen):
+    """Lists the options of a plan, and plans again whenever a setting changes."""
+
     STEP = "Plan"
     HELP = "Each bar is one device's memory at its peak. The first plan is the best that fits, and Enter takes it."
     AUTO_FOCUS = "Choices"
@@ -71,9 +73,11 @@ class PlanScreen(WizardScreen):
 
     def on_option_list_option_highlighted(self) -> None:
         if self.plan and (option := self.option):
-            notices = [*option.warnings, *(self.plan.data.notices() if self.plan.data else [])]
-            notices = ([] if self.plan.recommended else [f"Nothing fits. {self.plan.misfit().next_step}"]) + notices
-            details = Group(literal(option.verdict), settings_view(self.plan, option), notices_view(notices))
+            warnings = [] if self.plan.recommended else [f"Nothing fits. {self.plan.misfit().next_step}"]
+            warnings += option.warnings
+            if self.plan.data:
+                warnings += self.plan.data.notices()
+            details = Group(literal(option.verdict), settings_view(self.plan, option), notices_view(warnings))
             self.query_one("#details", Static).update(details)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
@@ -91,13 +95,14 @@ class PlanScreen(WizardScreen):
 
     def action_check_precision(self) -> None:
         def work(_: Worker, progress: Progress) -> PrecisionReport:
-            # In a process of its own, which gives the GPU back whole before training starts.
-            with own:
-                return own.compare_precisions(spec, progress)
+            # This has a worker of its own, which frees all its GPU memory before training starts.
+            with worker:
+                return worker.compare_precisions(spec, progress)
 
         if self.option and not self.is_waiting:
             spec = self.option.spec
-            own = self._precision_worker = Worker()
+            worker = Worker()
+            self._precision_worker = worker
             self.request(
                 "Comparing precisions", work, lambda report: self.app.push_screen(TextDialog(precision_view(report)))
             )
@@ -114,8 +119,10 @@ class PlanScreen(WizardScreen):
             self.show_error(option.refusal or InputError(f"{option.name} does not fit", option.shortfall, advice))
 
     def _replan(self, change: Settings) -> None:
+        """Plan with `change` applied. If the user had picked another option than the recommended one, keep that."""
+
         def accept(plan: Plan) -> None:
-            draft.update(change)  # Only now, so that a refused value is not kept.
+            draft.update(change)  # Only now, so that an invalid value is not kept.
             kept = self.option if self.plan and self.option is not self.plan.recommended else None
             self.plan = plan
             self.choices.set_options([option_view(plan, option, is_brief=True) for option in plan.options])

@@ -1,4 +1,4 @@
-"""Training: a run as it goes, or as it went. All of it is read from the run folder."""
+"""The Training screen is the monitor. All that it shows is read from the run folder."""
 
 import time
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ from finetune_tui.views.curves import curve_of
 from finetune_tui.views.data import notices_view
 from finetune_tui.views.monitor import devices_view, progress_view, samples_view, trends_view
 from finetune_tui.views.runs import status_view
-from finetune_tui.widgets.activity import Activity
 from finetune_tui.widgets.charts import Chart, LossChart
+from finetune_tui.widgets.frame import Activity
 from finetune_tui.widgets.log_tail import LogTail
 
 _POLL_SECONDS = 1
@@ -34,6 +34,8 @@ _CHART_SECONDS = 5
 
 
 class TrainingScreen(WizardScreen):
+    """Polls a run's events, and draws its progress, losses, memory, sample replies and log."""
+
     STEP = "Train"
     HELP = (
         "The line is the training loss, and the dots are the loss on held-out examples; if they turn upwards, the "
@@ -56,13 +58,16 @@ class TrainingScreen(WizardScreen):
     ]
 
     def __init__(self, folder: RunFolder, exit_at_end: bool = False, prompts: Sequence[str] = ()) -> None:
-        """`exit_at_end` is for the `train` command, which ends when its run does."""
+        """Monitor a run. `exit_at_end` is for the `train` command, which ends when its run does."""
         super().__init__()
         self.state = RunState(folder)
-        self._exit_at_end, self._prompts = exit_at_end, prompts
+        self._exit_at_end = exit_at_end
+        self._prompts = prompts
         self._drawn_status: str | None = None
-        self._charted_step, self._charted_at = 0, 0.0
-        self._exit_status, self._is_smoothed = 0, True
+        self._charted_step = 0
+        self._charted_at = 0.0
+        self._exit_status = 0
+        self._is_smoothed = True
 
     def compose_body(self) -> ComposeResult:
         yield Static(id="headline")
@@ -88,7 +93,8 @@ class TrainingScreen(WizardScreen):
         self.call_after_refresh(self._draw_all)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        status, folder = self.state.status, self.state.folder
+        status = self.state.status
+        folder = self.state.folder
         return {
             "result": status != "running" and folder.model_dir.is_dir(),
             "chat": status != "running" and bool(folder.model_dir.is_dir() or folder.usable_checkpoints()),
@@ -109,7 +115,8 @@ class TrainingScreen(WizardScreen):
 
     def action_stop(self) -> None:
         labels = {"": "Keep training", "stop": "Save and stop; the run can be resumed"}
-        labels |= {"kill": "End it by force, without saving"} if self.state.folder.stop_requested() else {}
+        if self.state.folder.stop_requested():
+            labels["kill"] = "End it by force, without saving"
         self.app.push_screen(
             ChoiceDialog("Stop this run?", labels), lambda how: self._stop(how == "kill") if how else None
         )
@@ -119,6 +126,7 @@ class TrainingScreen(WizardScreen):
         self._draw_figures()
 
     def action_interrupt(self) -> None:
+        """Under the `train` command, stop the run on the first Ctrl+C, and exit on the second."""
         if not self._exit_at_end:
             self.app.action_help_quit()
         elif self._exit_status:
@@ -149,7 +157,7 @@ class TrainingScreen(WizardScreen):
     def action_check_machine(self) -> None:
         self.app.open_full_check()
 
-    def _follow_up(self, choice: str | None) -> None:
+    def _after_failure_dialog(self, choice: str | None) -> None:
         if choice == "log":
             self.action_toggle_log()
         elif choice == "check":
@@ -161,13 +169,15 @@ class TrainingScreen(WizardScreen):
         self._draw_figures()
 
     def _poll(self) -> None:
-        state, new = self.state, self.state.refresh()
+        """Read the new events, redraw what they change, and react when the run ends."""
+        state = self.state
+        new_events = self.state.refresh()
         self.query_one(LogTail).catch_up()
-        has_news = any(isinstance(event, events.Start | events.Eval | events.Sample) for event in new)
+        has_news = any(isinstance(event, events.Start | events.Eval | events.Sample) for event in new_events)
         is_due = state.step != self._charted_step and time.monotonic() - self._charted_at >= _CHART_SECONDS
         if has_news or is_due or state.status != self._drawn_status:
             self._draw_all()
-        elif new:
+        elif new_events:
             self._draw_figures()
         if state.status != self._drawn_status:
             self._drawn_status = state.status
@@ -175,13 +185,14 @@ class TrainingScreen(WizardScreen):
             if self._exit_at_end and state.status != "running":
                 self.app.exit(self._exit_status)
             elif failure := state.failure():
-                self.app.push_screen(FailedRunDialog(failure), self._follow_up)
-        elif any(isinstance(event, events.Notice) for event in new):
+                self.app.push_screen(FailedRunDialog(failure), self._after_failure_dialog)
+        elif any(isinstance(event, events.Notice) for event in new_events):
             self.refresh_bindings()
 
     def _draw_all(self) -> None:
         state = self.state
-        self._charted_step, self._charted_at = state.step, time.monotonic()
+        self._charted_step = state.step
+        self._charted_at = time.monotonic()
         self.query_one(LossChart).show(state, self._is_smoothed)
         if self.has_class("wide"):
             for chart in self.query("#side-charts Chart").results(Chart):
@@ -194,7 +205,10 @@ class TrainingScreen(WizardScreen):
         self._draw_figures()
 
     def _draw_figures(self) -> None:
-        state, activity, folder = self.state, self.query_one(Activity), self.state.folder
+        """Redraw the parts that are cheap to draw: the activity, the headline, the progress and the devices."""
+        state = self.state
+        folder = state.folder
+        activity = self.query_one(Activity)
         is_running = state.status == "running"
         if is_running and (folder.stop_requested() or folder.has_request("save")):
             activity.show(f"{'Stopping' if folder.stop_requested() else 'Saving'} after this step", None)
@@ -214,4 +228,5 @@ class TrainingScreen(WizardScreen):
         self.query_one("#headline", Static).update(Text(" · ").join(parts), layout=False)
         self.query_one("#progress", Static).update(progress_view(state), layout=False)
         devices = self.query_one("#devices", Static)
-        devices.update(devices_view(state, self.has_class("wide")), layout=devices.size.height != len(state.memory) + 1)
+        height_changes = devices.size.height != len(state.memory) + 1  # A line for each device, and one for the host.
+        devices.update(devices_view(state, self.has_class("wide")), layout=height_changes)

@@ -1,1 +1,1 @@
-"""Rich renderables that the wizard and the commands both show."""
+"""These functions build the Rich renderables that the wizard and the commands both show."""

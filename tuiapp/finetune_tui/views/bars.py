@@ -1,4 +1,4 @@
-"""Bars and sparklines. They show their whole length, and their parts, where there is no colour."""
+"""These bars and sparklines show their whole length, and their parts, even where there is no colour."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 class Part(NamedTuple):
+    """One section of a stacked bar."""
+
     value: float
     colour: str
     fill: str = "█"
@@ -19,19 +21,24 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class StackedBar:
+    """Draws parts end to end, as shares of `total`."""
+
     parts: Sequence[Part]
     total: float
     width: int | None = None
-    """None takes all the room there is."""
+    """The width in columns. With None, the bar takes all the room there is."""
 
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
         return Measurement(4, self.width or options.max_width)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        width, bar, so_far = min(self.width or options.max_width, options.max_width), Text(no_wrap=True), 0.0
+        width = min(self.width or options.max_width, options.max_width)
+        bar = Text(no_wrap=True)
+        so_far = 0.0
         for part in self.parts:
             so_far += part.value
-            end = min(width, max(so_far > 0, round(width * so_far / (self.total or 1))))
+            min_end = 1 if so_far > 0 else 0  # Anything above zero shows.
+            end = min(width, max(min_end, round(width * so_far / (self.total or 1))))
             bar.append(part.fill * (end - len(bar)), part.colour)
         yield bar.append("░" * (width - len(bar)), "bright_black")
 
@@ -42,6 +49,8 @@ def bar(value: float, total: float, colour: str, width: int | None = None) -> St
 
 @dataclass(frozen=True)
 class Sparkline:
+    """Draws values on one line, from zero to `top`. Each column shows the highest of its values."""
+
     values: Sequence[float]
     top: float
     colour: str
@@ -50,10 +59,12 @@ class Sparkline:
         return Measurement(4, options.max_width)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        count, width = len(self.values), options.max_width
-        columns = [
-            self.values[n * count // width : max(n * count // width + 1, (n + 1) * count // width)]
-            for n in range(width)
-        ]
-        heights = (max(column, default=0) / (self.top or 1) for column in columns)
-        yield Text("".join(_LEVELS[max(0, min(7, int(height * 8)))] for height in heights), self.colour, no_wrap=True)
+        count = len(self.values)
+        width = options.max_width
+        line = ""
+        for column in range(width):
+            start = column * count // width
+            end = max(start + 1, (column + 1) * count // width)
+            height = max(self.values[start:end], default=0) / (self.top or 1)
+            line += _LEVELS[max(0, min(len(_LEVELS) - 1, int(height * len(_LEVELS))))]
+        yield Text(line, self.colour, no_wrap=True)

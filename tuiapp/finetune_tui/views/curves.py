@@ -1,4 +1,4 @@
-"""A run's figures as curves, for any kind of chart."""
+"""These functions turn a run's events into curves, for any kind of chart."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,18 +13,25 @@ _MAX_POINTS = 300
 
 
 class Curve(NamedTuple):
+    """Holds a figure against the step. Both arrays have shape [points]."""
+
     steps: NDArray[np.float64]
     values: NDArray[np.float64]
 
     def smoothed(self) -> "Curve":
-        """A running mean over the last twentieth, so that it never shows a value before it was measured."""
-        sums, ends = np.concatenate([[0], np.cumsum(self.values)]), np.arange(1, len(self.values) + 1)
-        starts = np.maximum(0, ends - np.minimum(max(3, len(ends) // 20), 1 + ends // 4))
+        """Return the trailing mean over a twentieth of the points. It never shows a value before it was measured."""
+        sums = np.concatenate([[0], np.cumsum(self.values)])
+        ends = np.arange(1, len(self.values) + 1)
+        windows = np.minimum(max(3, len(ends) // 20), 1 + ends // 4)  # They are shorter at the start of the curve.
+        starts = np.maximum(0, ends - windows)
         return Curve(self.steps, (sums[ends] - sums[starts]) / (ends - starts))
 
 
 def curve_of(events: Mapping[int, Step] | Mapping[int, Eval], field: str) -> Curve:
-    """Neighbours are averaged once there are more than a chart can draw. What is not finite is left out."""
+    """Return one field of the events, without the values that are not finite.
+
+    Neighbours are averaged once there are more points than a chart can draw.
+    """
     pairs = [(step, value) for step, event in events.items() if (value := getattr(event, field)) is not None]
     points = np.array(pairs, np.float64).reshape(-1, 2)
     points = points[np.isfinite(points[:, 1])]

@@ -1,4 +1,4 @@
-"""The data report."""
+"""These views show the data report."""
 
 from rich.table import Table
 from rich.text import Text
@@ -14,17 +14,20 @@ _MAX_SHOWN_CHARS = 20_000
 
 
 def summary_rows(report: DataReport) -> list[tuple[str, str]]:
+    """Return the name and the text of each line of the summary."""
     roles = ", ".join(f"{role} ← {column}" for role, column in report.roles.items())
     rows = f"{report.rows_read:,} read, {report.rows_used:,} used, {len(report.dropped):,} dropped"
     share = report.trained_tokens / max(1, report.tokens)
     amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}, {share:.0%} trained"
-    shared = f"{report.shared_fraction:.0%} of the tokens repeat an opening, which is computed once"
-    return [
-        ("Format", report.format + (f": {roles}" if roles else "")),
-        ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}" + " so far" * (not report.complete)),
+    so_far = "" if report.complete else " so far"
+    lines = [
+        ("Format", f"{report.format}: {roles}" if roles else report.format),
+        ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}{so_far}"),
         ("Tokens", f"{amounts}, longest {report.longest:,}"),
-        *[("Shared", shared)] * (report.shared_fraction >= 0.01),
     ]
+    if report.shared_fraction >= 0.01:
+        lines.append(("Shared", f"{report.shared_fraction:.0%} of the tokens repeat a prefix, which is computed once"))
+    return lines
 
 
 def summary_view(report: DataReport) -> Table:
@@ -36,11 +39,13 @@ def summary_view(report: DataReport) -> Table:
 
 
 def histogram_view(report: DataReport) -> Table:
+    """Return a bar for each range of example lengths. Those past `max_length` are red."""
     table = Table.grid(padding=(0, 1))
     table.add_column(justify="right", no_wrap=True)
     table.add_column()
     table.add_column(justify="right")
-    tallest, start = max(group.count for group in report.histogram), 1
+    tallest = max(group.count for group in report.histogram)
+    start = 1
     for group in report.histogram:
         colour = "red" if group.up_to > report.max_length else "cyan"
         note = "← max_length" if group.up_to == report.max_length else ""
@@ -50,7 +55,7 @@ def histogram_view(report: DataReport) -> Table:
 
 
 def example_view(example: ShownExample, brackets: bool = False) -> Text:
-    """An example as the model sees it. `brackets` marks the trained text where there are no styles."""
+    """Return an example as the model sees it. `brackets` marks the trained text where there are no styles."""
     text = Text()
     for span in example.spans:
         shown = harmless(span.text)

@@ -1,4 +1,4 @@
-"""An error: its cause, and what to do next."""
+"""This view shows an error: its title, its cause, and what to do next."""
 
 from rich.text import Text
 

@@ -1,4 +1,4 @@
-"""A base model against its tuned self."""
+"""These views compare a tuned model with its base model."""
 
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from finetune_engine.contract.evaluation import EvalExample, EvalReport
 from finetune_engine.util.units import plural
 from finetune_tui.text import literal
 
-_ROWS = (
+_METRICS = (
+    # The label, the field and its format.
     ("Loss", "loss", ".3f"),
     ("Perplexity", "perplexity", ",.2f"),
     ("Exact replies", "exact_match", ".1%"),
@@ -19,20 +20,24 @@ _ROWS = (
 )
 
 
-def scores_view(outcome: EvalReport) -> Group:
-    source = f"of {Path(outcome.data).name}" if outcome.data else "held out"
+def scores_view(report: EvalReport) -> Group:
+    """Return the summary, a table of both models' scores, and the notices."""
+    source = f"of {Path(report.data).name}" if report.data else "held out"
     table = Table(box=None, pad_edge=False)
-    table.add_column(literal(f"{plural(outcome.rows, 'example')} {source}"))
+    table.add_column(literal(f"{plural(report.rows, 'example')} {source}"))
     table.add_column("Base", justify="right", min_width=10)
     table.add_column("Tuned", justify="right", min_width=10, style="bold")
-    for label, field, form in _ROWS:
-        values = [getattr(scores, field) for scores in (outcome.base, outcome.tuned)]
+    for label, field, format_spec in _METRICS:
+        values = [getattr(scores, field) for scores in (report.base, report.tuned)]
         if values != [None, None]:
-            table.add_row(label, *("not finite" if value is None else format(value, form) for value in values))
-    return Group(literal(outcome.summary, "bold"), "", table, *(literal(f"! {n}", "yellow") for n in outcome.notices))
+            table.add_row(label, *("not finite" if value is None else format(value, format_spec) for value in values))
+    return Group(
+        literal(report.summary, "bold"), "", table, *(literal(f"! {notice}", "yellow") for notice in report.notices)
+    )
 
 
 def replies_view(example: EvalExample) -> Table:
+    """Return an example's prompt and reference, with the reply of each model."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")

@@ -1,4 +1,4 @@
-"""What was detected, and what `doctor` makes of it."""
+"""These views show the hardware that was detected, and the findings of `doctor`."""
 
 from rich.console import Group
 from rich.table import Table
@@ -27,6 +27,7 @@ def hardware_view(machine: Machine) -> Group:
 
 
 def hardware_lines(machine: Machine) -> list[str]:
+    """Return what `hardware_view` shows, as plain lines."""
     memories = [
         f"{label}: {name + ', ' if name else ''}{_amount(free, total)}"
         for label, name, free, total in _memories(machine)
@@ -50,8 +51,9 @@ def findings_view(findings: list[Finding]) -> Table:
 
 
 def _memories(machine: Machine) -> list[tuple[str, str, int, int]]:
-    cards = [(f"GPU {number}", gpu.name, gpu.free_bytes, gpu.total_bytes) for number, gpu in enumerate(machine.gpus)]
-    return [*cards, ("RAM", "", machine.host.ram_free_bytes, machine.host.ram_total_bytes)]
+    """Return the label, the name, the free bytes and the total bytes of each GPU and of the RAM."""
+    gpus = [(f"GPU {index}", gpu.name, gpu.free_bytes, gpu.total_bytes) for index, gpu in enumerate(machine.gpus)]
+    return [*gpus, ("RAM", "", machine.host.ram_free_bytes, machine.host.ram_total_bytes)]
 
 
 def _amount(free: int, total: int) -> str:
@@ -59,7 +61,8 @@ def _amount(free: int, total: int) -> str:
 
 
 def _notes(machine: Machine) -> list[str]:
-    notes = [*machine.notes, *(f"GPU {number}: {gpu.used_by}" for number, gpu in enumerate(machine.gpus) if gpu.users)]
+    """Return the sentences that are shown under the table."""
+    notes = [*machine.notes, *(f"GPU {index}: {gpu.used_by}" for index, gpu in enumerate(machine.gpus) if gpu.users)]
     if machine.host.cache_free_bytes is not None:
         notes.append(f"Models are downloaded to another disk, with {format_bytes(machine.host.cache_free_bytes)} free.")
     if platform := machine.platform:

@@ -1,4 +1,4 @@
-"""The monitor's figures: progress, trends, devices and sample replies."""
+"""These views show the monitor's figures: progress, trends, devices and sample replies."""
 
 import time
 
@@ -21,24 +21,27 @@ def progress_view(state: RunState) -> Table:
 
 
 def trends_view(state: RunState) -> Table:
-    """For a terminal with no room to chart them."""
+    """Return the learning rate and the gradient norm as sparklines, for a terminal with no room for charts."""
     cells: list[RenderableType] = []
-    for label, field, form in (("Rate", "learning_rate", ".1e"), ("Grad norm", "grad_norm", ".2f")):
+    for label, field, format_spec in (("Rate", "learning_rate", ".1e"), ("Grad norm", "grad_norm", ".2f")):
         values = curve_of(state.steps, field).values.tolist()
         cells += [Text(label, "bold"), Sparkline(values, max(values, default=0), "blue")]
-        cells.append(format(values[-1], form) if values else "")
+        cells.append(format(values[-1], format_spec) if values else "")
     return _line(*cells)
 
 
 def devices_view(state: RunState, is_wide: bool) -> Group:
+    """Return a line with each device's memory over time, and a last line on the host and the checkpoint."""
     table = Table.grid(padding=(0, 1), expand=True)
     table.add_column(no_wrap=True, style="bold", max_width=30 if is_wide else 12)
     table.add_column(ratio=1)
     table.add_column(no_wrap=True)
     table.add_column(no_wrap=True, justify="right")
-    for number, device in enumerate(state.memory):
-        history = [reading.devices[number].used_bytes for reading in state.readings if len(reading.devices) > number]
-        name = f"{number} " * (len(state.memory) > 1) + device.name.removeprefix("NVIDIA ")
+    for index, device in enumerate(state.memory):
+        history = [reading.devices[index].used_bytes for reading in state.readings if len(reading.devices) > index]
+        name = device.name.removeprefix("NVIDIA ")
+        if len(state.memory) > 1:
+            name = f"{index} {name}"
         table.add_row(
             literal(name),
             Sparkline(history, device.capacity_bytes, "magenta"),
@@ -50,7 +53,7 @@ def devices_view(state: RunState, is_wide: bool) -> Group:
         facts.append(f"RAM {format_bytes(host.ram_used_bytes)} of {format_bytes(host.ram_total_bytes)}")
         facts.append(f"disk {format_bytes(host.disk_free_bytes)} free")
     if saved := state.checkpoint:
-        age = f", {format_duration(max(0, time.time() - saved.time))} ago" * (state.status == "running")
+        age = f", {format_duration(max(0, time.time() - saved.time))} ago" if state.status == "running" else ""
         facts.append(f"saved step {saved.step:,}{age}")
     elif state.status == "running":
         facts.append("no checkpoint yet")
@@ -58,29 +61,35 @@ def devices_view(state: RunState, is_wide: bool) -> Group:
 
 
 def samples_view(state: RunState) -> RenderableType:
+    """Return the latest replies to held-out prompts, beside their references."""
     if not state.samples:
         return Text("Held-out prompts are answered here at each evaluation.", "dim")
     table = Table(
         "Prompt", f"Reply at step {state.samples[0].step:,}", "Reference", box=None, expand=True, pad_edge=False
     )
     for column in table.columns:
-        column.ratio, column.overflow = 1, "fold"
+        column.ratio = 1
+        column.overflow = "fold"
     for sample in state.samples:
-        is_right = sample.stopped and sample.reply.strip() == sample.reference.strip()
-        reply = literal("✓ " * is_right + sample.reply + "…" * (not sample.stopped), "green" if is_right else "")
+        if not sample.stopped:
+            reply = literal(f"{sample.reply}…")
+        elif sample.reply.strip() == sample.reference.strip():
+            reply = literal(f"✓ {sample.reply}", "green")
+        else:
+            reply = literal(sample.reply)
         table.add_row(literal(sample.prompt, "dim"), reply, literal(sample.reference, "dim"))
     return table
 
 
 def _sensors(device: DeviceMemory) -> str:
     readings = ((device.utilisation, "{:.0%}"), (device.celsius, "{:.0f}°C"), (device.watts, "{:.0f}W"))
-    return " ".join(form.format(value) for value, form in readings if value is not None)
+    return " ".join(format_spec.format(value) for value, format_spec in readings if value is not None)
 
 
 def _line(*cells: RenderableType) -> Table:
-    """In threes: a label, what stretches, and figures."""
+    """Return one row of cells, which come in threes: a label, a bar that stretches, and figures."""
     table = Table.grid(padding=(0, 1), expand=True)
-    for number in range(len(cells)):
-        table.add_column(no_wrap=True, ratio=1 if number % 3 == 1 else None)
+    for index in range(len(cells)):
+        table.add_column(no_wrap=True, ratio=1 if index % 3 == 1 else None)
     table.add_row(*cells)
     return table

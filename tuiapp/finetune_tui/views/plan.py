@@ -1,4 +1,4 @@
-"""A plan's options and settings."""
+"""These views show a plan's options and settings."""
 
 from rich.columns import Columns
 from rich.console import Group
@@ -20,10 +20,11 @@ _PARTS = {
     "communication": ("red", "▓"),
     "runtime": ("bright_black", "▒"),
 }
+"""The colour and the fill character of each part of the memory bar."""
 
 
 def option_view(plan: Plan, option: Option, is_brief: bool = False) -> Group:
-    """Two lines, if it `is_brief`."""
+    """Return an option's peak memory as a bar, above the reason for it. If `is_brief`, that is cut to one line."""
     parts = [Part(size, *_PARTS[name]) for name, size in option.memory._asdict().items()]
     table = Table.grid(padding=(0, 1), expand=True)
     table.add_column(width=15, no_wrap=True)
@@ -37,42 +38,54 @@ def option_view(plan: Plan, option: Option, is_brief: bool = False) -> Group:
         format_bytes(option.memory.total),
         time if option.fits else Text("does not fit", "red"),
     )
-    goals = Text("★ " * ("best quality" in option.goals) + ", ".join(option.goals) + ": " * bool(option.goals), "green")
+    star = "★ " if "best quality" in option.goals else ""
+    goals = Text(f"{star}{', '.join(option.goals)}: " if option.goals else "", "green")
     reason = Text.assemble("  ", goals, literal(option.verdict, "dim"), no_wrap=is_brief, overflow="ellipsis")
     return Group(table, reason)
 
 
 def option_line(plan: Plan, option: Option) -> str:
+    """Return what `option_view` shows, as one plain line."""
     if not option.fits:
         return f"{option.name} does not fit. {option.verdict}"
-    goals, time = f" ({', '.join(option.goals)})" * bool(option.goals), f", {format_time_range(*option.time_range)}"
-    return f"{option.name}{goals}: {format_bytes(option.memory.total)}{time * bool(plan.data)}. {option.verdict}"
+    goals = f" ({', '.join(option.goals)})" if option.goals else ""
+    time = f", {format_time_range(*option.time_range)}" if plan.data else ""
+    return f"{option.name}{goals}: {format_bytes(option.memory.total)}{time}. {option.verdict}"
 
 
 def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
-    spec, steps, model, host = option.spec, plan.steps(option), plan.model, option.host
+    """Return the name and the text of each line of an option's details."""
+    spec = option.spec
+    model = plan.model
+    host = option.host
+    steps = plan.steps(option)
     length = f"{plural(steps, 'step')} of {plural(spec.batch_size, 'example')}, " if steps else ""
     rank = "" if spec.method == "full" else f", rank {spec.lora.rank}"
     layers = spec.checkpointed_layers(model.layers)
     recomputed = f", {plural(layers, 'layer')} recomputed" if layers else ""
-    devices = f"{spec.world_size} devices, " * (spec.world_size > 1)
+    devices = f"{spec.world_size} devices, " if spec.world_size > 1 else ""
     disk = format_bytes(host.download + host.checkpoints + host.result)
-    leaves_cards_idle = option.fits and spec.devices < plan.machine.peers and "devices" in option.choices
+    ram = f" and {format_bytes(host.ram)} of RAM" if plan.machine.gpus else ""
+    leaves_gpus_idle = option.fits and spec.devices < plan.machine.peers and "devices" in option.choices
     return [
         ("Model", f"{model.name} ({format_parameters(model.parameters)}, licence {model.license or 'not stated'})"),
         ("Learning", f"{length}rate {spec.learning_rate:g} ({spec.schedule}){rank}"),
         ("Set-up", f"{devices}{spec.precision}, {spec.micro_batch_tokens:,} tokens a pass{recomputed}"),
-        *([("Devices", option.choices["devices"])] if leaves_cards_idle else []),
-        ("Host", f"up to {disk} of disk" + f" and {format_bytes(host.ram)} of RAM" * bool(plan.machine.gpus)),
+        *([("Devices", option.choices["devices"])] if leaves_gpus_idle else []),
+        ("Host", f"up to {disk} of disk{ram}"),
     ]
 
 
 def settings_view(plan: Plan, option: Option) -> Table:
+    """Return the legend of an option's memory bar, above its details."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    sizes = [(name, size) for name, size in option.memory._asdict().items() if size]
-    legend = [Text.assemble(_PARTS[name][::-1], f" {name} {format_bytes(size)}") for name, size in sizes]
+    legend = []
+    for name, size in option.memory._asdict().items():
+        if size:
+            colour, fill = _PARTS[name]
+            legend.append(Text.assemble((fill, colour), f" {name} {format_bytes(size)}"))
     legend.append(Text(f"of {format_bytes(option.capacity_bytes)}", "dim"))
     table.add_row("Memory", Columns(legend, padding=(0, 2)))
     for name, value in settings_rows(plan, option):

@@ -1,4 +1,4 @@
-"""What each precision costs."""
+"""This view shows what each precision costs in accuracy and in speed."""
 
 from rich.console import Group
 from rich.table import Table
@@ -17,7 +17,8 @@ def precision_view(report: PrecisionReport) -> Group:
             table.add_row(trial.precision, "", "" if trial.fits else "does not fit", "yes" if trial.overflows else "")
             continue
         error = "reference" if trial.precision == report.reference else f"{trial.gradient_error:.2%}"
-        speed, lost = f"{trial.tokens_per_second:,.0f}", f"{trial.lost_updates:.0%}"
+        speed = f"{trial.tokens_per_second:,.0f}"
+        lost = f"{trial.lost_updates:.0%}"
         table.add_row(trial.precision, f"{trial.loss:.4f}", error, "no", speed, lost)
     return Group(
         literal(f"{report.tokens:,} of your own tokens, on {report.device}", "bold"),

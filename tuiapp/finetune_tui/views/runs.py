@@ -1,4 +1,4 @@
-"""The state of a run."""
+"""These short texts describe the state of a run."""
 
 from rich.text import Text
 
@@ -21,15 +21,22 @@ def status_view(state: RunState) -> Text:
 
 
 def steps_done(state: RunState) -> str:
+    """Return the progress, such as "320/500", or nothing before training has begun."""
     return f"{state.step:,}/{state.start.total_steps:,}" if state.start else ""
 
 
 def pace(state: RunState) -> list[str]:
-    speed, left = state.tokens_per_second, state.seconds_left
-    return ([f"{speed:,.0f} tokens/s"] if speed else []) + ([f"{format_duration(left)} left"] if left else [])
+    """Return the speed and the time left, as far as they are known."""
+    figures = []
+    if speed := state.tokens_per_second:
+        figures.append(f"{speed:,.0f} tokens/s")
+    if seconds := state.seconds_left:
+        figures.append(f"{format_duration(seconds)} left")
+    return figures
 
 
 def memory_text(state: RunState, device: DeviceMemory) -> str:
+    """Return a device's used and total memory, with the peak that was planned or measured."""
     used = f"{format_bytes(device.used_bytes)} of {format_bytes(device.capacity_bytes)}"
     if state.forecast is None:
         return used

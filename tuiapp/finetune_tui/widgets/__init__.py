@@ -1,1 +1,1 @@
-"""The parts that screens are composed of."""
+"""These widgets are the parts that screens are composed of."""

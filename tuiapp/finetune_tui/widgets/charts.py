@@ -1,4 +1,4 @@
-"""Figures against the step."""
+"""These charts plot a run's figures against the step."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,16 @@ from finetune_tui.views.curves import Curve, curve_of, held_out_curve
 
 
 class Chart(PlotWidget, can_focus=False):
+    """Draws curves as lines or dots, on axes that start at zero."""
+
     def __init__(self, title: str, id: str | None = None) -> None:
         super().__init__(allow_pan_and_zoom=False, id=id)
         self.border_title = title
 
     def on_mount(self) -> None:
-        self.margin_top, self.margin_bottom, self.margin_left = 0, 1, 8
+        self.margin_top = 0
+        self.margin_bottom = 1
+        self.margin_left = 8
 
     def draw(
         self, last_step: float, lines: Sequence[tuple[Curve, str]], dots: Sequence[tuple[Curve, str]] = ()
@@ -25,7 +29,7 @@ class Chart(PlotWidget, can_focus=False):
         self.set_xlimits(0, max(1, last_step))
         # The plot's own ticks crowd a low chart.
         highest = max((curve.values.max(initial=0) for curve, _ in (*lines, *dots)), default=0)
-        ticks = _ticks(highest or 1, most=max(1, min(5, (self.size.height - 3) // 2)))
+        ticks = _ticks(highest or 1, max_intervals=max(1, min(5, (self.size.height - 3) // 2)))
         self.set_ylimits(0, ticks[-1])
         self.set_yticks(ticks)
         for curve, style in lines:
@@ -37,24 +41,29 @@ class Chart(PlotWidget, can_focus=False):
 
 
 class LossChart(Chart):
+    """Draws the training and held-out losses, with the latest of each in its title."""
+
     def show(self, state: RunState, is_smoothed: bool) -> None:
         raw = curve_of(state.steps, "loss")
-        title = ["Loss", *([f"[$text-primary]{format_number(state.last_step.loss)}[/]"] if state.last_step else [])]
-        title += ["(line smoothed)"] * is_smoothed
+        title = ["Loss"]
+        if state.last_step:
+            title.append(f"[$text-primary]{format_number(state.last_step.loss)}[/]")
+        if is_smoothed:
+            title.append("(line smoothed)")
         if state.last_eval:
             title.append(f"· held-out [$text-warning]● {format_number(state.last_eval.loss)}[/]")
         if state.skipped_steps:  # The plot would leave these out without a word.
             title.append(f"· [$text-error]{state.skipped_steps} not finite[/]")
         self.border_title = " ".join(title)
-        line, last = (
-            raw.smoothed() if is_smoothed else raw,
-            state.start.total_steps if state.start else max(10, state.step),
-        )
-        self.draw(last, [(line, "cyan")], [(held_out_curve(state), "yellow")])
+        line = raw.smoothed() if is_smoothed else raw
+        last_step = state.start.total_steps if state.start else max(10, state.step)
+        self.draw(last_step, [(line, "cyan")], [(held_out_curve(state), "yellow")])
 
 
-def _ticks(highest: float, most: int) -> list[float]:
-    """Round steps from zero to `highest` or just past it."""
-    magnitude = 10.0 ** math.floor(math.log10(highest / most))
-    size = next(magnitude * factor for factor in (1, 2, 3, 5, 10, 20) if highest <= most * magnitude * factor)
-    return [size * number for number in range(math.ceil(highest / size) + 1)]
+def _ticks(highest: float, max_intervals: int) -> list[float]:
+    """Return round, evenly spaced values from zero to `highest` or just past it."""
+    magnitude = 10.0 ** math.floor(math.log10(highest / max_intervals))
+    spacing = next(
+        magnitude * factor for factor in (1, 2, 3, 5, 10, 20) if highest <= max_intervals * magnitude * factor
+    )
+    return [spacing * index for index in range(math.ceil(highest / spacing) + 1)]

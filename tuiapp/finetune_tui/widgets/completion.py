@@ -1,4 +1,4 @@
-"""Completing a path or a name as it is typed. The right arrow key accepts."""
+"""An input completes a path or a name as it is typed, and the right arrow key accepts that."""
 
 import contextlib
 import itertools
@@ -9,10 +9,12 @@ from textual.suggester import Suggester
 
 from finetune_engine.util.locations import expand_home
 
-_MOST_ENTRIES = 5000
+_MAX_ENTRIES = 5000
 
 
 class Completion(Suggester):
+    """Suggests one of `names`, or else a file or a folder."""
+
     def __init__(self, names: Sequence[str] = ()) -> None:
         super().__init__(use_cache=False, case_sensitive=True)
         self._names = names
@@ -23,8 +25,8 @@ class Completion(Suggester):
         folder, slash, start = value.rpartition("/")
         with contextlib.suppress(OSError, ValueError), os.scandir(expand_home(folder + slash or ".")) as entries:
             found = sorted(
-                entry.name + "/" * entry.is_dir()
-                for entry in itertools.islice(entries, _MOST_ENTRIES)
+                f"{entry.name}/" if entry.is_dir() else entry.name
+                for entry in itertools.islice(entries, _MAX_ENTRIES)
                 if entry.name.startswith(start) and entry.name.isprintable() and (start or entry.name[0] != ".")
             )
             return folder + slash + found[0] if found else None

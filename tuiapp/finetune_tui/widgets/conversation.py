@@ -1,4 +1,4 @@
-"""The parts of a chat: the machine to write in, and a reply as it streams in."""
+"""These widgets are the chat's message field, and a reply as it streams in."""
 
 from typing import ClassVar
 
@@ -16,13 +16,15 @@ _REDRAW_SECONDS = 0.05
 
 
 class Composer(TextArea):
+    """A text area in which Enter sends the message."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "send", "Send"),
         Binding("ctrl+j,shift+enter", "new_line", "New line", show=False),
     ]
 
     class Sent(Message):
-        pass
+        """The user has pressed Enter."""
 
     def on_key(self, event: Key) -> None:
         if event.key == "enter":  # Here and not by a priority binding, which would overtake the keys before it.
@@ -37,12 +39,17 @@ class Composer(TextArea):
 
 
 class Answer(VerticalGroup):
-    """Markdown is laid out, but nothing in it acts: HTML stays text, links do not open, and escape codes show."""
+    """Shows a reply as it streams in. `add` may be called from any thread.
+
+    Markdown is laid out, but nothing in it acts: HTML stays text, links do not open, and escape codes show.
+    """
 
     def __init__(self, title: str, is_markdown: bool) -> None:
         super().__init__()
-        self.border_title, self.text = title, ""
-        self._is_markdown, self._drawn = is_markdown, 0
+        self.border_title = title
+        self.text = ""
+        self._is_markdown = is_markdown
+        self._drawn_chars = 0
 
     def compose(self) -> ComposeResult:
         yield Markdown(parser_factory=_parser, open_links=False) if self._is_markdown else Static()
@@ -60,7 +67,8 @@ class Answer(VerticalGroup):
             self.call_later(self._draw, is_last=True)
 
     async def _draw(self, is_last: bool = False) -> None:
-        new, self._drawn = self.text[self._drawn :], len(self.text)
+        new = self.text[self._drawn_chars :]
+        self._drawn_chars += len(new)
         if is_last:
             self._timer.stop()
         if new:

@@ -1,4 +1,4 @@
-"""The data report, with examples to browse."""
+"""This panel shows the data report, with examples to browse."""
 
 from typing import ClassVar
 
@@ -19,24 +19,27 @@ _MAX_LISTED_ROWS = 500
 
 
 class ReportPage(VerticalScroll):
-    """Leaves the left and right keys to the report."""
+    """Scrolls one page of the report, and leaves the left and right keys for browsing the examples."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left", "turn(-1)", "The example before", show=False),
-        Binding("right", "turn(1)", "Browse", key_display="←→", tooltip="The next example"),
+        Binding("left", "browse(-1)", "The example before", show=False),
+        Binding("right", "browse(1)", "Browse", key_display="←→", tooltip="The next example"),
         Binding("space", "next_page", "View", tooltip="Examples, lengths or notices"),
     ]
 
-    def action_turn(self, by: int) -> None:
-        self.query_ancestor(DataReportPanel).turn(by)
+    def action_browse(self, offset: int) -> None:
+        self.query_ancestor(DataReportPanel).browse(offset)
 
     def action_next_page(self) -> None:
         self.query_ancestor(DataReportPanel).next_page()
 
 
 class DataReportPanel(Vertical):
+    """Shows a summary, above one of three pages: the examples, their lengths, or the notices."""
+
     report: DataReport | None = None
-    _page, _example = 0, 0
+    _page_index = 0
+    _example_index = 0
 
     def compose(self) -> ComposeResult:
         yield Static(id="summary")
@@ -44,8 +47,10 @@ class DataReportPanel(Vertical):
 
     def show(self, report: DataReport | None) -> None:
         if report is None or self.report is None:
-            self._page, self._example = (0, 0)
-        self.report, self.display = report, report is not None
+            self._page_index = 0
+            self._example_index = 0
+        self.report = report
+        self.display = report is not None
         if report:
             self.query_one("#summary", Static).update(summary_view(report))
             self._draw()
@@ -53,30 +58,34 @@ class DataReportPanel(Vertical):
     def focus_page(self) -> None:
         self.query_one(ReportPage).focus()
 
-    def turn(self, by: int) -> None:
-        self._page, self._example = 0, self._example + by
+    def browse(self, offset: int) -> None:
+        self._page_index = 0
+        self._example_index += offset
         self._draw()
 
     def next_page(self) -> None:
-        self._page = (self._page + 1) % len(_PAGES)
+        self._page_index = (self._page_index + 1) % len(_PAGES)
         self._draw()
 
     def _draw(self) -> None:
         if (report := self.report) is None:
             return
-        frame, content, notices = self.query_one(ReportPage), self.query_one("#page", Static), report.notices()
+        frame = self.query_one(ReportPage)
+        content = self.query_one("#page", Static)
+        notices = report.notices()
         names = ["Examples", "Lengths", plural(len(notices), "notice")]
         styles = ["", "", "yellow" if notices else ""]
-        styles[self._page] += " bold reverse"
-        frame.border_title = Text("│").join(Text(f" {n} ", s.strip()) for n, s in zip(names, styles, strict=True))
+        styles[self._page_index] += " bold reverse"
+        tabs = [Text(f" {name} ", style.strip()) for name, style in zip(names, styles, strict=True)]
+        frame.border_title = Text("│").join(tabs)
         frame.border_subtitle = ""
-        if _PAGES[self._page] == "lengths":
+        if _PAGES[self._page_index] == "lengths":
             content.update(histogram_view(report))
-        elif _PAGES[self._page] == "examples" and report.examples:
-            at = self._example % len(report.examples)
-            content.update(example_view(report.examples[at]))
-            place = f" · row {report.examples[at].row} · {at + 1} of the first {len(report.examples)}"
-            frame.border_subtitle = Text.assemble(("trained", TRAINED_STYLE), " ", ("context", "dim"), place)
+        elif _PAGES[self._page_index] == "examples" and report.examples:
+            index = self._example_index % len(report.examples)
+            content.update(example_view(report.examples[index]))
+            position = f" · row {report.examples[index].row} · {index + 1} of the first {len(report.examples)}"
+            frame.border_subtitle = Text.assemble(("trained", TRAINED_STYLE), " ", ("context", "dim"), position)
         else:
             rows = [literal(f"{row.place} {row.reason}") for row in report.dropped[:_MAX_LISTED_ROWS]]
             content.update(Group(notices_view(notices), *rows) if notices else "Nothing was dropped or changed.")

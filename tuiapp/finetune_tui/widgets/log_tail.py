@@ -1,5 +1,6 @@
-"""The end of the engine's log."""
+"""This pane shows the end of the engine's log."""
 
+import os
 import re
 from pathlib import Path
 
@@ -13,9 +14,12 @@ _STYLE_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class LogTail(Log):
+    """Follows a log file, with secrets hidden and escape codes removed."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(max_lines=1000, auto_scroll=False)
-        self._path, self._read_to = path, 0
+        self._path = path
+        self._read_to = 0
         self.border_title = "Log"
 
     def on_mount(self) -> None:
@@ -25,12 +29,13 @@ class LogTail(Log):
         """Show the lines written since the last call; or only the last of them, after a flood."""
         try:
             with self._path.open("rb") as file:
-                start = file.seek(max(self._read_to, file.seek(0, 2) - _MAX_BYTES_AT_ONCE))
-                whole = file.read(_MAX_BYTES_AT_ONCE).rpartition(b"\n")[0]
+                size = file.seek(0, os.SEEK_END)
+                start = file.seek(max(self._read_to, size - _MAX_BYTES_AT_ONCE))
+                whole_lines = file.read(_MAX_BYTES_AT_ONCE).rpartition(b"\n")[0]
         except OSError:
             return
-        if whole:
-            self._read_to = start + len(whole) + 1
-            lines = _STYLE_CODE.sub("", redact(whole.decode(errors="replace"))).split("\n")
+        if whole_lines:
+            self._read_to = start + len(whole_lines) + 1
+            lines = _STYLE_CODE.sub("", redact(whole_lines.decode(errors="replace"))).split("\n")
             # A progress bar redraws its line after each carriage return.
             self.write_lines(harmless(line.rstrip("\r").rpartition("\r")[2]) for line in lines)
