@@ -6,11 +6,13 @@ import subprocess
 from typing import NamedTuple
 
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.hardware.torch_build import installed_torch_version
 from finetune_engine.runs.create import create_run
 from finetune_engine.runs.state import RunState
 from support import tiny
 from support.helpers import CPU_MACHINE, launch_of, plan_for
 
+CPU_WITH_INSTALLED_TORCH = CPU_MACHINE.model_copy(update={"torch_version": installed_torch_version()})
 _COMMON = {"vocab_size": 24000, "max_position_embeddings": 2048, "initializer_range": 0.02}
 MODELS = {
     "llama": {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 8, "num_attention_heads": 8},
@@ -42,9 +44,9 @@ def measure(case, scratch):
     texts = ["".join(draw.choices("0123456789", k=draw.randint(*LENGTHS[case.length]))) for _ in range(2 * count)]
     data = tiny.write_csv(scratch / f"{case.length}.csv", [(t[: len(t) // 2], t[len(t) // 2 :]) for t in texts])
     settings = {"method": case.method, "strategy": case.strategy, "activation_checkpointing": case.checkpointing}
-    plan = plan_for(model, data, batch_size=count, epochs=1, eval_fraction=0, **settings)
+    plan = plan_for(model, data, CPU_WITH_INSTALLED_TORCH, batch_size=count, epochs=1, eval_fraction=0, **settings)
     folder = RunFolder.at(scratch / "-".join(map(str, case)))
-    create_run(folder, plan, plan.recommended, CPU_MACHINE)
+    create_run(folder, plan, plan.recommended, CPU_WITH_INSTALLED_TORCH)
     command, environment = launch_of(folder, "support.measured_run")
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-4000:]

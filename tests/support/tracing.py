@@ -15,7 +15,7 @@ from support.live_memory import LiveTensors
 
 
 def traced_peak(folder, spec):
-    """Of two micro-batches of one full-length example each, beside AdamW's moments."""
+    """Return the peak bytes of two micro-batches of one full-length example each, beside AdamW's moments."""
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=Placement.for_training(spec, None).dtype)

@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict
 from finetune_engine.hardware.capabilities import Capabilities, DeviceKind
 from finetune_engine.util.units import format_bytes
 
+TorchVersion = tuple[int, int]
+"""The major and minor number of a release of torch."""
+
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -105,8 +108,8 @@ class Machine(_Frozen):
     platform: Platform | None = None
     notes: list[str] = []
     problems: list[Problem] = []
-    torch_version: tuple[int, int] | None = None
-    """The major and minor version of the installed torch. It is None for a machine from the GPU table."""
+    torch_version: TorchVersion | None = None
+    """This is the installed torch's version. It is None for a machine from the GPU table."""
     is_wsl: bool = False
     """Whether Linux runs under Windows, whose GPU driver manages memory differently."""
     is_imagined: bool = False

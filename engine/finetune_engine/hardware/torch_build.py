@@ -1,14 +1,27 @@
-"""torch's files say whether it can use a GPU. `torch.cuda.is_available()` is true even for an unsupported one."""
+"""torch's files say what it can do, and whether it can use a GPU, without importing it.
+
+`torch.cuda.is_available()` is no help here, since it is true even for a GPU that the build has no kernels for.
+"""
 
 import importlib.util
 import re
 from pathlib import Path
 
-from finetune_engine.hardware.machine import Gpu, Problem
+from finetune_engine.hardware.machine import Gpu, Problem, TorchVersion
 
 
-def installed_torch_version() -> tuple[int, int] | None:
+def installed_torch_version() -> TorchVersion | None:
     return _read_version("__version__")
+
+
+def supports_fp32_gradient_sums(version: TorchVersion | None) -> bool:
+    """Return whether torch can keep fp32 gradients for bf16 weights. An unknown version is taken to be recent."""
+    return version is None or version >= (2, 10)  # This release added `Tensor.grad_dtype`.
+
+
+def supports_selective_recomputation(version: TorchVersion | None) -> bool:
+    """Return whether selective recomputation saves memory on this torch. An unknown version is taken to be recent."""
+    return version is None or version >= (2, 10)  # This release added `SavedTensor.data`, which gives the operands.
 
 
 def built_for_cuda() -> tuple[int, int] | None:

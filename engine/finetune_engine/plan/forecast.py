@@ -9,6 +9,7 @@ from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Method, Spec
 from finetune_engine.hardware import DeviceKind, Machine
+from finetune_engine.hardware.torch_build import installed_torch_version
 from finetune_engine.plan.memory import CONTEXT_BYTES, estimate_memory
 from finetune_engine.plan.timing import step_seconds
 from finetune_engine.plan.workload import Workload
@@ -38,24 +39,26 @@ class PlanFacts(BaseModel):
     def forecast(self, spec: Spec, machine: Machine) -> Forecast:
         """Return the peak memory and the step time that the run should measure with these settings."""
         workload = self.workload.cut_to(spec.max_length or self.workload.longest)
-        peak = estimate_memory(spec, self.model, workload, machine.kind).total
+        peak = estimate_memory(spec, self.model, workload, machine.kind, machine.torch_version).total
         if machine.kind == "cuda":
             peak -= CONTEXT_BYTES["cuda"]  # The CUDA allocator, which measures the peak, does not count the context.
         seconds = step_seconds(spec, self.model, workload, machine.using(spec.devices))
         return Forecast(peak_bytes=peak, capacity_bytes=machine.capacity_bytes(spec.devices), step_seconds=seconds)
 
+    def peak_bytes_here(self, spec: Spec, kind: DeviceKind, max_length: int | None = None) -> int:
+        """Return one device's peak memory with the installed torch, and with examples cut to `max_length` if given."""
+        workload = self.workload.cut_to(max_length) if max_length else self.workload
+        return estimate_memory(spec, self.model, workload, kind, installed_torch_version()).total
+
     def what_would_fit(self, spec: Spec, kind: DeviceKind) -> str:
         """Return advice for a run that is out of memory even with its smallest micro-batches."""
-        needed = estimate_memory(spec, self.model, self.workload, kind).total
+        needed = self.peak_bytes_here(spec, kind)
         shorter = max(2, self.workload.longest // 2)
-        estimates = {f"max_length={shorter}": estimate_memory(spec, self.model, self.workload.cut_to(shorter), kind)}
+        peaks = {f"max_length={shorter}": self.peak_bytes_here(spec, kind, max_length=shorter)}
         for method in _SMALLER_METHODS[spec.method]:
-            changed = spec.replace({"method": method})
-            estimates[f"method={method}"] = estimate_memory(changed, self.model, self.workload, kind)
+            peaks[f"method={method}"] = self.peak_bytes_here(spec.replace({"method": method}), kind)
         savings = [
-            f"{change} needs {format_bytes(needed - estimate.total)} less"
-            for change, estimate in estimates.items()
-            if estimate.total < needed
+            f"{change} needs {format_bytes(needed - peak)} less" for change, peak in peaks.items() if peak < needed
         ]
         advice = f"It needs about {format_bytes(needed)} a device."
         return f"{advice} In a new run, {', '.join(savings)}." if savings else advice

@@ -11,6 +11,8 @@ from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.sizes import DDP_BUCKET_ELEMENTS, ZERO2_BUCKET_ELEMENTS, logits_at_once
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.hardware.machine import TorchVersion
+from finetune_engine.hardware.torch_build import supports_selective_recomputation
 from finetune_engine.plan.activations import (
     backward_bytes_per_token,
     residual_dtype_bytes,
@@ -73,14 +75,27 @@ class MemoryPhase(NamedTuple):
     communication: float = 0
 
 
-def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind) -> MemoryEstimate:
+class _ActivationBytes(NamedTuple):
+    """The activations of the whole model at three points of a micro-batch, and the size of one layer's input."""
+
+    after_forward: float
+    in_last_layer_backward: float
+    in_first_layer_backward: float
+    layer_input: float
+
+
+def estimate_memory(
+    spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind, torch_version: TorchVersion | None
+) -> MemoryEstimate:
     """Return the peak memory of one device, over the largest micro-batches that the run is likely to meet."""
     spec = with_actual_forward(spec, model, kind)
     is_offloaded = spec.cpu_offload and kind != "cpu"
     state = ModelState(0, 0, 0) if is_offloaded else model_state(spec, model)
+    is_selective = spec.uses_selective_recomputation(kind == "cpu") and supports_selective_recomputation(torch_version)
     phases: list[MemoryPhase] = []
     for size in workload.largest_micro_batches(spec):
-        phases += _phases(spec, model, workload, size, kind, state.gradients)
+        activation_bytes = _activation_bytes(spec, model, size, workload.longest, kind, is_selective=is_selective)
+        phases += _phases(spec, model, workload, size, kind, activation_bytes, state.gradients)
     peak = max(phases, key=sum)
 
     # Gradients that do not exist yet at the peak later reuse the activations' memory, and are shown as gradients.
@@ -99,10 +114,15 @@ def estimate_memory(spec: Spec, model: ModelFacts, workload: Workload, kind: Dev
 
 
 def _phases(
-    spec: Spec, model: ModelFacts, workload: Workload, size: MicroBatchSize, kind: DeviceKind, all_gradients: int
+    spec: Spec,
+    model: ModelFacts,
+    workload: Workload,
+    size: MicroBatchSize,
+    kind: DeviceKind,
+    activations: _ActivationBytes,
+    all_gradients: int,
 ) -> list[MemoryPhase]:
     """Return the phases of one micro-batch at which memory may peak, in the order in which they happen."""
-    activations = _activation_bytes(spec, model, size, workload.longest, kind)
     fsdp = _fsdp_bytes(spec, model) if spec.strategy == "fsdp" else _FsdpBytes()
     zero2_buckets = 2 * ZERO2_BUCKET_ELEMENTS * compute_dtype_bytes(spec) if spec.strategy == "zero2" else 0
     # FSDP holds the head, and three copies of a layer: the current one, the prefetched one and its buffer.
@@ -161,22 +181,14 @@ def _phases(
     ]
 
 
-class _ActivationBytes(NamedTuple):
-    """The activations of the whole model at three points of a micro-batch, and the size of one layer's input."""
-
-    after_forward: float
-    in_last_layer_backward: float
-    in_first_layer_backward: float
-    layer_input: float
-
-
 def _activation_bytes(
-    spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind
+    spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind, *, is_selective: bool
 ) -> _ActivationBytes:
+    """Return the activations of one micro-batch. `is_selective` says whether selective recomputation takes effect."""
     attention = saved_attention_bytes(spec, model, size, longest, kind)
     whole_layer = size.tokens * saved_bytes_per_token(spec, model, kind, is_selective=False) + attention
     saved_layer = whole_layer
-    if spec.uses_selective_recomputation(on_cpu=kind == "cpu"):
+    if is_selective:
         saved_layer = size.tokens * saved_bytes_per_token(spec, model, kind, is_selective=True) + attention
 
     # A checkpointed layer saves only its input.

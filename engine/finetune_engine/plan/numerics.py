@@ -6,9 +6,9 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.sizes import MAX_BF16_SUMS
 from finetune_engine.hardware import Machine
+from finetune_engine.hardware.torch_build import supports_fp32_gradient_sums
 from finetune_engine.plan.forward import with_actual_forward
 from finetune_engine.plan.learning import Choices
-from finetune_engine.plan.placement import can_sum_bf16_gradients_in_fp32
 from finetune_engine.plan.workload import Workload
 
 _OVERFLOW_FP16 = ("Gemma3", "Gemma4", "Glm4Moe", "GptOss", "Qwen3_5", "Qwen3Moe")
@@ -57,7 +57,7 @@ def choose_numerics(
     count = workload.micro_batches(with_actual_forward(spec, model, machine.kind))
     if count <= MAX_BF16_SUMS:
         choices.choose("gradient_sum", "bf16", "A step has few enough micro-batches to sum in bf16.")
-    elif not can_sum_bf16_gradients_in_fp32(machine):
+    elif not supports_fp32_gradient_sums(machine.torch_version):
         choices.choose("gradient_sum", "bf16", "fp32 sums need torch 2.10 or later.")
     elif layout is OptimizerLayout.EXACT:
         choices.choose("gradient_sum", "fp32", f"A step has about {count} micro-batches, too many to sum in bf16.")

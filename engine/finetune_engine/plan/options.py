@@ -165,6 +165,9 @@ class Search:
     def _capacity_bytes(self) -> int:
         return self._used_machine.capacity_bytes(self.placement.devices)
 
+    def _estimate_memory(self, spec: Spec) -> MemoryEstimate:
+        return estimate_memory(spec, self.model, self.workload, self._used_machine.kind, self.machine.torch_version)
+
     def _takes_one_micro_batch(self, budget: int) -> bool:
         spec = self._placed.spec.model_copy(update={"micro_batch_tokens": budget})
         return self.workload.micro_batches(with_actual_forward(spec, self.model, self.machine.kind)) == 1
@@ -194,7 +197,7 @@ class Search:
 
         def fits(layers: int) -> bool:
             spec = self._with_checkpointing(choices, layers).spec
-            return estimate_memory(spec, self.model, self.workload, used.kind).total <= room
+            return self._estimate_memory(spec).total <= room
 
         if fits(0):
             layers = 0
@@ -220,7 +223,7 @@ class Search:
         return Option(
             spec=spec,
             choices=choices.reasons,
-            memory=estimate_memory(spec, self.model, self.workload, used.kind),
+            memory=self._estimate_memory(spec),
             capacity_bytes=self._capacity_bytes,
             host=host,
             seconds=seconds,

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec, StrategyName
 from finetune_engine.hardware import Machine
+from finetune_engine.hardware.torch_build import supports_fp32_gradient_sums
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.state import sums_bf16_gradients_in_fp32
 from finetune_engine.util.units import plural
 
 _CPU_PROCESSES = 2
-_FIRST_TORCH_WITH_GRAD_DTYPE = (2, 10)
 _REASONS: dict[StrategyName, str] = {
     "single": "One device needs no communication.",
     "ddp": "Each device holds the whole model and takes a share of the examples.",
@@ -82,11 +82,6 @@ def choose_placement(choices: Choices, machine: Machine, placement: Placement) -
         choices.choose("optimizer", "torch", "DeepSpeed steps fp32 copies of the weights, with torch's AdamW.")
 
 
-def can_sum_bf16_gradients_in_fp32(machine: Machine) -> bool:
-    """Return whether the machine's torch has `Tensor.grad_dtype`. One from the GPU table is assumed to."""
-    return machine.torch_version is None or machine.torch_version >= _FIRST_TORCH_WITH_GRAD_DTYPE
-
-
 def refusal(spec: Spec, machine: Machine) -> InputError | None:
     """Return the error for settings that cannot run on this machine, whatever its memory."""
     is_8_bit_base = spec.method == "qlora" and spec.quant.bits == 8
@@ -110,7 +105,7 @@ def refusal(spec: Spec, machine: Machine) -> InputError | None:
         (zero2 and not gpu_count and spec.precision == "fp16", "DeepSpeed has no fp16 on most CPUs.", "precision=fp32"),
         (zero2 and is_8_bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
         (
-            sums_bf16_gradients_in_fp32(spec) and not can_sum_bf16_gradients_in_fp32(machine),
+            sums_bf16_gradients_in_fp32(spec) and not supports_fp32_gradient_sums(machine.torch_version),
             "gradient_sum=fp32 with bf16 weights needs torch 2.10 or later, and this box has an older one.",
             "gradient_sum=bf16",
         ),

@@ -14,7 +14,6 @@ from finetune_engine.hardware.host import ram
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.packing import Batcher
 from finetune_engine.plan.forecast import PlanFacts
-from finetune_engine.plan.memory import estimate_memory
 from finetune_engine.train.schedule import step_indices
 from finetune_engine.util.units import ceil_div
 
@@ -27,7 +26,7 @@ def is_worthwhile(folder: RunFolder, spec: Spec, device: torch.device) -> bool:
     if facts is None or not capabilities(device).is_cpu:
         return True
     _, free_ram = ram()
-    return 2 * spec.devices * estimate_memory(spec, facts.model, facts.workload, "cpu").total > free_ram
+    return 2 * spec.devices * facts.peak_bytes_here(spec, "cpu") > free_ram
 
 
 def trial_steps(examples: Examples, spec: Spec, batcher: Batcher) -> list[list[MicroBatch]]:
