@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Table
@@ -27,8 +27,9 @@ def _grid(path: Path, context: ReadContext) -> Iterator[Line]:
     with context.open_binary(path) as file:
         try:
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-                sheet = _choose_sheet(book.worksheets, path, context)
-                sheet.reset_dimensions()  # Some writers record a wrong size, which would cut rows off.
+                sheet = _choose_sheet(cast("list[Worksheet]", book.worksheets), path, context)
+                # Some writers record a wrong size, which would cut rows off. Only read-only sheets have this method.
+                sheet.reset_dimensions()  # type: ignore[attr-defined]
                 for number, cells in enumerate(sheet.iter_rows(), 1):
                     yield number, [_cell_text(cell) for cell in cells]
         except InputError:
