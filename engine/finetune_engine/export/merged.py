@@ -1,4 +1,4 @@
-"""The merged export: a folder that transformers loads with no base and no peft."""
+"""Exports a run's model as a folder that transformers loads without the base model and without peft."""
 
 import shutil
 from pathlib import Path
@@ -20,6 +20,7 @@ from finetune_engine.util.progress import Progress
 
 
 def export_merged(folder: RunFolder, out: str, progress: Progress) -> ExportResult:
+    """Write the standalone model into `out`, which must be a new or an empty folder."""
     target = destination.resolve(folder, out)
     destination.require_unused_folder(target)
     notices = write_merged(folder, target, progress)
@@ -37,16 +38,15 @@ def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[st
     dtype = weights.base_dtype(spec) if spec.method == "full" else stored_dtype
     if dtype is None:
         dtype = stored_dtype
-        notices.append(f"The base model's dtype could not be read, so the weights stay {_name(dtype)}.")
+        notices.append(f"The base model's dtype could not be read, so the weights stay {_dtype_name(dtype)}.")
     destination.require_room(target, model.model.num_parameters() * dtype.itemsize)
 
     if spec.method != "full":
         model = weights.merge_adapter(model, progress)
     elif dtype != stored_dtype:
-        notices.append(
-            f"The weights were trained in {_name(stored_dtype)}, and are written in the base's {_name(dtype)}."
-        )
-        weights.convert(model, dtype)
+        trained_in = _dtype_name(stored_dtype)
+        notices.append(f"The weights were trained in {trained_in}, and are written in the base's {_dtype_name(dtype)}.")
+        weights.cast_parameters(model, dtype)
     if spec.system_prompt:
         notices.append("The model was trained with a system prompt. Send it with each conversation; README.md has it.")
 
@@ -56,9 +56,10 @@ def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[st
         shutil.copyfile(folder.model_dir / "generation_config.json", staged / "generation_config.json")
         tokenizer.save_pretrained(staged)
         write_card(folder, staged, "merged")
-        destination.require_unused_folder(target)  # Again, since publishing replaces whatever has come meanwhile.
+        # The final rename would replace anything that has appeared there since the first check.
+        destination.require_unused_folder(target)
     return notices + drift_notices(model, folder, spec, progress)
 
 
-def _name(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

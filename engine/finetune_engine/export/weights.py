@@ -1,4 +1,4 @@
-"""A run's result as one model on the CPU, with any adapter merged into it."""
+"""Prepares a run's weights for export on the CPU: merges the adapter, and casts them to the base model's dtype."""
 
 from collections import Counter
 
@@ -21,11 +21,12 @@ _STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.flo
 
 
 def result_config(folder: RunFolder, spec: Spec) -> PreTrainedConfig:
+    """Return the config of the trained model. An adapter has none of its own, so it gets the base model's."""
     return load_config(spec, ModelFiles(folder.model_dir, None) if spec.method == "full" else fetch_config(spec))
 
 
 def merge_adapter(model: CausalLM, progress: Progress) -> CausalLM:
-    """Return the model with its adapter added into its weights. Those that it leaves alone stay mapped from files."""
+    """Return the model with its adapter added into its weights. Weights without an adapter stay memory-mapped."""
     from peft.tuners.lora import LoraLayer
 
     progress("Merging the adapter", None)
@@ -52,7 +53,7 @@ def base_dtype(spec: Spec) -> torch.dtype | None:
     return _STORED_DTYPES.get(commonest, declared)
 
 
-def convert(model: CausalLM, dtype: torch.dtype) -> None:
+def cast_parameters(model: CausalLM, dtype: torch.dtype) -> None:
     """Cast the parameters to a dtype. Buffers are left alone, since rotary frequencies must stay exact."""
     _require_ram(sum(p.numel() for p in model.parameters() if p.dtype != dtype) * dtype.itemsize)
     for parameter in model.parameters():

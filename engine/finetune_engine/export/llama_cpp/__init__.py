@@ -1,4 +1,4 @@
-"""A GGUF file for llama.cpp, with a Modelfile for Ollama."""
+"""Exports a run's model as a GGUF file for llama.cpp, with a Modelfile for Ollama."""
 
 import contextlib
 import shlex
@@ -47,23 +47,23 @@ def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progres
     vocabulary = Vocabulary.of(renderer.tokenizer, architecture.config.vocab_size)
     is_text = ResultNote.read(folder.model_dir).data_format == "text"
     prompting = Prompting.of(renderer, is_text, vocabulary.is_sentencepiece)
-    instructions, notices = modelfile(file.name, renderer, prompting, spec.system_prompt)
+    modelfile_text, notices = modelfile(file.name, renderer, prompting, spec.system_prompt)
 
     model = load_model(spec, MEMORY_MAPPED, progress, folder.model_dir)
     destination.require_room(target, tensors.size(model.model, quantisation))
     if spec.method != "full":
         model = weights.merge_adapter(model, progress)
 
-    with _written_beside(file, modelfile_path) if is_file else atomic_dir(target) as staged:
+    with _atomic_files(file, modelfile_path) if is_file else atomic_dir(target) as staged:
         with contextlib.closing(gguf.GGUFWriter(staged / file.name, architecture.name)) as writer:
             writer.add_name(f"{Path(spec.model).name} (fine-tuned)")
             for part in (architecture, vocabulary, prompting):
-                part.describe(writer)
+                part.write_metadata(writer)
             tensors.write(writer, model.model, architecture, quantisation, progress)
-        (staged / modelfile_path.name).write_text(instructions, encoding="utf-8", newline="")
+        (staged / modelfile_path.name).write_text(modelfile_text, encoding="utf-8", newline="")
         if not is_file:
             write_card(folder, staged, "gguf")
-        require_unused()  # Again, since publishing replaces whatever has come meanwhile.
+        require_unused()  # The final rename would replace anything that has appeared there since the first check.
 
     notices += architecture.notices() + vocabulary.notices + prompting.notices
     if spec.system_prompt and not is_text:
@@ -78,13 +78,13 @@ def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progres
 
 
 @contextlib.contextmanager
-def _written_beside(file: Path, modelfile_path: Path) -> Iterator[Path]:
-    """Yield a staging folder, and then move the two files from it into a folder that has others. The model is last."""
-    holder = file.with_name(f".{file.name}.whole")
+def _atomic_files(file: Path, modelfile_path: Path) -> Iterator[Path]:
+    """Yield a staging folder, and then move the two files out of it into place. The GGUF file is moved last."""
+    temporary = file.with_name(f".{file.name}.whole")
     try:
-        with atomic_dir(holder) as staged:
+        with atomic_dir(temporary) as staged:
             yield staged
         for path in (modelfile_path, file):
-            (holder / path.name).rename(path)
+            (temporary / path.name).rename(path)
     finally:
-        shutil.rmtree(holder, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)

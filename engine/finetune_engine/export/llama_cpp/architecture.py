@@ -1,4 +1,4 @@
-"""Translates a transformers config into GGUF metadata."""
+"""Decides whether a model can be written as GGUF, and translates its transformers config into GGUF metadata."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,7 +6,7 @@ from typing import Self
 import gguf
 from transformers import PreTrainedConfig
 
-from finetune_engine.export.llama_cpp.refusal import unsupported
+from finetune_engine.contract.errors import InputError
 
 _FAMILIES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -14,6 +14,16 @@ _FAMILIES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
 }
+
+
+def unsupported(cause: str) -> InputError:
+    """Return the error for a model that this exporter cannot write. It sends the user to llama.cpp's converter."""
+    return InputError(
+        "This model cannot be written as GGUF here",
+        cause,
+        "Export it with `--format merged --out merged`. Then, in a checkout of llama.cpp with its own environment, "
+        "run `python convert_hf_to_gguf.py merged --outtype f16`.",
+    )
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,7 @@ class Architecture:
             f"llama.cpp ignores this model's sliding window, so the context is set to {self.context_length:,} tokens."
         ]
 
-    def describe(self, writer: gguf.GGUFWriter) -> None:
+    def write_metadata(self, writer: gguf.GGUFWriter) -> None:
         """Add the model's sizes and rotary settings to the file's metadata."""
         config = self.config
         writer.add_vocab_size(config.vocab_size)

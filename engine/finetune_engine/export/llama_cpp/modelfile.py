@@ -8,8 +8,8 @@ import re
 
 from finetune_engine.data.records import Conversation, RowError, WarningLog
 from finetune_engine.data.render import Renderer
+from finetune_engine.export.llama_cpp.architecture import unsupported
 from finetune_engine.export.llama_cpp.prompting import Prompting
-from finetune_engine.export.llama_cpp.refusal import unsupported
 
 _SYSTEM_PLACEHOLDER = "Xsystem"
 _USER_PLACEHOLDER = "Xquestion"

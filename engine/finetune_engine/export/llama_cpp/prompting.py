@@ -53,7 +53,7 @@ class Prompting:
         end_ids = _end_ids(renderer, template)
         return cls(template, tokenizer.bos_token_id, adds_bos, end_ids, adds_space_prefix, prompt_prefix, notices)
 
-    def describe(self, writer: gguf.GGUFWriter) -> None:
+    def write_metadata(self, writer: gguf.GGUFWriter) -> None:
         """Add the template and the special tokens to the file's metadata."""
         if self.template:
             writer.add_chat_template("{{ ' ' }}" + self.template if self.prompt_prefix else self.template)

@@ -7,8 +7,7 @@ from gguf import GGMLQuantizationType
 from transformers import PreTrainedModel
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.export.llama_cpp.architecture import Architecture
-from finetune_engine.export.llama_cpp.refusal import unsupported
+from finetune_engine.export.llama_cpp.architecture import Architecture, unsupported
 from finetune_engine.export.result import Quantisation
 from finetune_engine.util.progress import Progress
 

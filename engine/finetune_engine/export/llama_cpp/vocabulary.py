@@ -13,7 +13,7 @@ from gguf import TokenType
 from pydantic import JsonValue
 from transformers import PreTrainedTokenizerBase
 
-from finetune_engine.export.llama_cpp.refusal import unsupported
+from finetune_engine.export.llama_cpp.architecture import unsupported
 
 # The regular expressions with which the supported families split text before BPE, and the parts that they share.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -110,7 +110,7 @@ class Vocabulary:
     def is_sentencepiece(self) -> bool:
         return self.pre_tokenizer is None
 
-    def describe(self, writer: gguf.GGUFWriter) -> None:
+    def write_metadata(self, writer: gguf.GGUFWriter) -> None:
         """Add the tokenizer to the file's metadata."""
         writer.add_tokenizer_model("llama" if self.is_sentencepiece else "gpt2")
         writer.add_tokenizer_pre(self.pre_tokenizer or "default")
