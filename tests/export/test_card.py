@@ -1,4 +1,4 @@
-"""The model card, read as Markdown."""
+"""Tests of the model card, which is parsed as Markdown."""
 
 import json
 import shutil
@@ -32,7 +32,7 @@ def card(folder, target=None, form="result"):
     return ((target or folder.model_dir) / "README.md").read_text()
 
 
-def test_the_card_tells_of_base_data_settings_and_results_and_of_nothing_private(tmp_path, folder):
+def test_the_card_gives_the_base_data_settings_and_results_but_nothing_private(tmp_path, folder):
     text, last = card(folder), [e for e in EventReader(folder.events_file).read() if isinstance(e, Step)][-1]
     for part in ("`apache-2.0`", "135M", "`colours.csv`", "12,345", "learning_rate: `0.003`", "Better on test.csv"):
         assert part in text
@@ -42,7 +42,7 @@ def test_the_card_tells_of_base_data_settings_and_results_and_of_nothing_private
         assert absent not in text
 
 
-def test_its_code_loads_the_model(folder, monkeypatch):
+def test_the_cards_code_loads_the_model(folder, monkeypatch):
     (code,) = (token.content for token in MarkdownIt().parse(card(folder)) if token.info == "python")
     monkeypatch.chdir(folder.model_dir)
     exec(code, names := {})

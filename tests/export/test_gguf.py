@@ -1,4 +1,4 @@
-"""What is in a GGUF export, and what is refused. test_llama_cpp.py runs the files."""
+"""Tests of what a GGUF export holds, and of which models are refused. test_llama_cpp.py runs the files."""
 
 import sys
 from pathlib import Path
@@ -25,7 +25,7 @@ def test_the_file_holds_the_trained_weights(finished_run, quantisation, error):
     assert np.abs(gguf.dequantize(stored.data, stored.tensor_type) - exact).max() <= error * np.abs(exact).max()
 
 
-def test_a_named_file_joins_a_folder_with_its_modelfile(tmp_path, finished_run):
+def test_a_gguf_file_name_puts_the_modelfile_beside_it(tmp_path, finished_run):
     Path("notes.txt").touch()
     assert export(finished_run, "gguf", "my model.gguf")["files"] == ["Modelfile", "my model.gguf"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["Modelfile", "my model.gguf", "notes.txt"]
@@ -57,14 +57,14 @@ def test_a_sliding_window_bounds_the_context(tmp_path, pairs):
     assert gguf.GGUFReader("out/model.gguf").fields["llama.context_length"].contents() == 8
 
 
-@pytest.mark.parametrize("said", ["gpt2", "dynamic", "tokenizer"])
-def test_what_llama_cpp_would_get_wrong_is_left_to_its_converter(tmp_path, pairs, said):
+@pytest.mark.parametrize("cause", ["gpt2", "dynamic", "tokenizer"])
+def test_what_llama_cpp_would_get_wrong_is_left_to_its_converter(tmp_path, pairs, cause):
     tokenizer = tiny.build_tokenizer()
-    if said == "tokenizer":
+    if cause == "tokenizer":
         tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
-    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}} if said == "dynamic" else {}
-    base = tiny.build_model(tmp_path / "base", "gpt2" if said == "gpt2" else "llama", tokenizer, **rope)
-    with pytest.raises(InputError, match=f"{said}.*--format merged.*convert_hf_to_gguf"):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}} if cause == "dynamic" else {}
+    base = tiny.build_model(tmp_path / "base", "gpt2" if cause == "gpt2" else "llama", tokenizer, **rope)
+    with pytest.raises(InputError, match=f"{cause}.*--format merged.*convert_hf_to_gguf"):
         export(trained("run", base, pairs, method="full", max_steps=1), "gguf", "out")
     assert not Path("out").exists()
 

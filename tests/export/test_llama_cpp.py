@@ -1,4 +1,4 @@
-"""Exported files, run by llama.cpp itself."""
+"""Tests that run exported GGUF files with llama.cpp's own server."""
 
 import pytest
 import torch
@@ -41,20 +41,20 @@ FAMILIES = {
 }
 
 
-def asking(text):
+def user_turn(text):
     return [{"role": "user", "content": text}]
 
 
 def assert_same_prompts(post, renderer):
-    history = [*asking("Colour of snow?"), {"role": "assistant", "content": "white"}]
-    for messages in [*map(asking, TEXTS), history + asking("And coal?")]:
+    history = [*user_turn("Colour of snow?"), {"role": "assistant", "content": "white"}]
+    for messages in [*map(user_turn, TEXTS), history + user_turn("And coal?")]:
         prompt = post("apply-template", messages=messages)["prompt"]
         assert post("tokenize", content=prompt, add_special=True)["tokens"] == renderer.prompt_ids(messages)
 
 
 def assert_learnt_replies(post, pairs):
     for question, answer in pairs:
-        (choice,) = post("v1/chat/completions", messages=asking(question), temperature=0, max_tokens=30)["choices"]
+        (choice,) = post("v1/chat/completions", messages=user_turn(question), temperature=0, max_tokens=30)["choices"]
         assert (choice["message"]["content"].strip(), choice["finish_reason"]) == (answer, "stop")
 
 
@@ -68,7 +68,7 @@ def test_llama_cpp_reads_computes_and_stops_as_transformers_does(tmp_path, pairs
     with llama_server(tmp_path / "out/model.gguf") as post:
         assert_same_prompts(post, renderer)
         assert_learnt_replies(post, tiny.PAIRS)
-        # A learnt reply survives wrong positions, but the odds after a long and unfamiliar prompt do not.
+        # A learnt reply survives wrong positions, but the probabilities after a long and unfamiliar prompt do not.
         ids = renderer.text_ids(" ".join(TEXTS[:3]))
         expected = load_result(folder)(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
         (step,) = post("completion", prompt=ids, n_predict=1, n_probs=20, temperature=0)["completion_probabilities"]
@@ -84,7 +84,7 @@ def test_an_adapter_stops_at_an_end_token_that_neither_the_base_nor_llama_cpp_kn
         assert_learnt_replies(post, tiny.PAIRS)
 
 
-def test_plain_text_opens_as_in_training(tmp_path):
+def test_plain_text_begins_as_in_training(tmp_path):
     base = tiny.build_model(tmp_path / "base", "llama", sentencepiece(None, legacy=False))
     data = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"text": " ".join(pair)} for pair in tiny.PAIRS])
     folder = trained("run", base, data, method="full", max_steps=1)

@@ -1,8 +1,11 @@
-"""The merged form, loaded by transformers alone, and what every export refuses."""
+"""Tests of the merged export, which is loaded with transformers alone, and of what every format refuses."""
 
 import json
+import os
 import re
 import shutil
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,14 +15,16 @@ from safetensors.torch import load_file
 
 from finetune_engine.contract.errors import FinetuneError, InputError
 from finetune_engine.contract.events import Eval, EventReader
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.export import export_run
 from finetune_engine.worker.client import Worker
+from finetune_engine.worker.operations import Operations
 from support import tiny
 from support.exporting import export, trained
 from support.helpers import cli, load_result, plan_folder
 
 IDS = torch.arange(2, 60)[None]
-BRIEFLY = {"max_steps": 4, "learning_rate": 1e-2}
+SHORT_RUN = {"max_steps": 4, "learning_rate": 1e-2}
 
 
 def load(path):
@@ -38,7 +43,7 @@ def load(path):
 def test_merged_logits_are_those_of_base_plus_adapter(tmp_path, pairs, architecture, is_tied, eos):
     base = tiny.build_model(tmp_path / "base", architecture, tiny.build_tokenizer(eos=eos), tie_word_embeddings=is_tied)
     stored = (base / "model.safetensors").read_bytes()
-    folder = trained("run", base, pairs, method="lora", **BRIEFLY)
+    folder = trained("run", base, pairs, method="lora", **SHORT_RUN)
     trains_rows = json.loads((folder.model_dir / "adapter_config.json").read_text())["trainable_token_indices"]
     assert bool(trains_rows) == (eos == "</s>")
     result = export(folder, "merged", "out")
@@ -71,7 +76,7 @@ def test_its_greedy_reply_in_plain_transformers_is_that_of_chat(model, pairs):
 def test_the_weights_have_the_dtype_of_the_bases_files(tmp_path, pairs, method):
     base = tiny.build_model(tmp_path / "base", dtype=torch.bfloat16)
     (base / "config.json").write_text((base / "config.json").read_text().replace("bfloat16", "float32"))
-    folder = trained("run", base, pairs, method=method, precision="fp32", **BRIEFLY)
+    folder = trained("run", base, pairs, method=method, precision="fp32", **SHORT_RUN)
     export(folder, "merged", "out")
     written, exact = load_file("out/model.safetensors"), load_result(folder).float()
     exact = (exact.merge_and_unload() if method == "lora" else exact).state_dict()
@@ -90,7 +95,7 @@ def test_a_full_run_needs_its_base_no_longer(tmp_path, pairs):
 
 def test_qlora_goes_into_the_unquantised_base_and_says_what_that_changes(tmp_path, model, pairs):
     data = shutil.copy(pairs, tmp_path)
-    folder = trained("run", model, data, method="qlora", precision="fp32", eval_fraction=0.25, **BRIEFLY)
+    folder = trained("run", model, data, method="qlora", precision="fp32", eval_fraction=0.25, **SHORT_RUN)
     (notice,) = export(folder, "merged", "out")["notices"]
     torch.testing.assert_close(load("out")(IDS).logits, load_result(folder)(IDS).logits, atol=1e-4, rtol=0)
     before, after = map(float, re.findall(r"\d+\.\d{4}", notice))
@@ -103,7 +108,7 @@ def test_qlora_goes_into_the_unquantised_base_and_says_what_that_changes(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("format", "out", "options", "said"),
+    ("format", "out", "options", "message"),
     [
         ("merged", "used", {}, "in use"),
         ("gguf", "used", {}, "in use"),
@@ -118,10 +123,10 @@ def test_qlora_goes_into_the_unquantised_base_and_says_what_that_changes(tmp_pat
         ("onnx", "new", {}, "Unknown format"),
     ],
 )
-def test_bad_input_changes_nothing(tmp_path, finished_run, format, out, options, said):
+def test_bad_input_changes_nothing(tmp_path, finished_run, format, out, options, message):
     Path("used").mkdir()
     Path("used/Modelfile").write_text("mine")
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         export(finished_run, format, out.format(run=finished_run.path), **options)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["Modelfile", "used"]
     assert Path("used/Modelfile").read_text() == "mine"
@@ -162,14 +167,32 @@ def test_an_empty_folder_is_used_unless_it_fills_meanwhile(finished_run, format)
     assert "README.md" in export(finished_run, format, "out")["files"]
 
 
-def test_an_export_that_is_interrupted_leaves_nothing_behind(tmp_path, pairs):
-    base = tiny.build_model(tmp_path / "base", hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
-    folder = trained("run", base, pairs, method="lora", max_steps=1)
+def test_sigterm_removes_a_half_written_export(tmp_path, finished_run):
+    def terminate(activity, _):
+        if activity == "Writing the model":
+            assert any(tmp_path.iterdir())
+            signal.raise_signal(signal.SIGTERM)
 
-    def interrupt(name, _):
-        if name == "Writing the model":
+    previous = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("The export did not handle SIGTERM."))
+    try:
+        with pytest.raises(SystemExit):
+            Operations(threading.Event()).export(finished_run, terminate, format="merged", out="out")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_closing_the_worker_removes_a_half_written_export(tmp_path, finished_run):
+    folder = RunFolder.at(shutil.copytree(finished_run.path, "run"))
+    folder.plan_file.unlink()
+    os.mkfifo(folder.plan_file)  # The model card reads this file, so the export blocks until it is ended.
+
+    def interrupt(activity, _):
+        if activity == "Writing the model":
+            assert list(tmp_path.glob(".out*"))
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), Worker() as worker:
         worker.export(folder, interrupt, format="merged", out="out")
-    assert not list(tmp_path.glob(".out*"))
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]

@@ -1,4 +1,4 @@
-"""Uploads, through the real client library and a stand-in server."""
+"""Tests of uploads, with the Hub's real client library and a stand-in server."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ from support.hub_stand_in import TOKEN, privacy_marker, serving
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    """The folder of the stand-in's account. The library has read its environment already, hence the constants."""
+    """Yield the folder of the stand-in's account. Constants are patched, as the library read them on import."""
     (tmp_path / "hub/owner").mkdir(parents=True)
     with serving(tmp_path / "hub", tmp_path / "hub-home") as environment:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", environment["HF_ENDPOINT"])
@@ -45,7 +45,7 @@ def change(path, **values):
 
 
 @pytest.mark.parametrize("public", [False, True])
-def test_a_model_goes_up_as_it_is_and_privately_unless_asked(hub, finished_run, public):
+def test_a_model_is_uploaded_as_it_is_and_privately_unless_asked(hub, finished_run, public):
     result = export(finished_run, "hub", "owner/colours", **({"public": True} if public else {}))
     assert result["out"].startswith("http://127.0.0.1:")
     assert result["out"].endswith("/owner/colours")
@@ -57,7 +57,7 @@ def test_a_model_goes_up_as_it_is_and_privately_unless_asked(hub, finished_run, 
     ).read_bytes()
 
 
-def test_paths_tokens_and_strangers_in_the_folder_stay_here(tmp_path, hub, finished_run, pairs):
+def test_local_paths_tokens_and_unrelated_files_are_not_uploaded(tmp_path, hub, finished_run, pairs):
     folder = RunFolder.at(shutil.copytree(finished_run.path, "run"))
     shutil.copy(pairs, folder.model_dir)
     change(folder.model_dir / "tokenizer_config.json", vocab_file=str(tmp_path / "vocab.json"), token=TOKEN)
@@ -66,7 +66,7 @@ def test_paths_tokens_and_strangers_in_the_folder_stay_here(tmp_path, hub, finis
     assert transformers.AutoTokenizer.from_pretrained(hub / "colours").eos_token == "<|im_end|>"
 
 
-def test_an_adapter_on_a_local_base_goes_up_merged(tmp_path, hub, adapter_run):
+def test_an_adapter_on_a_local_base_is_uploaded_merged(tmp_path, hub, adapter_run):
     assert "merged" in export(adapter_run, "hub", "owner/colours")["notices"][0]
     assert not (hub / "colours/adapter_config.json").exists()
     ids, uploaded = torch.arange(20)[None], transformers.AutoModelForCausalLM.from_pretrained(hub / "colours")
@@ -75,7 +75,7 @@ def test_an_adapter_on_a_local_base_goes_up_merged(tmp_path, hub, adapter_run):
     assert not list(adapter_run.path.glob(".upload*"))
 
 
-def test_an_adapter_on_a_hub_base_goes_up_as_an_adapter(tmp_path, hub, adapter_run):
+def test_an_adapter_on_a_hub_base_is_uploaded_as_an_adapter(tmp_path, hub, adapter_run):
     folder = RunFolder.at(shutil.copytree(adapter_run.path, "run"))
     folder.replace_spec(folder.read_spec().replace({"model": "owner/base", "revision": "1" * 40}))
     change(folder.model_dir / "adapter_config.json", base_model_name_or_path="owner/base")
@@ -95,7 +95,7 @@ def test_an_empty_private_repository_is_used_and_stays_private(hub, finished_run
 
 
 @pytest.mark.parametrize(
-    ("repo", "token", "said"),
+    ("repo", "token", "message"),
     [
         ("owner/open", TOKEN, "is public"),
         ("owner/used", TOKEN, "already holds files"),
@@ -108,13 +108,13 @@ def test_an_empty_private_repository_is_used_and_stays_private(hub, finished_run
     ],
     ids=range(8),
 )
-def test_a_refused_upload_changes_nothing(hub, finished_run, monkeypatch, repo, token, said):
+def test_a_refused_upload_changes_nothing(hub, finished_run, monkeypatch, repo, token, message):
     for name in ("open", "used"):
         (hub / name).mkdir()
     (hub / "used/README.md").write_text("mine")
     privacy_marker(hub / "used").touch()
     before = sorted(Path("hub").rglob("*"))
     monkeypatch.setenv("HF_TOKEN", token)
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         export(finished_run, "hub", repo)
     assert sorted(Path("hub").rglob("*")) == before

@@ -33,14 +33,14 @@ def backend(request, compiled):
 
 
 def view(values, offset, dtype):
-    """Within an allocation whose other elements are 77."""
+    """Return the values as a view into a larger tensor. Its other elements are 77, to reveal stray writes."""
     whole = torch.full((offset + len(values) + 8,), 77, dtype=dtype, device=DEVICE)
     return whole[offset : offset + len(values)].copy_(values)
 
 
 def weights_for(layout):
-    draw = torch.Generator().manual_seed(0)
-    weights = [view(torch.randn(size, generator=draw), offset, layout.weight) for size, offset in SHAPES]
+    generator = torch.Generator().manual_seed(0)
+    weights = [view(torch.randn(size, generator=generator), offset, layout.weight) for size, offset in SHAPES]
     for weight in weights:
         weight.grad_dtype = layout.gradient
     return weights
@@ -57,9 +57,9 @@ def fused(weights, layout, backend, **options):
 
 
 def set_gradients(weights, step, scale=1):
-    draw = torch.Generator().manual_seed(step)
+    generator = torch.Generator().manual_seed(step)
     for weight, (size, offset) in zip(weights, SHAPES, strict=True):
-        gradient = (torch.randn(size, generator=draw) + 0.3) * (0.001 if step % 3 else 0.1) * scale
+        gradient = (torch.randn(size, generator=generator) + 0.3) * (0.001 if step % 3 else 0.1) * scale
         weight.grad = view(gradient, offset, weight.grad_dtype)
 
 
@@ -69,7 +69,7 @@ def run(optimizer, weights, steps):
         optimizer.step()
 
 
-def everything(optimizer, weights):
+def weights_and_state(optimizer, weights):
     return [t.clone() for weight in weights for t in (weight, *optimizer.state[weight].values())]
 
 
@@ -80,18 +80,18 @@ def same(first, second):
 @every_layout
 def test_a_hundred_steps_match_float64_adamw(backend, layout):
     weights = weights_for(layout)
-    twins = [weight.double() for weight in weights]
+    reference_weights = [weight.double() for weight in weights]
     optimizer = fused(weights, layout, backend, max_grad_norm=1)
-    reference = torch.optim.AdamW(in_groups(twins), 1e-2, weight_decay=0.1)
+    reference = torch.optim.AdamW(in_groups(reference_weights), 1e-2, weight_decay=0.1)
     schedules = [torch.optim.lr_scheduler.LinearLR(o, 1, 0.1, 100) for o in (optimizer, reference)]
     norms = []
     for step in range(100):
         set_gradients(weights, step, scale=1024)
-        if step % 10 == 5:  # A tensor with no gradient sits the step out, and its count with it.
+        if step % 10 == 5:  # A tensor with no gradient is skipped, and its step count stays.
             weights[3].grad = None
-        for weight, twin in zip(weights, twins, strict=True):
-            twin.grad = None if weight.grad is None else weight.grad.double() / 1024
-        norms.append(torch.nn.utils.clip_grad_norm_(twins, 1).item())
+        for weight, reference_weight in zip(weights, reference_weights, strict=True):
+            reference_weight.grad = None if weight.grad is None else weight.grad.double() / 1024
+        norms.append(torch.nn.utils.clip_grad_norm_(reference_weights, 1).item())
         optimizer.step(loss_scale=1024)
         reference.step()
         assert optimizer.grad_norm.item() == pytest.approx(norms[-1], rel=1e-6)
@@ -99,11 +99,11 @@ def test_a_hundred_steps_match_float64_adamw(backend, layout):
             schedule.step()
     assert min(norms) < 1 < max(norms), "clipping must come and go"
 
-    for weight, twin in zip(weights[1:], twins[1:], strict=True):
-        got, wanted = optimizer.state[weight], reference.state[twin]
+    for weight, reference_weight in zip(weights[1:], reference_weights[1:], strict=True):
+        got, wanted = optimizer.state[weight], reference.state[reference_weight]
         assert got["step"].item() == wanted["step"].item()
         for ours, exact, is_rounded in [
-            (weight, twin, BF16 in (layout.weight, layout.moment)),
+            (weight, reference_weight, BF16 in (layout.weight, layout.moment)),
             *((got[key], wanted[key], layout.moment == BF16) for key in ("exp_avg", "exp_avg_sq")),
         ]:
             if not is_rounded:
@@ -130,7 +130,7 @@ def test_a_hundred_small_updates_to_a_bf16_weight_add_up(backend):
 
 @pytest.mark.parametrize("start", [1.5, -1.5])
 @pytest.mark.parametrize("fraction", [0.01, 0.25, 0.5, 0.9])
-def test_rounding_goes_to_a_neighbour_as_often_as_it_is_near(backend, start, fraction):
+def test_stochastic_rounding_is_unbiased(backend, start, fraction):
     weight = torch.full((400_000,), start, dtype=BF16, device=DEVICE)
     weight.grad = -torch.ones_like(weight)
     FusedAdamW([weight], fraction * 2**-7, weight_decay=0, backend=backend).step()
@@ -158,7 +158,7 @@ def test_a_resumed_optimizer_continues_bit_for_bit(backend, layout):
     second = fused(halves, layout, backend)
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     run(second, halves, range(4, 8))
-    assert same(everything(second, halves), everything(whole, straight))
+    assert same(weights_and_state(second, halves), weights_and_state(whole, straight))
 
 
 def test_the_seed_and_the_tensor_change_the_noise(backend):
@@ -174,15 +174,15 @@ def test_the_seed_and_the_tensor_change_the_noise(backend):
 
 
 @every_layout
-@pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_gradients_that_are_not_finite_change_nothing(backend, layout, poison):
+@pytest.mark.parametrize("bad_value", [math.nan, math.inf])
+def test_gradients_that_are_not_finite_change_nothing(backend, layout, bad_value):
     weights = weights_for(layout)
     run(optimizer := fused(weights, layout, backend), weights, range(2))
-    before = everything(optimizer, weights)
-    weights[-1].grad[-1] = poison
+    before = weights_and_state(optimizer, weights)
+    weights[-1].grad[-1] = bad_value
     optimizer.step()
     assert not optimizer.grad_norm.isfinite()
-    assert same(everything(optimizer, weights), before)
+    assert same(weights_and_state(optimizer, weights), before)
 
 
 @every_layout
@@ -191,7 +191,7 @@ def test_the_pytorch_version_draws_the_same_noise(compiled, layout):
     for backend in (compiled, PortableBatch):
         weights = weights_for(layout)
         run(optimizer := fused(weights, layout, backend), weights, range(3))
-        results.append(everything(optimizer, weights[-1:]))
+        results.append(weights_and_state(optimizer, weights[-1:]))
     for ours, portable in zip(*results, strict=True):
         assert torch.isclose(ours, portable, rtol=1e-5, atol=1e-12).double().mean() > 0.995
 
@@ -205,9 +205,9 @@ def test_a_weight_that_the_kernel_cannot_take_is_refused(backend):
 
 @every_layout
 def test_the_start_up_check_catches_a_kernel_that_misses_its_tails(compiled, layout):
-    def without_tails(layout, slots):
+    def without_tails(layout, parameters):
         return compiled(
-            layout, [slot._replace(weight=slot.weight[: max(1, len(slot.weight) // 8 * 8)]) for slot in slots]
+            layout, [state._replace(weight=state.weight[: max(1, len(state.weight) // 8 * 8)]) for state in parameters]
         )
 
     assert agrees_with_torch(compiled, layout, DEVICE)

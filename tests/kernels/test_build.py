@@ -1,4 +1,4 @@
-"""Building the kernel, and doing without."""
+"""Tests of compiling the kernel, and of the fallback to PyTorch where that fails."""
 
 import re
 
@@ -33,15 +33,15 @@ def test_the_build_is_cached(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "said"),
+    ("compiler", "message"),
     [
         ("no-such-compiler", "no C++ compiler"),
         ("false", "false failed"),
         ("g++ -D__builtin_sqrtf=__builtin_fabsf", "differ from torch's"),
     ],
 )
-def test_pytorch_takes_over_with_a_notice_when_the_build_is_absent_or_wrong(tmp_path, monkeypatch, compiler, said):
+def test_pytorch_takes_over_with_a_notice_when_the_build_is_absent_or_wrong(tmp_path, monkeypatch, compiler, message):
     monkeypatch.setenv("CXX", compiler)
     backend, notice = backends.choose_backend(CPU, tmp_path)
     assert backend is PortableBatch
-    assert said in notice
+    assert message in notice
