@@ -13,7 +13,7 @@ from finetune_engine.hardware import Platform
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.model.facts import describe_model
 from finetune_engine.plan.catalogue import best_fit, facts_of
-from finetune_engine.plan.placement import refusal
+from finetune_engine.plan.checks import settings_error
 from finetune_engine.plan.recommend import make_plan
 from finetune_engine.plan.state import SHARDED_STRATEGIES
 from finetune_engine.util.units import GIB
@@ -77,11 +77,15 @@ def test_known_models_get_the_expected_plan(facts, model, machine, settings, exp
 def test_what_does_not_fit_says_by_how_much_and_what_would(facts):
     (full,) = [option for option in plan(facts["mistral-7b"], "L4").options if option.spec.method == "full"]
     assert re.fullmatch(r"Needs [\d.]+ GiB, has 22.0 GiB\.", full.verdict)
-    assert "larger box: it fits" in plan(facts["llama-70b"], "1xT4").misfit().next_step
-    advice = plan(facts["llama-8b"], "T4", max_length=8192, activation_checkpointing=False).misfit().next_step
+    assert "larger machine: it fits" in plan(facts["llama-70b"], "1xT4").does_not_fit_error().next_step
+    advice = (
+        plan(facts["llama-8b"], "T4", max_length=8192, activation_checkpointing=False).does_not_fit_error().next_step
+    )
     assert advice == "Leave activation_checkpointing unset."
     length = int(
-        re.search(r"max_length=(\d+)", plan(facts["mistral-7b"], "T4", max_length=32768).misfit().next_step)[1]
+        re.search(
+            r"max_length=(\d+)", plan(facts["mistral-7b"], "T4", max_length=32768).does_not_fit_error().next_step
+        )[1]
     )
     assert [bool(plan(facts["mistral-7b"], "T4", max_length=n).recommended) for n in (length, 2 * length)] == [
         True,
@@ -106,7 +110,7 @@ def test_the_hosts_ram_the_platforms_disk_and_its_clock_are_weighed(facts, model
         update={"host": machine.host.model_copy(update={"ram_free_bytes": 32 * GIB})}
     )
     refused = plan(facts["qwen3-moe"], little_ram, method="lora", strategy="fsdp")
-    assert re.search(r"Loading needs [\d.]+ GiB of RAM, and 32.0 GiB is free", refused.misfit().cause)
+    assert re.search(r"Loading needs [\d.]+ GiB of RAM, and 32.0 GiB is free", refused.does_not_fit_error().cause)
 
     kaggle = machine_from_gpu_name("2xT4").model_copy(
         update={"platform": Platform(name="Kaggle", quota_bytes=20 * 10**9, time_limit_seconds=43200)}
@@ -163,7 +167,7 @@ def test_a_recommendation_fits_is_a_valid_spec_and_survives_more_memory(facts, m
             assert option.memory.total <= gib * scale * GIB
             assert min(option.memory) >= 0
             assert Spec.from_keys(option.spec.by_key(), option.spec.set_by_user) == option.spec
-            assert refusal(option.spec, machine) is None
+            assert settings_error(option.spec, machine) is None
             assert all(option.spec.by_key()[key.replace("__", ".")] == value for key, value in settings.items())
     assert fitting[0] <= fitting[1] <= fitting[2]
 
@@ -186,7 +190,7 @@ def test_the_catalogues_shapes_give_its_sizes_and_what_fits():
 def test_the_command_plans_for_a_machine_that_is_not_here(facts):
     made = cli_json("plan", "--model", facts["mistral-7b"].name, "--hardware", "4xl4")
     assert (made["recommended"]["strategy"], made["recommended"]["goals"]) == ("fsdp", ["best quality"])
-    with pytest.raises(InputError, match="The cards are P100"):
+    with pytest.raises(InputError, match="The GPUs are P100"):
         machine_from_gpu_name("4xL5")
 
 

@@ -56,7 +56,7 @@ def test_a_small_model_with_short_examples_takes_one_of_two_t4s_and_says_why(dat
 
     slowdown = plan(QWEN, "2xT4", data, devices=2).recommended.seconds / option.seconds
     reason = option.choices["devices"]
-    assert reason.startswith(f"Uses 1 of the 2 cards. On 2 it would take {slowdown:.1f} times as long")
+    assert reason.startswith(f"Uses 1 of the 2 GPUs. On 2 it would take {slowdown:.1f} times as long")
     assert ("Devices", reason) in settings_rows(made, option)
     assert reason in made.as_json()["recommended"]["reasons"]
 
@@ -68,7 +68,7 @@ def test_more_gpus_are_taken_where_they_are_faster_or_needed(data_of):
 
 def test_no_gpu_is_taken_that_would_get_no_example(data_of):
     option = plan(MISTRAL, "8xH100", data_of(10_000, 1000), method="lora", batch_size=2).recommended
-    assert option.choices["devices"] == "Uses 2 of the 8 cards. More would not shorten a step of 2 examples."
+    assert option.choices["devices"] == "Uses 2 of the 8 GPUs. More would not shorten a step of 2 examples."
 
 
 @pytest.mark.parametrize(

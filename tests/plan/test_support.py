@@ -8,12 +8,12 @@ import transformers
 
 from finetune_engine.contract.presets import support_table
 from finetune_engine.contract.spec import Spec
-from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
+from finetune_engine.hardware.gpu_table import gpu_models, machine_from_gpu_name
 from finetune_engine.plan.support import untested_warning
 from support.helpers import CPU_MACHINE, gpu_machine, plan_for
 
 ROOT = Path(__file__).resolve().parents[2]
-NEXT_STEP = "; `finetune-tui doctor --full` checks a box in two minutes."
+NEXT_STEP = "; `finetune-tui doctor --full` checks a machine in two minutes."
 
 
 def test_the_page_is_written_from_the_table():
@@ -58,9 +58,9 @@ def test_a_yes_in_the_table_ends_the_warning_for_that_hardware_alone(monkeypatch
     ]
     edited = table.model_copy(update={"hardware": hardware})
     monkeypatch.setattr("finetune_engine.plan.support.support_table", lambda: edited)
-    assert [name for name in cards() if untested_warning(Spec(model="any"), machine_from_gpu_name(name)) is None] == [
-        "T4"
-    ]
+    assert [
+        name for name in gpu_models() if untested_warning(Spec(model="any"), machine_from_gpu_name(name)) is None
+    ] == ["T4"]
 
 
 def test_the_recommended_option_carries_the_warning_once(tmp_path):

@@ -32,7 +32,8 @@ class GpuModel(BaseModel):
 
 
 @cache
-def cards() -> dict[str, GpuModel]:
+def gpu_models() -> dict[str, GpuModel]:
+    """Return the GPU table, by the names that `--hardware` takes."""
     return {name: GpuModel.model_validate(entry) for name, entry in read_table("gpus.toml").items()}
 
 
@@ -42,8 +43,9 @@ def closest_gpu_model(name: str, total_bytes: int, has_bf16: bool) -> GpuModel:
 
     An unknown GPU is taken for a modest one of its generation, and a MIG slice for its share of the whole.
     """
-    found = next((gpu_model for gpu_model in cards().values() if re.search(rf"\b{gpu_model.match}\b", name)), None)
-    gpu_model = cards().get(name) or found or cards()["A10G" if has_bf16 else "T4"]
+    table = gpu_models()
+    matched = next((entry for entry in table.values() if re.search(rf"\b{entry.match}\b", name)), None)
+    gpu_model = table.get(name) or matched or table["A10G" if has_bf16 else "T4"]
     share = total_bytes / (gpu_model.total * MIB) if "MIG" in name else 1
     return gpu_model.model_copy(update={"tflops": gpu_model.tflops * share, "bandwidth": gpu_model.bandwidth * share})
 
@@ -54,15 +56,15 @@ def machine_from_gpu_name(description: str) -> Machine:
     assert parts is not None
     count = int(parts[1] or 1)
     wanted = _normalised(parts[2]).removesuffix("40")
-    name = next((name for name in cards() if _normalised(name) == wanted), None)
+    name = next((name for name in gpu_models() if _normalised(name) == wanted), None)
     if name is None or not 1 <= count <= _MAX_GPUS:
-        cause = f"'{description}' is not a count from 1 to {_MAX_GPUS} and a known card."
-        raise InputError("Unknown hardware", cause, f"Write it like 4xL4. The cards are {', '.join(cards())}.")
-    gpu_model = cards()[name]
+        cause = f"'{description}' is not a count from 1 to {_MAX_GPUS} and a known GPU."
+        raise InputError("Unknown hardware", cause, f"Write it like 4xL4. The GPUs are {', '.join(gpu_models())}.")
+    gpu_model = gpu_models()[name]
     gpus = [_idle_gpu(name, gpu_model, index) for index in range(count)]
     ram = max(30 * GIB, count * gpu_model.total * MIB)
     host = Host(name="localhost", cores=4 * count, ram_total_bytes=ram, ram_free_bytes=ram, disk_free_bytes=2**42)
-    notes = [f"This is {count}×{name} from the card table, with {format_bytes(ram)} of RAM and ample disk assumed."]
+    notes = [f"This is {count}×{name} from the GPU table, with {format_bytes(ram)} of RAM and ample disk assumed."]
     return Machine(gpus=gpus, host=host, notes=notes, is_imagined=True)
 
 

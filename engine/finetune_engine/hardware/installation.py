@@ -59,7 +59,7 @@ def check_torch_version() -> FinetuneError | None:
     else:
         pins = [f"{name}=={release}" for name, release in _TESTED_RELEASES.items() if _installed_version(name)]
         next_step = f"Run `pip install {' '.join(pins)}`."
-    cause = f"This box has torch {installed}, and finetune-tui needs {oldest} or later."
+    cause = f"This machine has torch {installed}, and finetune-tui needs {oldest} or later."
     return FinetuneError("torch is too old", cause, next_step)
 
 

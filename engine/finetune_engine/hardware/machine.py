@@ -95,7 +95,7 @@ class Platform(_Frozen):
     def seconds_left(self) -> float | None:
         return max(1, self.ends_at - time.time()) if self.ends_at else self.time_limit_seconds
 
-    def loses(self, path: Path) -> bool:
+    def deletes(self, path: Path) -> bool:
         """Return whether `path` is deleted when the machine is taken away."""
         return self.lasting_folder is not None and not path.is_relative_to(self.lasting_folder)
 
@@ -113,7 +113,7 @@ class Machine(_Frozen):
     is_wsl: bool = False
     """Whether Linux runs under Windows, whose GPU driver manages memory differently."""
     is_imagined: bool = False
-    """This is true if the machine comes from the GPU table, and can only be planned for."""
+    """This is true if the machine comes from the GPU table, and can only be planned for. JSON has it by this name."""
 
     @property
     def kind(self) -> DeviceKind:
@@ -130,7 +130,7 @@ class Machine(_Frozen):
         return self.capabilities.has_bf16
 
     @property
-    def peers(self) -> int:
+    def matching_gpu_count(self) -> int:
         """Count the GPUs that work well together: those of the freest one's model that have half its free memory."""
         if not self.gpus:
             return 1
@@ -140,7 +140,7 @@ class Machine(_Frozen):
     def using(self, devices: int) -> Self:
         """Return the machine with only the GPUs that such a run takes: the freest, and of one model if possible."""
         freest = sorted(self.gpus, key=lambda gpu: -gpu.free_bytes)
-        if devices <= self.peers:
+        if devices <= self.matching_gpu_count:
             freest = [gpu for gpu in freest if gpu.name == freest[0].name]
         taken = set(map(id, freest[:devices]))
         return self.model_copy(update={"gpus": [gpu for gpu in self.gpus if id(gpu) in taken]})

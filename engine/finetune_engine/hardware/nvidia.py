@@ -51,12 +51,12 @@ def detect_gpus() -> DetectedGpus:
     visible = [gpu.model_copy(update={"problem": build_problem(gpu, driver)}) for gpu in visible]
     problems += dict.fromkeys(gpu.problem for gpu in visible if gpu.problem)
     if slices := [gpu for gpu in visible if "MIG" in gpu.name]:
-        return DetectedGpus(slices[:1], ["Slices of a MIG card cannot work together, so one is used."], problems)
+        return DetectedGpus(slices[:1], ["Slices of a MIG GPU cannot work together, so one is used."], problems)
     notes = [f"{gpu.name} shares the host's RAM." for gpu in visible if gpu.is_unified]
     if hidden := sum(map(bool, installed)) - len(visible):
         notes.append(f"CUDA_VISIBLE_DEVICES hides {hidden} of {len(installed)} GPUs.")
     if len({gpu.name for gpu in visible}) > 1:
-        notes.append("The cards differ. A run takes only like ones, unless `devices` asks for more.")
+        notes.append("The GPUs differ. A run takes only those of one model, unless `devices` asks for more.")
     return DetectedGpus(visible, notes, problems)
 
 

@@ -52,8 +52,7 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
             "learning_rate", _one_significant_digit(rate), "2e-4 at a width of 4096, and higher for narrower models."
         )
         trained_tokens = 0 if workload.is_assumed else workload.trained_tokens * choices.spec.data_fraction
-        rank = 16 if trained_tokens < 2e6 else 32 if trained_tokens < 2e7 else 64
-        choices.choose("lora.rank", rank, "16, and more from two million trained tokens on.")
+        choices.choose("lora.rank", _lora_rank(trained_tokens), "16, and more from two million trained tokens on.")
         choices.choose("lora.alpha", 2.0 * choices.spec.lora.rank, "Alpha is twice the rank.")
     if workload.is_assumed:
         choices.choose("max_length", max_length, "Assumed, since no data was given.")
@@ -61,10 +60,9 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     choices.choose("max_length", max_length, "From the data's lengths and the model's limit.")
 
     examples = choices.spec.sampled(workload.examples)
-    usual_epochs = 3 if examples < 1000 else 2 if examples < 5000 else 1
+    usual_epochs = _usual_epochs(examples)
     epochs = min(usual_epochs, choices.spec.epochs) if "epochs" in choices.spec.set_by_user else usual_epochs
-    seen = examples * epochs
-    batch_size = 4 if seen < 600 else 8 if seen < 3000 else 16
+    batch_size = _batch_size(examples_seen=examples * epochs)
     choices.choose("batch_size", batch_size, "Little data, or few passes over it, teach more in smaller steps.")
     enough_epochs = math.ceil(_MIN_STEPS / math.ceil(examples / choices.spec.batch_size))
     choices.choose("epochs", min(_MAX_EPOCHS, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
@@ -93,6 +91,24 @@ def _choose_evaluation(choices: Choices, examples: int) -> None:
         evaluations = min(10, int(affordable_examples / max(1, examples * choices.spec.eval_fraction)) - 1)
         reason = "As often as a tenth of the run's time allows, and ten times at most."
         choices.choose("eval_every_steps", math.ceil(steps / max(1, evaluations)), reason)
+
+
+def _lora_rank(trained_tokens: float) -> int:
+    if trained_tokens < 2e6:
+        return 16
+    return 32 if trained_tokens < 2e7 else 64
+
+
+def _usual_epochs(examples: int) -> int:
+    if examples < 1000:
+        return 3
+    return 2 if examples < 5000 else 1
+
+
+def _batch_size(examples_seen: float) -> int:
+    if examples_seen < 600:
+        return 4
+    return 8 if examples_seen < 3000 else 16
 
 
 def _one_significant_digit(value: float) -> float:

@@ -77,11 +77,11 @@ def _choose_precision(choices: Choices, machine: Machine, model: ModelFacts) -> 
     if not has_gpu:
         choices.choose("precision", "fp32", "16-bit arithmetic is slow on most CPUs.")
     elif machine.has_bf16:
-        choices.choose("precision", "bf16", "The card has bf16.")
+        choices.choose("precision", "bf16", "The GPU has bf16.")
     elif overflows:
-        choices.choose("precision", "fp32", "The card has no bf16, and this model overflows fp16.")
+        choices.choose("precision", "fp32", "The GPU has no bf16, and this model overflows fp16.")
     else:
-        choices.choose("precision", "fp16", "The card has no bf16, so fp16 runs with a loss scaler.")
+        choices.choose("precision", "fp16", "The GPU has no bf16, so fp16 runs with a loss scaler.")
 
     precision = choices.spec.precision
     warnings = []
@@ -90,7 +90,7 @@ def _choose_precision(choices: Choices, machine: Machine, model: ModelFacts) -> 
     if precision == "tf32" and not machine.has_bf16:
         warnings.append("This device has no tf32, so the run is plain fp32.")
     if precision == "bf16" and has_gpu and not machine.has_bf16:
-        warnings.append("This card has no bf16. It is emulated, and several times slower than fp16.")
+        warnings.append("This GPU has no bf16. It is emulated, and several times slower than fp16.")
     if precision in ("bf16", "fp16") and not has_gpu:
         warnings.append(f"Most CPUs emulate {precision}, up to 30 times slower than fp32.")
     return warnings

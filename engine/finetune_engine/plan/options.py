@@ -10,7 +10,7 @@ from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import METHOD_NAMES, STRATEGY_NAMES, Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.plan import timing
-from finetune_engine.plan.cautions import setup_error, setup_warnings
+from finetune_engine.plan.checks import setup_error, setup_warnings
 from finetune_engine.plan.forward import choose_forward, with_actual_forward
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
@@ -45,7 +45,7 @@ class Option:
     step_time: timing.StepTime
     layout: OptimizerLayout
     warnings: list[str]
-    refusal: InputError | None
+    error: InputError | None
     """This error rules the option out, however much GPU memory there is."""
     verdict: str = ""
     """This sentence says why the option is recommended, or why it is not."""
@@ -53,7 +53,7 @@ class Option:
 
     @property
     def fits(self) -> bool:
-        return self.refusal is None and self.memory.total <= self.capacity_bytes * USABLE_SHARE
+        return self.error is None and self.memory.total <= self.capacity_bytes * USABLE_SHARE
 
     @property
     def name(self) -> str:
@@ -65,11 +65,11 @@ class Option:
         return self.seconds * timing.RANGE[0], self.seconds * timing.RANGE[1]
 
     @property
-    def shortfall(self) -> str:
+    def why_it_does_not_fit(self) -> str:
         """Return the sentence that says why the option does not fit."""
         has_room = self.memory.total <= self.capacity_bytes * USABLE_SHARE
-        if self.refusal and (has_room or not isinstance(self.refusal, RamError)):
-            return self.refusal.cause
+        if self.error and (has_room or not isinstance(self.error, RamError)):
+            return self.error.cause
         each = " a device" if self.spec.world_size > 1 else ""
         tight = ", which leaves no headroom" if self.memory.total <= self.capacity_bytes else ""
         return f"Needs {format_bytes(self.memory.total)}{each}, has {format_bytes(self.capacity_bytes)}{tight}."
@@ -217,7 +217,7 @@ class Search:
             choices.choose("keep_checkpoints", 1, "The disk has no room for two.")
             host = estimate_host(choices.spec, self.model, used)
         spec = choices.spec
-        running = with_actual_forward(spec, self.model, used.kind)
+        actual_spec = with_actual_forward(spec, self.model, used.kind)
         step_time = timing.step_time(spec, self.model, self.workload, used)
         seconds = timing.run_seconds(spec, self.workload.steps(spec), step_time, host)
         return Option(
@@ -229,6 +229,6 @@ class Search:
             seconds=seconds,
             step_time=step_time,
             layout=layout,
-            warnings=warnings + setup_warnings(running, used, self.model, self.workload, host, seconds),
-            refusal=setup_error(spec, self.machine, self.model, host),
+            warnings=warnings + setup_warnings(actual_spec, used, self.model, self.workload, host, seconds),
+            error=setup_error(spec, self.machine, self.model, host),
         )

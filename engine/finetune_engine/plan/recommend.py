@@ -8,7 +8,7 @@ from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.spec import METHOD_NAMES, Method, Spec
 from finetune_engine.hardware import Machine
-from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
+from finetune_engine.hardware.gpu_table import gpu_models, machine_from_gpu_name
 from finetune_engine.plan.learning import Choices, choose_learning
 from finetune_engine.plan.options import Goal, Option, Search
 from finetune_engine.plan.placement import candidate_placements
@@ -76,16 +76,16 @@ class Plan:
 
     def require_recommended(self) -> Option:
         if self.recommended is None:
-            raise self.misfit()
+            raise self.does_not_fit_error()
         return self.recommended
 
-    def misfit(self) -> InputError:
+    def does_not_fit_error(self) -> InputError:
         """Return the error for a plan with nothing to recommend."""
         methods = _preference(self.request, self.machine, self.model, self.data).methods
         asked = [option for option in self.options if option.spec.method in methods]
         nearest = min(asked, key=lambda option: option.memory.total)
-        cause = f"Even at its smallest, {nearest.name} does not. {nearest.shortfall}"
-        return InputError("This run does not fit the box", cause, self._smallest_change())
+        cause = f"Even at its smallest, {nearest.name} does not. {nearest.why_it_does_not_fit}"
+        return InputError("This run does not fit the machine", cause, self._smallest_change())
 
     def as_json(self) -> dict[str, object]:
         has_data = self.data is not None
@@ -131,8 +131,8 @@ class Plan:
                 "Use --set cpu_offload=true, which is slow.", request_with({"cpu_offload": True}), machine, workload
             )
         rentals = [(count, name) for name in ("T4", "L4", "L40S", "H100", "H200") for count in (1, 2, 4, 8)]
-        for count, name in sorted(rentals, key=lambda entry: entry[0] * cards()[entry[1]].total):
-            advice = f"Choose a smaller model, or a larger box: it fits {count}×{name}."
+        for count, name in sorted(rentals, key=lambda entry: entry[0] * gpu_models()[entry[1]].total):
+            advice = f"Choose a smaller model, or a larger machine: it fits {count}×{name}."
             yield _Change(advice, request_with({"devices": None}), machine_from_gpu_name(f"{count}x{name}"), workload)
 
 
@@ -148,8 +148,8 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
     options = [option for listed in shortlists.values() for option in listed.options]
     preferred, reason = _preference(request, machine, model, data)
     asked = [option for option in options if option.spec.method in preferred]
-    if all(option.refusal and not isinstance(option.refusal, RamError) for option in asked):
-        raise next(option.refusal for option in asked if option.spec.method == preferred[0] and option.refusal)
+    if all(option.error and not isinstance(option.error, RamError) for option in asked):
+        raise next(option.error for option in asked if option.spec.method == preferred[0] and option.error)
 
     winners = _winners(preferred, searches, shortlists)
     if winners:
@@ -232,7 +232,7 @@ def _smallest_options(searches: list[Search]) -> list[Option]:
 def _why_not(option: Option, best: Option | None, preferred: list[Method], reason: str) -> str:
     """Return the verdict on an option that is not the recommended one."""
     if not option.fits:
-        return option.shortfall
+        return option.why_it_does_not_fit
     if best and option.spec.method == best.spec.method:
         how = "the same"
         if option.spec.optimizer_state != best.spec.optimizer_state:

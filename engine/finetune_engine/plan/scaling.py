@@ -102,10 +102,10 @@ def _explained(option: Option, search: Search, tried: list[Option]) -> Option:
     if (
         option.fits
         and "devices" in option.choices
-        and option.spec.devices < search.machine.peers
+        and option.spec.devices < search.machine.matching_gpu_count
         and search.machine.gpus
     ):
-        taken = f"Uses {option.spec.devices} of the {search.machine.peers} cards."
+        taken = f"Uses {option.spec.devices} of the {search.machine.matching_gpu_count} GPUs."
         option = replace(option, choices=option.choices | {"devices": f"{taken} {_why_not_more(option, tried)}"})
     if warning := communication_warning(option, search):
         option = replace(option, warnings=[warning, *option.warnings])
@@ -123,7 +123,7 @@ def _why_not_more(option: Option, tried: list[Option]) -> str:
         return f"More would not shorten a step of {plural(option.spec.batch_size, 'example')}."
     rival = min((other for other in wider if other.fits), key=lambda other: other.seconds, default=None)
     if rival is None:
-        return f"It does not fit on {wider[0].spec.devices}. {wider[0].shortfall}"
+        return f"It does not fit on {wider[0].spec.devices}. {wider[0].why_it_does_not_fit}"
     on_more = f"On {rival.spec.devices}"
     if rival.seconds > option.seconds * _WORTH_MORE_GPUS:
         return (

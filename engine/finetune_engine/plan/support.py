@@ -19,7 +19,8 @@ def untested_warning(spec: Spec, machine: Machine) -> str | None:
             subject = "Training on several machines"
         if status in ("no", "partly"):
             finding = "has not run" if status == "no" else "is only partly tested"
-            return f"{subject} {finding} on {support.noun}; `finetune-tui doctor --full` checks a box in two minutes."
+            next_step = "`finetune-tui doctor --full` checks a machine in two minutes."
+            return f"{subject} {finding} on {support.noun}; {next_step}"
     return None
 
 

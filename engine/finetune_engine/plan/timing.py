@@ -170,8 +170,8 @@ def _cpu_speed(spec: Spec, machine: Machine) -> _DeviceSpeed:
 
 def _gpu_speed(spec: Spec, machine: Machine) -> _DeviceSpeed:
     """Return the speed of the slowest GPU, which the others wait for."""
-    gpu_models = (closest_gpu_model(gpu.name, gpu.total_bytes, gpu.has_bf16) for gpu in machine.gpus)
-    slowest = min(gpu_models, key=lambda gpu_model: gpu_model.tflops)
+    table_entries = (closest_gpu_model(gpu.name, gpu.total_bytes, gpu.has_bf16) for gpu in machine.gpus)
+    slowest = min(table_entries, key=lambda gpu_model: gpu_model.tflops)
     if spec.precision == "fp16" or (spec.precision == "bf16" and machine.has_bf16):
         slowdown = 1
     elif spec.precision == "tf32" and machine.has_bf16:

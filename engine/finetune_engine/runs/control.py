@@ -13,7 +13,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import RESUME_KEYS, Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.host import detect_host
-from finetune_engine.plan.cautions import check_disk
+from finetune_engine.plan.checks import check_disk
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.storage import estimate_host
 from finetune_engine.runs import history

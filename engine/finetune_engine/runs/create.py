@@ -12,7 +12,7 @@ from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.host import detect_host
-from finetune_engine.plan.cautions import check_disk
+from finetune_engine.plan.checks import check_disk
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
@@ -81,7 +81,7 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, machine: Machine) 
     except OSError as error:
         raise folder.unwritable(error) from None
     warnings = [*(plan.data.notices() if plan.data else []), *option.warnings]
-    if machine.platform and machine.platform.loses(folder.path):
+    if machine.platform and machine.platform.deletes(folder.path):
         warnings.append(
             f"{machine.platform.name} keeps only {machine.platform.lasting_folder}, and this run is outside it."
         )

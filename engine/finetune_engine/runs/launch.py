@@ -18,7 +18,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.sizes import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind, Machine
-from finetune_engine.plan.placement import refusal
+from finetune_engine.plan.checks import settings_error
 
 _VISIBLE_DEVICES_VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "hpu": "HABANA_VISIBLE_MODULES"}
 _MALLOC = ("hugetlb=1", "mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")
@@ -169,7 +169,7 @@ def start_commands(folder: RunFolder, spec: Spec) -> list[str]:
 
 def check_launchable(spec: Spec, machine: Machine) -> None:
     """Raise an error if the spec's keys conflict, or if this machine lacks a device or package that they need."""
-    if error := refusal(spec, machine):
+    if error := settings_error(spec, machine):
         raise error
     spec.check_consistency()
     if problem := next((gpu.problem for gpu in machine.using(spec.devices).gpus if gpu.problem), None):

@@ -91,6 +91,6 @@ def _show_plan(run_plan: Plan) -> None:
         show(settings_view(run_plan, run_plan.recommended))
         warnings += run_plan.recommended.warnings
     else:
-        warnings.append(f"Nothing fits. {run_plan.misfit().next_step}")
+        warnings.append(f"Nothing fits. {run_plan.does_not_fit_error().next_step}")
     if warnings:
         show(notices_view(warnings), wrap=False)

@@ -45,7 +45,7 @@ def configure_for_platform() -> None:
     if "HF_TOKEN" not in os.environ and (token := _stored_token()):
         os.environ["HF_TOKEN"] = token
     platform = detect_platform()
-    if platform and platform.quota_bytes and not platform.loses(model_cache_dir()):
+    if platform and platform.quota_bytes and not platform.deletes(model_cache_dir()):
         os.environ["HF_HUB_CACHE"] = str(Path(tempfile.gettempdir(), "huggingface-hub"))
 
 

@@ -138,7 +138,7 @@ def _plan_and_start(draft: Draft, worker: Worker) -> RunFolder | None:
     plan = draft.plan(worker, progress_lines())
     say(
         *(option_line(plan, option) for option in plan.options if not option.fits),
-        "" if plan.recommended else str(plan.misfit()),
+        "" if plan.recommended else str(plan.does_not_fit_error()),
     )
     labels: dict[int | None, str] = {
         index: option_line(plan, option) for index, option in enumerate(plan.options) if option.fits

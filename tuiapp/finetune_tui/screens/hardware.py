@@ -9,7 +9,7 @@ from textual.widgets import Label, Static
 
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.hardware import Machine, detect
-from finetune_engine.hardware.gpu_table import cards, machine_from_gpu_name
+from finetune_engine.hardware.gpu_table import gpu_models, machine_from_gpu_name
 from finetune_tui.dialogs.basic import PromptDialog
 from finetune_tui.draft import Draft
 from finetune_tui.screens.base import WizardScreen
@@ -50,7 +50,7 @@ class HardwareScreen(WizardScreen):
                 self.show_error(error)
 
         self.app.push_screen(
-            PromptDialog(f"Which machine? Write it like 4xL4. The GPUs are {', '.join(cards())}."), use
+            PromptDialog(f"Which machine? Write it like 4xL4. The GPUs are {', '.join(gpu_models())}."), use
         )
 
     def _show(self, machine: Machine) -> None:

@@ -73,7 +73,7 @@ class PlanScreen(WizardScreen):
 
     def on_option_list_option_highlighted(self) -> None:
         if self.plan and (option := self.option):
-            warnings = [] if self.plan.recommended else [f"Nothing fits. {self.plan.misfit().next_step}"]
+            warnings = [] if self.plan.recommended else [f"Nothing fits. {self.plan.does_not_fit_error().next_step}"]
             warnings += option.warnings
             if self.plan.data:
                 warnings += self.plan.data.notices()
@@ -115,8 +115,10 @@ class PlanScreen(WizardScreen):
         elif option.fits:
             self.app.option_chosen(self._draft, self.plan, option)
         else:
-            advice = "Pick a plan that fits." if self.plan.recommended else self.plan.misfit().next_step
-            self.show_error(option.refusal or InputError(f"{option.name} does not fit", option.shortfall, advice))
+            advice = "Pick a plan that fits." if self.plan.recommended else self.plan.does_not_fit_error().next_step
+            self.show_error(
+                option.error or InputError(f"{option.name} does not fit", option.why_it_does_not_fit, advice)
+            )
 
     def _replan(self, change: Settings) -> None:
         """Plan with `change` applied. If the user had picked another option than the recommended one, keep that."""

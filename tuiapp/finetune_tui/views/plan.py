@@ -66,7 +66,7 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     devices = f"{spec.world_size} devices, " if spec.world_size > 1 else ""
     disk = format_bytes(host.download + host.checkpoints + host.result)
     ram = f" and {format_bytes(host.ram)} of RAM" if plan.machine.gpus else ""
-    leaves_gpus_idle = option.fits and spec.devices < plan.machine.peers and "devices" in option.choices
+    leaves_gpus_idle = option.fits and spec.devices < plan.machine.matching_gpu_count and "devices" in option.choices
     return [
         ("Model", f"{model.name} ({format_parameters(model.parameters)}, licence {model.license or 'not stated'})"),
         ("Learning", f"{length}rate {spec.learning_rate:g} ({spec.schedule}){rank}"),

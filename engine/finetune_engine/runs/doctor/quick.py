@@ -99,7 +99,7 @@ def _platform(machine: Machine) -> Iterator[Finding]:
     if (platform := machine.platform) is None:
         return
     left = f", with up to {format_duration(platform.seconds_left)} for a run" if platform.seconds_left else ""
-    loses_folder = platform.loses(Path.cwd())
+    loses_folder = platform.deletes(Path.cwd())
     detail = f"{platform.name}{left}."
     if loses_folder:
         detail += " This folder is lost when the machine shuts down."

@@ -10,7 +10,7 @@ from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.events import Step
 from finetune_engine.contract.spec import METHOD_NAMES, STRATEGY_NAMES, Method, Precision, Spec, StrategyName
 from finetune_engine.hardware import Machine
-from finetune_engine.plan.placement import refusal
+from finetune_engine.plan.checks import settings_error
 
 LEARNING_STEPS = 100
 COMPARED_STEPS = 12
@@ -70,9 +70,9 @@ def strategy_trials(machine: Machine) -> list[Trial]:
         strategies.append("zero2")
     trials = []
     for strategy in strategies:
-        for devices in range(machine.peers if machine.gpus else _CPU_PROCESSES, 0, -1):
+        for devices in range(machine.matching_gpu_count if machine.gpus else _CPU_PROCESSES, 0, -1):
             spec = Spec(model="tiny", strategy=strategy, devices=devices, optimizer="torch")
-            if spec.is_distributed and refusal(spec, machine) is None:
+            if spec.is_distributed and settings_error(spec, machine) is None:
                 trials.append(Trial(STRATEGY_NAMES[strategy], strategy=strategy, devices=devices))
                 break
     return trials

@@ -4,18 +4,70 @@ from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
+from finetune_engine.hardware.torch_build import supports_fp32_gradient_sums
 from finetune_engine.plan import timing
-from finetune_engine.plan.placement import refusal
-from finetune_engine.plan.state import quantised_parameters
+from finetune_engine.plan.placement import process_group_sizes
+from finetune_engine.plan.state import quantised_parameters, sums_bf16_gradients_in_fp32
 from finetune_engine.plan.storage import HostNeeds, disk_room, disk_warning
 from finetune_engine.plan.support import untested_warning
 from finetune_engine.plan.workload import Workload
-from finetune_engine.util.units import format_bytes, format_duration
+from finetune_engine.util.units import format_bytes, format_duration, plural
+
+
+def settings_error(spec: Spec, machine: Machine) -> InputError | None:
+    """Return the error for settings that cannot run on this machine, whatever its memory."""
+    is_8_bit_base = spec.method == "qlora" and spec.quant.bits == 8
+    is_8_bit_adam = "8bit" in spec.optimizer
+    is_fsdp = spec.strategy == "fsdp"
+    is_zero2 = spec.strategy == "zero2"
+    is_gaudi = machine.kind == "hpu"
+    gpu_count = len(machine.gpus)
+    # Each rule is a condition that cannot work, its cause, and the setting that mends it.
+    rules = [
+        (
+            0 < gpu_count < spec.devices,
+            f"devices is {spec.devices}, and this machine has {plural(gpu_count, 'GPU')}.",
+            f"devices={gpu_count}",
+        ),
+        (spec.strategy == "single" and spec.world_size > 1, "strategy=single uses one device.", "strategy=ddp"),
+        (spec.cpu_offload and not is_fsdp, "Only FSDP offloads to the CPU.", "strategy=fsdp"),
+        (is_fsdp and is_8_bit_base, "FSDP cannot split 8-bit weights.", "quant.bits=4"),
+        (is_fsdp and is_8_bit_adam, "bitsandbytes' optimizers cannot step FSDP's shards.", "optimizer=fused"),
+        (is_zero2 and spec.optimizer != "torch", "DeepSpeed handles its own optimizer.", "optimizer=torch"),
+        (
+            is_zero2 and not gpu_count and spec.precision == "fp16",
+            "DeepSpeed has no fp16 on most CPUs.",
+            "precision=fp32",
+        ),
+        (is_zero2 and is_8_bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
+        (
+            sums_bf16_gradients_in_fp32(spec) and not supports_fp32_gradient_sums(machine.torch_version),
+            "gradient_sum=fp32 with bf16 weights needs torch 2.10 or later, and this machine has an older one.",
+            "gradient_sum=bf16",
+        ),
+        (
+            is_gaudi and spec.precision in ("fp16", "tf32"),
+            f"Gaudi runs are not made in {spec.precision}.",
+            "precision=bf16",
+        ),
+        (is_gaudi and is_8_bit_adam, "bitsandbytes has no 8-bit or paged optimizer for Gaudi.", "optimizer=fused"),
+        (is_gaudi and is_8_bit_base, "bitsandbytes has only NF4 for Gaudi.", "quant.bits=4"),
+        (is_gaudi and is_fsdp, "Intel does not document FSDP2 for Gaudi.", "strategy=zero2"),
+        (
+            is_gaudi and spec.devices not in process_group_sizes(machine),
+            "Gaudis work in groups of 2 or 4, or all together.",
+            f"devices={gpu_count}",
+        ),
+    ]
+    for is_broken, cause, remedy in rules:
+        if is_broken:
+            return InputError("These settings cannot work here", cause, f"Use --set {remedy}.")
+    return None
 
 
 def setup_error(spec: Spec, machine: Machine, model: ModelFacts, host: HostNeeds) -> InputError | None:
     """Return the error that rules the set-up out, if there is one."""
-    if error := refusal(spec, machine):
+    if error := settings_error(spec, machine):
         return error
     if spec.method == "qlora" and not quantised_parameters(model):
         cause = f"bitsandbytes can quantise none of {model.architecture}'s layers."
@@ -28,7 +80,7 @@ def setup_error(spec: Spec, machine: Machine, model: ModelFacts, host: HostNeeds
         if spec.cpu_offload:
             when = "Offloading"
         cause = f"{when} needs {format_bytes(host.ram)} of RAM, and {format_bytes(free)} is free."
-        return RamError("Too little RAM", cause, "Use an adapter, fewer devices or a box with more RAM.")
+        return RamError("Too little RAM", cause, "Use an adapter, fewer devices or a machine with more RAM.")
     return None
 
 
@@ -48,7 +100,7 @@ def setup_warnings(
     """Return what the user should know before starting a run that is estimated to take `seconds`."""
     warnings = [f"{problem.cause} {problem.next_step}" for problem in machine.problems]
     if spec.lora.dropout and spec.method != "full" and spec.forward == "packed" and workload.shared_fraction:
-        warnings.append("An opening that examples share is computed once, and so has one dropout mask for them all.")
+        warnings.append("A prefix that examples share is computed once, and so has one dropout mask for them all.")
     if spec.batch_size < spec.world_size and not workload.is_assumed:
         warnings.append(f"A step's {spec.batch_size} examples leave some of the {spec.world_size} devices idle.")
     if spec.method != "qlora" and any(key.startswith("quant.") for key in spec.set_by_user):
