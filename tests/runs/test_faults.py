@@ -1,7 +1,10 @@
 """Runs that meet real failures: signals, full disks and failed allocations."""
 
+import contextlib
 import json
+import multiprocessing
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -11,17 +14,15 @@ from functools import partial
 from types import SimpleNamespace
 
 import pexpect
-import psutil
 import pytest
-import torch
-import transformers
 
+from finetune_engine.contract.events import Step
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs import control
-from finetune_engine.runs.launch import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.runs.supervisor import Supervisor
 from finetune_engine.train.process import train
+from finetune_engine.util import disk
 from support import kills, tiny
 from support.helpers import (
     COMMAND,
@@ -29,7 +30,6 @@ from support.helpers import (
     cli,
     cli_json,
     launch_of,
-    load_result,
     losses,
     plan_folder,
     processes_of,
@@ -38,10 +38,32 @@ from support.helpers import (
 )
 
 TOKEN = "hf_" + "secret" * 6
+SHORT_RUN = {"method": "full", "max_steps": 10, "save_every_steps": 4, "batch_size": 6}
 
 
 def engine_of(folder):
-    return next(p for p in processes_of(folder) if "finetune_engine.train" in p.cmdline()[:3])
+    """Wait for the run's engine process, and return it."""
+
+    def engines():
+        return [process for process in processes_of(folder) if "finetune_engine.train" in process.info["cmdline"][:3]]
+
+    wait_until(engines)
+    return engines()[0]
+
+
+@contextlib.contextmanager
+def at_step(step, action, monkeypatch):
+    """Call `action` when an engine in this process reports `step`."""
+    emit = RunFolder.emit
+
+    def emit_and_act(folder, event):
+        emit(folder, event)
+        if isinstance(event, Step) and event.step == step:
+            action()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "emit", emit_and_act)
+        yield
 
 
 def ended(folder):
@@ -56,10 +78,55 @@ def supervised(folder, command, **variables):
     return RunState.read(folder)
 
 
-@pytest.mark.parametrize(
-    ("method", "strategy"), [("lora", "single"), pytest.param("full", "fsdp", marks=pytest.mark.slow)]
-)
-def test_a_run_that_is_killed_in_its_writes_ends_with_the_same_weights(tmp_path, method, strategy):
+def weights_of(folder):
+    return (folder.model_dir / "model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model, pairs):
+    return train_here(tmp_path_factory.mktemp("unbroken") / "run", model, pairs, **SHORT_RUN).folder
+
+
+def train_until_killed_in_the_write_of(folder, name):
+    """Train in a fork, which needs no imports. It gets SIGKILL while the folder `name` is half written."""
+
+    def train_and_die():
+        sync = disk._sync
+
+        def die_or_sync(path):
+            if path.name == f".{name}.partial":
+                for weights in path.glob("*.safetensors"):
+                    os.truncate(weights, weights.stat().st_size // 2)
+                os.kill(os.getpid(), signal.SIGKILL)
+            sync(path)
+
+        disk._sync = die_or_sync
+        train(folder, "cpu")
+
+    engine = multiprocessing.get_context("fork").Process(target=train_and_die, daemon=True)
+    engine.start()
+    engine.join()
+    assert engine.exitcode == -signal.SIGKILL
+    assert RunState.read(folder).status == "dead"
+    assert [path.name for path in folder.path.rglob("*.partial")] == [f".{name}.partial"]
+
+
+@pytest.mark.skipif(os.environ.get("FINETUNE_TEST_DEVICE") == "cuda", reason="CUDA does not survive a fork")
+def test_a_run_that_is_killed_in_its_writes_ends_with_the_same_weights(model, pairs, unbroken):
+    folder = plan_folder("run", model, pairs, **SHORT_RUN)
+    train_until_killed_in_the_write_of(folder, "step-00000008")
+    assert [path.name for path in folder.checkpoints()] == ["step-00000004"]
+    train_until_killed_in_the_write_of(folder, "model")
+    assert RunState.read(folder).start.step == 4
+    assert not folder.model_dir.exists()
+    assert train(folder, "cpu").status == "finished"
+    assert weights_of(folder) == weights_of(unbroken)
+    assert not list(folder.path.rglob("*.partial"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "strategy"), [("lora", "single"), ("full", "fsdp")])
+def test_a_launch_whose_processes_are_all_killed_ends_with_the_same_weights(tmp_path, method, strategy):
     straight, killed = (kills.plan(tmp_path, name, method, strategy) for name in ("straight", "killed"))
     if strategy == "single":  # One device needs no launch.
         train(straight, "cpu")
@@ -70,29 +137,39 @@ def test_a_run_that_is_killed_in_its_writes_ends_with_the_same_weights(tmp_path,
     assert not list(killed.path.rglob("*.partial"))
 
 
-def test_a_run_outlives_a_hang_up_saves_on_request_is_missed_when_silent_and_never_shows_the_token(model, pairs):
+def test_a_run_outlives_a_hang_up_saves_on_request_and_on_sigterm_and_never_shows_the_token(model, pairs):
     folder = plan_folder("run", model, pairs, max_steps=10**6)
-    environment = os.environ | {"HF_TOKEN": TOKEN, "FINETUNE_SILENCE_SECONDS": "1", "TERM": "xterm"}
+    environment = os.environ | {"HF_TOKEN": TOKEN, "TERM": "xterm"}
     heed_hang_ups = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # Even if the tests run under nohup.
     terminal = pexpect.spawn(COMMAND[0], [*COMMAND[1:], "train", "run"], env=environment, preexec_fn=heed_hang_ups)
     terminal.expect("tokens/s", timeout=120)
     terminal.ptyproc.fileobj.close()  # The kernel hangs up. pexpect's own close would follow that with a Ctrl-C.
     wait_until(lambda: not terminal.isalive())
-    state = RunState.read(folder)
-    step = state.step
-    heard = len(state.notices)
-    wait_until(lambda: RunState.read(folder).step > step + 20)
+    step = RunState.read(folder).step
+    wait_until(lambda: RunState.read(folder).step > step + 5)
 
     assert folder.checkpoints() == []
     folder.request("save")
     wait_until(folder.checkpoints)
+    (requested,) = folder.checkpoints()
+    wait_until(lambda: RunState.read(folder).step > int(requested.name.removeprefix("step-")))
 
+    next(p for p in processes_of(folder) if "finetune_engine.runs.supervisor" in p.cmdline()).terminate()
+    state = ended(folder)
+    assert state.status == "stopped"
+    assert [path.name for path in folder.checkpoints()] == [requested.name, f"step-{state.step:08}"]
+    assert not any(TOKEN.encode() in path.read_bytes() for path in folder.path.rglob("*") if path.is_file())
+
+
+def test_a_silent_engine_is_reported_and_can_be_ended_by_force(model, pairs, monkeypatch):
+    monkeypatch.setenv("FINETUNE_SILENCE_SECONDS", "0.1")
+    folder = plan_folder("run", model, pairs, max_steps=10**6)
+    control.start(folder, CPU_MACHINE)
     engine_of(folder).suspend()
-    wait_until(lambda: any("silent" in notice for notice in RunState.read(folder).notices[heard:]))
+    wait_until(lambda: any("silent" in notice for notice in RunState.read(folder).notices))
     assert cli_json("stop", "run", "--force")["status"] == "failed"
     assert RunState.read(folder).failure().title == "The run was ended by force"
-    assert processes_of(folder) == []
-    assert not any(TOKEN.encode() in path.read_bytes() for path in folder.path.rglob("*") if path.is_file())
+    wait_until(lambda: not processes_of(folder))
 
 
 def test_a_crash_that_quotes_the_token_hides_it(model, pairs, monkeypatch, capsys):
@@ -106,55 +183,49 @@ def test_a_crash_that_quotes_the_token_hides_it(model, pairs, monkeypatch, capsy
     assert TOKEN not in capsys.readouterr().out + state.folder.events_file.read_text()
 
 
-def test_a_failed_write_ends_the_run_with_the_earlier_checkpoint_intact(model, pairs):
-    settings = {"method": "full", "schedule": "constant", "warmup_steps": 0, "learning_rate": 1e-3, "batch_size": 8}
-    folder = plan_folder("run", model, pairs, max_steps=10**6, save_every_steps=10, **settings)
-    control.start(folder, CPU_MACHINE)
-    wait_until(folder.checkpoints)
-    engine_of(folder).rlimit(psutil.RLIMIT_FSIZE, (300_000, 300_000))
-    failure = ended(folder).failure()
+def test_a_failed_write_ends_the_run_with_the_earlier_checkpoint_intact(model, pairs, unbroken, monkeypatch):
+    folder = plan_folder("run", model, pairs, **SHORT_RUN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with at_step(5, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1])), monkeypatch):
+            train(folder, "cpu")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    failure = RunState.read(folder).failure()
     assert failure.title == "The disk is full"
-    assert f"{folder.checkpoints()[-1].name} is intact" in failure.cause
+    assert "step-00000004 is intact" in failure.cause
     assert not list(folder.path.rglob("*.partial"))
 
-    # The checkpoint holds the very weights of a run that ended at its step.
-    checkpoint = folder.require_model(folder.checkpoints()[-1].name)
-    step = int(checkpoint.name.removeprefix("step-"))
-    reference = train_here("reference", model, pairs, **(settings | {"max_steps": step})).folder
-    saved = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
-    torch.testing.assert_close(saved.state_dict(), load_result(reference).state_dict())
+    assert train(folder, "cpu").status == "finished"
+    assert RunState.read(folder).start.step == 4
+    assert weights_of(folder) == weights_of(unbroken)
 
 
-@pytest.mark.parametrize("how", ["SIGTERM", pytest.param("time limit", marks=pytest.mark.slow)])
-def test_a_nearing_time_limit_and_sigterm_each_checkpoint_first(model, pairs, monkeypatch, how):
-    if how == "time limit":
-        monkeypatch.setenv("SLURM_JOB_ID", "1")
-        monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3600))
-    folder = plan_folder("run", model, pairs, max_steps=10**6)
-    if how == "SIGTERM":
-        control.start(folder, CPU_MACHINE)
-        wait_until(lambda: RunState.read(folder).step)
-        supervisor = next(p for p in processes_of(folder) if "finetune_engine.runs.supervisor" in p.cmdline())
-        supervisor.send_signal(signal.SIGTERM)
-    else:
-        supervisor = Supervisor(folder, plan_launch(folder, folder.read_spec(), CPU_MACHINE).command())
-        # The supervisor's clock jumps to a minute before the limit once the run has made a step.
-        clock = SimpleNamespace(time=lambda: time.time() + (3540 if RunState.read(folder).step else 0))
+def test_a_nearing_time_limit_saves_and_stops_the_run(model, pairs, monkeypatch):
+    """The supervisor and the engine meet only in the run folder, so here they run one after the other."""
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3600))
+    folder = plan_folder("run", model, pairs, max_steps=100)
+    supervisor = Supervisor(folder, ["true"])
+
+    def poll_with_minutes_left(minutes):
+        clock = SimpleNamespace(time=lambda: time.time() + 3600 - 60 * minutes)
         monkeypatch.setattr("finetune_engine.runs.supervisor.time", clock)
-        monkeypatch.setattr(signal, "signal", lambda *_: None)  # The tests' own handlers stay in place.
-        supervisor.run()
-    state = ended(folder)
-    assert state.status == "stopped"
-    assert state.step > 0
-    assert [path.name for path in folder.checkpoints()] == [f"step-{state.step:08}"]
-    assert any("SLURM's time limit" in notice for notice in state.notices) == (how == "time limit")
+        supervisor._launch()
+
+    poll_with_minutes_left(20)
+    with at_step(3, lambda: poll_with_minutes_left(9), monkeypatch):
+        train(folder, "cpu")
+    state = RunState.read(folder)
+    assert (state.status, state.step) == ("stopped", 3)
+    assert [path.name for path in folder.checkpoints()] == ["step-00000003"]
+    assert any("SLURM's time limit" in notice for notice in state.notices)
 
 
 def test_a_killed_lone_engine_is_explained_despite_an_earlier_launch_in_the_log(model, pairs):
     folder = plan_folder("run", model, pairs, max_steps=10**6)
     folder.log_file.write_text("Root Cause (first observed failure):\n  rank      : 1\n  exitcode  : 1\n")
     control.start(folder, CPU_MACHINE)
-    wait_until(lambda: any("finetune_engine.train" in process.cmdline()[:3] for process in processes_of(folder)))
     engine_of(folder).kill()
     failure = ended(folder).failure()
     assert failure.title == "The engine was killed"
@@ -169,12 +240,12 @@ def test_an_engine_that_dies_before_its_first_event_is_explained(model, pairs):
 @pytest.mark.parametrize(
     ("strategy", "spare", "survives"),
     [
-        ("single", 400, True),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("ddp", 400, True), ("single", 20, False)]),
+        ("single", 250, True),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("ddp", 250, True), ("single", 20, False)]),
     ],
 )
 def test_a_failed_allocation_shrinks_the_micro_batches_and_changes_no_loss(tmp_path, strategy, spare, survives):
-    model = tiny.build_model(tmp_path / "model", intermediate_size=8192, num_hidden_layers=6)
+    model = tiny.build_model(tmp_path / "model", intermediate_size=4096, num_hidden_layers=6)
     data = tiny.write_csv(tmp_path / "data.csv", [(f"{n}" + "7" * 200, "yes") for n in range(8)])
     settings = {"max_steps": 2, "batch_size": 8, "micro_batch_tokens": 4096, "method": "lora"}
     folder = plan_folder("run", model, data, strategy=strategy, **settings)

@@ -41,7 +41,7 @@ def fill_the_disk(rank):
     ("break_rank", "message"), [(psutil.Process.kill, "Rank 1 was killed"), (fill_the_disk, "On rank 1: .*too large")]
 )
 def test_the_death_of_a_rank_ends_the_run_with_its_error_and_leaves_no_process(model, pairs, break_rank, message):
-    folder = plan_folder("run", model, pairs, method="full", strategy="fsdp", max_steps=10**6, save_every_steps=5)
+    folder = plan_folder("run", model, pairs, method="full", strategy="fsdp", max_steps=10**6, save_every_steps=3)
     control.start(folder, CPU_MACHINE)
     wait_until(lambda: RunState.read(folder).step > 1)
     break_rank(next(p for p in processes_of(folder) if p.environ().get("RANK") == "1"))
@@ -53,6 +53,7 @@ def test_the_death_of_a_rank_ends_the_run_with_its_error_and_leaves_no_process(m
         raise state.failure()
 
 
+@pytest.mark.slow
 def test_two_machines_train_together(model, pairs):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -1,15 +1,16 @@
 """Calls to a real worker process."""
 
 import os
-import sys
 
 import pytest
 
 from finetune_engine.contract.chat import Reply, Sampling
 from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError
 from finetune_engine.model.facts import describe_model
+from finetune_engine.runs import control
+from finetune_engine.runs.state import RunState
 from finetune_engine.worker.client import Worker
-from support.helpers import plain_reply, request_for
+from support.helpers import CPU_MACHINE, plain_reply, plan_folder, request_for, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +44,32 @@ def test_a_reply_is_streamed_from_the_loaded_model(worker, finished_run):
     assert "".join(pieces) == plain_reply(finished_run, prompt)
 
 
-def test_a_torch_that_cannot_be_imported_is_named_in_every_answer(tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+BROKEN_TORCH = "raise OSError('libcudnn.so.9: cannot open shared object file')"
+MISSING_TORCH = "import sys; sys.modules['torch'] = None"
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "quoted"),
+    [("torch.py", BROKEN_TORCH, "libcudnn"), ("sitecustomize.py", MISSING_TORCH, "ModuleNotFoundError")],
+    ids=["broken", "missing"],
+)
+def test_a_torch_that_cannot_be_imported_is_named_by_the_worker_and_by_a_run(
+    model, pairs, tmp_path, monkeypatch, file, source, quoted
+):
+    folder = plan_folder("run", model, pairs)
+    (tmp_path / file).write_text(source)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    control.start(folder, CPU_MACHINE)
+    errors = []
     with Worker() as worker:
-        for _ in range(2):
-            with pytest.raises(FinetuneError, match=r"torch cannot be imported.*libcudnn") as caught:
+        for _ in range(2):  # Every request gets the reason, and not just the first.
+            with pytest.raises(FinetuneError) as caught:
                 worker.try_libraries("cpu")
-            assert "bug" not in caught.value.next_step
+            errors.append(caught.value)
         assert "Traceback" in worker.read_log()
+    wait_until(lambda: not folder.is_live())
+    for error in (*errors, RunState.read(folder).failure()):
+        assert error.title == "torch cannot be imported"
+        assert "installation is broken" in error.cause
+        assert quoted in error.cause
+        assert error.next_step.startswith("Reinstall torch")

@@ -35,6 +35,8 @@ def explain_broken_installation(error: BaseException) -> FinetuneError | None:
     `error` may be of any kind, even one of ours that was raised in place of a library's.
     """
     for cause in reversed(list(_chain(error))):
+        if _interrupted_the_import_of_torch(cause):
+            return _broken_torch(cause)
         for name in _packages_being_imported(cause):
             if name in TORCH_COMPANIONS:
                 return _broken_torch_companion(name, cause)
@@ -82,6 +84,23 @@ def hide_outdated_libraries() -> None:
     if check_numpy_companions():
         for module in _NUMPY_COMPANIONS:
             sys.modules[module] = None  # type: ignore[assignment]
+
+
+def _interrupted_the_import_of_torch(error: BaseException) -> bool:
+    """Return whether `import torch` itself failed, as opposed to a later import of one of torch's submodules."""
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        return True
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "torch" for frame in frames)
+
+
+def _broken_torch(error: BaseException) -> FinetuneError:
+    if importlib.util.find_spec("habana_frameworks"):
+        next_step = "Start a fresh Intel Gaudi image. pip's torch cannot use a Gaudi."
+    else:
+        next_step = "Reinstall torch, with the command that pytorch.org/get-started gives for this machine."
+    cause = f"The installation is broken: `import torch` fails with {type(error).__name__}: {summarise(error)}"
+    return FinetuneError("torch cannot be imported", cause, next_step)
 
 
 def _broken_torch_companion(name: str, error: BaseException) -> FinetuneError:

@@ -95,8 +95,6 @@ def _import_libraries() -> FinetuneError | None:
     try:
         preload_libraries()
     except Exception as error:
-        if isinstance(error, FinetuneError):  # `_explain` logs only the other errors.
-            traceback.print_exc()
         return _explain(error)
     return None
 

@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import JsonValue
 
 from finetune_engine.contract.chat import Reply, Sampling
-from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.precision import PrecisionReport
 from finetune_engine.contract.reports import DataReport, ModelFacts
@@ -46,12 +45,7 @@ def _activity(name: str) -> Callable[[_Method], _Method]:
 
 def preload_libraries() -> None:
     """Import what planning needs, while the user is still answering the first questions."""
-    try:
-        importlib.import_module("torch")
-    except Exception as error:  # A broken installation can fail in any way.
-        cause = f"Importing torch fails with {type(error).__name__}: {summarise(error)}"
-        next_step = "Install a build of torch that suits this machine, as pytorch.org/get-started describes."
-        raise FinetuneError("torch cannot be imported", cause, next_step) from error
+    importlib.import_module("torch")  # transformers would swallow the error of a missing torch.
     for module in ("data.loading", "data.report", "model.facts"):
         importlib.import_module(f"finetune_engine.{module}")
 
