@@ -4,6 +4,7 @@ Each worker is still a real process of its own, with the test's working folder a
 It only skips the imports, which take seconds.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -18,12 +19,19 @@ from unittest import mock
 from finetune_engine.util.processes import child_environment
 
 _WORKER = "finetune_engine.worker"
-_PRELOADED = ["peft", "datasets", f"{_WORKER}.operations", "finetune_engine.infer.chat", "finetune_engine.export"]
-_READ_ON_IMPORT = ("HF_", "PYTHONPATH", "CUDA_")
+_PRELOADED = [
+    "pytest",  # multiprocessing runs the imports of the main script again in each child.
+    "peft",
+    "datasets",
+    "transformers.models.llama.modeling_llama",
+    f"{_WORKER}.operations",
+    *(f"finetune_engine.{name}" for name in ("data.loading", "data.report", "model.facts", "infer.chat", "export")),
+]
+_READ_ON_IMPORT = ("HF_", "PYTHONPATH")
 """A worker that needs other values of these variables than the fork server had is started in the usual way."""
 
-workers = []
-"""Every worker that has been forked, the newest last."""
+_workers = []
+"""Every worker that has been forked."""
 
 
 class ForkedWorker:
@@ -59,13 +67,16 @@ class ForkedWorker:
 @contextmanager
 def forked_workers():
     """Have every worker that this process starts be forked, where that makes no difference to it."""
+    if os.environ.get("FINETUNE_TEST_DEVICE") == "cuda":  # CUDA does not survive a fork.
+        yield
+        return
     server_variables = _import_variables(child_environment())
 
     class Popen(subprocess.Popen):
         def __new__(cls, args, *_, **options):
             if list(args)[-1:] == [_WORKER] and _import_variables(options["env"]) == server_variables:
-                workers.append(ForkedWorker(options["stderr"], dict(options["env"])))
-                return workers[-1]
+                _workers.append(ForkedWorker(options["stderr"], dict(options["env"])))
+                return _workers[-1]
             return super().__new__(cls)
 
     multiprocessing.set_forkserver_preload(_PRELOADED)
@@ -75,7 +86,7 @@ def forked_workers():
         with mock.patch.object(subprocess, "Popen", Popen):
             yield
     finally:
-        for worker in workers:
+        for worker in _workers:
             worker.kill()
 
 
@@ -98,6 +109,7 @@ def _import_variables(environment):
 
 
 def _serve(streams, environment):
+    gc.freeze()  # A collection would visit every imported object, and so copy its page.
     for standard, descriptor in enumerate(streams):
         os.dup2(descriptor, standard)
         os.close(descriptor)

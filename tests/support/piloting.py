@@ -37,7 +37,7 @@ async def until(pilot, condition, seconds=120, expected=None):
     while not condition():
         assert expected is ErrorDialog or not isinstance(pilot.app.screen, ErrorDialog), pilot.app.screen.error
         assert time.monotonic() < deadline, screen_text(pilot)
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.05)
     await settle(pilot)
 
 

@@ -1,3 +1,5 @@
+import asyncio
+import gc
 import io
 import json
 import sys
@@ -13,8 +15,19 @@ from support.piloting import one_key_at_a_time
 
 
 @pytest.fixture(autouse=True)
-def _patient_pilot(monkeypatch):
+def _quick_pilot(monkeypatch):
+    """Wait for each key to be handled, and not for animations or for an idle CPU."""
+    monkeypatch.setattr("textual.constants.TEXTUAL_ANIMATIONS", "none")
+    monkeypatch.setattr("textual.app.wait_for_idle", asyncio.sleep)
     monkeypatch.setattr(Pilot, "press", one_key_at_a_time(Pilot.press))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_garbage_collection():
+    """Textual makes much garbage, and each full collection would also visit every object of torch and transformers."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from finetune_tui.dialogs.basic import ErrorDialog, TextDialog
 from finetune_tui.screens.chat import ChatScreen
 from finetune_tui.screens.result import ResultScreen
 from finetune_tui.widgets.conversation import Answer
-from support import forking, tiny
+from support import tiny
 from support.helpers import train_here
 from support.piloting import ask, enter, reach, screen_text, see, until
 
@@ -33,7 +33,7 @@ async def test_compare_retry_save_and_recovery_from_an_error_and_from_a_killed_w
         assert (chat.conversation.turns, chat.field.text) == ([], "zq " * 300)
 
         worker = pilot.app.worker()
-        forking.workers[-1].kill()
+        worker._process.kill()
         await until(pilot, lambda: not worker.is_alive)
         assert await ask(pilot, "What colour is a lemon?") == {"tuned": "yellow"}
         await see(pilot, "yellow", "tokens/s")
@@ -62,7 +62,7 @@ async def test_a_reply_streams_can_be_stopped_and_outlives_the_death_of_its_proc
 
         await pilot.press("ctrl+l", *"Hi", "enter")
         await until(pilot, lambda: chat.query(Answer) and chat.query_one(Answer).text)
-        forking.workers[-1].kill()
+        pilot.app.worker()._process.kill()
         assert (await reach(pilot, ErrorDialog)).error.title == "The helper process ended"
         assert chat.field.text == "Hi"
 

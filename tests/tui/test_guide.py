@@ -49,6 +49,7 @@ def run_cell(manager, client, code, answers, interrupt_on=None):
             return shown
 
 
+@pytest.mark.slow
 def test_the_example_notebook_leads_from_its_questions_to_a_reply_and_reattaches(model, pairs):
     shutil.copy(pairs, "colours.csv")
     cells = json.loads((ROOT / "examples/finetune.ipynb").read_text())["cells"]

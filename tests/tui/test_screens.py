@@ -142,6 +142,7 @@ def copy_of(screen):
     )
 
 
+@pytest.mark.slow
 def test_the_wizard_leads_to_training_in_a_real_terminal_and_finds_the_run_again(model, pairs):
     shutil.copy(pairs, "my colours.csv")
 

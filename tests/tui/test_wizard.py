@@ -60,7 +60,7 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
             await pilot.press("enter")
             await reach(pilot, screen)
         await see(pilot, "use_cpu: true", "Repeat: finetune-tui train")
-        assert "accelerate.commands.launch" in str(pilot.app.screen.query_one("#command Static").content)
+        assert "-m finetune_engine.train" in str(pilot.app.screen.query_one("#command Static").content)
 
         await pilot.press("enter")
         state = (await reach(pilot, TrainingScreen)).state
