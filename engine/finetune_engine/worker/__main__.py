@@ -30,6 +30,7 @@ class Server:
         self._requests: queue.Queue[Request] = queue.Queue()
         self._cancelled = threading.Event()
         self._operations = Operations(self._cancelled)
+        self._request_takes_progress = False
         self._send_progress = throttled(
             lambda *update: self._send(Response(kind="progress", value=update)), _SECONDS_BETWEEN_UPDATES
         )
@@ -55,6 +56,7 @@ class Server:
         signature = inspect.signature(method)
         call = signature.bind(*request.args, **request.kwargs)
         call.apply_defaults()
+        self._request_takes_progress = "progress" in signature.parameters
         for name, callback in {"progress": self._report_progress, "on_text": self._send_text}.items():
             if name in signature.parameters:
                 call.arguments[name] = callback
@@ -63,7 +65,9 @@ class Server:
     def _report_progress(self, name: str, fraction: float | None) -> None:
         if self._cancelled.is_set():
             raise FinetuneError("Cancelled", f"{name} was cancelled.", "Ask again to finish it.")
-        self._send_progress(name, fraction)
+        # The chat model keeps this callback, and calls it if it loads its base during `reply`, which expects only text.
+        if self._request_takes_progress:
+            self._send_progress(name, fraction)
 
     def _send_text(self, text: str) -> None:
         self._send(Response(kind="text", value=[text]))
