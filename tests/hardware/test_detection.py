@@ -8,7 +8,7 @@ import pytest
 
 from finetune_engine.hardware import detect
 from finetune_engine.util.units import GIB
-from support.helpers import cli_json, fake_nvml
+from support.helpers import fake_nvml
 
 
 def memory(total, free):
@@ -120,11 +120,8 @@ def test_ram_and_cores_keep_to_the_control_groups(tmp_path, monkeypatch, members
     assert (host.ram_total_bytes, host.ram_free_bytes, host.cores) == (GIB, GIB * 3 // 4, 1)
 
 
-def test_kaggle_is_not_taken_for_colab_and_the_doctor_says_where_to_work(monkeypatch):
+def test_kaggle_is_not_taken_for_colab(monkeypatch):
     monkeypatch.setenv("COLAB_RELEASE_TAG", "1")
     assert detect().platform.name == "Colab"
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    report = cli_json("doctor")
-    findings = {finding["subject"]: finding for finding in report["findings"]}
-    assert (report["ok"], findings["Platform"]["next_step"]) == (True, "Work under /kaggle/working.")
-    assert "torch 2." in findings["Libraries"]["detail"]
+    assert detect().platform.name == "Kaggle"

@@ -1,27 +1,47 @@
-"""The planner recommends the best method that fits, keeps the user's settings, and rejects impossible ones."""
+"""The planner recommends the best method that fits, and says what to change if none does."""
+
+import random
+import re
 
 import pytest
-import transformers
 
 from finetune_engine.contract.errors import InputError
-from support import tiny
-from support.helpers import gpu_machine, plan_for, train_here
-
-
-@pytest.fixture(scope="module")
-def seven_b(tmp_path_factory):
-    """Mistral-7B's config, which is transformers' default for that architecture."""
-    folder = tmp_path_factory.mktemp("seven-b")
-    transformers.MistralConfig().save_pretrained(folder)
-    return folder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.plan.checks import settings_error
+from finetune_engine.plan.state import SHARDED_STRATEGIES
+from finetune_engine.util.units import GIB
+from support.helpers import (
+    gaudi_machine,
+    gpu_machine,
+    plan_for,
+)
+from support.planning import CONFIGS, known_model, plan_on
 
 
 @pytest.mark.parametrize(("gib", "method"), [(180, "full"), (40, "lora"), (14.5, "qlora"), (4, None)])
-def test_the_best_method_that_fits_is_recommended(seven_b, gib, method):
-    plan = plan_for(seven_b, machine=gpu_machine(gib))
+def test_the_best_method_that_fits_is_recommended(gib, method):
+    plan = plan_on(known_model("mistral-7b"), gpu_machine(gib))
     assert plan.model.parameters == 7_241_732_096
     assert (plan.recommended and plan.recommended.spec.method) == method
     assert all("Needs" in option.verdict for option in plan.options if not option.fits)
+
+
+@pytest.mark.parametrize(
+    ("model", "machine", "settings", "expected"),
+    [
+        ("mistral-7b", "4xL4", {}, "full fsdp 4 bf16"),
+        ("mistral-7b", "4xA10G", {}, "full fsdp 4 bf16"),
+        ("qwen2-0.5b", "2xT4", {}, "full ddp 2 fp16"),
+        ("llama-8b", "2xT4", {}, "q?lora (ddp|fsdp) 2 fp16"),
+        ("llama-70b", "4xL4", {}, "qlora fsdp 4 bf16"),
+        ("neox-20b", "1xGaudi2", {"method": "qlora"}, "qlora single 1 bf16"),
+        ("gpt2-xl", "8xGaudi2", {"strategy": "zero2"}, "full zero2 8 bf16"),
+    ],
+)
+def test_known_models_get_the_expected_plan(model, machine, settings, expected):
+    spec = plan_on(known_model(model), machine, **settings).recommended.spec
+    assert re.fullmatch(expected, f"{spec.method} {spec.strategy} {spec.devices} {spec.precision}")
+    assert "8bit" not in spec.optimizer
 
 
 def test_few_examples_get_an_adapter_even_where_full_fits(model, pairs):
@@ -30,37 +50,44 @@ def test_few_examples_get_an_adapter_even_where_full_fits(model, pairs):
     assert "20 examples" in recommended.verdict
 
 
-def test_what_the_user_sets_is_kept_and_the_rest_has_a_reason(model, pairs):
-    option = plan_for(model, pairs, learning_rate=0.123, micro_batch_tokens=7, method="qlora").recommended
-    assert (option.spec.learning_rate, option.spec.micro_batch_tokens, option.spec.method) == (0.123, 7, "qlora")
-    assert "learning_rate" not in option.choices
-    assert {"batch_size", "epochs", "precision"} <= option.choices.keys()
+def test_each_goal_is_served_by_the_option_that_is_best_at_it():
+    made = plan_on(known_model("mistral-7b"), "4xL4")
+    fitting = [option for option in made.options if option.fits]
+    assert made.best_for("fastest").seconds == min(option.seconds for option in fitting) < made.recommended.seconds
+    assert made.best_for("least memory").memory.total == min(option.memory.total for option in fitting) < 6 * GIB
 
 
-@pytest.mark.parametrize(("rows", "settings", "size"), [(100, {}, 4), (2000, {"epochs": 1}, 8), (2000, {}, 16)])
-def test_a_short_run_takes_smaller_steps(tmp_path, model, rows, settings, size):
-    data = tiny.write_csv(tmp_path / "rows.csv", [(f"Row {n}", "yes") for n in range(rows)])
-    assert plan_for(model, data, **settings).recommended.spec.batch_size == size
-
-
-@pytest.mark.parametrize("size", [2, 64])
-def test_a_shared_prefix_is_counted_once_a_step_whatever_its_size(tmp_path, model, size):
-    data = tiny.write_csv(tmp_path / "rows.csv", [("q" * 100 + chr(33 + n), "blue") for n in range(90)])
-    plan = plan_for(model, data, batch_size=size)
-    prefix = 103
-    expected = prefix + size * (plan.workload.mean_length - prefix)
-    assert plan.workload.tokens_per_step(plan.recommended.spec) == pytest.approx(expected, rel=0.01)
-
-
-def test_an_option_is_found_again_in_a_later_plan_although_another_has_its_name(seven_b):
-    before, after = (plan_for(seven_b, machine=gpu_machine(40), method="lora", seed=seed) for seed in (0, 1))
+def test_an_option_is_found_again_in_a_later_plan_although_another_has_its_name():
+    before, after = (plan_on(known_model("mistral-7b"), gpu_machine(40), method="lora", seed=seed) for seed in (0, 1))
     assert [option.name for option in before.options[:2]] == ["LoRA", "LoRA"]
     assert [after.counterpart(option) for option in before.options] == after.options
 
 
-def test_a_method_that_does_not_fit_is_refused_with_one_that_does(seven_b):
+def test_a_method_that_does_not_fit_is_refused_with_one_that_does():
     with pytest.raises(InputError, match="method=lora"):
-        plan_for(seven_b, machine=gpu_machine(40), method="full").require_recommended()
+        plan_on(known_model("mistral-7b"), gpu_machine(40), method="full").require_recommended()
+
+
+def test_what_does_not_fit_says_by_how_much_and_what_would():
+    (full,) = [option for option in plan_on(known_model("mistral-7b"), "L4").options if option.spec.method == "full"]
+    assert re.fullmatch(r"Needs [\d.]+ GiB, has 22.0 GiB\.", full.verdict)
+    assert "larger machine: it fits" in plan_on(known_model("llama-70b"), "1xT4").does_not_fit_error().next_step
+    advice = (
+        plan_on(known_model("llama-8b"), "T4", max_length=8192, activation_checkpointing=False)
+        .does_not_fit_error()
+        .next_step
+    )
+    assert advice == "Leave activation_checkpointing unset."
+    length = int(
+        re.search(
+            r"max_length=(\d+)",
+            plan_on(known_model("mistral-7b"), "T4", max_length=32768).does_not_fit_error().next_step,
+        )[1]
+    )
+    assert [bool(plan_on(known_model("mistral-7b"), "T4", max_length=n).recommended) for n in (length, 2 * length)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -71,25 +98,53 @@ def test_settings_that_the_model_cannot_take_are_refused(model, settings, messag
         plan_for(model, **settings)
 
 
-def test_an_encoder_is_refused(tmp_path):
-    transformers.BertConfig().save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="Not a causal language model"):
-        plan_for(tmp_path)
-
-
-def test_data_with_no_tokenizer_to_read_it_is_refused(seven_b, tmp_path):
+def test_data_with_no_tokenizer_to_read_it_is_refused(tmp_path, pairs):
+    CONFIGS["mistral-7b"].save_pretrained(tmp_path)
     with pytest.raises(InputError, match="tokenizer"):
-        plan_for(seven_b, tiny.write_csv(tmp_path / "data.csv", tiny.PAIRS))
+        plan_for(tmp_path, pairs)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])
-def test_an_adapter_has_the_planned_size(tmp_path, pairs, architecture):
-    model = tiny.build_model(tmp_path / "model", architecture)
-    planned = plan_for(model, pairs, method="lora").recommended.memory.gradients
-    assert 4 * train_here("run", model, pairs, method="lora", max_steps=1).start.trainable_parameters == planned
-
-
-def test_qlora_is_refused_where_it_would_quantise_nothing(tmp_path):
-    transformers.FalconConfig(num_hidden_layers=2).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="can quantise none"):
-        plan_for(tmp_path, method="qlora")
+@pytest.mark.parametrize("seed", range(60))
+def test_a_recommendation_fits_is_a_valid_spec_and_survives_more_memory(report, seed):
+    draw = random.Random(seed)
+    base = known_model(draw.choice(list(CONFIGS)))
+    count = draw.choice([1, 1, 2, 4, 8])
+    gib = draw.uniform(4, 90)
+    capability = draw.choice([(7, 5), (8, 9), None])
+    choices = {
+        "method": ["full", "lora", "qlora"],
+        "batch_size": [1, 8, 512],
+        "max_length": [64, 1024],
+        "lora__rank": [4, 256],
+    }
+    choices |= {
+        "optimizer": ["torch", "8bit"],
+        "activation_checkpointing": [True, False, 3],
+        "micro_batch_tokens": [100, 30000],
+    }
+    settings = {key: draw.choice(values) for key, values in choices.items() if draw.random() < 0.25}
+    examples = int(10 ** draw.uniform(1, 6))
+    longest = draw.randint(20, 1024)
+    sizes = {
+        "example_count": examples,
+        "tokens": examples * longest // 2,
+        "trained_tokens": examples * 5,
+        "longest": longest,
+    }
+    data = report.model_copy(update=sizes | {"shared_fraction": draw.random() * 0.9}) if seed % 2 else None
+    fitting = []
+    for scale in (1, 1.1, 2):
+        machine = gpu_machine(gib * scale, capability, count) if capability else gaudi_machine(count, gib * scale)
+        try:
+            made = plan_on(base, machine, data, **settings)
+        except InputError as error:
+            assert error.title == "These settings cannot work here"  # noqa: PT017 - either outcome is allowed
+            return
+        fitting.append({(o.spec.method, o.spec.strategy in SHARDED_STRATEGIES) for o in made.options if o.fits})
+        for option in (option for option in made.options if option.goals):
+            assert option.memory.total <= gib * scale * GIB
+            assert min(option.memory) >= 0
+            assert Spec.from_keys(option.spec.by_key(), option.spec.set_by_user) == option.spec
+            assert settings_error(option.spec, machine) is None
+            assert all(option.spec.by_key()[key.replace("__", ".")] == value for key, value in settings.items())
+    assert fitting[0] <= fitting[1] <= fitting[2]

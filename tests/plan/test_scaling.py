@@ -7,22 +7,17 @@ import re
 import pytest
 
 from finetune_engine.contract.presets import catalogue
-from finetune_engine.contract.spec import Spec
-from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.plan.catalogue import facts_of
-from finetune_engine.plan.recommend import make_plan
 from finetune_tui.views.plan import settings_rows
-from support.helpers import inspect
+from support.planning import QWEN, plan_on
 
 MODELS = {entry.name: facts_of(entry) for entry in catalogue()}
-QWEN = MODELS["Qwen/Qwen2.5-0.5B-Instruct"]  # It has the shape of Qwen2-0.5B.
 MISTRAL = MODELS["mistralai/Mistral-7B-Instruct-v0.2"]
 
 
 @pytest.fixture
-def data_of(model, pairs):
+def data_of(report):
     """Return a function that makes the report of so many examples of about one length."""
-    report = inspect(model, pairs, 0)
 
     def make(examples, length, shared_fraction=0.0):
         sizes = {
@@ -39,22 +34,18 @@ def data_of(model, pairs):
     return make
 
 
-def plan(facts, hardware, data, **settings):
-    return make_plan(Spec.request({"model": facts.name, **settings}), machine_from_gpu_name(hardware), facts, data)
-
-
 def communication_warnings(option):
     return [warning for warning in option.warnings if warning.startswith("Communication")]
 
 
 def test_a_small_model_with_short_examples_takes_one_of_two_t4s_and_says_why(data_of):
     data = data_of(10_000, 80)
-    made = plan(QWEN, "2xT4", data)
+    made = plan_on(QWEN, "2xT4", data)
     option = made.recommended
     assert (option.spec.method, option.spec.strategy, option.spec.devices) == ("full", "single", 1)
-    assert option.seconds == plan(QWEN, "1xT4", data).recommended.seconds
+    assert option.seconds == plan_on(QWEN, "1xT4", data).recommended.seconds
 
-    slowdown = plan(QWEN, "2xT4", data, devices=2).recommended.seconds / option.seconds
+    slowdown = plan_on(QWEN, "2xT4", data, devices=2).recommended.seconds / option.seconds
     reason = option.choices["devices"]
     assert reason.startswith(f"Uses 1 of the 2 GPUs. On 2 it would take {slowdown:.1f} times as long")
     assert ("Devices", reason) in settings_rows(made, option)
@@ -62,12 +53,12 @@ def test_a_small_model_with_short_examples_takes_one_of_two_t4s_and_says_why(dat
 
 
 def test_more_gpus_are_taken_where_they_are_faster_or_needed(data_of):
-    assert plan(QWEN, "2xT4", data_of(10_000, 1000)).recommended.spec.devices == 2
-    assert plan(MISTRAL, "4xL4", data_of(10_000, 80), method="full").recommended.spec.devices == 4
+    assert plan_on(QWEN, "2xT4", data_of(10_000, 1000)).recommended.spec.devices == 2
+    assert plan_on(MISTRAL, "4xL4", data_of(10_000, 80), method="full").recommended.spec.devices == 4
 
 
 def test_no_gpu_is_taken_that_would_get_no_example(data_of):
-    option = plan(MISTRAL, "8xH100", data_of(10_000, 1000), method="lora", batch_size=2).recommended
+    option = plan_on(MISTRAL, "8xH100", data_of(10_000, 1000), method="lora", batch_size=2).recommended
     assert option.choices["devices"] == "Uses 2 of the 8 GPUs. More would not shorten a step of 2 examples."
 
 
@@ -82,7 +73,7 @@ def test_no_gpu_is_taken_that_would_get_no_example(data_of):
     ],
 )
 def test_the_users_devices_and_strategy_are_obeyed_although_one_gpu_is_faster(data_of, settings, expected):
-    made = plan(QWEN, "4xT4", data_of(10_000, 80), **settings)
+    made = plan_on(QWEN, "4xT4", data_of(10_000, 80), **settings)
     assert (made.recommended.spec.strategy, made.recommended.spec.devices) == expected
     for option in made.options:
         assert all(option.spec.by_key()[key] == value for key, value in settings.items())
@@ -98,7 +89,7 @@ def test_more_gpus_never_give_a_slower_plan_or_one_that_stops_fitting(data_of, s
     if draw.random() < 0.4:
         settings["batch_size"] = draw.choice([1, 6, 100])
     counts = (1, 2, 4, 8) if gpu == "Gaudi2" else (1, 2, 3, 4, 5, 8)
-    plans = [plan(facts, f"{count}x{gpu}", data, **settings) for count in counts]
+    plans = [plan_on(facts, f"{count}x{gpu}", data, **settings) for count in counts]
 
     assert all(len(made.options) <= 7 for made in plans)
     for fewer, more in itertools.pairwise(plans):
@@ -109,7 +100,7 @@ def test_more_gpus_never_give_a_slower_plan_or_one_that_stops_fitting(data_of, s
 
 def test_a_step_that_is_mostly_communication_is_offered_the_smallest_batch_size_that_mends_it(data_of):
     def planned(**settings):
-        return plan(MISTRAL, "4xL4", data_of(10_000, 80), method="full", **settings).recommended
+        return plan_on(MISTRAL, "4xL4", data_of(10_000, 80), method="full", **settings).recommended
 
     option = planned()
     assert option.spec.batch_size == 16
@@ -122,5 +113,5 @@ def test_a_step_that_is_mostly_communication_is_offered_the_smallest_batch_size_
 
 @pytest.mark.parametrize(("examples", "advice"), [(40, "No batch_size that suits"), (200, "--set batch_size=16 ")])
 def test_an_offered_batch_size_leaves_eight_steps_in_an_epoch(data_of, examples, advice):
-    (warning,) = communication_warnings(plan(MISTRAL, "4xL4", data_of(examples, 80), method="full").recommended)
+    (warning,) = communication_warnings(plan_on(MISTRAL, "4xL4", data_of(examples, 80), method="full").recommended)
     assert advice in warning

@@ -12,6 +12,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.state import RunState
 from support import tiny
 from support.helpers import COMMAND, cli, cli_json, gpu_machine, plan_folder, processes_of, wait_until
+from support.planning import CONFIGS
 
 
 def test_train_and_chat_work_beside_a_users_own_engine_and_datasets_modules(tmp_path, model, pairs):
@@ -76,6 +77,20 @@ def test_plan_writes_a_folder_without_starting_it(command, command_json, model, 
     assert all(wanted <= option.keys() for option in options)
     assert RunState.read(RunFolder.open("run")).status == "ready"
     assert "no model yet" in command("chat", "run", "--prompt", "Hello", status=2).stderr
+
+
+def test_plan_plans_for_a_machine_that_is_not_here(command_json, tmp_path):
+    CONFIGS["mistral-7b"].save_pretrained(tmp_path)
+    recommended = command_json("plan", "--model", tmp_path, "--hardware", "4xl4")["recommended"]
+    assert (recommended["strategy"], recommended["goals"]) == ("fsdp", ["best quality"])
+
+
+def test_doctor_tries_the_libraries_and_says_where_to_work_on_kaggle(command_json, monkeypatch):
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    report = command_json("doctor")
+    findings = {finding["subject"]: finding for finding in report["findings"]}
+    assert (report["ok"], findings["Platform"]["next_step"]) == (True, "Work under /kaggle/working.")
+    assert "torch 2." in findings["Libraries"]["detail"]
 
 
 def test_a_run_that_was_planned_for_gpus_does_not_start_without_any(command, model, pairs):
