@@ -12,11 +12,11 @@ from finetune_engine.contract.spec import KEY_INFO, Spec
 from finetune_tui.app import FinetuneApp
 from finetune_tui.cli import app
 from finetune_tui.draft import as_text
-from finetune_tui.widgets.conversation import Composer
+from finetune_tui.widgets.conversation import MessageInput
 from finetune_tui.widgets.data_report import ReportPage
 
 SCREENS = ("home", "hardware", "model", "data", "plan", "review", "training", "check", "result", "chat")
-WIDGETS = {"Data": ReportPage, "Chat": Composer}
+WIDGETS = {"Data": ReportPage, "Chat": MessageInput}
 """The widgets that add key bindings of their own to a screen."""
 
 
@@ -53,7 +53,10 @@ def keyboard() -> Iterator[str]:
     owners: dict[str, Any] = {"Everywhere": FinetuneApp}
     for name in SCREENS:
         owners[name.title()] = getattr(importlib.import_module(f"finetune_tui.screens.{name}"), f"{name.title()}Screen")
-    yield from ("Enter goes on. Esc goes back, keeps your answers and cancels what is being waited for.", "")
+    yield from (
+        "Enter continues. Esc goes back, keeps your answers, and cancels any work that the screen is waiting for.",
+        "",
+    )
     yield from ("| Screen | Key | Does |", "|---|---|---|")
     for name, owner in owners.items():
         bindings = [*owner.BINDINGS, *(WIDGETS[name].BINDINGS if name in WIDGETS else [])]

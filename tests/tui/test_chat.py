@@ -12,7 +12,7 @@ from finetune_tui.app import FinetuneApp
 from finetune_tui.dialogs.basic import ErrorDialog, TextDialog
 from finetune_tui.screens.chat import ChatScreen
 from finetune_tui.screens.result import ResultScreen
-from finetune_tui.widgets.conversation import Answer
+from finetune_tui.widgets.conversation import ReplyPanel
 from support import tiny
 from support.helpers import train_here
 from support.piloting import ask, enter, reach, screen_text, see, until
@@ -54,14 +54,14 @@ async def test_a_reply_streams_can_be_stopped_and_outlives_the_death_of_its_proc
     async with FinetuneApp(lambda: ChatScreen(folder, base=True, checkpoint="1")).run_test() as pilot:
         chat = await reach(pilot, ChatScreen)
         await pilot.press("f2", "tab", "tab", "tab", *"30000", "enter", *"Hi", "enter")
-        await until(pilot, lambda: chat.query(Answer) and chat.query_one(Answer).text)
+        await until(pilot, lambda: chat.query(ReplyPanel) and chat.query_one(ReplyPanel).text)
         assert chat.conversation.turns == []
         await pilot.press("ctrl+s")
         await until(pilot, lambda: chat.conversation.turns)
-        assert (chat.query_one(Answer).border_subtitle, "cut off" in screen_text(pilot)) == ("stopped", False)
+        assert (chat.query_one(ReplyPanel).border_subtitle, "cut off" in screen_text(pilot)) == ("stopped", False)
 
         await pilot.press("ctrl+l", *"Hi", "enter")
-        await until(pilot, lambda: chat.query(Answer) and chat.query_one(Answer).text)
+        await until(pilot, lambda: chat.query(ReplyPanel) and chat.query_one(ReplyPanel).text)
         pilot.app.worker()._process.kill()
         assert (await reach(pilot, ErrorDialog)).error.title == "The helper process ended"
         assert chat.field.text == "Hi"
@@ -77,8 +77,8 @@ async def test_beside_its_base_a_notice_says_whose_reply_it_is_about(run):
 
 async def test_a_reply_is_laid_out_as_markdown_and_nothing_in_it_acts(run):
     async with FinetuneApp(lambda: ChatScreen(run)).run_test() as pilot:
-        await pilot.app.screen.transcript.mount(answer := Answer("Tuned", is_markdown=True))
-        answer.add("**bold** [red]x[/] <think>hm</think> \x1b[31m [@click=app.quit]q[/] [a](http://b)\n\n- item")
+        await pilot.app.screen.transcript.mount(panel := ReplyPanel("Tuned", is_markdown=True))
+        panel.add("**bold** [red]x[/] <think>hm</think> \x1b[31m [@click=app.quit]q[/] [a](http://b)\n\n- item")
         await see(pilot, "item")
         await see(pilot, "bold [red]x[/] <think>hm</think> ␛[31m [@click=app.quit]q[/] [a](http://b)")
         assert "**" not in screen_text(pilot)
@@ -86,16 +86,16 @@ async def test_a_reply_is_laid_out_as_markdown_and_nothing_in_it_acts(run):
 
 async def test_a_reply_that_ends_while_it_is_being_drawn_is_shown_whole(run):
     async with FinetuneApp(lambda: ChatScreen(run)).run_test() as pilot:
-        await pilot.app.screen.transcript.mount(answer := Answer("Tuned", is_markdown=True))
-        markdown = answer.query_one(Markdown)
+        await pilot.app.screen.transcript.mount(panel := ReplyPanel("Tuned", is_markdown=True))
+        markdown = panel.query_one(Markdown)
         async with markdown.lock:  # Holds the drawing up, as a busy machine does.
-            answer.add("yellow")
+            panel.add("yellow")
             while not markdown.source:
                 await asyncio.sleep(0.01)
-            answer.finish("done")
+            panel.finish("done")
             await asyncio.sleep(0.2)
         await see(pilot, "yellow", "done")
-        await until(pilot, lambda: answer.size.height == 1)
+        await until(pilot, lambda: panel.size.height == 1)
 
 
 async def test_the_result_screen_exports(run):

@@ -35,7 +35,7 @@ class FinetuneApp(BaseApp):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("f1", "help", "Help", priority=True),
         Binding("ctrl+p", "command_palette", "Search the commands", show=False, priority=True),
-        Binding("f9", "toggle_theme", "Light or dark", show=False, priority=True),
+        Binding("f9", "toggle_theme", "Switch between light and dark", show=False, priority=True),
         Binding("ctrl+q", "quit", "Quit", show=False, priority=True),
     ]
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (120, "wide")]  # noqa: RUF012 - Textual declares it so

@@ -8,14 +8,14 @@ _SURROGATES = dict.fromkeys(range(0xD800, 0xE000), "\ufffd")
 _VISIBLE = _C0_CONTROLS | _C1_CONTROLS | _SURROGATES | {0x7F: "\u2421"}
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Return the text with control characters as visible symbols, so that an escape code reads as ␛[31m."""
     return text.translate(_VISIBLE)
 
 
 def literal(text: str, style: str = "") -> Text:
     """Return the text as a Rich `Text`, in which neither markup nor escape codes act."""
-    return Text(harmless(text), style)
+    return Text(escape_controls(text), style)
 
 
 def progress_text(name: str, fraction: float | None) -> str:

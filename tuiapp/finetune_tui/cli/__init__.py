@@ -33,10 +33,10 @@ def _root(
     context: typer.Context,
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
     plain: Annotated[
-        bool, typer.Option("--plain", help="The wizard as plain questions, for a dumb terminal or a screen reader.")
+        bool, typer.Option("--plain", help="Ask plain questions, for a dumb terminal or a screen reader.")
     ] = False,
 ) -> None:
-    """From a file of examples to a chat with your own model. With no command, opens the wizard."""
+    """Fine-tune a language model on your own examples. With no command, this opens the wizard."""
     if show_version:
         print(version("finetune-tui"))
         raise typer.Exit

@@ -12,8 +12,8 @@ from finetune_engine.contract.errors import INTERRUPTED
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.units import ceil_div
 from finetune_tui.cli.output import has_screen, print_error, print_json, say
-from finetune_tui.text import harmless
-from finetune_tui.views.runs import pace
+from finetune_tui.text import escape_controls
+from finetune_tui.views.runs import speed_and_eta
 
 _POLL_SECONDS = 0.2
 _MAX_STEP_LINES = 200
@@ -45,12 +45,12 @@ def follow(state: RunState, owns_run: bool, as_json: bool) -> None:
     finally:
         for number, handler in old_handlers.items():
             signal.signal(number, handler)
-    conclude(state, as_json)
+    print_status(state, as_json)
     if interrupted and state.status != "finished":
         raise typer.Exit(INTERRUPTED)
 
 
-def conclude(state: RunState, as_json: bool) -> None:
+def print_status(state: RunState, as_json: bool) -> None:
     """Say where the run stands, and which command comes next."""
     state.refresh()
     if failure := state.failure():
@@ -94,10 +94,10 @@ def print_lines(state: RunState, as_json: bool) -> None:
                     continue
                 figures = [f"Step {event.step}/{total}", f"loss {events.format_number(event.loss)}"]
                 if event is state.last_step:
-                    figures += pace(state)
+                    figures += speed_and_eta(state)
                 line = "  ".join(figures)
             if line:
-                print(harmless(line), file=sys.stderr if as_json else sys.stdout, flush=True)
+                print(escape_controls(line), file=sys.stderr if as_json else sys.stdout, flush=True)
                 last_printed = event.time
         if state.status != "running":
             return

@@ -15,13 +15,15 @@ Data = Annotated[str | None, typer.Option("--data", help="A file, a folder, or a
 PromptColumn = Annotated[str | None, typer.Option("--prompt-column", help="The column that holds the prompts.")]
 ResponseColumn = Annotated[str | None, typer.Option("--response-column", help="The column that holds the replies.")]
 TextColumn = Annotated[str | None, typer.Option("--text-column", help="The column to train on as plain text.")]
-Assignments = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A spec key. Repeatable.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a spec key. Repeat it to set several.")
+]
 Preset = Annotated[str | None, typer.Option("--preset", help="A recipe, which the other options override.")]
 Hardware = Annotated[
     str | None, typer.Option("--hardware", metavar="NxGPU", help="Plan for another machine, such as 4xL4.")
 ]
 Checkpoint = Annotated[
-    str | None, typer.Option("--checkpoint", help="`best`, or a checkpoint's step, in place of the result.")
+    str | None, typer.Option("--checkpoint", help="Use a checkpoint in place of the final model: `best`, or its step.")
 ]
 Out = Annotated[str | None, typer.Option("--out", metavar="RUN", help="The run folder to create.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the run has started.")]

@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 
 from finetune_engine.contract.errors import FinetuneError, InputError
 from finetune_engine.util.progress import Progress, throttled
-from finetune_tui.text import harmless, literal, progress_text
+from finetune_tui.text import escape_controls, literal, progress_text
 from finetune_tui.views.errors import error_view
 
 
@@ -38,7 +38,7 @@ def show(*views: RenderableType, wrap: bool = True) -> None:
 
 def say(line: str) -> None:
     """Print a line on stderr, where it does not mix with the results."""
-    print(harmless(line), file=sys.stderr, flush=True)
+    print(escape_controls(line), file=sys.stderr, flush=True)
 
 
 def print_json(document: object) -> None:

@@ -12,7 +12,7 @@ from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, require_screen, say, show
 from finetune_tui.draft import evaluate_run
-from finetune_tui.text import harmless, literal
+from finetune_tui.text import escape_controls, literal
 from finetune_tui.views.evaluation import replies_view, scores_view
 
 _WORST_EXAMPLES_SHOWN = 3
@@ -38,7 +38,7 @@ def chat(
 
     def write(text: str) -> None:
         # A pipe gets the reply exactly as it was written; a terminal must not obey it.
-        print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+        print(escape_controls(text) if sys.stdout.isatty() else text, end="", flush=True)
 
     with Worker() as worker:
         worker.load_chat(folder, base, checkpoint=checkpoint)
@@ -51,7 +51,7 @@ def chat(
 def evaluate(
     run: options.Run,
     data: Annotated[str | None, typer.Option(help="Examples to test on, in place of the held-out ones.")] = None,
-    rows: Annotated[int | None, typer.Option(min=1, help="Test on a seeded sample of this many.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Test on a seeded sample of this many rows.")] = None,
     checkpoint: options.Checkpoint = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -70,8 +70,10 @@ def evaluate(
 
 def export(
     run: options.Run,
-    kind: Annotated[Literal["merged", "gguf", "hub"], typer.Option("--format", help="merged, gguf or hub.")],
-    out: Annotated[str, typer.Option(help="A new folder, or for the Hub owner/name.")],
+    kind: Annotated[
+        Literal["merged", "gguf", "hub"], typer.Option("--format", help="The format: merged, gguf or hub.")
+    ],
+    out: Annotated[str, typer.Option(help="A new folder, or the owner/name of a Hub model.")],
     quantisation: Annotated[Literal["f16", "q8_0"], typer.Option(help="A GGUF file's weights: f16 or q8_0.")] = "f16",
     public: Annotated[bool, typer.Option("--public", help="Let everyone see the Hub model.")] = False,
     as_json: options.AsJson = False,

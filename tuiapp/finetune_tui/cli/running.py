@@ -17,7 +17,7 @@ from finetune_engine.runs.launch import start_commands
 from finetune_engine.runs.state import RunState
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
-from finetune_tui.cli.follow import conclude, follow
+from finetune_tui.cli.follow import follow, print_status
 from finetune_tui.cli.output import print_json, progress_display, say, show
 from finetune_tui.draft import Draft, start_run
 from finetune_tui.text import literal
@@ -90,7 +90,7 @@ def stop(
         if as_json:
             print_json(state.as_json())
         return
-    conclude(state, as_json)
+    print_status(state, as_json)
 
 
 def runs(as_json: options.AsJson = False) -> None:
@@ -118,6 +118,6 @@ def _start(folder: RunFolder, detach: bool, as_json: bool, changes: dict[str, st
     for machine_rank, command in enumerate(start_commands(folder, folder.read_spec())[1:], 1):
         say(f"On machine {machine_rank}, run: {command}")
     if detach:
-        conclude(state, as_json)
+        print_status(state, as_json)
     else:
         follow(state, owns_run=True, as_json=as_json)

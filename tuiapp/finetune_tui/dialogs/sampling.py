@@ -16,7 +16,7 @@ _FIELDS = {
     "system_prompt": ("System", "None"),
     "temperature": ("Temperature", "0 is greedy; 0.7 is lively"),
     "top_p": ("Top-p", "1 keeps every token"),
-    "max_tokens": ("Most tokens", "1,024; for plain text, 128"),
+    "max_tokens": ("Max tokens", "1,024; for plain text, 128"),
 }
 """The label and the placeholder of each field."""
 

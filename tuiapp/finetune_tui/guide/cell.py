@@ -16,9 +16,9 @@ from finetune_engine.util.locations import model_cache_dir
 from finetune_tui.guide.check import FailedRunError, offer_full_check
 from finetune_tui.guide.dialogue import say
 from finetune_tui.guide.flow import guide
-from finetune_tui.text import harmless
+from finetune_tui.text import escape_controls
 from finetune_tui.views.curves import Curve, held_out_curve, training_curve
-from finetune_tui.views.runs import memory_text, pace, steps_done
+from finetune_tui.views.runs import memory_text, speed_and_eta, steps_done
 
 _KAGGLE_INPUT = Path("/kaggle/input")
 _WIDTH = 640
@@ -73,16 +73,16 @@ def monitor_html(state: RunState) -> str:
     """Return a run's progress, loss chart, memory, sample replies and notices as HTML."""
 
     def escaped(line: str) -> str:
-        return html.escape(harmless(line))
+        return html.escape(escape_controls(line))
 
     losses = [f"loss {format_number(state.last_step.loss)}"] if state.last_step else []
     losses += [f"held-out {format_number(state.last_eval.loss)}"] if state.last_eval else []
     headline = [state.phase.name if state.phase and state.status == "running" else state.status, steps_done(state)]
-    parts = [f"<b>{escaped(' · '.join(filter(None, [*headline, *losses, *pace(state)])))}</b>", _chart(state)]
+    parts = [f"<b>{escaped(' · '.join(filter(None, [*headline, *losses, *speed_and_eta(state)])))}</b>", _chart(state)]
     for device in state.memory:
         meter = f'<meter value="{device.used_bytes}" max="{device.capacity_bytes}" style="width:14em"></meter>'
         parts.append(f"{meter} {escaped(device.name)}: {memory_text(state, device)}")
-    parts += [escaped(f"{sample.prompt} → {sample.reply} (wanted: {sample.reference})") for sample in state.samples]
+    parts += [escaped(f"{sample.prompt} → {sample.reply} (reference: {sample.reference})") for sample in state.samples]
     parts += [escaped(f"! {notice}") for notice in state.notices[-5:]]
     # Without these classes, a notebook would typeset whatever stands between two dollar signs.
     return '<div class="tex2jax_ignore mathjax_ignore">' + "".join(f"<div>{part}</div>" for part in parts) + "</div>"

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from finetune_engine.util.progress import Progress, throttled
-from finetune_tui.text import harmless, progress_text
+from finetune_tui.text import escape_controls, progress_text
 
 Key = TypeVar("Key")
 
 
 def say(*lines: str, end: str = "\n") -> None:
-    print(*map(harmless, lines), sep="\n", end=end, flush=True)
+    print(*map(escape_controls, lines), sep="\n", end=end, flush=True)
 
 
 def progress_lines() -> Progress:
@@ -19,7 +19,7 @@ def progress_lines() -> Progress:
 
 
 def ask(question: str, default: str = "") -> str:
-    return input(harmless(f"{question} [{default}]: " if default else f"{question}: ")).strip() or default
+    return input(escape_controls(f"{question} [{default}]: " if default else f"{question}: ")).strip() or default
 
 
 def pick_or_type(question: str, labels: Mapping[str, str], default: str = "") -> str:

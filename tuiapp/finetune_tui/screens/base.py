@@ -27,7 +27,7 @@ class WizardScreen(Screen[None]):
     STEP: ClassVar[str]
     """The name that is highlighted in the step bar."""
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "back", "Back", tooltip="Back, which cancels what is being waited for")
+        Binding("escape", "back", "Back", tooltip="Go back, and cancel any work under way")
     ]
 
     app = getters.app(BaseApp)

@@ -18,8 +18,8 @@ from finetune_engine.worker.client import Worker
 from finetune_tui.dialogs.basic import ChoiceDialog
 from finetune_tui.dialogs.sampling import SamplingDialog
 from finetune_tui.screens.base import WizardScreen
-from finetune_tui.text import harmless, literal
-from finetune_tui.widgets.conversation import Answer, Composer
+from finetune_tui.text import escape_controls, literal
+from finetune_tui.widgets.conversation import MessageInput, ReplyPanel
 
 
 class ChatScreen(WizardScreen):
@@ -27,13 +27,13 @@ class ChatScreen(WizardScreen):
 
     STEP = "Chat"
     HELP = "Talk to the model. With Compare on, its base answers too. Replies are greedy until you set a temperature."
-    AUTO_FOCUS = "Composer"
+    AUTO_FOCUS = "MessageInput"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up", "suggest", "Suggest", priority=True, tooltip="A held-out prompt"),
+        Binding("up", "suggest", "Suggest", priority=True, tooltip="Suggest a held-out prompt"),
         Binding("ctrl+s", "stop", "Stop"),
         Binding("ctrl+r", "retry", "Retry"),
-        Binding("f2", "sampling", "Settings", tooltip="System prompt and sampling"),
-        Binding("f3", "compare", "Compare"),
+        Binding("f2", "sampling", "Settings", tooltip="Set the system prompt and sampling"),
+        Binding("f3", "compare", "Compare", tooltip="Show the base model's reply as well"),
         Binding("f4", "checkpoint", "Choose a checkpoint", show=False),
         Binding("f5", "save", "Save the transcript", show=False),
         Binding("ctrl+l", "clear", "Clear", show=False),
@@ -41,7 +41,7 @@ class ChatScreen(WizardScreen):
         Binding("pagedown", "scroll(1)", "Scroll down", show=False, priority=True),
     ]
 
-    field = getters.query_one(Composer)
+    field = getters.query_one(MessageInput)
     transcript = getters.query_one("#transcript", VerticalScroll)
 
     def __init__(
@@ -52,7 +52,7 @@ class ChatScreen(WizardScreen):
         self._folder = folder
         self._checkpoint = checkpoint
         self._default_speakers = ["base" if base else "tuned"]
-        self._suggestions = [harmless(prompt) for prompt in held_out_prompts(folder) or prompts]
+        self._suggestions = [escape_controls(prompt) for prompt in held_out_prompts(folder) or prompts]
         self._sampling = Sampling()
         self._speakers = self._default_speakers
         self._worker_with_model: Worker | None = None
@@ -65,7 +65,7 @@ class ChatScreen(WizardScreen):
     def compose_body(self) -> ComposeResult:
         yield Label(id="speaker", classes="hint")
         yield VerticalScroll(id="transcript", can_focus=False)
-        yield Composer(placeholder="Enter sends, ctrl+j starts a new line", highlight_cursor_line=False)
+        yield MessageInput(placeholder="Enter sends, ctrl+j starts a new line", highlight_cursor_line=False)
 
     def on_mount(self) -> None:
         self._load()
@@ -137,7 +137,7 @@ class ChatScreen(WizardScreen):
         except FinetuneError as error:
             self.show_error(error)
 
-    def on_composer_sent(self) -> None:
+    def on_message_input_sent(self) -> None:
         if not self.field.text.strip() or self._is_replying:
             return
         if not self._is_loaded():
@@ -168,7 +168,7 @@ class ChatScreen(WizardScreen):
                 self.field.placeholder = "Write a beginning, and the model continues it"
             if self._send_when_loaded:
                 self._send_when_loaded = False
-                self.on_composer_sent()
+                self.on_message_input_sent()
 
         worker = self.app.worker()
         self._update_heading()
@@ -185,27 +185,25 @@ class ChatScreen(WizardScreen):
         app = self.app
         sampling = self._sampling
         conversation = self.conversation
-        answers = {speaker: Answer(speaker.capitalize(), not self._continues_text) for speaker in self._speakers}
-        turn = VerticalGroup(
-            Static(literal(prompt), classes="user"), HorizontalGroup(*answers.values()), classes="turn"
-        )
+        panels = {speaker: ReplyPanel(speaker.capitalize(), not self._continues_text) for speaker in self._speakers}
+        turn = VerticalGroup(Static(literal(prompt), classes="user"), HorizontalGroup(*panels.values()), classes="turn")
         self.transcript.mount(turn)
         self.transcript.anchor()
 
         def work(worker: Worker, _: Progress) -> dict[str, Reply]:
             return {
-                speaker: worker.reply(conversation.asking(prompt, speaker), answer.add, sampling, speaker == "base")
-                for speaker, answer in answers.items()
+                speaker: worker.reply(conversation.asking(prompt, speaker), panel.add, sampling, speaker == "base")
+                for speaker, panel in panels.items()
                 if not self._is_stopped and app.is_running
             }
 
         def finish(replies: dict[str, Reply]) -> None:
-            conversation.add(prompt, {speaker: answers[speaker].text for speaker in answers})
-            for speaker, answer in answers.items():
+            conversation.add(prompt, {speaker: panels[speaker].text for speaker in panels})
+            for speaker, panel in panels.items():
                 reply = replies.get(speaker)
                 speed = f"{reply.tokens / reply.seconds:.0f} tokens/s" if reply else ""
-                answer.finish("stopped" if self._is_stopped else speed)
-                prefix = f"{speaker.capitalize()}: " if len(answers) > 1 else ""
+                panel.finish("stopped" if self._is_stopped else speed)
+                prefix = f"{speaker.capitalize()}: " if len(panels) > 1 else ""
                 for notice in reply.notices if reply else []:
                     turn.mount(Static(literal(prefix + notice), classes="notice"))
             self._set_replying(False)

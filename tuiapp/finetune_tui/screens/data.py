@@ -40,8 +40,8 @@ class DataScreen(WizardScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
         Binding("ctrl+o", "browse", "Open", tooltip="Open a file"),
-        Binding("f2", "columns", "Columns"),
-        Binding("f3", "settings", "Settings", tooltip="The split, the sheet, the length limit and more"),
+        Binding("f2", "columns", "Columns", tooltip="Choose the columns"),
+        Binding("f3", "settings", "Settings", tooltip="Set the split, the sheet, the length limit and more"),
     ]
 
     path = getters.query_one("#path", Input)

@@ -23,7 +23,7 @@ class HardwareScreen(WizardScreen):
     HELP = "What a run can use here. To see what would fit before renting a machine, plan for another."
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
-        Binding("r", "detect", "Look again"),
+        Binding("r", "detect", "Detect again"),
         Binding("o", "other_machine", "Plan for another machine"),
     ]
 

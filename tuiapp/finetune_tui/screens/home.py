@@ -37,9 +37,9 @@ class HomeScreen(Screen[None]):
 
     HELP = "Start a run, or open a past one to watch, resume, test or export it."
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("c", "clone", "Clone", tooltip="A new run with this one's settings, to change"),
+        Binding("c", "clone", "Clone", tooltip="Start a new run from this one's settings"),
         Binding("space", "mark", "Mark", tooltip="Mark a run to compare"),
-        Binding("v", "compare", "Compare", tooltip="The marked runs on one chart"),
+        Binding("v", "compare", "Compare", tooltip="Draw the marked runs on one chart"),
         Binding("q", "app.quit", "Quit"),
     ]
 

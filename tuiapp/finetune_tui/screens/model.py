@@ -23,10 +23,13 @@ class ModelScreen(WizardScreen):
     """Reads the chosen model's config, and asks for a Hub token or for trust in its code if that is needed."""
 
     STEP = "Model"
-    HELP = "Any causal language model that transformers knows. The list shows the most that fits at 2,048 tokens."
+    HELP = (
+        "Use any causal language model that transformers supports. "
+        "The list shows the most thorough method that fits this machine, with examples of 2,048 tokens."
+    )
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up", "move(-1)", "The model before", show=False, priority=True),
+        Binding("up", "move(-1)", "Previous model", show=False, priority=True),
         Binding("down", "move(1)", "Pick from the list", key_display="↑↓", priority=True),
     ]
 

@@ -42,7 +42,7 @@ class PlanScreen(WizardScreen):
     AUTO_FOCUS = "Choices"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s", "settings", "Settings"),
-        Binding("d", "strategy", "Devices"),
+        Binding("d", "strategy", "Devices", tooltip="Choose one device, DDP, FSDP or ZeRO-2"),
         Binding("p", "check_precision", "Precision", tooltip="Measure each precision on your data"),
         Binding("tab", "app.focus_next", "Scroll the details", show=False),
         Binding("enter", "next", show=False),

@@ -38,9 +38,9 @@ class ResultScreen(WizardScreen):
     AUTO_FOCUS = "#example"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "chat", "Chat"),
-        Binding("left", "browse(-1)", "The example before", show=False, priority=True),
-        Binding("right", "browse(1)", "Examples", key_display="←→", priority=True),
-        Binding("d", "other_data", "Test data"),
+        Binding("left", "browse(-1)", "Previous example", show=False, priority=True),
+        Binding("right", "browse(1)", "Examples", key_display="←→", priority=True, tooltip="Next example"),
+        Binding("d", "other_data", "Test data", tooltip="Evaluate on other data"),
         Binding("x", "export", "Export"),
     ]
 

@@ -30,7 +30,7 @@ from finetune_tui.widgets.log_tail import LogTail
 
 _POLL_SECONDS = 1
 _CHART_SECONDS = 5
-"""Drawing the charts takes time from a CPU that trains, so mere steps wait this long to be drawn."""
+"""The charts are redrawn this seldom when only steps have arrived, since drawing slows training on a CPU."""
 
 
 class TrainingScreen(WizardScreen):
@@ -45,15 +45,15 @@ class TrainingScreen(WizardScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "result", "Result"),
         Binding("s", "stop", "Stop"),
-        Binding("w", "save", "Save now"),
+        Binding("w", "save", "Save now", tooltip="Save a checkpoint now"),
         Binding("r", "resume", "Resume"),
         Binding("c", "chat", "Chat"),
-        Binding("n", "notices", "Notices"),
-        Binding("l", "toggle_log", "Log"),
+        Binding("n", "notices", "Notices", tooltip="Show the notices"),
+        Binding("l", "toggle_log", "Log", tooltip="Show or hide the log"),
         Binding(
             "d", "check_machine", "Check this machine", tooltip="After a failure, check this machine with a tiny model"
         ),
-        Binding("m", "toggle_smoothing", "Smoothing on or off", show=False),
+        Binding("m", "toggle_smoothing", "Turn smoothing on or off", show=False),
         Binding("ctrl+c", "interrupt", show=False),
     ]
 

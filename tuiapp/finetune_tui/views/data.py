@@ -5,7 +5,7 @@ from rich.text import Text
 
 from finetune_engine.contract.reports import DataReport, ShownExample
 from finetune_engine.util.units import plural
-from finetune_tui.text import harmless, literal
+from finetune_tui.text import escape_controls, literal
 from finetune_tui.views.bars import bar
 
 TRAINED_STYLE = "bold underline green"
@@ -58,7 +58,7 @@ def example_view(example: ShownExample, brackets: bool = False) -> Text:
     """Return an example as the model sees it. `brackets` marks the trained text where there are no styles."""
     text = Text()
     for span in example.spans:
-        shown = harmless(span.text)
+        shown = escape_controls(span.text)
         if len(shown) > _MAX_SHOWN_CHARS:
             shown = f"{shown[: _MAX_SHOWN_CHARS // 2]} […] {shown[-_MAX_SHOWN_CHARS // 2 :]}"
         text.append(f"⟦{shown}⟧" if brackets and span.trained else shown, TRAINED_STYLE if span.trained else "dim")

@@ -42,7 +42,7 @@ def replies_view(example: EvalExample) -> Table:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     table.add_row("Prompt", literal(example.prompt))
-    table.add_row("Wanted", literal(example.reference))
+    table.add_row("Reference", literal(example.reference))
     table.add_row(
         Text("Tuned ✓" if example.is_exact else "Tuned"),
         literal(example.tuned, "green" if example.is_exact else "yellow"),

@@ -12,12 +12,14 @@ from finetune_engine.util.units import format_bytes, format_duration
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Sparkline, bar
 from finetune_tui.views.curves import curve_of
-from finetune_tui.views.runs import memory_text, pace, steps_done
+from finetune_tui.views.runs import memory_text, speed_and_eta, steps_done
 
 
 def progress_view(state: RunState) -> Table:
     total = state.start.total_steps if state.start else 1
-    return _line(Text("Steps", "bold"), bar(state.step, total, "cyan"), " · ".join([steps_done(state), *pace(state)]))
+    return _line(
+        Text("Steps", "bold"), bar(state.step, total, "cyan"), " · ".join([steps_done(state), *speed_and_eta(state)])
+    )
 
 
 def trends_view(state: RunState) -> Table:

@@ -24,7 +24,7 @@ def precision_view(report: PrecisionReport) -> Group:
         literal(f"{report.tokens:,} of your own tokens, on {report.device}", "bold"),
         "",
         table,
-        literal("* If the trained weights were stored so, and plainly rounded.", "dim"),
+        literal("* If the trained weights were stored in this precision, with round-to-nearest.", "dim"),
         "",
         literal(report.verdict),
     )

@@ -25,7 +25,7 @@ def steps_done(state: RunState) -> str:
     return f"{state.step:,}/{state.start.total_steps:,}" if state.start else ""
 
 
-def pace(state: RunState) -> list[str]:
+def speed_and_eta(state: RunState) -> list[str]:
     """Return the speed and the time left, as far as they are known."""
     figures = []
     if speed := state.tokens_per_second:

@@ -10,12 +10,12 @@ from textual.events import Key
 from textual.message import Message
 from textual.widgets import Markdown, Static, TextArea
 
-from finetune_tui.text import harmless, literal
+from finetune_tui.text import escape_controls, literal
 
 _REDRAW_SECONDS = 0.05
 
 
-class Composer(TextArea):
+class MessageInput(TextArea):
     """A text area in which Enter sends the message."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -38,7 +38,7 @@ class Composer(TextArea):
         self.insert("\n")
 
 
-class Answer(VerticalGroup):
+class ReplyPanel(VerticalGroup):
     """Shows a reply as it streams in. `add` may be called from any thread.
 
     Markdown is laid out, but nothing in it acts: HTML stays text, links do not open, and escape codes show.
@@ -73,7 +73,7 @@ class Answer(VerticalGroup):
             self._timer.stop()
         if new:
             for markdown in self.query_children(Markdown):
-                await markdown.append(harmless(new))
+                await markdown.append(escape_controls(new))
             for plain in self.query_children(Static):
                 plain.update(literal(self.text))
 

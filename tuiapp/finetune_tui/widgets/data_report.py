@@ -22,9 +22,9 @@ class ReportPage(VerticalScroll):
     """Scrolls one page of the report, and leaves the left and right keys for browsing the examples."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left", "browse(-1)", "The example before", show=False),
-        Binding("right", "browse(1)", "Browse", key_display="←→", tooltip="The next example"),
-        Binding("space", "next_page", "View", tooltip="Examples, lengths or notices"),
+        Binding("left", "browse(-1)", "Previous example", show=False),
+        Binding("right", "browse(1)", "Browse", key_display="←→", tooltip="Next example"),
+        Binding("space", "next_page", "View", tooltip="Switch between examples, lengths and notices"),
     ]
 
     def action_browse(self, offset: int) -> None:

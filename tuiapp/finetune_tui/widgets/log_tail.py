@@ -7,7 +7,7 @@ from pathlib import Path
 from textual.widgets import Log
 
 from finetune_engine.contract.errors import redact
-from finetune_tui.text import harmless
+from finetune_tui.text import escape_controls
 
 _MAX_BYTES_AT_ONCE = 2**16
 _STYLE_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -38,4 +38,4 @@ class LogTail(Log):
             self._read_to = start + len(whole_lines) + 1
             lines = _STYLE_CODE.sub("", redact(whole_lines.decode(errors="replace"))).split("\n")
             # A progress bar redraws its line after each carriage return.
-            self.write_lines(harmless(line.rstrip("\r").rpartition("\r")[2]) for line in lines)
+            self.write_lines(escape_controls(line.rstrip("\r").rpartition("\r")[2]) for line in lines)
