@@ -176,7 +176,7 @@ def test_a_config_that_names_a_kernel_trains_with_torchs_own(monkeypatch, tmp_pa
 
 def test_no_library_can_fetch_a_kernel_in_our_processes():
     script = (
-        "from finetune_engine.util.imports import block_hub_kernels; block_hub_kernels()\n"
+        "from finetune_engine.util.processes import block_hub_kernels; block_hub_kernels()\n"
         "from transformers.utils import is_kernels_available; print(is_kernels_available())"
     )
     assert (

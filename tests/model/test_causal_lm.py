@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from finetune_engine.contract.sizes import LOGITS_AT_ONCE
+from finetune_engine.contract.sizes import LOGITS_PER_CHUNK
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import ForwardMode
 from finetune_engine.model.ops.recomputation import selective_recomputation
@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def data(tmp_path, monkeypatch):
-    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 3000)  # A few tokens of the tiny vocabulary.
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 3000)  # A few tokens of the tiny vocabulary.
     return gradients.write_rows(tmp_path / "rows.jsonl")
 
 

@@ -10,7 +10,7 @@ from finetune_engine.hardware.device import peak_memory_bytes
 from finetune_engine.train.distributed.setup import create_strategy
 from finetune_engine.train.telemetry import Reporter
 from finetune_engine.train.trainer import Trainer
-from finetune_engine.util.imports import hide_bitsandbytes
+from finetune_engine.util.processes import hide_bitsandbytes
 from support.live_memory import LiveTensors
 
 

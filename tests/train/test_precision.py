@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.precision import PrecisionReport, Trial
+from finetune_engine.contract.precision import PrecisionReport, PrecisionTrial
 from finetune_engine.contract.spec import Spec
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.precision_trials import compare_precisions
@@ -196,9 +196,10 @@ def test_the_doctor_measures_each_precision_against_fp32(model, pairs):
 )
 def test_the_verdict_changes_precision_only_for_a_fault_or_a_clear_gain(current, bf16, setting):
     trials = [
-        Trial(precision="fp32", loss=2, gradient_error=0, tokens_per_second=100),
-        Trial(precision="bf16", **{"loss": 2, "gradient_error": 0.02} | bf16),
+        PrecisionTrial(precision="fp32", loss=2, gradient_error=0, tokens_per_second=100),
+        PrecisionTrial(precision="bf16", **{"loss": 2, "gradient_error": 0.02} | bf16),
     ]
     assert (
-        PrecisionReport.judge(Spec(model="m", precision=current), "Card", 1, trials).setting == f"precision={setting}"
+        PrecisionReport.from_trials(Spec(model="m", precision=current), "Card", 1, trials).setting
+        == f"precision={setting}"
     )

@@ -8,8 +8,7 @@ import pytest
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.result_note import ResultNote
-from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState

@@ -20,7 +20,7 @@ from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
 from finetune_engine.contract.spec import Spec
 from finetune_engine.runs.doctor import Finding, trials
 from finetune_engine.runs.doctor.privacy import anonymise
-from finetune_engine.runs.doctor.report import conclude
+from finetune_engine.runs.doctor.report import write_report
 from finetune_tui import cli as commands
 from finetune_tui.app import FinetuneApp
 from finetune_tui.dialogs.basic import ErrorDialog
@@ -178,7 +178,7 @@ def test_the_report_has_the_gpus_and_the_failed_ranks_own_traceback_and_nothing_
     log = "an early line\n" + "noise\n" * 100 + f"{traceback}OSError: {tmp_path}/rows on {socket.gethostname()}\n"
     log += traceback + '  File "/env/site-packages/accelerate/commands/launch.py"\n' + "summary\n" * 100
     finding = Finding(subject="DDP", status="problem", detail=f"Cannot read {tmp_path}/rows.")
-    report = Path(conclude(gpu_machine(count=2), [finding], {"DDP": log}).report_file).read_text()
+    report = Path(write_report(gpu_machine(count=2), [finding], {"DDP": log}).report_file).read_text()
     assert f"Python {sys.version.split()[0]}" in report
     assert "GPU 1: Card" in report
     assert "DDP: Cannot read <path>." in report
@@ -188,7 +188,7 @@ def test_the_report_has_the_gpus_and_the_failed_ranks_own_traceback_and_nothing_
 
 def test_a_report_that_cannot_be_written_is_still_returned(tmp_path):
     (tmp_path / "home").touch()
-    result = conclude(CPU_MACHINE, [], {})
+    result = write_report(CPU_MACHINE, [], {})
     assert result.report_file is None
     assert "No GPU" in result.report
 

@@ -10,7 +10,7 @@ _MAX_LOSS_ERROR = 0.02
 _WORTHWHILE_SPEED_UP = 1.25
 
 
-class Trial(BaseModel):
+class PrecisionTrial(BaseModel):
     """Holds one precision's measurements. They are None if it did not fit, or gave numbers that are not finite."""
 
     precision: Precision
@@ -30,12 +30,12 @@ class PrecisionReport(BaseModel):
     device: str
     tokens: int
     reference: Precision
-    trials: list[Trial]
+    trials: list[PrecisionTrial]
     setting: str
     verdict: str
 
     @classmethod
-    def judge(cls, spec: Spec, device: str, tokens: int, trials: list[Trial]) -> "PrecisionReport":
+    def from_trials(cls, spec: Spec, device: str, tokens: int, trials: list[PrecisionTrial]) -> "PrecisionReport":
         """Choose a precision. `trials` run from the highest precision down, and at least one has measurements."""
         reference = next(trial for trial in trials if trial.gradient_error is not None)
         problems = {trial.precision: _find_problem(trial, reference) for trial in trials}
@@ -68,11 +68,11 @@ class PrecisionReport(BaseModel):
         )
 
 
-def _speed(trial: Trial) -> float:
+def _speed(trial: PrecisionTrial) -> float:
     return trial.tokens_per_second or 0
 
 
-def _find_problem(trial: Trial, reference: Trial) -> str | None:
+def _find_problem(trial: PrecisionTrial, reference: PrecisionTrial) -> str | None:
     """Return why a precision should not be used, or None if it is usable."""
     if not trial.fits:
         return "does not fit"

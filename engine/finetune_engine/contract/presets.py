@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 import finetune_presets
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.spec import KEY_INFO, StrategyName, flatten
+from finetune_engine.contract.spec import StrategyName, flatten
 
 _FOLDER = Path(finetune_presets.__file__).parent
 
@@ -77,6 +77,8 @@ class FeatureSupport(BaseModel):
 
 
 class SupportTable(BaseModel):
+    """Holds the whole of support.toml."""
+
     hardware: list[HardwareSupport]
     features: list[FeatureSupport]
 
@@ -102,11 +104,6 @@ def recipe(name: str) -> Recipe:
     if name not in (known := recipes()):
         raise InputError("Unknown preset", f"There is no preset '{name}'.", f"Choose one of {', '.join(known)}.")
     return known[name]
-
-
-def key_help() -> dict[str, str]:
-    """Return the line of help for each spec key."""
-    return {key: info.help for key, info in KEY_INFO.items()}
 
 
 def general_text() -> str:

@@ -9,6 +9,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.util.units import plural
 
 IGNORE_INDEX = -100
+"""The label of a token that is context only, and adds nothing to the loss."""
 
 
 class _Report(BaseModel):
@@ -51,7 +52,8 @@ class LayerDims(_Report):
     """Whether attention and the MLP take their input from such an unfused RMS norm."""
     holds_scores: bool = False
     """Whether attention keeps its whole matrix of scores."""
-    experts_a_token: int = 0
+    experts_per_token: int = Field(0, validation_alias=AliasChoices("experts_per_token", "experts_a_token"))
+    """It is 0 for a dense model. The alias is its name in older run folders."""
     idle_parameters: int = 0
     """The parameters of the experts that a token does not visit, summed over the whole model."""
 
@@ -74,7 +76,7 @@ class ModelFacts(_Report):
     """Run folders of format version 1 have it under the name "anatomy"."""
     is_tied: bool
     stored_width: int = 2
-    """The bytes per weight in the model's files."""
+    """The bytes per weight in the model's files. The name is a field of `plan --json`."""
     can_checkpoint: bool = True
     fastest_forward: Literal["packed", "padded", "plain"] = "packed"
     """The fastest forward path that the architecture is expected to take. The start-up probe has the last word."""

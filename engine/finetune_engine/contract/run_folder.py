@@ -1,4 +1,4 @@
-"""Defines the run folder, which is the only interface between the engine and the front ends."""
+"""Defines the run folder, which is the only interface between a training process and the front ends."""
 
 import contextlib
 import fcntl
@@ -234,11 +234,11 @@ class RunFolder:
         self.replace_spec(spec, {fallback.key: "Memory ran out with the earlier value."})
         return spec
 
-    def hold_reserve(self) -> None:
+    def reserve_disk_space(self) -> None:
         """Reserve disk space that is released when a run fails, so that on a full disk it can still say why."""
         (self.control_dir / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
 
-    def release_reserve(self) -> None:
+    def release_disk_space(self) -> None:
         (self.control_dir / "reserve").unlink(missing_ok=True)
 
     def lock(self, holder: Holder) -> IO[bytes]:
@@ -275,3 +275,29 @@ class RunFolder:
                 except BlockingIOError:
                     return True
         return False
+
+
+class ResultNote(BaseModel):
+    """Says at which step weights were saved, and from what. It lies in `model/` and in each checkpoint."""
+
+    step: int
+    data_format: str
+    end_ids: list[int] = []
+    """The tokens that the trained replies end with."""
+    is_final: bool = False
+    base_fingerprint: str | None = None
+    data_fingerprint: str | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / NOTE_FILE).read_bytes())
+
+    def write(self, folder: Path) -> None:
+        (folder / NOTE_FILE).write_text(self.model_dump_json(indent=2) + "\n")
+
+    def staleness_notices(self, folder: RunFolder) -> list[str]:
+        """Return a notice if the run went on after this result was written, and has not finished since."""
+        latest = max((int(path.name.removeprefix("step-")) for path in folder.checkpoints()), default=0)
+        if self.is_final or latest <= self.step:
+            return []
+        return [f"This is the model of step {self.step}, and the run has a later checkpoint, {latest}."]

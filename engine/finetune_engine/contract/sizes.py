@@ -1,18 +1,19 @@
-"""Holds the sizes that the engine works in, and that the planner therefore has to know."""
+"""Holds the chunk and buffer sizes that training uses, and that the planner's memory model therefore has to know."""
 
-LOGITS_AT_ONCE = {"cpu": 2**23, "card": 2**26}
+LOGITS_PER_CHUNK = {"cpu": 2**23, "gpu": 2**26}
+"""The fused cross-entropy computes this many logits at a time."""
 DDP_BUCKET_ELEMENTS = 2**23
 ZERO2_BUCKET_ELEMENTS = 50_000_000
-FILE_BYTES = 2**31
+MAX_SHARD_BYTES = 2**31
 """Tensors are written in files of about this size, since each file passes through RAM whole."""
-SHARED_TOKENS_FOR_ONE = 8
-"""This many tokens of a shared prefix take the memory of one ordinary token, since each keeps its keys and values."""
-SHARING_BATCH = 16
-"""A data report measures shared prefixes in steps of this many examples."""
+SHARED_TOKENS_PER_TOKEN = 8
+"""This many tokens of a shared prefix take the memory of one ordinary token, as each keeps only its keys and values."""
+PREFIX_SHARING_BATCH = 16
+"""A data report measures what prefix sharing saves in batches of this many examples."""
 MAX_BF16_SUMS = 32
-"""Gradients summed in bf16 err by about 0.5% over 16 micro-batches, and by 1.6% over 256."""
+"""The most micro-batches whose gradients are accumulated in bf16. The error is about 0.5% over 16, 1.6% over 256."""
 
 
-def logits_at_once(on_cpu: bool) -> int:
-    """Return how many logits the fused head computes in one chunk."""
-    return LOGITS_AT_ONCE["cpu" if on_cpu else "card"]
+def logits_per_chunk(on_cpu: bool) -> int:
+    """Return how many logits the fused cross-entropy computes at a time on this kind of device."""
+    return LOGITS_PER_CHUNK["cpu" if on_cpu else "gpu"]

@@ -26,6 +26,9 @@ METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLo
 STRATEGY_NAMES: dict[StrategyName, str] = {"single": "One device", "ddp": "DDP", "fsdp": "FSDP", "zero2": "ZeRO-2"}
 
 
+Rule = tuple[bool, str, str]
+"""Whether the settings break a rule, the cause to report if so, and the setting that mends it."""
+
 OnResume = Literal["fingerprinted", "compared", "changeable"]
 
 
@@ -121,7 +124,7 @@ class Lora(_Section):
     alpha: Annotated[float, _LearningKey("The adapter is scaled by alpha over rank.", is_planned=True)] = Field(
         32, gt=0
     )
-    dropout: Annotated[float, _LearningKey("Noise on the adapter's input.")] = Field(0, ge=0, lt=1)
+    dropout: Annotated[float, _LearningKey("The dropout probability on the adapter's input.")] = Field(0, ge=0, lt=1)
     targets: Annotated[
         tuple[str, ...],
         BeforeValidator(_comma_separated),
@@ -172,7 +175,7 @@ class Spec(_Section):
     eval_fraction: Annotated[
         float, _InputKey("The share to hold out. 0 turns evaluation off.", needs_reread=False, is_planned=True)
     ] = Field(0, ge=0, lt=1)
-    eval_data: Annotated[str | None, _InputKey("Held-out data of its own.", on_data_screen=True)] = None
+    eval_data: Annotated[str | None, _InputKey("Separate data to evaluate on.", on_data_screen=True)] = None
     eval_split: Annotated[
         str | None, _InputKey("The split of `eval_data`, where it is not `validation` or `test`.")
     ] = None
@@ -198,7 +201,7 @@ class Spec(_Section):
     batch_size: Annotated[int, _LearningKey("Examples in an optimizer step, over all devices.", is_planned=True)] = (
         Field(16, gt=0, le=10**6)
     )
-    seed: Annotated[int, _LearningKey("Fixes the samples, their order and the adapter's first values.")] = Field(
+    seed: Annotated[int, _LearningKey("Fixes the samples, their order and the adapter's initial weights.")] = Field(
         0, ge=0, lt=2**32
     )
     weight_decay: Annotated[float, _LearningKey("Pulls weights towards zero. Norms and biases are never decayed.")] = (
@@ -210,21 +213,22 @@ class Spec(_Section):
 
     strategy: Annotated[StrategyName, _ResumeKey("`single`, `ddp`, `fsdp` or `zero2`.", is_planned=True)] = "single"
     devices: Annotated[PositiveInt, _ResumeKey("GPUs on each machine, or processes on a CPU.", is_planned=True)] = 1
-    machines: Annotated[PositiveInt, _ResumeKey("Machines, which share their storage.")] = 1
+    machines: Annotated[PositiveInt, _ResumeKey("The number of machines (nodes). They must share their storage.")] = 1
     main_address: Annotated[str | None, _ResumeKey("The first machine's address.", is_planned=True)] = None
     main_port: Annotated[
-        int | None, _ResumeKey("Where the ranks meet. On one machine, a free port is found.", is_planned=True)
+        int | None,
+        _ResumeKey("The port of the ranks' rendezvous. On one machine, a free port is found.", is_planned=True),
     ] = Field(None, gt=0, lt=2**16)
     cpu_offload: Annotated[bool, _ResumeKey("Whether FSDP keeps its shards in RAM.")] = False
     precision: Annotated[Precision, _LearningKey("`fp32`, `tf32`, `bf16` or `fp16`.", is_planned=True)] = "fp32"
     optimizer: Annotated[
         Optimizer, _LearningKey("AdamW as `fused` (ours), `torch`, `8bit` or `paged_8bit`.", is_planned=True)
     ] = "fused"
-    optimizer_state: Annotated[Storage, _LearningKey("`fp32` or `bf16` moments.", is_planned=True)] = "fp32"
+    optimizer_state: Annotated[Storage, _LearningKey("AdamW's moments, in `fp32` or `bf16`.", is_planned=True)] = "fp32"
     gradient_sum: Annotated[
-        Storage, _ResumeKey("Whether bf16 gradients are summed in `bf16` or `fp32`.", is_planned=True)
+        Storage, _ResumeKey("Whether bf16 gradients are accumulated in `bf16` or `fp32`.", is_planned=True)
     ] = "fp32"
-    forward: Annotated[ForwardPath, _ResumeKey("`packed`, or the plainer and slower `padded` or `plain`.")] = "packed"
+    forward: Annotated[ForwardPath, _ResumeKey("`packed`, or the simpler and slower `padded` or `plain`.")] = "packed"
     micro_batch_tokens: Annotated[
         PositiveInt,
         _ResumeKey(
@@ -241,7 +245,7 @@ class Spec(_Section):
     eval_every_steps: Annotated[
         PositiveInt | None,
         _ResumeKey(
-            "Evaluation also runs before the first step and after the last. "
+            "Evaluate every so many steps, besides before the first and after the last. "
             "With `early_stopping`, it can change where the run ends.",
             is_planned=True,
         ),
@@ -309,18 +313,25 @@ class Spec(_Section):
         """Return whether the trained weights are bf16, which only stochastic rounding makes safe, and not fp32."""
         return (self.method, self.precision, self.optimizer) == ("full", "bf16", "fused")
 
-    def check_consistency(self) -> None:
-        """Raise an error if two keys conflict, whatever the hardware and the model. The planner must have run."""
+    def strategy_rules(self) -> list[Rule]:
+        """Return the rules that tie the strategy to other keys. The planner uses them to discard candidates."""
         is_fsdp = self.strategy == "fsdp"
         is_zero2 = self.strategy == "zero2"
         has_8bit_base = self.method == "qlora" and self.quant.bits == 8
-        rules = [
+        has_8bit_optimizer = "8bit" in self.optimizer
+        return [
             (self.strategy == "single" and self.world_size > 1, "strategy=single uses one device.", "strategy=ddp"),
             (self.cpu_offload and not is_fsdp, "Only FSDP offloads to the CPU.", "strategy=fsdp"),
             (is_fsdp and has_8bit_base, "FSDP cannot split 8-bit weights.", "quant.bits=4"),
-            (is_fsdp and "8bit" in self.optimizer, "bitsandbytes cannot step FSDP's shards.", "optimizer=fused"),
+            (is_fsdp and has_8bit_optimizer, "bitsandbytes' optimizers cannot step FSDP's shards.", "optimizer=fused"),
             (is_zero2 and self.optimizer != "torch", "DeepSpeed handles its own optimizer.", "optimizer=torch"),
             (is_zero2 and has_8bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
+        ]
+
+    def check_consistency(self) -> None:
+        """Raise an error if two keys conflict, whatever the hardware and the model. The planner must have run."""
+        rules: list[Rule] = [
+            *self.strategy_rules(),
             (
                 self.optimizer_state == "bf16" and self.optimizer != "fused",
                 f"optimizer_state=bf16 needs stochastic rounding, which optimizer={self.optimizer} lacks.",
@@ -333,7 +344,7 @@ class Spec(_Section):
             ),
             (
                 # Where the planner found too few examples to hold any out, it has warned, and the run may go on.
-                self.early_stopping and not self.has_held_out_data and "eval_fraction" in self.set_by_user,
+                bool(self.early_stopping) and not self.has_held_out_data and "eval_fraction" in self.set_by_user,
                 "early_stopping watches the held-out loss, and nothing is held out.",
                 "eval_fraction above 0",
             ),
@@ -347,6 +358,7 @@ class Spec(_Section):
         return bool(self.eval_fraction or self.eval_data)
 
     def check_max_length(self, model_limit: int | None) -> None:
+        """Raise an error if `max_length` exceeds the model's context length."""
         if model_limit and self.max_length and self.max_length > model_limit:
             raise InputError(
                 "max_length is past the model's limit",
@@ -354,11 +366,12 @@ class Spec(_Section):
                 "Lower max_length, or leave it unset.",
             )
 
-    def sampled(self, examples: int) -> int:
+    def sampled_count(self, examples: int) -> int:
         """Return how many of the data's examples `data_fraction` keeps."""
         return max(1, round(examples * self.data_fraction))
 
     def total_steps(self, train_examples: int) -> int:
+        """Return the number of optimizer steps in the whole run."""
         steps_per_epoch = ceil_div(train_examples, self.batch_size)
         return self.max_steps or max(1, round(self.epochs * steps_per_epoch))
 

@@ -22,7 +22,7 @@ def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
     renderer, model_limit = load_renderer(spec, progress)
     prepared = prepare(spec, renderer, model_limit, progress)
     prepared.require_examples()
-    examples = split.sample(prepared.examples, spec.sampled(len(prepared.examples)), spec.seed)
+    examples = split.sample(prepared.examples, spec.sampled_count(len(prepared.examples)), spec.seed)
     notices = []
     if spec.eval_data is None:
         train, held_out = split.hold_out(examples, spec.eval_fraction, spec.seed)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin, ShownExample, Span
-from finetune_engine.contract.sizes import SHARING_BATCH
+from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.prepare import PreparedSource
@@ -62,10 +62,10 @@ def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int
 
 def _shared_fraction(examples: Examples, spec: Spec) -> float:
     """Estimate the fraction of tokens that prefix sharing saves, from a few sampled steps."""
-    whole_steps = max(1, min(_SAMPLED_STEPS, len(examples) // SHARING_BATCH))
-    drawn = shuffled(np.arange(len(examples)), spec.seed, 0)[: whole_steps * SHARING_BATCH]
+    whole_steps = max(1, min(_SAMPLED_STEPS, len(examples) // PREFIX_SHARING_BATCH))
+    drawn = shuffled(np.arange(len(examples)), spec.seed, 0)[: whole_steps * PREFIX_SHARING_BATCH]
     sequences = [examples.tokens(index)[0] for index in drawn]
-    steps = [sequences[start : start + SHARING_BATCH] for start in range(0, len(drawn), SHARING_BATCH)]
+    steps = [sequences[start : start + PREFIX_SHARING_BATCH] for start in range(0, len(drawn), PREFIX_SHARING_BATCH)]
     return sum(map(shared_tokens, steps)) / max(1, sum(map(len, sequences)))
 
 

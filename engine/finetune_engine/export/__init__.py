@@ -6,8 +6,7 @@ from pydantic import JsonValue
 from safetensors import SafetensorError
 
 from finetune_engine.contract.errors import FinetuneError, InputError, summarise
-from finetune_engine.contract.result_note import ResultNote
-from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.export.result import Quantisation
 from finetune_engine.model.files import check_base
 from finetune_engine.util.progress import Progress
@@ -46,7 +45,7 @@ def export_run(
     except (OSError, SafetensorError) as error:
         next_step = "Check the disk and the run's model folder, then export again."
         raise FinetuneError("A file could not be read or written", summarise(error), next_step) from None
-    notices = [*note.outdated_in(folder), *result.notices]
+    notices = [*note.staleness_notices(folder), *result.notices]
     return {"format": format, **result.model_dump(mode="json"), "notices": notices}
 
 

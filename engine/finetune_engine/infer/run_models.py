@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.contract.result_note import ResultNote
-from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.data.render import Renderer
 from finetune_engine.hardware import detect
 from finetune_engine.hardware.device import capabilities, release_cached_memory, select_device
@@ -33,7 +32,7 @@ class RunModels:
         self.renderer = Renderer.load(tokenizer_folder, self.spec)
         self._new_end_ids = self.renderer.new_end_ids(self.note.end_ids)
         self.stop_ids = self.renderer.stop_ids + self._new_end_ids
-        self.notices = self.note.outdated_in(folder) if self._is_result else []
+        self.notices = self.note.staleness_notices(folder) if self._is_result else []
         self._tuned: CausalLM | None = None
         self._base: CausalLM | None = None
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from finetune_engine.contract.errors import GatedModelError, InputError, summarise
 from finetune_engine.contract.presets import catalogue
 from finetune_engine.contract.reports import no_weights
-from finetune_engine.contract.result_note import ResultNote
+from finetune_engine.contract.run_folder import ResultNote
 from finetune_engine.contract.spec import Spec
 from finetune_engine.util.disk import checksum
 from finetune_engine.util.locations import cache_dir, expand_home

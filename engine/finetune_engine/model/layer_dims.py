@@ -48,7 +48,7 @@ def describe_layer_dims(model: PreTrainedModel) -> LayerDims:
         plain_norm_width=plain_norm_features // num_layers,
         has_plain_pre_norms=not fused_norm_features and _has_rms_pre_norms(model),
         holds_scores=_saves_attention_scores(model),
-        experts_a_token=experts_per_token,
+        experts_per_token=experts_per_token,
         idle_parameters=expert_parameters - active_expert_parameters,
     )
 

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.contract.result_note import ResultNote
+from finetune_engine.contract.run_folder import ResultNote
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import CPU
 from finetune_engine.model.causal_lm import CausalLM

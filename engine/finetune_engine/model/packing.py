@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX
-from finetune_engine.contract.sizes import SHARED_TOKENS_FOR_ONE
+from finetune_engine.contract.sizes import SHARED_TOKENS_PER_TOKEN
 from finetune_engine.contract.spec import ForwardPath, Spec
 from finetune_engine.hardware.device import capabilities
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
@@ -153,4 +153,4 @@ def _pack(groups: list[Sequence[TokenIds]], indices: Indices, token_budget: int)
 
 def _cost(length: int, shared_length: _Lengths) -> _Lengths:
     """Return what a sequence counts against the budget. A shared token counts a little, for its keys and values."""
-    return length - shared_length + shared_length // SHARED_TOKENS_FOR_ONE
+    return length - shared_length + shared_length // SHARED_TOKENS_PER_TOKEN

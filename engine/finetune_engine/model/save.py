@@ -8,7 +8,7 @@ import transformers
 from transformers import PreTrainedConfig
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-from finetune_engine.contract.sizes import FILE_BYTES
+from finetune_engine.contract.sizes import MAX_SHARD_BYTES
 from finetune_engine.model.causal_lm import CausalLM
 
 StateDict = dict[str, torch.Tensor]
@@ -29,7 +29,7 @@ def save_weights(model: CausalLM, folder: Path, state_dict: StateDict | None = N
     # transformers refuses to save sampling settings that it loads with a mere warning.
     generation_config = inner.generation_config
     inner.generation_config = type(generation_config)()
-    inner.save_pretrained(folder, state_dict=state_dict, max_shard_size=FILE_BYTES)
+    inner.save_pretrained(folder, state_dict=state_dict, max_shard_size=MAX_SHARD_BYTES)
     inner.generation_config = generation_config
     config = copy.deepcopy(inner.config)  # It is copied only now, since saving sets its dtype and architecture.
     config.get_text_config().update(model.original_dropout)

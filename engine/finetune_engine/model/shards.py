@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
-from finetune_engine.contract.sizes import FILE_BYTES
+from finetune_engine.contract.sizes import MAX_SHARD_BYTES
 from finetune_engine.util.units import ceil_div
 
 
@@ -27,7 +27,7 @@ def write_shard(folder: Path, kind: str, shard: int, tensors: Mapping[str, torch
     for name, tensor in tensors.items():
         local = local_shard(tensor.detach())
         if local.numel() and (shard == 0 or isinstance(tensor, DTensor)):
-            if file_bytes > FILE_BYTES:
+            if file_bytes > MAX_SHARD_BYTES:
                 files.append({})
                 file_bytes = 0
             # safetensors refuses a tensor that stands under two names, such as bitsandbytes' shared code tables.

@@ -40,7 +40,7 @@ def saved_bytes_per_token(spec: Spec, model: ModelFacts, kind: DeviceKind, *, is
     mlp = mlp_tensors * dims.inner_width
 
     # Each chosen expert saves its output and, for its weights' gradients, its input.
-    experts = dims.experts_a_token * model.hidden_size * (2 if is_full else 1)
+    experts = dims.experts_per_token * model.hidden_size * (2 if is_full else 1)
     return norms + compute_dtype_bytes(spec) * (mlp + experts + _saved_linear_inputs(spec, model, is_selective))
 
 
@@ -104,5 +104,5 @@ def _saved_linear_inputs(spec: Spec, model: ModelFacts, is_selective: bool) -> f
         saved[owner] = group.inputs * group.count
 
     lora_intermediates = 0 if is_full else spec.lora.rank * sum(group.count for group in groups)
-    expert_products = dims.inner_width if is_full and dims.experts_a_token and not is_selective else 0
+    expert_products = dims.inner_width if is_full and dims.experts_per_token and not is_selective else 0
     return (sum(saved.values()) + lora_intermediates) / model.layers + expert_products

@@ -29,17 +29,12 @@ def settings_error(spec: Spec, machine: Machine) -> InputError | None:
             f"devices is {spec.devices}, and this machine has {plural(gpu_count, 'GPU')}.",
             f"devices={gpu_count}",
         ),
-        (spec.strategy == "single" and spec.world_size > 1, "strategy=single uses one device.", "strategy=ddp"),
-        (spec.cpu_offload and not is_fsdp, "Only FSDP offloads to the CPU.", "strategy=fsdp"),
-        (is_fsdp and is_8_bit_base, "FSDP cannot split 8-bit weights.", "quant.bits=4"),
-        (is_fsdp and is_8_bit_adam, "bitsandbytes' optimizers cannot step FSDP's shards.", "optimizer=fused"),
-        (is_zero2 and spec.optimizer != "torch", "DeepSpeed handles its own optimizer.", "optimizer=torch"),
+        *spec.strategy_rules(),
         (
             is_zero2 and not gpu_count and spec.precision == "fp16",
             "DeepSpeed has no fp16 on most CPUs.",
             "precision=fp32",
         ),
-        (is_zero2 and is_8_bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
         (
             sums_bf16_gradients_in_fp32(spec) and not supports_fp32_gradient_sums(machine.torch_version),
             "gradient_sum=fp32 with bf16 weights needs torch 2.10 or later, and this machine has an older one.",
@@ -105,7 +100,7 @@ def setup_warnings(
         warnings.append(f"A step's {spec.batch_size} examples leave some of the {spec.world_size} devices idle.")
     if spec.method != "qlora" and any(key.startswith("quant.") for key in spec.set_by_user):
         warnings.append("The quant keys have no effect, since only method=qlora quantises the model.")
-    if spec.method == "qlora" and model.layer_dims.experts_a_token:
+    if spec.method == "qlora" and model.layer_dims.experts_per_token:
         share = quantised_parameters(model) / model.parameters
         warnings.append(f"bitsandbytes leaves fused experts alone, so only {share:.0%} of this model is quantised.")
     if spec.early_stopping and not (spec.eval_fraction or spec.eval_data or workload.is_assumed):

@@ -59,7 +59,7 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
         return
     choices.choose("max_length", max_length, "From the data's lengths and the model's limit.")
 
-    examples = choices.spec.sampled(workload.examples)
+    examples = choices.spec.sampled_count(workload.examples)
     usual_epochs = _usual_epochs(examples)
     epochs = min(usual_epochs, choices.spec.epochs) if "epochs" in choices.spec.set_by_user else usual_epochs
     batch_size = _batch_size(examples_seen=examples * epochs)

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import DDP_BUCKET_ELEMENTS, ZERO2_BUCKET_ELEMENTS, logits_at_once
+from finetune_engine.contract.sizes import DDP_BUCKET_ELEMENTS, ZERO2_BUCKET_ELEMENTS, logits_per_chunk
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.machine import TorchVersion
@@ -261,7 +261,7 @@ def _loss_bytes(
         # Only the logits' gradient is left by the time that the head's gradient is computed.
         return max(_CROSS_ENTROPY_BYTES_PER_LOGIT * logits, compute_bytes * logits + head_gradient)
 
-    first_chunk = min(trained_logits, logits_at_once(kind == "cpu"))
+    first_chunk = min(trained_logits, logits_per_chunk(kind == "cpu"))
     second_chunk = min(trained_logits - first_chunk, first_chunk)
     if not second_chunk:
         return _LossBytes(chunk_peak(first_chunk), is_chunked=False)

@@ -255,7 +255,7 @@ def _preference(request: Spec, machine: Machine, model: ModelFacts, data: DataRe
         return _Preference(
             adapters, "With no GPU, an adapter trains fastest, and learns about as much as full training."
         )
-    if data and (examples := request.sampled(data.example_count)) < _FULL_NEEDS_EXAMPLES:
+    if data and (examples := request.sampled_count(data.example_count)) < _FULL_NEEDS_EXAMPLES:
         size = format_parameters(model.parameters)
         return _Preference(
             adapters, f"{examples:,} examples are too few to retrain {size} weights; an adapter forgets less."

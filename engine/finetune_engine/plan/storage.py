@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import FILE_BYTES
+from finetune_engine.contract.sizes import MAX_SHARD_BYTES
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.plan.state import (
@@ -46,7 +46,7 @@ def estimate_host(spec: Spec, model: ModelFacts, machine: Machine) -> HostNeeds:
     best_weights = trained_weights if spec.eval_fraction or spec.eval_data else 0
 
     # Files are mapped and read a layer at a time. Experts are rearranged first, which under FSDP copies them all.
-    if spec.strategy == "fsdp" and model.layer_dims.experts_a_token:
+    if spec.strategy == "fsdp" and model.layer_dims.experts_per_token:
         loading = model_files
     else:
         loading = FP32_BYTES * max(model.parameters // model.layers, embedding_table_parameters(model))
@@ -58,7 +58,7 @@ def estimate_host(spec: Spec, model: ModelFacts, machine: Machine) -> HostNeeds:
         offloaded = sum(model_state(spec, model)) if spec.cpu_offload else 0
         resident = (_PROCESS_BYTES + offloaded) * spec.devices
         writers = spec.devices if gathered_weights else 1
-        write_buffers = min(FILE_BYTES * writers, checkpoint)
+        write_buffers = min(MAX_SHARD_BYTES * writers, checkpoint)
     return HostNeeds(
         ram_at_load=resident + loading * spec.devices,
         ram_at_save=resident + max(gathered_weights, write_buffers),

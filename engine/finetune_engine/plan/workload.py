@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, ConfigDict
 
 from finetune_engine.contract.reports import DataReport
-from finetune_engine.contract.sizes import SHARED_TOKENS_FOR_ONE, SHARING_BATCH
+from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH, SHARED_TOKENS_PER_TOKEN
 from finetune_engine.contract.spec import Spec
 from finetune_engine.util.units import ceil_div
 
@@ -35,7 +35,7 @@ class Workload(BaseModel):
     longest: int
     length_deviation: float = 0
     shared_fraction: float = 0
-    """Prefix sharing saves this share of the tokens, in a batch of `SHARING_BATCH` examples."""
+    """Prefix sharing saves this share of the tokens, in a batch of `PREFIX_SHARING_BATCH` examples."""
     is_assumed: bool = False
     """This is true if the plan has no data."""
 
@@ -72,7 +72,7 @@ class Workload(BaseModel):
 
     def training_examples(self, spec: Spec) -> int:
         """Return how many examples are trained on, give or take a repeated prompt at the held-out split."""
-        examples = spec.sampled(self.examples)
+        examples = spec.sampled_count(self.examples)
         return examples if spec.eval_data else max(1, examples - round(examples * spec.eval_fraction))
 
     def steps(self, spec: Spec) -> int:
@@ -88,7 +88,7 @@ class Workload(BaseModel):
         if spec.forward != "packed":
             return examples * self.mean_length
         # The first example of a batch shares with nothing, both in the measured batch and in this one.
-        measured_batch = max(2, min(self.examples, SHARING_BATCH))
+        measured_batch = max(2, min(self.examples, PREFIX_SHARING_BATCH))
         prefix_share = min(0.99, self.shared_fraction * measured_batch / (measured_batch - 1))
         saved_share = prefix_share * (examples - 1) / examples
         return examples * self.mean_length * (1 - saved_share)
@@ -129,7 +129,7 @@ class Workload(BaseModel):
             key_tokens = max(self.longest, (largest_step + shared_tokens) * share)
             return MicroBatchSize(tokens, key_tokens, follows_another)
 
-        cost = largest_step + shared_tokens / SHARED_TOKENS_FOR_ONE
+        cost = largest_step + shared_tokens / SHARED_TOKENS_PER_TOKEN
         if cost <= budget or examples == 1:
             return [part_of_step(1, follows_another=False)]
         if self.longest >= budget:

@@ -54,7 +54,7 @@ def start(folder: RunFolder, machine: Machine, stop_at_checkpoint: int | None = 
         if stop_at_checkpoint is not None:
             # A request is a file that exists, and a link exists once its target does. So no polling can come too late.
             (folder.control_dir / "stop").symlink_to(folder.checkpoints_dir / f"step-{stop_at_checkpoint:08}")
-        folder.hold_reserve()
+        folder.reserve_disk_space()
         launch.write_files()
         activity = "Starting the engine" if spec.machines == 1 else "Waiting for the other machines"
         folder.emit(Phase(name=activity, is_launch=True))

@@ -11,7 +11,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.state import RunState
 
 
-class Turn(NamedTuple):
+class Exchange(NamedTuple):
     """Holds one prompt and the replies to it."""
 
     prompt: str
@@ -23,12 +23,12 @@ class Turn(NamedTuple):
 class Conversation:
     """Holds the turns of a chat so far."""
 
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[Exchange] = field(default_factory=list)
 
     def add(self, prompt: str, replies: dict[str, str]) -> None:
-        self.turns.append(Turn(prompt, replies))
+        self.turns.append(Exchange(prompt, replies))
 
-    def asking(self, prompt: str, speaker: str) -> list[dict[str, str]]:
+    def messages_for(self, prompt: str, speaker: str) -> list[dict[str, str]]:
         """Return the messages that ask `speaker` a new prompt.
 
         For the turns before that speaker joined, the other's replies stand in for its own.

@@ -1,4 +1,4 @@
-"""Folds a run's events into its present state, which serves watching, reattaching and replaying alike."""
+"""Builds a run's present state from its event log. Watching, reattaching and replaying all use it."""
 
 import itertools
 import os
@@ -116,7 +116,7 @@ class RunState:
         return (self.start.total_steps - self.start.step) * step_seconds if step_seconds else None
 
     @property
-    def silence(self) -> str | None:
+    def silence_notice(self) -> str | None:
         """Return a notice if a live engine has reported nothing for far longer than a step takes."""
         usual = max((step.seconds for step in self._recent_steps()), default=0)
         quiet = time.time() - self._last_heard

@@ -52,7 +52,7 @@ class Supervisor:
             self._folder.emit(Phase(name="Starting the engine", is_launch=True))
             status = self._launch()
         if not self._state.end:
-            self._folder.release_reserve()
+            self._folder.release_disk_space()
             if not self._state.error:
                 self._folder.emit(Error.of(explain_exit(self._folder, status)))
             self._folder.emit(End(status="failed"))
@@ -69,7 +69,7 @@ class Supervisor:
                 engine.wait(_POLL_SECONDS)
             state.refresh()
             with contextlib.suppress(OSError):  # On a full disk, the engine still needs its parent.
-                if (silence := state.silence) and not was_silent:
+                if (silence := state.silence_notice) and not was_silent:
                     folder.emit(Notice(message=silence))
                 was_silent = bool(silence)
                 self._stop_before_time_limit()

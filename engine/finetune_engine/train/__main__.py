@@ -12,7 +12,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.installation import explain_broken_installation, hide_outdated_libraries
 from finetune_engine.train.distributed.watchdogs import exit_when_the_run_fails
-from finetune_engine.util.imports import block_hub_kernels, collect_garbage_rarely, hide_bitsandbytes
+from finetune_engine.util.processes import block_hub_kernels, collect_garbage_rarely, hide_bitsandbytes
 
 
 def main() -> None:

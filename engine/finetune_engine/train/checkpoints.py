@@ -7,8 +7,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from finetune_engine.contract.result_note import ResultNote
-from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.model.card import write_card
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.save import save_generation_config, save_weights

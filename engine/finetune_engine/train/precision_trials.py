@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.contract.precision import PrecisionReport, Trial
+from finetune_engine.contract.precision import PrecisionReport, PrecisionTrial
 from finetune_engine.contract.spec import Precision, Spec
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.loading import load_data
@@ -61,7 +61,7 @@ def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
         try:
             trial, measurement = _run_trial(trial_spec, device, new_end_ids, steps, on_progress)
         except torch.OutOfMemoryError:
-            trial, measurement = Trial(precision=precision, fits=False), None
+            trial, measurement = PrecisionTrial(precision=precision, fits=False), None
         release_cached_memory()
         if measurement:
             reference = reference or measurement
@@ -77,7 +77,7 @@ def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
             "Each one overflowed, or did not fit one device.",
             "Try with --set method=qlora, or with a smaller model.",
         )
-    return PrecisionReport.judge(spec, device_name(device), _token_count(steps), trials)
+    return PrecisionReport.from_trials(spec, device_name(device), _token_count(steps), trials)
 
 
 def _first_steps(spec: Spec, examples: Examples, device: torch.device) -> Steps:
@@ -100,7 +100,7 @@ def _token_count(steps: Steps) -> int:
 
 def _run_trial(
     spec: Spec, device: torch.device, new_end_ids: list[int], steps: Steps, on_progress: Callable[[], None]
-) -> tuple[Trial, _Measurement | None]:
+) -> tuple[PrecisionTrial, _Measurement | None]:
     allow_tf32(spec.precision == "tf32")
     model = load_model(spec, Placement.for_training(spec, device), lambda *_: on_progress(), new_end_ids=new_end_ids)
     set_activation_checkpointing(model, spec)
@@ -116,7 +116,7 @@ def _run_trial(
         if math.isfinite(loss) and all(p.grad is None or p.grad.isfinite().all() for p in parameters.values()):
             break
         if not (math.isfinite(loss) and scaler.back_off()):
-            return Trial(precision=spec.precision, overflows=True), None
+            return PrecisionTrial(precision=spec.precision, overflows=True), None
     weights = [sample_tensor(parameter) for parameter in parameters.values()]
     strides = map(sample_stride, parameters.values())
     measurement = _Measurement(
@@ -124,7 +124,8 @@ def _run_trial(
         gradients=torch.cat(list(sample_gradients(parameters).values())) / scaler.scale,
         multiplicities=torch.cat(list(map(torch.full_like, weights, strides))),
     )
-    return Trial(precision=spec.precision, loss=loss, tokens_per_second=_token_count(steps) / seconds), measurement
+    trial = PrecisionTrial(precision=spec.precision, loss=loss, tokens_per_second=_token_count(steps) / seconds)
+    return trial, measurement
 
 
 def _accumulate(model: CausalLM, spec: Spec, steps: Steps, loss_scale: float, on_progress: Callable[[], None]) -> float:

@@ -13,7 +13,7 @@ from finetune_engine.train.distributed.setup import create_strategy
 from finetune_engine.train.failures import explain, explain_for_rank
 from finetune_engine.train.telemetry import Reporter
 from finetune_engine.train.trainer import Trainer
-from finetune_engine.util.imports import collect_garbage_as_usual
+from finetune_engine.util.processes import collect_garbage_as_usual
 
 
 def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
@@ -29,7 +29,7 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
             end = run_and_record(Trainer(folder, spec, strategy, reporter))
             strategy.close()
         except Exception as error:
-            folder.release_reserve()
+            folder.release_disk_space()
             with contextlib.suppress(OSError):
                 print(redact(traceback.format_exc()), flush=True)
             end = events.End(status="failed", peak_bytes=peak_memory_bytes(strategy.device) if strategy else None)

@@ -12,8 +12,7 @@ import torch
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.contract.result_note import ResultNote
-from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.contract.sizes import MAX_BF16_SUMS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.loading import load_data

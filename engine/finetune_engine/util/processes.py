@@ -1,8 +1,12 @@
-"""The environment that every subprocess shares."""
+"""Sets up the engine's subprocesses: their environment, and how they import the heavy libraries."""
 
+import gc
+import logging
 import os
+import sys
 from collections.abc import Mapping
 
+_DEFAULT_GC_THRESHOLD = gc.get_threshold()
 _DEFAULTS = {
     # A Gaudi's mode is read when torch is imported. The libraries take an unset mode for the lazy one, which we do not
     # drive, in training or in chat.
@@ -20,3 +24,31 @@ _ENFORCED = {
 def child_environment(defaults: Mapping[str, str] | None = None) -> dict[str, str]:
     """Return a subprocess's environment, in which the user's own variables override `defaults`."""
     return {**_DEFAULTS, **(defaults or {}), **os.environ, **_ENFORCED}
+
+
+def collect_garbage_rarely() -> None:
+    """Raise the garbage collector's threshold.
+
+    Imports make millions of objects that live for ever, and Python would search them for garbage again and again.
+    """
+    gc.set_threshold(200_000)
+
+
+def collect_garbage_as_usual() -> None:
+    """Restore the threshold once the imports are done, since garbage may now hold tensors."""
+    gc.set_threshold(*_DEFAULT_GC_THRESHOLD)
+
+
+def block_hub_kernels() -> None:
+    """Make the `kernels` package look absent, so that no library downloads code from the Hub and runs it.
+
+    transformers would do so for norms and activations on a GPU, for an attention implementation that a config names,
+    and for RWKV. bitsandbytes would on some CPUs, when it is imported. Call this before importing either.
+    """
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It would advise installing it.
+
+
+def hide_bitsandbytes() -> None:
+    """Make bitsandbytes look absent. peft imports it wherever it is installed, and with it torch's compiler."""
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]

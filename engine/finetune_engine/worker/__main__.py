@@ -11,7 +11,7 @@ from pydantic import validate_call
 
 from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.hardware.installation import explain_broken_installation, hide_outdated_libraries
-from finetune_engine.util.imports import block_hub_kernels, collect_garbage_as_usual, collect_garbage_rarely
+from finetune_engine.util.processes import block_hub_kernels, collect_garbage_as_usual, collect_garbage_rarely
 from finetune_engine.util.progress import throttled
 from finetune_engine.worker.operations import ACTIVITIES, Operations, preload_libraries
 from finetune_engine.worker.protocol import Request, Response

@@ -28,6 +28,7 @@ class Response(BaseModel):
 
     @classmethod
     def of_result(cls, result: object) -> Self:
+        """Return the response that carries an operation's result. `as_result` reverses this."""
         result_class = type(result)
         name = f"{result_class.__module__}:{result_class.__qualname__}" if isinstance(result, BaseModel) else None
         return cls(kind="result", value=result, value_class=name)
@@ -37,6 +38,7 @@ class Response(BaseModel):
 
     @classmethod
     def of_error(cls, error: errors.FinetuneError) -> Self:
+        """Return the response that carries an error with its class and fields. `as_error` reverses this."""
         return cls(kind="error", value={"type": type(error).__name__, "fields": vars(error)})
 
     def as_error(self) -> errors.FinetuneError:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from finetune_engine.contract.sizes import LOGITS_AT_ONCE
+from finetune_engine.contract.sizes import LOGITS_PER_CHUNK
 from finetune_engine.model.ops.linear_cross_entropy import chunked_logprobs
 
 TOKENS, HIDDEN, VOCABULARY, CHUNK = 23, 8, 50, 5
@@ -17,7 +17,7 @@ TOKENS, HIDDEN, VOCABULARY, CHUNK = 23, 8, 50, 5
 def test_any_weighting_gets_exact_gradients_in_as_few_passes_as_possible(
     monkeypatch, is_head_trained, knows_weights, passes
 ):
-    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", CHUNK * VOCABULARY)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", CHUNK * VOCABULARY)
     torch.manual_seed(0)
     head = torch.nn.Linear(HIDDEN, VOCABULARY).requires_grad_(is_head_trained)
     hidden_states = torch.randn(TOKENS, HIDDEN, requires_grad=True)

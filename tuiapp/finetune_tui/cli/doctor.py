@@ -39,7 +39,7 @@ def doctor(context: typer.Context, full: Full = False, as_json: options.AsJson =
     with FullCheck() as check, progress_display() as progress:
         result = check.wait(progress)
     status = _print_findings(result.findings, as_json, report=result.report_file)
-    say(f"{result.verdict} {result.whereabouts}")
+    say(f"{result.verdict} {result.report_location}")
     if result.report_file is None:
         say(result.report)
     raise typer.Exit(status)

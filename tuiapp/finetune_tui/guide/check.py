@@ -25,4 +25,4 @@ def offer_full_check() -> None:
         say(str(error))
         return
     say("", result.report, result.verdict)
-    say(*(f"{finding.subject}: {finding.next_step}" for finding in result.problems), result.whereabouts)
+    say(*(f"{finding.subject}: {finding.next_step}" for finding in result.problems), result.report_location)

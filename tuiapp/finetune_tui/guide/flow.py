@@ -179,7 +179,7 @@ def _try_the_model(folder: RunFolder, has_held_out: bool) -> None:
             pieces.clear()
             try:
                 say("Model: ", end="")
-                say("", *worker.reply(conversation.asking(prompt, "tuned"), write).notices)
+                say("", *worker.reply(conversation.messages_for(prompt, "tuned"), write).notices)
                 conversation.add(prompt, {"tuned": "".join(pieces)})
             except FinetuneError as error:
                 say(str(error))

@@ -192,7 +192,9 @@ class ChatScreen(WizardScreen):
 
         def work(worker: Worker, _: Progress) -> dict[str, Reply]:
             return {
-                speaker: worker.reply(conversation.asking(prompt, speaker), panel.add, sampling, speaker == "base")
+                speaker: worker.reply(
+                    conversation.messages_for(prompt, speaker), panel.add, sampling, speaker == "base"
+                )
                 for speaker, panel in panels.items()
                 if not self._is_stopped and app.is_running
             }

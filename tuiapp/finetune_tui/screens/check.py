@@ -89,5 +89,5 @@ class CheckScreen(WizardScreen):
         findings = sorted(outcome.findings, key=lambda finding: finding.status != "problem")
         self.query_one(".heading", Label).update(outcome.verdict)
         self.query_one("#findings", Static).update(findings_view(findings))
-        self.query_one("#whereabouts", Static).update(literal(outcome.whereabouts))
+        self.query_one("#whereabouts", Static).update(literal(outcome.report_location))
         self.refresh_bindings()

@@ -223,7 +223,7 @@ class TrainingScreen(WizardScreen):
             parts.append(
                 literal(f"{plural(len(state.notices), 'notice')}: {state.notices[-1]}".replace("\n", " "), "yellow")
             )
-        if state.silence:
+        if state.silence_notice:
             parts.insert(1, Text("the engine has fallen silent", "bold red"))
         self.query_one("#headline", Static).update(Text(" · ").join(parts), layout=False)
         self.query_one("#progress", Static).update(progress_view(state), layout=False)

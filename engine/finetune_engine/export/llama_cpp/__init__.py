@@ -8,8 +8,7 @@ from pathlib import Path
 
 import gguf
 
-from finetune_engine.contract.result_note import ResultNote
-from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.data.render import Renderer
 from finetune_engine.export import destination, weights
 from finetune_engine.export.drift import drift_notices

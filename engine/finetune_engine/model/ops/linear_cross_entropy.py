@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from finetune_engine.contract.reports import IGNORE_INDEX
-from finetune_engine.contract.sizes import logits_at_once
+from finetune_engine.contract.sizes import logits_per_chunk
 from finetune_engine.hardware.device import capabilities
 
 ChunkFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -36,7 +36,7 @@ def scale_logits(config: PreTrainedConfig, logits: torch.Tensor) -> torch.Tensor
 
 
 def tokens_per_chunk(config: PreTrainedConfig, device: torch.device) -> int:
-    return max(1, logits_at_once(capabilities(device).is_cpu) // int(config.vocab_size))
+    return max(1, logits_per_chunk(capabilities(device).is_cpu) // int(config.vocab_size))
 
 
 def chunked_logprobs(

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from finetune_engine.contract.errors import INTERRUPTED, FinetuneError
 from finetune_engine.hardware import Machine, detect
-from finetune_engine.runs.doctor.report import conclude
+from finetune_engine.runs.doctor.report import write_report
 from finetune_engine.runs.doctor.scratch import ENDING_SIGNALS, scratch_folder
 from finetune_engine.runs.doctor.steps import Steps
 from finetune_engine.worker.protocol import Response
@@ -25,7 +25,7 @@ def main() -> None:
         with scratch_folder() as scratch:
             steps = Steps(machine, scratch, lambda *update: _send(Response(kind="progress", value=update)))
             steps.run_all()
-        _send(Response(kind="result", value=conclude(machine, steps.findings, steps.logs)))
+        _send(Response(kind="result", value=write_report(machine, steps.findings, steps.logs)))
     except FinetuneError as error:
         _send(Response.of_error(error))
 

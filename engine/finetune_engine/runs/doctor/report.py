@@ -46,14 +46,14 @@ class CheckResult(BaseModel):
         return "The check found no problem: this machine can train."
 
     @property
-    def whereabouts(self) -> str:
+    def report_location(self) -> str:
         """Return a sentence that says where the report is."""
         if self.report_file is None:
             return "The report could not be written to a file."
         return f"A report to paste into a bug report is in {self.report_file}"
 
 
-def conclude(machine: Machine, findings: list[Finding], logs: Mapping[str, str]) -> CheckResult:
+def write_report(machine: Machine, findings: list[Finding], logs: Mapping[str, str]) -> CheckResult:
     """Write the report over the last one, and return the result. `logs` are those of the failed steps."""
     report = "\n".join(_report_lines(machine, findings, logs)) + "\n"
     file = state_dir().absolute() / "doctor-report.txt"

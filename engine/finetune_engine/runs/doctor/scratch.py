@@ -20,7 +20,7 @@ _SECONDS_TO_DIE = 10
 
 
 class TimeLimitReached(BaseException):
-    """A step took too long. It is no `Exception`, so that the code it interrupts cannot swallow it."""
+    """A step took too long. It is not an `Exception`, so that the code it interrupts cannot swallow it."""
 
 
 @contextlib.contextmanager

@@ -92,7 +92,7 @@ def require_learning(steps: Mapping[int, Step]) -> str:
 def require_agreement(steps: Mapping[int, Step], reference: Mapping[int, Step], precision: Precision) -> None:
     """Check each step's loss, and the first step's gradient norm, against the run on one device.
 
-    AdamW is blind to the gradient's scale, so only the norm shows gradients that were averaged in place of summed.
+    AdamW's update does not depend on the gradient's scale, so only the norm reveals a mean taken instead of a sum.
     """
     require_close("The gradient norm of step 1", steps[1].grad_norm, reference[1].grad_norm, "on one device", precision)
     for number, step in steps.items():
@@ -100,7 +100,7 @@ def require_agreement(steps: Mapping[int, Step], reference: Mapping[int, Step], 
 
 
 def require_close(what: str, value: float | None, expected: float | None, where: str, precision: Precision) -> None:
-    """Check that two figures differ by no more than rounding in `precision` explains. None is not finite."""
+    """Check that two figures differ by no more than rounding in `precision` explains. None stands for NaN."""
     value = math.nan if value is None else value
     expected = math.nan if expected is None else expected
     tolerance = _TOLERANCES[precision]
