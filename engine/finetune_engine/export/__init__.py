@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from pydantic import JsonValue
 from safetensors import SafetensorError
 
 from finetune_engine.contract.errors import FinetuneError, InputError, summarise
+from finetune_engine.contract.reports import ExportReport
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.export.result import Quantisation
 from finetune_engine.model.files import check_base
@@ -20,7 +20,7 @@ def export_run(
     *,
     quantisation: Quantisation = "f16",
     public: bool = False,
-) -> dict[str, JsonValue]:
+) -> ExportReport:
     """Export to `out`, a path or the Hub's owner/name, and return the report. It appears whole or not at all."""
     _check_options(format, quantisation, public)
     note = ResultNote.read(folder.require_model())
@@ -45,8 +45,14 @@ def export_run(
     except (OSError, SafetensorError) as error:
         next_step = "Check the disk and the run's model folder, then export again."
         raise FinetuneError("A file could not be read or written", summarise(error), next_step) from None
-    notices = [*note.staleness_notices(folder), *result.notices]
-    return {"format": format, **result.model_dump(mode="json"), "notices": notices}
+    return ExportReport(
+        format=format,
+        out=result.out,
+        files=result.files,
+        bytes=result.bytes,
+        notices=[*note.staleness_notices(folder), *result.notices],
+        next_step=result.next_step,
+    )
 
 
 def _check_options(format: str, quantisation: str, public: bool) -> None:

@@ -15,12 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import JsonValue
-
 from finetune_engine.contract.chat import Reply, Sampling
 from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.precision import PrecisionReport
-from finetune_engine.contract.reports import DataReport, ModelFacts
+from finetune_engine.contract.reports import DataReport, ExportReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
@@ -131,13 +129,13 @@ class Operations:
         return evaluate(folder, data, rows, checkpoint, progress)
 
     @_activity("Exporting")
-    def export(self, folder: RunFolder, progress: Progress, **options: Any) -> dict[str, JsonValue]:
+    def export(self, folder: RunFolder, progress: Progress, **options: Any) -> ExportReport:
         """Export the run's model. The options are those of `export_run`."""
         from finetune_engine.export import export_run
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Unwinding removes what is half written.
         try:
-            return dict(export_run(folder, progress=progress, **options))
+            return export_run(folder, progress=progress, **options)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

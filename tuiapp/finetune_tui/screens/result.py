@@ -1,7 +1,7 @@
 """The Result screen shows whether training worked, and exports the model."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rich.text import Text
 from textual import getters
@@ -11,6 +11,7 @@ from textual.containers import VerticalScroll
 from textual.widgets import Static
 
 from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.reports import ExportReport
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
 from finetune_tui.draft import evaluate_run
@@ -100,7 +101,7 @@ class ResultScreen(WizardScreen):
         self.app.push_screen(ChoiceDialog("Export it as what?", _EXPORTS), ask_where)
 
     def _export(self, options: dict[str, str]) -> None:
-        def show_report(report: dict[str, Any]) -> None:
+        def show_report(report: ExportReport) -> None:
             lines = [literal(f"Exported to {report['out']}", "bold green"), literal(report["next_step"])]
             lines += [literal(notice, "yellow") for notice in report["notices"]]
             self.app.push_screen(TextDialog(Text("\n").join(lines)))
