@@ -104,5 +104,5 @@ def test_intels_deepspeed_skips_a_step_whose_gradients_are_not_finite(monkeypatc
     weight.grad = torch.tensor([1, math.nan])
     optimizer = IntelsZero2Optimizer(weight)
     engine = SimpleNamespace(optimizer=optimizer, step=optimizer.step, gradient_clipping=lambda: 1)
-    assert math.isnan(DeepSpeedOptimizerWrapper(engine, {"weight": weight}).step(0.1, 1))
+    assert math.isnan(DeepSpeedOptimizerWrapper(engine, {"weight": weight}).step(0.1, 1, torch.ones(()))[1])
     assert weight.tolist() == [1, 1]

@@ -44,6 +44,13 @@ class Forecast(_Event):
     is_measured: bool = False
 
 
+class Kernels(_Event):
+    """Names the optimisations that the forward and backward passes use from now on."""
+
+    type: Literal["kernels"] = "kernels"
+    names: list[str]
+
+
 class Start(_Event):
     """Set-up is over and the steps after `step` are about to run."""
 
@@ -152,7 +159,7 @@ class End(_Event):
     peak_bytes: int | None = None
 
 
-Event = Phase | Forecast | Start | Step | Memory | Eval | Sample | Checkpoint | Notice | Error | End
+Event = Phase | Forecast | Kernels | Start | Step | Memory | Eval | Sample | Checkpoint | Notice | Error | End
 _ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 _CHUNK_BYTES = 2**20
 _MAX_BYTES_READ_IN_FULL = 2**22
@@ -171,6 +178,8 @@ def describe(event: Event) -> str | None:
             return event.name + ("" if event.fraction is None else f" {event.fraction:.0%}")
         case Forecast(is_measured=True, step_seconds=float(seconds)):
             return f"The dry run peaked at {format_bytes(event.peak_bytes)}, and a step takes about {seconds:.2g} s"
+        case Kernels():
+            return f"Kernels: {', '.join(event.names) or 'none'}"
         case Start():
             return (
                 f"Training {format_parameters(event.trainable_parameters)} parameters on "

@@ -109,6 +109,10 @@ class RunFolder:
         return self.path / "plan.json"
 
     @property
+    def kernels_file(self) -> Path:
+        return self.path / "kernels.json"
+
+    @property
     def eval_file(self) -> Path:
         return self.path / "eval.json"
 

@@ -75,6 +75,11 @@ def _digits_as_int(value: object) -> object:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
+def _false_as_off(value: object) -> object:
+    """Undo YAML's reading of an unquoted `off` as a boolean."""
+    return "off" if value is False else value
+
+
 def _comma_separated(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -229,6 +234,11 @@ class Spec(_Section):
         Storage, _ResumeKey("Whether bf16 gradients are accumulated in `bf16` or `fp32`.", is_planned=True)
     ] = "fp32"
     forward: Annotated[ForwardPath, _ResumeKey("`packed`, or the simpler and slower `padded` or `plain`.")] = "packed"
+    kernels: Annotated[
+        Literal["auto", "off"],
+        BeforeValidator(_false_as_off),
+        _ResumeKey("`auto` uses each fused kernel that proves right and faster at start-up, and `off` uses none."),
+    ] = "auto"
     micro_batch_tokens: Annotated[
         PositiveInt,
         _ResumeKey(

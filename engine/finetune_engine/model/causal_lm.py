@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 from finetune_engine.contract.spec import ForwardPath
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.ops.attention import PACKED_ATTENTION, use_layout
+from finetune_engine.model.ops.kernel import Kernel
 from finetune_engine.model.ops.linear_cross_entropy import (
     chunked_logprobs,
     label_logprobs,
@@ -37,6 +38,17 @@ class ForwardMode:
     path: ForwardPath = "plain"
     fused_lora: bool = False
     selective_recomputation: bool = False
+    kernels: tuple[Kernel, ...] = ()
+
+    def describe(self) -> list[str]:
+        """Return the names of the optimisations in use."""
+        features = {
+            "sequence packing": self.path == "packed",
+            "chunked cross-entropy": self.path != "plain",
+            "fused LoRA": self.fused_lora,
+            "selective recomputation": self.selective_recomputation,
+        }
+        return [name for name, is_on in features.items() if is_on] + [kernel.name for kernel in self.kernels]
 
 
 REFERENCE_MODE = ForwardMode()
@@ -64,6 +76,7 @@ class CausalLM(torch.nn.Module):
         self.mode = REFERENCE_MODE
         self._own_attention = self.text_config._attn_implementation
         self._router_loss: torch.Tensor | None = None
+        self._installed_kernels = contextlib.ExitStack()
 
     @property
     def head(self) -> torch.nn.Module:
@@ -83,10 +96,30 @@ class CausalLM(torch.nn.Module):
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def set_forward_mode(self, mode: ForwardMode) -> None:
+        """Switch the model to a mode. If a kernel cannot be installed, the model is left in that mode without any."""
+        self._installed_kernels.close()
         if self.has_adapter and mode.fused_lora != self.mode.fused_lora:
             set_fused_lora(self.model, mode.fused_lora)
         self.text_config._attn_implementation = PACKED_ATTENTION if mode.path == "packed" else self._own_attention
+        self.mode = replace(mode, kernels=())
+        with contextlib.ExitStack() as installed:
+            for kernel in mode.kernels:
+                installed.enter_context(kernel.installed(self.model))
+            self._installed_kernels = installed.pop_all()
         self.mode = mode
+
+    @contextlib.contextmanager
+    def deterministic_training(self) -> Iterator[None]:
+        """Run as in training, with activation checkpointing but without dropout, so that passes can be compared."""
+        self.train()
+        for module in self.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.eval()
+        try:
+            yield
+        finally:
+            self.take_router_loss()
+            self.train()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

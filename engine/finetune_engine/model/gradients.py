@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +15,17 @@ Sample = dict[str, torch.Tensor]
 _ELEMENTS_PER_TENSOR = 2**14
 _NEGLIGIBLE_SHARE = 0.02
 """Some gradients are zero but for rounding, such as a key bias's. Errors are relative to at least this share of all."""
+
+
+class PassResult(NamedTuple):
+    """What one forward and backward pass gave."""
+
+    logprobs: torch.Tensor
+    """Shape [trained tokens], on the CPU."""
+    gradients: Sample
+
+    def is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in (self.logprobs, *self.gradients.values()))
 
 
 def sample_stride(tensor: torch.Tensor) -> int:

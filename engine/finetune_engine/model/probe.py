@@ -5,9 +5,10 @@ library version trains wrongly.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from finetune_engine.contract.spec import ForwardPath, Spec
 from finetune_engine.hardware.device import capabilities
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
 from finetune_engine.model.causal_lm import REFERENCE_MODE, CausalLM, ForwardMode
-from finetune_engine.model.gradients import Sample, largest_relative_error, sample_gradients
+from finetune_engine.model.gradients import PassResult, largest_relative_error, sample_gradients
 from finetune_engine.model.ops.linear_cross_entropy import scale_logits
 from finetune_engine.model.prefixes import TokenIds
 from finetune_engine.model.shards import local_shard
@@ -27,8 +28,17 @@ PROBE_TOKENS = 32
 _CAUSAL_PREFIX_TOKENS = 5
 _LORA_B_DEVIATION = 0.01
 
-AllGather = Callable[[str | None], list[str | None]]
-"""Returns every rank's value, so that all ranks come to the same decision."""
+_Value = TypeVar("_Value")
+
+
+class AllGather(Protocol):
+    """Returns every rank's value, so that all ranks come to the same decision."""
+
+    def __call__(self, value: _Value) -> list[_Value]: ...
+
+
+def _gather_alone(value: _Value) -> list[_Value]:
+    return [value]
 
 
 class _MismatchError(Exception):
@@ -42,7 +52,7 @@ class Probe:
     model: CausalLM
     spec: Spec
     tokens: TokenIds
-    all_gather: AllGather = lambda value: [value]
+    all_gather: AllGather = _gather_alone
 
     def choose_for_inference(self) -> list[str]:
         """Set the fastest mode that gives the reference's results, and return a notice for each fallback."""
@@ -61,9 +71,9 @@ class Probe:
         mode = REFERENCE_MODE
         if path != "plain":
             recomputes = self.spec.uses_selective_recomputation(on_cpu=capabilities(model.device).is_cpu)
-            mode, more_notices = self._fastest_mode_with_sound_gradients(
-                ForwardMode(path, model.has_adapter, recomputes)
-            )
+            wanted = ForwardMode(path, model.has_adapter and self.spec.kernels != "off", recomputes)
+            with model.deterministic_training():
+                mode, more_notices = self._fastest_mode_with_sound_gradients(wanted)
             notices += more_notices
         model.set_forward_mode(mode)
         model.train()
@@ -75,10 +85,10 @@ class Probe:
         if wanted == "plain" or is_spread or capabilities(self.model.device).needs_fixed_shapes:
             return "plain", []
         fallback: ForwardPath = "plain"
-        reason = self._failure_on_any_rank(self._check_head)
+        reason = self.failure_on_any_rank(self._check_head)
         if reason is None and wanted == "packed":
             fallback = "padded"
-            reason = self._failure_on_any_rank(self._check_packing)
+            reason = self.failure_on_any_rank(self._check_packing)
         if reason is None:
             return wanted, []
         return fallback, [
@@ -86,18 +96,17 @@ class Probe:
         ]
 
     def _fastest_mode_with_sound_gradients(self, wanted: ForwardMode) -> tuple[ForwardMode, list[str]]:
-        with _nonzero_adapter(self.model):
+        with nonzero_adapter(self.model):
             try:
-                expected = self._gradients(REFERENCE_MODE)
+                expected = self.measure_pass(REFERENCE_MODE, self.examples)
             except RuntimeError as error:
                 self._refuse_qlora_after(error)
                 raise
-            overflows = not all(gradient.isfinite().all() for gradient in expected.values())
-            if any(self.all_gather("overflows" if overflows else None)):
+            if not all(self.all_gather(expected.is_finite())):
                 return wanted, []  # There is nothing to compare with. Training lowers the loss scale, or says why not.
             first_reason = None
             for mode in _from_fastest_to_plainest(wanted):
-                reason = self._failure_on_any_rank(partial(self._check_gradients, mode, expected))
+                reason = self.failure_on_any_rank(partial(self.check_pass, mode, self.examples, expected))
                 if reason is None:
                     break
                 first_reason = first_reason or reason
@@ -107,13 +116,15 @@ class Probe:
             return mode, []
         return mode, [f"The run goes without {_difference(wanted, mode)}, since with that {first_reason}."]
 
-    def _failure_on_any_rank(self, check: Callable[[], None]) -> str | None:
+    def failure_on_any_rank(self, check: Callable[[], None], tolerates_out_of_memory: bool = False) -> str | None:
         """Run a check on every rank, and return the first rank's reason for failing it, if any does."""
         reason = None
         try:
             check()
         except torch.OutOfMemoryError:
-            raise
+            if not tolerates_out_of_memory:
+                raise
+            reason = "memory runs out"
         except _MismatchError as error:
             reason = str(error)
         except Exception as error:  # A model that was not written for a faster mode may fail on it in any way.
@@ -143,7 +154,7 @@ class Probe:
         model = self.model
         if getattr(model.text_config, "attn_temperature_tuning", False):  # Too far along a row for a probe to see.
             raise _MismatchError("its attention depends on a token's place in the row")
-        (first, _), *others = self._examples()
+        (first, _), *others = self.examples
         no_labels = np.full(len(first), IGNORE_INDEX)  # The first example is only there to leak into the others.
         model.set_forward_mode(REFERENCE_MODE)
         expected = model.hidden_states(MicroBatch.padded(others, model.device))
@@ -156,8 +167,15 @@ class Probe:
         if (error := _mean_relative_error(packed, expected)) > self._tolerance:
             raise _MismatchError(f"its results would change by {error:.1%}")
 
-    def _check_gradients(self, mode: ForwardMode, expected: Sample) -> None:
-        error = largest_relative_error(self._gradients(mode), expected)
+    def check_pass(self, mode: ForwardMode, examples: Sequence[TokenizedExample], expected: PassResult) -> None:
+        """Raise an error unless a mode gives the expected log-probabilities and gradients."""
+        if not expected.is_finite():
+            raise _MismatchError("the results cannot be checked, because the reference overflows")
+        actual = self.measure_pass(mode, examples)
+        error = _mean_relative_error(actual.logprobs[None], expected.logprobs[None])
+        if not error <= self._tolerance:  # This way round, it is also true of NaN.
+            raise _MismatchError(f"the loss would change by {error:.1%}")
+        error = largest_relative_error(actual.gradients, expected.gradients)
         if error > (5e-3 if self._is_exact else 0.3):
             raise _MismatchError(f"the gradients would change by {error:.0%}")
 
@@ -165,9 +183,8 @@ class Probe:
         """Refuse a model in which a prefix's logits depend on the tokens after it."""
         model = self.model
         ids = np.resize(self.tokens, PROBE_TOKENS)
-        other_ids = np.append(ids[: _CAUSAL_PREFIX_TOKENS + 1], np.full_like(ids, ids[_CAUSAL_PREFIX_TOKENS]))[
-            : len(ids)
-        ]
+        other_ids = ids.copy()
+        other_ids[_CAUSAL_PREFIX_TOKENS:] = ids[_CAUSAL_PREFIX_TOKENS]
         model.set_forward_mode(REFERENCE_MODE)
         try:
             first, second = (
@@ -179,7 +196,7 @@ class Probe:
             raise
         # The median is taken because rounding alone may send one token to another expert.
         change = float(((first - second).std(dim=1) / first.std(dim=1)).median())
-        if any(self.all_gather("looks ahead" if change > self._tolerance else None)):
+        if any(self.all_gather(change > self._tolerance)):
             cause = f"In {self.spec.model}, a token sees the ones after it, so it would only learn to copy them."
             raise FinetuneError("Not a causal language model", cause, "Choose a text-generation model.")
 
@@ -189,19 +206,29 @@ class Probe:
             cause = f"Quantised, it fails: {summarise(error)[:120]}"
             raise FinetuneError("No QLoRA for this model", cause, "Use --set method=lora.") from error
 
-    def _gradients(self, mode: ForwardMode) -> Sample:
-        """Return a sample of the gradients of the probe examples' loss, and leave none on the model."""
+    def measure_pass(self, mode: ForwardMode, examples: Sequence[TokenizedExample]) -> PassResult:
+        """Run examples forward and backward in a mode, and leave no gradients on the model."""
         model = self.model
-        model.set_forward_mode(mode)
-        collate = MicroBatch.packed if mode.path == "packed" else MicroBatch.padded
         try:
-            model.token_logprobs(collate(self._examples(), model.device)).mean().backward()
-            return sample_gradients(model.trainable_parameters())
+            model.set_forward_mode(mode)
+            logprobs = self.forward_and_backward(examples)
+            return PassResult(logprobs.cpu(), sample_gradients(model.trainable_parameters()))
         finally:
             model.zero_grad()
 
-    def _examples(self) -> list[TokenizedExample]:
-        """Return one example alone, and three that share a prefix, of which one is mostly that prefix."""
+    def forward_and_backward(self, examples: Sequence[TokenizedExample]) -> torch.Tensor:
+        """Run one micro-batch as supervised training would, and return its log-probabilities [trained tokens]."""
+        model = self.model
+        collate = MicroBatch.packed if model.mode.path == "packed" else MicroBatch.padded
+        batch = collate(examples, model.device)
+        logprobs = model.token_logprobs(batch, torch.ones(batch.labels.shape, device=model.device))
+        # A mean over many tokens would underflow in fp16, since there is no loss scale here.
+        (logprobs.sum() / PROBE_TOKENS).backward()
+        return logprobs.detach()
+
+    @property
+    def examples(self) -> list[TokenizedExample]:
+        """One example alone, and three that share a prefix, of which one is mostly that prefix."""
         tokens = np.resize(self.tokens, PROBE_TOKENS)
         prefix = tokens[8:14]
         sequences = [tokens[:8], tokens[8:18], np.append(prefix, tokens[18:29]), np.append(prefix, tokens[29:])]
@@ -249,7 +276,7 @@ def _mean_relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 @contextlib.contextmanager
-def _nonzero_adapter(model: CausalLM) -> Iterator[None]:
+def nonzero_adapter(model: CausalLM) -> Iterator[None]:
     """Fill a new adapter's B matrices with noise. They start at zero, which would make half of its gradients zero."""
     parameters = [parameter for name, parameter in model.trainable_parameters().items() if "lora_B" in name]
     originals = [local_shard(parameter.detach()).clone() for parameter in parameters]

@@ -26,6 +26,8 @@ class PlanFacts(BaseModel):
     data: str | None
     kind: DeviceKind | None = None
     """This is the kind of device that the run was planned for."""
+    step_seconds: float | None = None
+    """This is the planned time of a step, from which the engine judges whether a compiler would repay its time."""
 
     @classmethod
     def read(cls, folder: RunFolder, spec: Spec) -> Self | None:

@@ -76,6 +76,7 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, machine: Machine) 
         with folder.spec_file.open("x", encoding="utf-8") as file:
             file.write(spec_to_yaml(option.spec, option.choices))
         facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data, kind=machine.kind)
+        facts.step_seconds = facts.forecast(option.spec, machine).step_seconds
         folder.plan_file.write_text(facts.model_dump_json(), encoding="utf-8")
         plan_launch(folder, option.spec, machine).write_files()
     except OSError as error:

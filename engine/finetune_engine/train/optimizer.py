@@ -31,13 +31,17 @@ class OptimizerWrapper:
         self.parameters = parameters
         self._max_grad_norm = max_grad_norm
 
-    def step(self, learning_rate: float, loss_scale: float) -> float:
-        """Update the weights, unless the gradients are not finite. Return their norm, unscaled and before clipping."""
+    def step(self, learning_rate: float, loss_scale: float, loss: torch.Tensor) -> tuple[float, float]:
+        """Update the weights, unless the gradients are not finite. Return the loss and the gradients' norm.
+
+        The norm is unscaled, and from before clipping. The loss is read with it, so that a step waits for the device
+        only once.
+        """
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-        grad_norm = self._clip_and_step(loss_scale)
+        loss_and_norm = self._clip_and_step(loss_scale, loss)
         self.optimizer.zero_grad()
-        return grad_norm
+        return loss_and_norm
 
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
@@ -90,15 +94,16 @@ class OptimizerWrapper:
         state["exp_avg_sq"] = torch.zeros_like(parameter)
         return state
 
-    def _clip_and_step(self, loss_scale: float) -> float:
+    def _clip_and_step(self, loss_scale: float, loss: torch.Tensor) -> tuple[float, float]:
         gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
         scaled_norm = torch.nn.utils.get_total_norm(gradients)
-        grad_norm = (scaled_norm.full_tensor() if isinstance(scaled_norm, DTensor) else scaled_norm).item() / loss_scale
+        scaled_norm = scaled_norm.full_tensor() if isinstance(scaled_norm, DTensor) else scaled_norm
+        loss_value, grad_norm = _read_together(loss, scaled_norm.float() / loss_scale)
         if math.isfinite(grad_norm):
             clip_factor = min(1.0, self._max_grad_norm / (grad_norm + 1e-6))
             torch._foreach_mul_(gradients, clip_factor / loss_scale)
             self.optimizer.step()
-        return grad_norm
+        return loss_value, grad_norm
 
 
 class _FusedAdamWWrapper(OptimizerWrapper):
@@ -109,9 +114,9 @@ class _FusedAdamWWrapper(OptimizerWrapper):
     def _init_state(self, parameter: torch.nn.Parameter) -> ParameterState:
         return self.optimizer.state_of(parameter)
 
-    def _clip_and_step(self, loss_scale: float) -> float:
+    def _clip_and_step(self, loss_scale: float, loss: torch.Tensor) -> tuple[float, float]:
         self.optimizer.step(loss_scale=loss_scale)
-        return self.optimizer.grad_norm.item()
+        return _read_together(loss, self.optimizer.grad_norm)
 
 
 class _EightBitAdamWWrapper(OptimizerWrapper):
@@ -122,6 +127,12 @@ class _EightBitAdamWWrapper(OptimizerWrapper):
         self.optimizer.init_state(group, parameter, 0, 0)  # type: ignore[attr-defined]
         state: ParameterState = self.optimizer.state[parameter]
         return state
+
+
+def _read_together(loss: torch.Tensor, grad_norm: torch.Tensor) -> tuple[float, float]:
+    """Copy two scalars to the host in one transfer. Under FSDP's offloading, the norm is there already."""
+    loss_value, norm_value = torch.stack([loss.to(grad_norm.device), grad_norm.reshape(()).float()]).tolist()
+    return loss_value, norm_value
 
 
 def create_optimizer(model: CausalLM, spec: Spec, notice: Callable[[str], None]) -> OptimizerWrapper:

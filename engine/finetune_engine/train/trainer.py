@@ -25,6 +25,7 @@ from finetune_engine.train import dry_run
 from finetune_engine.train.checkpoints import CheckpointManager
 from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.failures import diverged, is_out_of_memory, next_oom_fallback
+from finetune_engine.train.kernel_choice import choose_kernels
 from finetune_engine.train.objectives.base import Objective
 from finetune_engine.train.objectives.sft import Sft
 from finetune_engine.train.samples import SampleWriter
@@ -70,7 +71,7 @@ class Trainer:
             cause = f"{spec.data} does not give the same examples on every machine."
             raise FinetuneError("The machines have different data", cause, "Put the data on the shared storage.")
         strategy.distribute(self.model, spec, reporter.notice)
-        reporter.notices(Probe(self.model, spec, self._probe_tokens(), strategy.all_gather).choose_for_training())
+        self._choose_forward_mode()
         self.optimizer = strategy.create_optimizer(self.model, spec, reporter.notice)
 
         note = ResultNote(
@@ -123,8 +124,7 @@ class Trainer:
             if self.spec.lora.dropout:  # It is seeded by the step, so that a resumed run draws the same masks.
                 torch.manual_seed(hash((self.spec.seed, step, self.strategy.rank)) % 2**32)
             mean_loss = self.accumulate_gradients(examples)
-            grad_norm = self.optimizer.step(rate, scaler.scale)
-            loss = mean_loss.item()
+            loss, grad_norm = self.optimizer.step(rate, scaler.scale, mean_loss)
             if math.isfinite(grad_norm):
                 scaler.record_success()
                 break
@@ -201,6 +201,13 @@ class Trainer:
             self.strategy.backward(self.micro_batch_loss(batch) * 0, self.state.scaler.scale, is_last=False)
         self.strategy.discard_pending_gradients()
         self.optimizer.zero_grad()
+
+    def _choose_forward_mode(self) -> None:
+        """Switch on the optimisations that prove right on this device, and of the kernels those that are faster too."""
+        probe = Probe(self.model, self.spec, self._probe_tokens(), self.strategy.all_gather)
+        self.reporter.notices(probe.choose_for_training())
+        self.reporter.notices(choose_kernels(probe, self.folder, self.data.train, self.strategy))
+        self.reporter.emit(events.Kernels(names=self.model.mode.describe()))
 
     def _probe_tokens(self) -> np.typing.NDArray[np.int64]:
         """Return the ends of the first few examples, which differ more than their beginnings do."""

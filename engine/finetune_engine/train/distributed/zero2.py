@@ -74,10 +74,10 @@ class DeepSpeedOptimizerWrapper(OptimizerWrapper):
         if loaded_path is None:
             raise FileNotFoundError(f"The checkpoint holds no {_CHECKPOINT_TAG} folder.")
 
-    def _clip_and_step(self, loss_scale: float) -> float:
+    def _clip_and_step(self, loss_scale: float, loss: torch.Tensor) -> tuple[float, float]:
         zero_optimizer = self._engine.optimizer
         if not hasattr(zero_optimizer, "check_grad_overflow"):
             # Intel's fork checks only fp16 gradients by itself, but skips a step whenever this has found an overflow.
             zero_optimizer.check_overflow()
         self._engine.step()
-        return math.nan if zero_optimizer.overflow else float(self._engine.get_global_grad_norm())
+        return loss.item(), math.nan if zero_optimizer.overflow else float(self._engine.get_global_grad_norm())

@@ -1,0 +1,33 @@
+"""The interface of a kernel that must earn its place at start-up. `model/race.py` runs the contest."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+
+import torch
+
+
+class Kernel(ABC):
+    """A faster implementation of part of a model, which can be switched on and off without changing a weight."""
+
+    name: str
+    """What the log, the monitor and the run's record call it. It must be unique, and must not change."""
+    replaces: tuple["Kernel", ...] = ()
+    """The kernels that do the same job, and that are switched off when this one is on."""
+    needs_packed_rows = False
+    set_up_seconds = 0.0
+    """About how long it takes to build. A run that is too short to win that back never tries it."""
+
+    @abstractmethod
+    def applies_to(self, model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+        """Return whether the kernel is meant for this model, device and compute dtype. It must not import or build it.
+
+        False means that the kernel is left out silently. A missing library or compiler should instead raise in
+        `installed` or in the first pass, so that the user is told.
+        """
+
+    @abstractmethod
+    def installed(self, model: torch.nn.Module) -> AbstractContextManager[object]:
+        """Return a context in which a transformers or peft model uses the kernel. Leaving it undoes every change."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
