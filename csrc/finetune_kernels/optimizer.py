@@ -71,9 +71,9 @@ class FusedAdamW(torch.optim.Optimizer):
 
         batches = []
         sums = []
-        for bucket, parameters in buckets.items():
-            if parameters:
-                batch = self._backend_for(bucket.device)(bucket.layout, parameters)
+        for bucket, members in buckets.items():
+            if members:
+                batch = self._backend_for(bucket.device)(bucket.layout, members)
                 batches.append((bucket.device, batch))
                 sum_squares = batch.sum_squares()
             else:  # This rank's shards are all empty, but it must still join the all-reduce.
@@ -89,6 +89,9 @@ class FusedAdamW(torch.optim.Optimizer):
         gradient_factor = torch.where(is_finite, clip_factor / loss_scale, math.nan)
         for device, batch in batches:
             batch.update(gradient_factor.to(device))
+        # The kernels write through raw pointers. Autograd, and any cache of a cast weight, go by these counters.
+        parameters = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        torch.autograd.graph.increment_version(parameters)
         for device, counters in step_counters.items():
             # Without `alpha`, torch takes the tensor for a number, and waits for the device to read it.
             torch._foreach_add_(counters, is_finite.to(device, torch.float32), alpha=1)

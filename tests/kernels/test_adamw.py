@@ -212,3 +212,12 @@ def test_the_start_up_check_catches_a_kernel_that_misses_its_tails(compiled, lay
 
     assert agrees_with_torch(compiled, layout, DEVICE)
     assert not agrees_with_torch(without_tails, layout, DEVICE)
+
+
+def test_autograd_notices_that_a_step_has_changed_the_weights(backend):
+    weight = torch.ones(4, requires_grad=True)
+    loss = weight.square().sum()
+    weight.grad = torch.ones(4)
+    FusedAdamW([weight], backend=backend).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
