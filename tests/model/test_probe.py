@@ -15,9 +15,10 @@ SETTINGS = {"method": "lora", "max_steps": 3, "learning_rate": 1e-2}
 def drop_the_gradient_of_lora_a(monkeypatch):
     real = lora_linear.FusedLoraLinear.backward
 
-    def backward(ctx, grad_output):
-        *before, grad_a, grad_b, last = real(ctx, grad_output)
-        return *before, grad_a * 0, grad_b, last
+    def backward(ctx, *grad_outputs):
+        grads = list(real(ctx, *grad_outputs))
+        grads[-2 * len(grad_outputs)].zero_()
+        return tuple(grads)
 
     monkeypatch.setattr(lora_linear.FusedLoraLinear, "backward", staticmethod(backward))
 

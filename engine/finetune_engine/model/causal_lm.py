@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 from finetune_engine.contract.spec import ForwardPath
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.ops.attention import PACKED_ATTENTION, use_layout
+from finetune_engine.model.ops.fused_lora import FusedLora
 from finetune_engine.model.ops.kernel import Kernel
 from finetune_engine.model.ops.linear_cross_entropy import (
     chunked_logprobs,
@@ -19,7 +20,6 @@ from finetune_engine.model.ops.linear_cross_entropy import (
     scale_logits,
     tokens_per_chunk,
 )
-from finetune_engine.model.ops.lora_linear import set_fused_lora
 from finetune_engine.model.ops.recomputation import selective_recomputation
 from finetune_engine.model.ops.trainable_tokens import stored_weight
 
@@ -74,6 +74,7 @@ class CausalLM(torch.nn.Module):
         self.original_dropout = original_dropout or {}
         self.text_config = model.config.get_text_config()
         self.mode = REFERENCE_MODE
+        self.fused_lora = FusedLora(model)
         self._own_attention = self.text_config._attn_implementation
         self._router_loss: torch.Tensor | None = None
         self._installed_kernels = contextlib.ExitStack()
@@ -99,7 +100,7 @@ class CausalLM(torch.nn.Module):
         """Switch the model to a mode. If a kernel cannot be installed, the model is left in that mode without any."""
         self._installed_kernels.close()
         if self.has_adapter and mode.fused_lora != self.mode.fused_lora:
-            set_fused_lora(self.model, mode.fused_lora)
+            self.fused_lora.set_enabled(mode.fused_lora)
         self.text_config._attn_implementation = PACKED_ATTENTION if mode.path == "packed" else self._own_attention
         self.mode = replace(mode, kernels=())
         with contextlib.ExitStack() as installed:
@@ -188,7 +189,7 @@ class CausalLM(torch.nn.Module):
         model.generation_config = transformers.GenerationConfig()
         self.set_forward_mode(ForwardMode(fused_lora=mode.fused_lora))
         try:
-            with self._autocast():
+            with self._autocast(), self.fused_lora.casting_once():
                 output_ids: torch.Tensor = model.generate(**options)
                 return output_ids
         finally:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.contract.spec import Spec
 from finetune_engine.model.linears import peft_targets
+from finetune_engine.model.ops.fused_lora import watch_for_shared_inputs
 from finetune_engine.model.ops.trainable_tokens import avoid_matrix_copies
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def add_new_adapter(model: PreTrainedModel, spec: Spec, new_end_ids: Sequence[in
     adapted = peft.get_peft_model(model, config, revision=spec.revision)
     adapted.peft_config["default"].base_model_name_or_path = spec.model
     avoid_matrix_copies(adapted)
+    watch_for_shared_inputs(adapted)
     generator = torch.Generator().manual_seed(spec.seed)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
@@ -48,6 +50,7 @@ def add_saved_adapter(model: PreTrainedModel, folder: Path, device: torch.device
 
     adapted = peft.PeftModel.from_pretrained(model, str(folder), torch_device=str(device))
     avoid_matrix_copies(adapted)
+    watch_for_shared_inputs(adapted)
     return adapted
 
 

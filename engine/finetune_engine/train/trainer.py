@@ -144,12 +144,13 @@ class Trainer:
         """Leave the gradients of the examples' mean loss, times the loss scale, on the parameters. Return that loss."""
         normaliser = self.objective.normaliser(examples)
         total_loss = torch.zeros((), device=self.strategy.device)
-        for count, (batch, is_last) in enumerate(self.batcher.micro_batches(examples), 1):
-            loss = self.micro_batch_loss(batch)
-            self.strategy.backward(loss / normaliser, self.state.scaler.scale, is_last)
-            total_loss += loss.detach()
-            if count > MAX_BF16_SUMS:
-                self._warn_of_long_bf16_sums()
+        with self.model.fused_lora.casting_once():
+            for count, (batch, is_last) in enumerate(self.batcher.micro_batches(examples), 1):
+                loss = self.micro_batch_loss(batch)
+                self.strategy.backward(loss / normaliser, self.state.scaler.scale, is_last)
+                total_loss += loss.detach()
+                if count > MAX_BF16_SUMS:
+                    self._warn_of_long_bf16_sums()
         return self.strategy.all_reduce(total_loss) / normaliser
 
     def micro_batch_loss(self, batch: MicroBatch) -> torch.Tensor:
@@ -197,8 +198,9 @@ class Trainer:
         return time.perf_counter() - began
 
     def _run_without_learning(self, batches: list[MicroBatch]) -> None:
-        for batch in batches:
-            self.strategy.backward(self.micro_batch_loss(batch) * 0, self.state.scaler.scale, is_last=False)
+        with self.model.fused_lora.casting_once():
+            for batch in batches:
+                self.strategy.backward(self.micro_batch_loss(batch) * 0, self.state.scaler.scale, is_last=False)
         self.strategy.discard_pending_gradients()
         self.optimizer.zero_grad()
 
