@@ -6,6 +6,8 @@ from typing import Self
 
 INTERRUPTED = 130
 """The exit status after Ctrl-C."""
+UNEXPECTED_TITLE = "Unexpected error"
+"""The title of an error whose cause is not one of the known ones."""
 
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|API_KEY")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
@@ -41,7 +43,7 @@ class FinetuneError(Exception):
     @classmethod
     def unexpected(cls, error: BaseException, next_step: str) -> Self:
         """Wrap an exception that nothing has foreseen."""
-        return cls("Unexpected error", f"{type(error).__name__}: {summarise(error)}", next_step)
+        return cls(UNEXPECTED_TITLE, f"{type(error).__name__}: {summarise(error)}", next_step)
 
 
 class InputError(FinetuneError):

@@ -101,6 +101,11 @@ class RunFolder:
         return self.control_dir / "first-exchange-hung"
 
     @property
+    def kernels_marker(self) -> Path:
+        """Return the file that exists while a launch is trying or using raced kernels. It outlasts a crash."""
+        return self.control_dir / "kernels-in-use"
+
+    @property
     def events_file(self) -> Path:
         return self.path / "events.jsonl"
 
@@ -238,6 +243,12 @@ class RunFolder:
         self.replace_spec(spec, {fallback.key: "Memory ran out with the earlier value."})
         return spec
 
+    def with_kernel_advice(self, next_step: str) -> str:
+        """Return the next step after a failure that a kernel could explain, naming `kernels=off` if any was in use."""
+        if not self.kernels_marker.exists():
+            return next_step
+        return f"{next_step} A fused kernel may be at fault: try `finetune-tui resume {self.path} --set kernels=off`."
+
     def reserve_disk_space(self) -> None:
         """Reserve disk space that is released when a run fails, so that on a full disk it can still say why."""
         (self.control_dir / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
@@ -272,7 +283,10 @@ class RunFolder:
 
     def is_live(self) -> bool:
         """Return whether a supervisor or an engine holds a lock on the folder."""
-        for path in self.control_dir.glob("*.lock"):
+        return any(map(self.is_locked_by, get_args(Holder)))
+
+    def is_locked_by(self, holder: Holder) -> bool:
+        if (path := self.control_dir / f"{holder}.lock").exists():
             with path.open("rb") as file:
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -14,7 +14,7 @@ import time
 
 import psutil
 
-from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.errors import UNEXPECTED_TITLE, FinetuneError
 from finetune_engine.contract.events import End, Error, Notice, Phase
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware.platforms import detect_platform
@@ -26,6 +26,11 @@ _LOG_TAIL_BYTES = 16000
 _TORCHRUN_ROOT_CAUSE = re.compile(r"Root Cause.*?rank +: (?P<rank>\d+).*?exitcode +: (?P<status>-?\d+)", re.DOTALL)
 _ERROR_LINE = re.compile(r"[\w.]*Error\b")
 _LAUNCHER_ERROR = re.compile("CalledProcess|ChildFailed")
+_SIGNALS_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+class _CrashError(FinetuneError):
+    """The engine ended by itself without recording a cause, as it does on a segmentation fault."""
 
 
 class Supervisor:
@@ -47,7 +52,7 @@ class Supervisor:
             signal.signal(signal_number, lambda *_: self._folder.request_stop())
         signal.signal(signal.SIGHUP, lambda *_: None)
         status = self._launch()
-        while reason := self._prepare_retry():
+        while reason := self._prepare_retry(status):
             self._folder.emit(Notice(message=reason))
             self._folder.emit(Phase(name="Starting the engine", is_launch=True))
             status = self._launch()
@@ -63,6 +68,7 @@ class Supervisor:
         state = self._state
         was_silent = False
         folder.hang_marker.unlink(missing_ok=True)
+        folder.kernels_marker.unlink(missing_ok=True)
         engine = subprocess.Popen(self._command, env=self._environment, start_new_session=True)
         while engine.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -85,7 +91,7 @@ class Supervisor:
                 Notice(message=f"{self._platform.name}'s time limit is near, so the run saves and stops.")
             )
 
-    def _prepare_retry(self) -> str | None:
+    def _prepare_retry(self, status: int) -> str | None:
         """Apply a remedy for the last launch's failure, and return a notice of it, or None if there is none.
 
         Each remedy can be applied only so often, so the retries come to an end.
@@ -102,7 +108,25 @@ class Supervisor:
         if folder.hang_marker.exists() and self._environment.get("NCCL_P2P_DISABLE") != "1":
             self._environment["NCCL_P2P_DISABLE"] = "1"
             return "The GPUs' first exchange hung, so the run starts again with NCCL_P2P_DISABLE=1."
-        return None
+        return self._switch_kernels_off(status)
+
+    def _switch_kernels_off(self, status: int) -> str | None:
+        """Set `kernels=off` if the launch used kernels and failed for no known cause, and return a notice of it."""
+        folder = self._folder
+        if not folder.kernels_marker.exists():
+            return None
+        error = self._state.error.as_exception() if self._state.error else explain_exit(folder, status)
+        if not (error.title == UNEXPECTED_TITLE or isinstance(error, _CrashError)):
+            return None
+        try:
+            spec = folder.read_spec()
+            if spec.machines > 1:  # The other machines cannot be started from here, so the error names the setting.
+                return None
+            reason = "The engine failed unexpectedly while fused kernels were in use."
+            folder.replace_spec(spec.replace({"kernels": "off"}), {"kernels": reason})
+        except (FinetuneError, OSError):  # The run's end must still be recorded.
+            return None
+        return f"{reason} It starts again from its last checkpoint with kernels=off. {error.cause}"
 
 
 def explain_exit(folder: RunFolder, status: int) -> FinetuneError:
@@ -126,10 +150,14 @@ def explain_exit(folder: RunFolder, status: int) -> FinetuneError:
         status = int(root_cause["status"])
     if status == -signal.SIGKILL or "SIGKILL" in lines[-1]:
         return FinetuneError(f"{process} was killed", "Most likely the host ran out of RAM.", f"Free some. {resume}")
-    cause = f"It exited with status {status}."
+    cause = f"It exited with status {status}" + (f" ({signal.strsignal(-status)})." if status < 0 else ".")
     if errors := [line for line in lines if _ERROR_LINE.match(line) and not _LAUNCHER_ERROR.search(line)]:
         cause += f" {errors[-1][:300]}"
-    return FinetuneError(f"{process} ended unexpectedly", cause, f"Read {folder.log_file}. {resume}")
+    title = f"{process} ended unexpectedly"
+    next_step = f"Read {folder.log_file}. {resume}"
+    if -status in _SIGNALS_FROM_OUTSIDE or "SignalException" in lines[-1]:  # The second is torchrun's own signal.
+        return FinetuneError(title, cause, next_step)
+    return _CrashError(title, cause, folder.with_kernel_advice(next_step))
 
 
 def _kill_descendants() -> None:

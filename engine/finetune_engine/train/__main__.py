@@ -1,6 +1,7 @@
 """The engine's entry point: `python -m finetune_engine.train RUN cpu|cuda|hpu`, alone or under `accelerate launch`."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import sys
@@ -25,6 +26,7 @@ def main() -> None:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signal_number, lambda *_: folder.request_stop())
 
+    faulthandler.enable()  # After a segmentation fault, the log then shows which call caused it.
     collect_garbage_rarely()
     block_hub_kernels()
     hide_outdated_libraries()

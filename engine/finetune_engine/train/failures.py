@@ -40,13 +40,13 @@ def next_oom_fallback(spec: Spec, longest_example: int, can_checkpoint: bool) ->
     return None
 
 
-def diverged(spec: Spec, skipped_steps: int) -> FinetuneError:
+def diverged(folder: RunFolder, spec: Spec, skipped_steps: int) -> FinetuneError:
     cause = f"The gradients of {skipped_steps} steps in a row were not finite. Earlier checkpoints are kept."
     if spec.precision == "fp16":
         next_step = "Some models overflow fp16. Start a new run with precision=bf16 or precision=fp32."
     else:
         next_step = "Start a new run with a lower learning_rate."
-    return FinetuneError("Training diverged", cause, next_step)
+    return FinetuneError("Training diverged", cause, folder.with_kernel_advice(next_step))
 
 
 def disk_full(folder: RunFolder, cause: str) -> FinetuneError:
@@ -74,7 +74,7 @@ def explain(error: Exception, folder: RunFolder, kind: DeviceKind) -> FinetuneEr
         return disk_full(folder, f"{summarise(error)}.")
     if isinstance(error, OSError | SafetensorError):
         return FinetuneError("A file could not be read or written", summarise(error), f"Check the disk, then {resume}.")
-    return FinetuneError.unexpected(error, f"{folder.log_file} has the traceback.")
+    return FinetuneError.unexpected(error, folder.with_kernel_advice(f"{folder.log_file} has the traceback."))
 
 
 def explain_for_rank(error: Exception, folder: RunFolder, kind: DeviceKind, rank: int) -> FinetuneError:
@@ -83,6 +83,7 @@ def explain_for_rank(error: Exception, folder: RunFolder, kind: DeviceKind, rank
         # If the other rank was on this machine, torchrun ends this process meanwhile, and the real cause is reported.
         time.sleep(_SECONDS_TO_WAIT_FOR_THE_CAUSE)
         next_step = f"Read the other machines' output. Then start them again, and `finetune-tui resume {folder.path}`."
-        return FinetuneError("Another rank is gone", f"Rank {rank} lost contact with it.", next_step)
+        cause = f"Rank {rank} lost contact with it."
+        return FinetuneError("Another rank is gone", cause, folder.with_kernel_advice(next_step))
     explained = explain(error, folder, kind)
     return FinetuneError(explained.title, f"On rank {rank}: {explained.cause}", explained.next_step)

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
-from finetune_engine.hardware.device import device_name
+from finetune_engine.hardware.device import device_name, synchronize
 from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.model.kernels import KERNEL_GROUPS
 from finetune_engine.model.probe import Probe
@@ -61,6 +61,8 @@ def choose_kernels(probe: Probe, folder: RunFolder, examples: Examples, strategy
     timed_examples = _timed_examples(examples, spec, step_seconds)
     setup = _describe_setup(probe)
     cache_file = cache_dir() / "races" / f"{setup}.json"
+    if strategy.rank == 0:  # A kernel can take the process with it, so the supervisor is told beforehand.
+        folder.kernels_marker.touch()
     # Rank 0's copies hold for all ranks, since each machine has a cache of its own.
     recorded, cached = strategy.all_gather([KernelRecord.read(f, setup) for f in (folder.kernels_file, cache_file)])[0]
     earlier = recorded or cached
@@ -70,6 +72,10 @@ def choose_kernels(probe: Probe, folder: RunFolder, examples: Examples, strategy
             race.confirm([kernel for group in KERNEL_GROUPS for kernel in group if kernel.name in recorded.kernels])
         else:
             race.run(KERNEL_GROUPS, (step_seconds or 0) * spec.total_steps(len(examples)))
+    synchronize(model.device)  # This raises if a rejected kernel has left the CUDA context unusable.
+    strategy.barrier()
+    if strategy.rank == 0 and not model.mode.kernels:
+        folder.kernels_marker.unlink(missing_ok=True)
     if strategy.rank == 0 and race.speedups:
         record = KernelRecord(setup=setup, kernels=[k.name for k in model.mode.kernels], speedups=race.speedups)
         replace_text(folder.kernels_file, record.model_dump_json(indent=2))

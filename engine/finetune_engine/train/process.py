@@ -5,7 +5,7 @@ import os
 import traceback
 
 from finetune_engine.contract import events
-from finetune_engine.contract.errors import redact
+from finetune_engine.contract.errors import UNEXPECTED_TITLE, redact
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.device import peak_memory_bytes
@@ -24,6 +24,8 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
     strategy = None
     with folder.lock("engine") if is_main else contextlib.nullcontext():
         try:
+            if is_main:
+                folder.kernels_marker.unlink(missing_ok=True)
             spec = folder.read_spec()
             strategy = create_strategy(spec, folder, kind)
             end = run_and_record(Trainer(folder, spec, strategy, reporter))
@@ -34,8 +36,11 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
                 print(redact(traceback.format_exc()), flush=True)
             end = events.End(status="failed", peak_bytes=peak_memory_bytes(strategy.device) if strategy else None)
             if rank is None:
-                folder.emit(events.Error.of(explain(error, folder, kind)))
-                reporter.emit(end)
+                explained = explain(error, folder, kind)
+                folder.emit(events.Error.of(explained))
+                may_be_a_kernel = explained.title == UNEXPECTED_TITLE and folder.kernels_marker.exists()
+                if not (may_be_a_kernel and folder.is_locked_by("supervisor")):  # It will launch again without kernels.
+                    reporter.emit(end)
             else:  # The supervisor records the end, once every rank is gone.
                 folder.emit(events.Error.of(explain_for_rank(error, folder, kind, rank)))
     return end

@@ -240,7 +240,7 @@ class Trainer:
         applied_steps = state.step - state.skipped_steps
         ends_mostly_skipped = state.step == self.total_steps and state.skipped_in_a_row > applied_steps
         if state.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW or ends_mostly_skipped:
-            raise diverged(self.spec, state.skipped_in_a_row)
+            raise diverged(self.folder, self.spec, state.skipped_in_a_row)
 
     def _warn_of_long_bf16_sums(self) -> None:
         if self.spec.has_bf16_weights and self.spec.gradient_sum == "bf16":
