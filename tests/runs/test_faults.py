@@ -238,14 +238,17 @@ def test_an_engine_that_dies_before_its_first_event_is_explained(model, pairs):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "spare", "survives"),
+    ("strategy", "mlp_size", "spare", "survives"),
     [
-        ("single", 250, True),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("ddp", 250, True), ("single", 20, False)]),
+        ("single", 4096, 250, True),
+        pytest.param("ddp", 4096, 250, True, marks=pytest.mark.slow),
+        pytest.param("single", 8192, 20, False, marks=pytest.mark.slow),
     ],
 )
-def test_a_failed_allocation_shrinks_the_micro_batches_and_changes_no_loss(tmp_path, strategy, spare, survives):
-    model = tiny.build_model(tmp_path / "model", intermediate_size=4096, num_hidden_layers=6)
+def test_a_failed_allocation_shrinks_the_micro_batches_and_changes_no_loss(
+    tmp_path, strategy, mlp_size, spare, survives
+):
+    model = tiny.build_model(tmp_path / "model", intermediate_size=mlp_size, num_hidden_layers=6)
     data = tiny.write_csv(tmp_path / "data.csv", [(f"{n}" + "7" * 200, "yes") for n in range(8)])
     settings = {"max_steps": 2, "batch_size": 8, "micro_batch_tokens": 4096, "method": "lora"}
     folder = plan_folder("run", model, data, strategy=strategy, **settings)

@@ -54,7 +54,7 @@ class Server:
         """Call the requested method, with validated arguments and with callbacks that write to the pipe."""
         method = getattr(self._operations, request.operation)
         signature = inspect.signature(method)
-        call = signature.bind(*request.args, **request.kwargs)
+        call = signature.bind(*request.positional, **request.by_name)
         call.apply_defaults()
         self._request_takes_progress = "progress" in signature.parameters
         for name, callback in {"progress": self._report_progress, "on_text": self._send_text}.items():

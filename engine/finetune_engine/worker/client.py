@@ -82,8 +82,8 @@ class Worker(OperationsProxy):
         callback = next(filter(callable, (*args, *kwargs.values())), None)
         request = Request(
             operation=operation,
-            args=[None if value is callback else value for value in args],
-            kwargs={name: None if value is callback else value for name, value in kwargs.items()},
+            positional=[None if value is callback else value for value in args],
+            by_name={name: None if value is callback else value for name, value in kwargs.items()},
         )
         responses = self._process.stdout
         assert responses is not None

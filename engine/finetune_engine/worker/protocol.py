@@ -13,8 +13,8 @@ class Request(BaseModel):
 
     operation: str
     """The method's name, or "cancel"."""
-    args: list[object] = []
-    kwargs: dict[str, object] = {}
+    positional: list[object] = []
+    by_name: dict[str, object] = {}
 
 
 class Response(BaseModel):
