@@ -31,6 +31,7 @@ from finetune_engine.export import export_run
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.model.facts import describe_model
+from finetune_engine.runs.state import RunState
 from finetune_engine.util.progress import ignore_progress
 from support import gradients, shrinking
 from support.helpers import gpu_machine, inspect, plan_for, request_for, train_here, trainer_for
@@ -56,6 +57,13 @@ def require_close(what: str, got: list[torch.Tensor], expected: list[torch.Tenso
         raise SilentlyWrongError(f"{what} differ by {error:.1e}")
 
 
+def print_fallbacks(state: RunState, method: str) -> None:
+    """Show what the probe's gradient check switched off, since the run is then right but slower."""
+    for notice in state.notices:
+        if notice.startswith("The run goes without"):
+            print(f"{transformers.AutoConfig.from_pretrained('tiny').model_type}, {method}: {notice}", file=sys.stderr)
+
+
 def train_in_full(model: Path, data: Path, expected: dict[str, torch.Tensor | None]) -> str:
     """Return the forward path that the start-up probe chooses when it is asked for the fastest."""
     trainer = trainer_for("full", model, data, method="full", forward="packed", **gradients.SETTINGS)
@@ -66,6 +74,7 @@ def train_in_full(model: Path, data: Path, expected: dict[str, torch.Tensor | No
         return [torch.zeros_like(weight) if found[name] is None else found[name] for name, weight in weights]
 
     require_close("gradients", filled(got), filled(expected))
+    print_fallbacks(RunState.read(trainer.folder), "full")
     return trainer.model.mode.path
 
 
@@ -80,6 +89,7 @@ def train_adapter(model: Path, data: Path, method: str) -> None:
     state = train_here(method, model, data, method=method, max_steps=2, learning_rate=1e-2)
     if failure := state.failure():
         raise failure
+    print_fallbacks(state, method)
     models, asked = RunModels(state.folder, None, ignore_progress), [{"role": "user", "content": "Grass?"}]
     reply(models, asked, len, threading.Event(), Sampling(max_tokens=4))
     if method == "lora":

@@ -24,8 +24,9 @@ def evaluate(
 ) -> EvalReport:
     """Evaluate on `data`, or else on the held-out examples. A result's report is saved, also in its model card."""
     models = RunModels(folder, checkpoint, progress)
+    notices: list[str] = []
     if data is None:
-        examples, notices = _held_out_examples(models, progress), []
+        examples = _held_out_examples(models, progress)
     else:
         examples, notices = _examples_in(data, models, progress)
     if max_rows and max_rows < len(examples):

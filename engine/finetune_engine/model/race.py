@@ -119,7 +119,7 @@ class Race:
 
     def _speedup(self, best: ForwardMode, challenger: ForwardMode) -> float:
         """Time two modes in turns, so that a drifting clock rate favours neither. Both have run before."""
-        ratios = []
+        ratios: list[float] = []
         spent = 0.0
         while len(ratios) < _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and spent < _SECONDS_TO_TIME):
             best_seconds, challenger_seconds = map(self._seconds, (best, challenger))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -112,7 +112,7 @@ class _FusedAdamWWrapper(OptimizerWrapper):
     optimizer: FusedAdamW
 
     def _init_state(self, parameter: torch.nn.Parameter) -> ParameterState:
-        return self.optimizer.state_of(parameter)
+        return cast(ParameterState, self.optimizer.state_of(parameter))
 
     def _clip_and_step(self, loss_scale: float, loss: torch.Tensor) -> tuple[float, float]:
         self.optimizer.step(loss_scale=loss_scale)
