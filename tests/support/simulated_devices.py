@@ -9,6 +9,7 @@ from transformers.integrations import hub_kernels
 from finetune_engine.hardware import Gpu, Machine
 from finetune_engine.hardware.capabilities import Capabilities
 from finetune_engine.util.units import GIB
+from support import varlen_operators
 from support.helpers import HOST, fake_nvml
 
 DEVICES = {
@@ -47,6 +48,7 @@ def simulate(monkeypatch, name):
         }
         for function, reading in readings.items():
             monkeypatch.setattr(torch.cuda, function, reading)
+        varlen_operators.register()
         fake_nvml(monkeypatch, [(name, "GPU-0", identity.compute_capability, SimpleNamespace(total=TOTAL, free=FREE))])
     gpu = Gpu(
         kind=identity.kind,

@@ -101,5 +101,5 @@ class MicroBatch:
             labels=to_device(np.concatenate(trained_labels), device),
             example_indices=to_device(np.repeat(np.arange(len(examples)), list(map(len, trained_labels))), device),
             position_ids=to_device(np.concatenate(positions)[None], device),
-            attention_layout=AttentionLayout.build(placed, token_count, device),
+            attention_layout=AttentionLayout(placed, token_count, device),
         )

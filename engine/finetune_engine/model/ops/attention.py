@@ -1,7 +1,7 @@
 """Attention within each example of a packed row, registered as one of transformers' attention implementations.
 
 Each example's keys are gathered from the row, its shared prefix included, so the cost follows the example's own length.
-The reference is the model's own attention on padded rows.
+The reference is the model's own attention on padded rows. `varlen_attention.py` has faster kernels for a GPU.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,25 +37,28 @@ class PackedMask:
 
     def __init__(self, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: object) -> None:
         self.layout = _current_layout.get()
-        self._mask_function = mask_function
-        self._sliding_window = local_size
+        self.mask_function = mask_function
+        self.local_size = local_size
+        """The length of the sliding window or of a chunk, if the rule has one."""
 
     def for_bucket(self, index: int, device: torch.device, is_required: bool) -> torch.Tensor | None:
         """Return a bucket's mask, [examples or 1, 1, queries, keys], or None if plain causal attention is right."""
-        bucket = self.layout.buckets[index]
-        window = self._sliding_window if self._sliding_window and bucket.key_length > self._sliding_window else None
+        layout = self.layout.bucketed
+        bucket = layout.buckets[index]
+        window = self.local_size if self.local_size and bucket.key_length > self.local_size else None
         if bucket.query_positions is None and window is None and not is_required:
             return None
-        if (index, window) not in self.layout.masks:
+        if (index, window) not in layout.masks:
             key_positions = torch.arange(bucket.key_length, device=device)
             query_positions = key_positions[None] if bucket.query_positions is None else bucket.query_positions
             zero = key_positions[:1]  # The batch and head indices, on which no supported rule depends.
-            self.layout.masks[index, window] = self._mask_function(
+            layout.masks[index, window] = self.mask_function(
                 zero, zero, query_positions[:, None, :, None], key_positions[None, None, None]
             )
-        return self.layout.masks[index, window]
+        return layout.masks[index, window]
 
 
+@torch.compiler.disable  # The buckets differ from row to row, so a compiled layer would be compiled again.
 def packed_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -72,7 +75,7 @@ def packed_attention(
     The query is [1, heads, tokens, head_dim], and the key and value are [1, kv_heads, tokens, head_dim]. The output is
     [1, tokens, heads, head_dim].
     """
-    layout = attention_mask.layout
+    layout = attention_mask.layout.bucketed
     query_shapes = [(bucket.examples, bucket.query_length) for bucket in layout.buckets]
     key_shapes = [(bucket.examples, bucket.key_length) for bucket in layout.buckets]
     queries = _gather(query.to(value.dtype), layout.query_indices, query_shapes)
@@ -83,7 +86,7 @@ def packed_attention(
     for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
         mask = attention_mask.for_bucket(index, q.device, is_required=needs_eager)
         if needs_eager or not _has_grouped_query_kernel(q, mask):
-            k, v = _repeat_kv_heads(q, k, v)
+            k, v = repeat_kv_heads(q, k, v)
         if needs_eager and mask is not None:
             output = eager_attention(q, k, v, mask, scaling or q.shape[-1] ** -0.5, softcap, s_aux)
         else:
@@ -130,7 +133,7 @@ def _sdpa_in_linear_memory(
     """Run transformers' SDPA, but repeat the keys and values where grouped heads would get the quadratic kernel."""
     asks_for_grouped_heads = attention_mask is None and use_gqa_in_sdpa(None, key, value)
     if asks_for_grouped_heads and not _has_grouped_query_kernel(value, None):
-        key, value = _repeat_kv_heads(query, key, value)
+        key, value = repeat_kv_heads(query, key, value)
     output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
     return output, None
 
@@ -142,8 +145,8 @@ def _gather(states: torch.Tensor, indices: torch.Tensor, shapes: list[tuple[int,
     return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _repeat_kv_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the key and the value with as many heads as the query has."""
+def repeat_kv_heads(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the key and the value with as many heads as the query has. Heads are the second dimension."""
     groups = query.shape[1] // key.shape[1]
     if groups == 1:
         return key, value

@@ -1,6 +1,7 @@
 """The indices with which attention finds each example in a packed row."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -48,7 +49,7 @@ class Bucket(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AttentionLayout:
+class BucketedLayout:
     """Gathers a packed row's tokens into padded buckets, and scatters attention's output back."""
 
     buckets: list[Bucket]
@@ -68,9 +69,7 @@ class AttentionLayout:
         key_indices = []
         output_indices = np.empty(token_count, np.int64)
         queries_so_far = 0
-        # An example that is wholly a prefix of the one before it has no token of its own.
-        with_own_tokens = [example for example in examples if example.prefix_length < example.length]
-        for members in _bucket_by_length(with_own_tokens, _CALL_OVERHEAD_TOKEN_PAIRS[capabilities(device).kind]):
+        for members in _bucket_by_length(examples, _CALL_OVERHEAD_TOKEN_PAIRS[capabilities(device).kind]):
             query_length, key_length = _padded_lengths(members)
             positions = [_padded_range(example.first_query, query_length, example.length) for example in members]
             for example, query_positions in zip(members, positions, strict=True):
@@ -87,6 +86,53 @@ class AttentionLayout:
             key_indices=to_device(np.concatenate(key_indices), device),
             output_indices=to_device(output_indices, device),
         )
+
+
+@dataclass(frozen=True)
+class VarlenLayout:
+    """The arguments with which a variable-length kernel attends over a whole packed row in one call.
+
+    An example's queries are its own tokens, which lie side by side in the row. Its keys are its shared prefix followed
+    by those tokens, so the causal mask must be aligned to the bottom right: the last query sees the last key.
+    """
+
+    cu_seqlens_q: torch.Tensor
+    """Where each example's queries start, and where the last one's end. Shape [examples + 1], int32."""
+    cu_seqlens_k: torch.Tensor
+    """The same for the keys, after they are gathered."""
+    max_seqlen_q: int
+    max_seqlen_k: int
+    key_indices: torch.Tensor | None
+    """The row's index of each example's keys, in order, or None if no prefix is shared. Shape [keys]."""
+
+    @classmethod
+    def build(cls, examples: list[PackedExample], device: torch.device) -> Self:
+        query_lengths = [example.length - example.prefix_length for example in examples]
+        key_lengths = [example.length for example in examples]
+        offsets = np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1, dtype=np.int32)
+        cu_seqlens_q, cu_seqlens_k = to_device(offsets, device)
+        key_indices = None
+        if key_lengths != query_lengths:
+            key_indices = to_device(np.concatenate([example.token_indices for example in examples]), device)
+        return cls(cu_seqlens_q, cu_seqlens_k, max(query_lengths), max(key_lengths), key_indices)
+
+
+class AttentionLayout:
+    """The examples of a packed row. Each kind of attention has its indices built when it first asks for them."""
+
+    def __init__(self, examples: list[PackedExample], token_count: int, device: torch.device) -> None:
+        # An example that is wholly a prefix of the one before it has no token of its own.
+        self._examples = [example for example in examples if example.prefix_length < example.length]
+        self._token_count = token_count
+        self._device = device
+
+    @cached_property
+    def bucketed(self) -> BucketedLayout:
+        return BucketedLayout.build(self._examples, self._token_count, self._device)
+
+    @cached_property
+    def varlen(self) -> VarlenLayout:
+        return VarlenLayout.build(self._examples, self._device)
 
 
 def _padded_range(start: int, count: int, length: int) -> NDArray[np.int64]:
