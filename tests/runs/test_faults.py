@@ -238,18 +238,18 @@ def test_an_engine_that_dies_before_its_first_event_is_explained(model, pairs):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "mlp_size", "spare", "survives"),
+    ("strategy", "length", "spare", "survives"),
     [
-        ("single", 4096, 250, True),
-        pytest.param("ddp", 4096, 250, True, marks=pytest.mark.slow),
-        pytest.param("single", 8192, 20, False, marks=pytest.mark.slow),
+        ("single", 200, 250, True),
+        pytest.param("ddp", 200, 250, True, marks=pytest.mark.slow),
+        pytest.param("single", 2000, 40, False, marks=pytest.mark.slow),
     ],
 )
-def test_a_failed_allocation_shrinks_the_micro_batches_and_changes_no_loss(
-    tmp_path, strategy, mlp_size, spare, survives
-):
-    model = tiny.build_model(tmp_path / "model", intermediate_size=mlp_size, num_hidden_layers=6)
-    data = tiny.write_csv(tmp_path / "data.csv", [(f"{n}" + "7" * 200, "yes") for n in range(8)])
+def test_a_failed_allocation_shrinks_the_micro_batches_and_changes_no_loss(tmp_path, strategy, length, spare, survives):
+    model = tiny.build_model(
+        tmp_path / "model", intermediate_size=4096, num_hidden_layers=6, max_position_embeddings=2048
+    )
+    data = tiny.write_csv(tmp_path / "data.csv", [(f"{n}" + "7" * length, "yes") for n in range(8)])
     settings = {"max_steps": 2, "batch_size": 8, "micro_batch_tokens": 4096, "method": "lora"}
     folder = plan_folder("run", model, data, strategy=strategy, **settings)
     command, environment = launch_of(folder, "support.starved_engine")
