@@ -5,6 +5,7 @@ from typing import Literal
 
 DeviceKind = Literal["cpu", "cuda", "hpu"]
 
+_VOLTA = (7, 0)
 _AMPERE = (8, 0)
 
 
@@ -33,6 +34,11 @@ class Capabilities:
     @property
     def has_flash_attention(self) -> bool:
         return self._is_ampere_or_later
+
+    @property
+    def has_triton(self) -> bool:
+        """Whether Triton can build element-wise kernels for the device."""
+        return self.compute_capability is not None and self.compute_capability >= _VOLTA
 
     @property
     def has_fused_torch_adamw(self) -> bool:

@@ -1,7 +1,8 @@
 """Selective recomputation: element-wise results are recomputed in the backward pass, from tensors saved anyway.
 
 That covers an activation function's output, a gate's product and an unfused norm's output. They are two fifths of what
-a Llama layer would save, and cost a few cheap passes. The reference is the same model without these hooks.
+a Llama layer would save, and cost a few cheap passes. A fused operation joins in through `mark_recomputable`. The
+reference is the same model without these hooks.
 
 How a tensor was computed is read from private fields of autograd's graph, so that no architecture has to be named. The
 public means do not give this saving. Selective activation checkpointing runs every operator through Python, twice,
@@ -12,6 +13,7 @@ caught by the probe's gradient check, as is a model that changes a result behind
 import weakref
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node, saved_tensors_hooks
@@ -22,6 +24,13 @@ Operation = Callable[..., torch.Tensor]
 def selective_recomputation() -> saved_tensors_hooks:
     """Return the context for one forward pass. A checkpointed layer within it keeps its own hooks."""
     return saved_tensors_hooks(_pack, _unpack)
+
+
+def mark_recomputable(output: torch.Tensor, operation: Operation) -> torch.Tensor:
+    """Declare that a custom autograd function's output is `operation(*ctx.saved_tensors)`, and return the output."""
+    if output.grad_fn is not None:
+        output.grad_fn.metadata["operation"] = operation  # type: ignore[index]
+    return output
 
 
 class _SavedTensor:
@@ -62,23 +71,32 @@ def _unpack(packed: _SavedTensor | _RecomputedTensor) -> torch.Tensor:
 
 def _recompute_output_of(node: Node | None) -> _RecomputedTensor | None:
     """Return a way to recompute a node's output, if each of its operands is saved or can be recomputed in turn."""
-    if node is None or (known := _forward_operation(node)) is None:
+    if node is None:
         return None
-    metadata: dict[str, weakref.ref[_RecomputedTensor]] = node.metadata  # type: ignore[assignment]
-    if "recomputed" in metadata and (existing := metadata["recomputed"]()):
+    metadata: dict[str, Any] = node.metadata  # type: ignore[assignment]
+    existing: _RecomputedTensor | None = metadata["recomputed"]() if "recomputed" in metadata else None
+    if existing:
         return existing
-    operation, operand_names = known
-    operands = []
-    for name, (producer, _) in zip(operand_names, node.next_functions, strict=True):
-        saved = getattr(node, f"_raw_saved_{name}", None)
-        is_saved_by_us = saved is not None and getattr(saved, "unpack_hook", None) is _unpack
-        operand = saved.data if saved is not None and is_saved_by_us else _recompute_output_of(producer)
-        if operand is None:
-            return None
-        operands.append(operand)
-    recomputed = _RecomputedTensor(operation, operands)
+    if operation := metadata.get("operation"):
+        operands = [_packed_by_us(saved) for saved in node._raw_saved_tensors]  # type: ignore[attr-defined]
+    elif known := _forward_operation(node):
+        operation, operand_names = known
+        operands = [
+            _packed_by_us(getattr(node, f"_raw_saved_{name}", None)) or _recompute_output_of(producer)
+            for name, (producer, _) in zip(operand_names, node.next_functions, strict=True)
+        ]
+    else:
+        return None
+    if not all(operands):
+        return None
+    recomputed = _RecomputedTensor(operation, list(filter(None, operands)))
     metadata["recomputed"] = weakref.ref(recomputed)
     return recomputed
+
+
+def _packed_by_us(saved: object) -> _SavedTensor | _RecomputedTensor | None:
+    """Return what `_pack` made of one of a node's saved tensors, or None if other hooks or none were in force."""
+    return saved.data if getattr(saved, "unpack_hook", None) is _unpack else None  # type: ignore[attr-defined]
 
 
 def _forward_operation(node: Node) -> tuple[Operation, tuple[str, ...]] | None:
