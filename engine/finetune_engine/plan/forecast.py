@@ -56,7 +56,8 @@ class PlanFacts(BaseModel):
         """Return advice for a run that is out of memory even with its smallest micro-batches."""
         needed = self.peak_bytes_here(spec, kind)
         shorter = max(2, self.workload.longest // 2)
-        peaks = {f"max_length={shorter}": self.peak_bytes_here(spec, kind, max_length=shorter)}
+        smaller = spec.replace({"micro_batch_tokens": min(spec.micro_batch_tokens, shorter)})
+        peaks = {f"max_length={shorter}": self.peak_bytes_here(smaller, kind, max_length=shorter)}
         for method in _SMALLER_METHODS[spec.method]:
             peaks[f"method={method}"] = self.peak_bytes_here(spec.replace({"method": method}), kind)
         savings = [
