@@ -174,7 +174,7 @@ def run_job(job: Job, image: Path) -> None:
     # A stop before the first step would leave no checkpoint to resume from.
     while (started := report("runs", is_shown=False)["runs"][0])["step"] == 0:
         if started["status"] != "running":
-            report("watch", "run")  # It fails with the run's own error.
+            report("watch", "run")  # If the run has failed, `watch` fails with the run's own error.
             raise CheckFailed(f"The run ended before its first step: {started}")
         time.sleep(0.5)
     stopped = report("stop", "run")

@@ -18,7 +18,7 @@ it works there before spending GPU hours, run:
 finetune-tui doctor --full
 ```
 
-It trains, stops, resumes, evaluates, chats with and exports a tiny model on the box's own devices, in about two minutes
+It trains, stops, resumes, evaluates, chats with and exports a tiny model on the machine's devices, in about two minutes
 and with no download. [Checking a GPU](gpu-check.md) goes further, to speed and memory.
 
 ## Hardware

@@ -19,7 +19,7 @@ def cached_build(cache_dir: Path, name: str, build_options: object, build: Calla
     target = cache_dir / f"{digest}-{name}"
     if not target.exists():
         cache_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_dir) as scratch:  # Ranks may race; each publishes a whole file.
+        with tempfile.TemporaryDirectory(dir=cache_dir) as scratch:  # Ranks may race; each renames a finished file.
             build(Path(scratch, name))
             Path(scratch, name).replace(target)
     return target

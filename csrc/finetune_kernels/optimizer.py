@@ -110,7 +110,7 @@ class FusedAdamW(torch.optim.Optimizer):
         """Return a parameter's state, which is created if it has none yet."""
         state: dict[str, torch.Tensor] = self.state[parameter]
         if not state:
-            # It is stored all at once, so that running out of memory cannot leave half a state.
+            # The state is stored all at once, so that running out of memory cannot leave half a state.
             step = torch.zeros((), dtype=torch.float32, device=_local(parameter).device)
             state |= {"step": step} | {name: torch.zeros_like(parameter, dtype=self.moment_dtype) for name in _MOMENTS}
         return state

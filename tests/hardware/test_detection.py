@@ -88,7 +88,7 @@ def test_a_gpus_other_users_are_named(nvml):
     ],
 )
 def test_a_torch_build_that_cannot_use_the_gpu_is_a_problem(nvml, cuda, driver, capability, expected):
-    nvml.setattr("finetune_engine.hardware.torch_build.built_for_cuda", lambda: cuda)
+    nvml.setattr("finetune_engine.hardware.torch_build.torch_cuda_version", lambda: cuda)
     nvml.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: driver)
     nvml.setattr(pynvml, "nvmlDeviceGetCudaComputeCapability", lambda _: capability)
     causes = [problem.cause for problem in detect().problems]

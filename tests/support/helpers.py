@@ -60,7 +60,7 @@ def fake_nvml(monkeypatch, cards):
         **{query: operator.itemgetter(at) for at, query in enumerate(queries)},
     }.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function)
-    monkeypatch.setattr("finetune_engine.hardware.torch_build.built_for_cuda", lambda: (12, 8))
+    monkeypatch.setattr("finetune_engine.hardware.torch_build.torch_cuda_version", lambda: (12, 8))
 
 
 def request_for(model, data=None, **settings):

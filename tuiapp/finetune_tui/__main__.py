@@ -1,4 +1,4 @@
-"""This is the entry point of `finetune-tui` and of `python -m finetune_tui`."""
+"""Both `finetune-tui` and `python -m finetune_tui` start here."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ def main() -> None:
     if len(sys.argv) == 1 and sys.stdin.isatty() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from finetune_tui.app import FinetuneApp
 
-        sys.exit(FinetuneApp().run_to_status())
+        sys.exit(FinetuneApp().run_and_get_exit_code())
 
     from finetune_tui.cli import run
 

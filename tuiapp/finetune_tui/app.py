@@ -1,4 +1,4 @@
-"""`FinetuneApp` is the Textual application. It holds the order of the screens, and the keys that work on all of them.
+"""The Textual application holds the order of the screens, and the keys that work on all of them.
 
 A new run goes through Home, Hardware, Model, Data, Plan, Review, Training, Result and Chat. Each screen is imported
 only when it is opened, so that the first frame does not wait for the others.
@@ -52,7 +52,7 @@ class FinetuneApp(BaseApp):
         from finetune_tui.screens.home import HomeScreen
 
         self.push_screen((self._first_screen or HomeScreen)())
-        if self._first_screen is None:  # The worker's imports take seconds, which pass while the user reads.
+        if self._first_screen is None:  # The worker starts now, so that it imports torch while the user reads.
             self.call_after_refresh(self.worker)
 
     def draft_opened(self, draft: "Draft") -> None:
@@ -162,7 +162,7 @@ class FinetuneApp(BaseApp):
                 keys = f"Key: {binding.key_display or binding.key}"
                 yield SystemCommand(binding.description, ". ".join(filter(None, (binding.tooltip, keys))), run)
 
-    def run_to_status(self) -> int:
+    def run_and_get_exit_code(self) -> int:
         """Run the application, and return the exit status for the command."""
         try:
             return self.run() or self.return_code or 0

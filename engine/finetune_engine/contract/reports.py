@@ -53,7 +53,7 @@ class LayerDims(_Report):
     holds_scores: bool = False
     """Whether attention keeps its whole matrix of scores."""
     experts_per_token: int = Field(0, validation_alias=AliasChoices("experts_per_token", "experts_a_token"))
-    """It is 0 for a dense model. The alias is its name in older run folders."""
+    """A dense model has 0 experts. The alias is the field's name in older run folders."""
     idle_parameters: int = 0
     """The parameters of the experts that a token does not visit, summed over the whole model."""
 
@@ -78,8 +78,9 @@ class ModelFacts(_Report):
     stored_width: int = 2
     """The bytes per weight in the model's files. The name is a field of `plan --json`."""
     can_checkpoint: bool = True
+    """Whether the architecture supports activation checkpointing. The name is a field of `plan --json`."""
     fastest_forward: Literal["packed", "padded", "plain"] = "packed"
-    """The fastest forward path that the architecture is expected to take. The start-up probe has the last word."""
+    """The fastest forward path that the architecture is expected to take. The start-up probe may overrule it."""
     license: str | None = None
     lacks_weights: bool = False
     needs_download: bool = False

@@ -6,7 +6,7 @@ DDP_BUCKET_ELEMENTS = 2**23
 ZERO2_BUCKET_ELEMENTS = 50_000_000
 MAX_SHARD_BYTES = 2**31
 """Tensors are written in files of about this size, since each file passes through RAM whole."""
-SHARED_TOKENS_PER_TOKEN = 8
+SHARED_TOKEN_COST_DIVISOR = 8
 """This many tokens of a shared prefix take the memory of one ordinary token, as each keeps only its keys and values."""
 PREFIX_SHARING_BATCH = 16
 """A data report measures what prefix sharing saves in batches of this many examples."""

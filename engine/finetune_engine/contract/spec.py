@@ -455,4 +455,4 @@ LEARNING_KEYS = tuple(key for key, info in KEY_INFO.items() if info.on_resume ==
 """Together with the data, these fix what a run learns, so they cannot change once it has a checkpoint."""
 
 RESUME_KEYS = tuple(key for key, info in KEY_INFO.items() if info.on_resume == "changeable")
-"""These do not change what any step learns, so a run may go on with other values."""
+"""These keys do not change what any step learns, so a run may go on with other values."""

@@ -51,4 +51,4 @@ def _is_docstring(statement: ast.stmt) -> bool:
 
 
 CODE_VERSION = code_version(Path(__file__).parent)
-"""It is taken at import, so that a process that outlives an upgrade never stores its tokens under the new version."""
+"""The hash is taken at import, so that a process that outlives an upgrade never stores tokens under the new one."""

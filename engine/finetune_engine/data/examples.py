@@ -26,7 +26,7 @@ _TEXT_PROMPT_TOKENS = 32
 
 
 class EvalPrompt(NamedTuple):
-    """This is an example, split into what a model is given and what it should write."""
+    """An evaluation prompt splits an example into what a model is given and what it should write."""
 
     prompt_ids: list[int]
     reference_ids: list[int]
@@ -35,7 +35,7 @@ class EvalPrompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    """This is a selection of a store's examples. `index` has one `EXAMPLE_DTYPE` record for each. Shape [examples]."""
+    """A view selects some of a token store's examples. `index` has an `EXAMPLE_DTYPE` record for each: [examples]."""
 
     store: TokenStore
     index: NDArray[np.void]

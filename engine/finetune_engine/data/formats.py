@@ -24,7 +24,7 @@ class DatasetFormat:
     """A dataset format says how a table's rows are to be read."""
 
     name: str
-    """This is the name that the user sees, such as "alpaca". Conversion depends only on `roles`."""
+    """The user sees this name, such as "alpaca". Conversion depends only on `roles`."""
     roles: dict[str, str]
     """This maps each role (text, messages, prompt, context, response, system, tools, history) to its column."""
 
@@ -81,7 +81,7 @@ def _with_response(prompt: list[Message], cell: object) -> list[Message]:
 
 
 class _TableColumns:
-    """These are a table's column names, each with its first value that is not blank."""
+    """A table's columns are known by their names, and by the first value of each that is not blank."""
 
     def __init__(self, sample: list[Row]) -> None:
         by_name: dict[str, str] = {}

@@ -7,7 +7,7 @@ from typing import Any
 from finetune_engine.data.records import Conversation, Message, RowError, Tools, WarningLog
 
 _MAX_MESSAGES = 2000
-"""This is far above real use, and makes a wrong or hostile row fail quickly."""
+"""The limit is far above real use, and makes a malformed row fail quickly."""
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),

@@ -20,7 +20,7 @@ from finetune_engine.util.progress import Progress
 
 @dataclass(frozen=True)
 class PreparedSource:
-    """These are all the examples of one source, before any sampling or split."""
+    """A tokenised source has all of its examples, before any sampling or split."""
 
     source: Source
     examples: Examples
@@ -67,7 +67,7 @@ class PreparedSource:
 
 @dataclass(frozen=True)
 class RunData:
-    """These are the examples that a run trains on and is evaluated on."""
+    """A run trains on one part of these examples, and is evaluated on the other."""
 
     train: Examples
     held_out: Examples

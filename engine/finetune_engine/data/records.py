@@ -1,4 +1,4 @@
-"""These are the records that flow from a data source to the renderer."""
+"""Records carry conversations and documents from a data source to the renderer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from typing import Any
 from finetune_engine.util.units import plural
 
 Message = dict[str, Any]
-"""This is a chat message as `apply_chat_template` takes it: `role`, `content`, and perhaps keys like `tool_calls`."""
+"""A message is what `apply_chat_template` takes: `role`, `content`, and perhaps keys like `tool_calls`."""
 Tools = list[dict[str, Any]] | None
-"""These are the JSON schemas of the tools that a conversation may call, as `apply_chat_template` takes them."""
+"""Each tool that a conversation may call is a JSON schema, as `apply_chat_template` takes it."""
 
 
 @dataclass(frozen=True, slots=True)

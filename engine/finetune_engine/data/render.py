@@ -28,21 +28,21 @@ Mask = NDArray[np.bool_]
 
 _CHARS_PER_CALL = 2**20
 _COMBINING_MARK = re.compile("[\u0300-\u036f\u3099\u309a\u1161-\u1175]")
-"""These are the accents, kana voicing marks and Hangul vowels that NFD separates from their letters."""
+"""Unicode's NFD form separates these accents, kana voicing marks and Hangul vowels from their letters."""
 
 
 @dataclass(frozen=True, slots=True)
 class TokenSequence:
-    """This is a sequence, or a piece of a document, before it is cut to length. Both arrays have shape [tokens]."""
+    """A sequence, or a piece of a document, is held here before truncation. Both arrays have shape [tokens]."""
 
     ids: Ids
     trained: Mask
     first_reply: int = 0
-    """This is the index, among the conversation's trained replies, of the first one in this sequence."""
+    """The sequence's first reply has this index among the conversation's trained replies."""
 
 
 class _RenderedText(NamedTuple):
-    """This is an item after the chat template, and before the tokenizer."""
+    """The chat template has rendered this text, and the tokenizer has not yet seen it."""
 
     turns: list[TrainedTurn]
     texts: list[str]

@@ -48,7 +48,7 @@ _PREVIEW_SECONDS = 0.4
 
 
 class StoreSummary(BaseModel):
-    """This is what was learnt about the data while it was tokenised."""
+    """The summary records what was learnt about the data while it was tokenised."""
 
     format: str
     columns: list[str]
@@ -60,7 +60,7 @@ class StoreSummary(BaseModel):
     """Each dropped row has its table's index, its row number and the reason."""
     warnings: list[str]
     end_ids: list[int]
-    """These are the tokens that the replies end with."""
+    """The replies end with these tokens."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ class TokenStore:
     sequences: NDArray[np.void]
     """Each sequence has one `SEQUENCE_DTYPE` record. Shape [sequences]."""
     ids: Ids
-    """These are the token ids. Shape [tokens]."""
+    """Each entry is a token id. Shape [tokens]."""
     trained: Mask
-    """This is true for each token that counts towards the loss. Shape [tokens]."""
+    """The loss mask is true for each token that counts towards the loss. Shape [tokens]."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -187,7 +187,7 @@ def _batches(items: Iterator[tuple[int, ScanItem]], divisor: int) -> Iterator[li
 
 @dataclass(frozen=True)
 class _OpenDocument:
-    """This is a document whose pieces are still arriving."""
+    """A document stays open while its pieces are still arriving."""
 
     start: int
     table: int

@@ -23,7 +23,7 @@ _LATER = {"role": "user", "content": "Xlater"}
 
 @dataclass(frozen=True)
 class _MessageFormat:
-    """This is the form in which a template wants its messages."""
+    """Chat templates differ in the form in which they take messages, and this records one template's form."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
@@ -53,7 +53,7 @@ class _MessageFormat:
 
 
 class ChatTemplate:
-    """This is a model's chat template, with what probing it has shown.
+    """A model's chat template is kept with what rendering sample conversations has shown about it.
 
     Attributes:
         supports_system: Whether it writes a system message.

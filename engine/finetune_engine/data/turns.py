@@ -15,11 +15,11 @@ class TrainedTurn:
     """A turn is one trained reply, with the untrained text before it."""
 
     context: str
-    """This is the whole prompt or, with `extends_previous`, the text from the previous reply's end token onwards."""
+    """The context is the whole prompt or, with `extends_previous`, the text from the previous reply's end token on."""
     reply: str
     end_token: str
     extends_previous: bool
-    """This is true if the turn extends the previous turn's sequence, and false if it starts a new one."""
+    """The turn extends the previous turn's sequence. Otherwise it starts a new one."""
 
 
 def split_turns(conversation: Conversation, template: ChatTemplate, warnings: WarningLog) -> list[TrainedTurn]:

@@ -44,7 +44,7 @@ class Gpu(_Frozen):
     total_bytes: int
     free_bytes: int
     is_unified: bool = False
-    """This is true if its memory is the host's RAM."""
+    """The GPU shares the host's RAM, and has no memory of its own."""
     users: list[GpuUser] = []
     problem: Problem | None = None
     """This says why the installed torch cannot use it."""
@@ -72,7 +72,7 @@ class Host(_Frozen):
     ram_free_bytes: int
     disk_free_bytes: int
     cache_free_bytes: int | None = None
-    """This is the free disk for downloaded models, if they go to another disk than the run."""
+    """The model cache has this much free space. It is None if the cache is on the run's disk."""
 
     @property
     def download_room(self) -> int:
@@ -109,11 +109,11 @@ class Machine(_Frozen):
     notes: list[str] = []
     problems: list[Problem] = []
     torch_version: TorchVersion | None = None
-    """This is the installed torch's version. It is None for a machine from the GPU table."""
+    """This version of torch is installed. It is None for a machine from the GPU table."""
     is_wsl: bool = False
     """Whether Linux runs under Windows, whose GPU driver manages memory differently."""
     is_imagined: bool = False
-    """This is true if the machine comes from the GPU table, and can only be planned for. JSON has it by this name."""
+    """The machine comes from the GPU table, so it can be planned for but not trained on. The name is a JSON key."""
 
     @property
     def kind(self) -> DeviceKind:

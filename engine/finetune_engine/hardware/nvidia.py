@@ -10,7 +10,7 @@ import pynvml
 
 from finetune_engine.hardware.host import ram
 from finetune_engine.hardware.machine import Gpu, GpuUser, Problem
-from finetune_engine.hardware.torch_build import build_problem
+from finetune_engine.hardware.torch_build import find_gpu_incompatibility
 
 _Result = TypeVar("_Result")
 
@@ -48,7 +48,7 @@ def detect_gpus() -> DetectedGpus:
     finally:
         pynvml.nvmlShutdown()
     visible = _visible(installed, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    visible = [gpu.model_copy(update={"problem": build_problem(gpu, driver)}) for gpu in visible]
+    visible = [gpu.model_copy(update={"problem": find_gpu_incompatibility(gpu, driver)}) for gpu in visible]
     problems += dict.fromkeys(gpu.problem for gpu in visible if gpu.problem)
     if slices := [gpu for gpu in visible if "MIG" in gpu.name]:
         return DetectedGpus(slices[:1], ["Slices of a MIG GPU cannot work together, so one is used."], problems)
@@ -121,7 +121,7 @@ def _describe(handle: object, capability: tuple[int, int]) -> Gpu:
 def _process_name(pid: int) -> str:
     try:
         return psutil.Process(pid).name()
-    except psutil.Error:  # It is in another container.
+    except psutil.Error:  # The process is in another container.
         return "a process"
 
 

@@ -1,4 +1,4 @@
-"""torch's files say what it can do, and whether it can use a GPU, without importing it.
+"""Reads the installed torch's version file, without importing torch, to tell its features and the GPUs it supports.
 
 `torch.cuda.is_available()` is no help here, since it is true even for a GPU that the build has no kernels for.
 """
@@ -14,17 +14,17 @@ def installed_torch_version() -> TorchVersion | None:
     return _read_version("__version__")
 
 
-def supports_fp32_gradient_sums(version: TorchVersion | None) -> bool:
+def supports_fp32_grad_accumulation(version: TorchVersion | None) -> bool:
     """Return whether torch can keep fp32 gradients for bf16 weights. An unknown version is taken to be recent."""
     return version is None or version >= (2, 10)  # This release added `Tensor.grad_dtype`.
 
 
 def supports_selective_recomputation(version: TorchVersion | None) -> bool:
     """Return whether selective recomputation saves memory on this torch. An unknown version is taken to be recent."""
-    return version is None or version >= (2, 10)  # This release added `SavedTensor.data`, which gives the operands.
+    return version is None or version >= (2, 10)  # This release added `SavedTensor.data`, which it needs.
 
 
-def built_for_cuda() -> tuple[int, int] | None:
+def torch_cuda_version() -> tuple[int, int] | None:
     return _read_version("cuda")
 
 
@@ -37,12 +37,12 @@ def _read_version(name: str) -> tuple[int, int] | None:
     return (int(version[1]), int(version[2])) if version else None
 
 
-def build_problem(gpu: Gpu, driver: int | None) -> Problem | None:
+def find_gpu_incompatibility(gpu: Gpu, driver: int | None) -> Problem | None:
     """Return why the installed torch cannot use the GPU, if it cannot.
 
     `driver` is the newest CUDA that the driver runs, as NVML gives it: 12080 for 12.8.
     """
-    cuda = built_for_cuda()
+    cuda = torch_cuda_version()
     capability = gpu.capability or (8, 0)
     if cuda is None:
         return Problem(cause="The installed torch is built without CUDA.", next_step="Install a CUDA build of torch.")

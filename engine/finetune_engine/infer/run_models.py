@@ -77,7 +77,7 @@ class RunModels:
         if capabilities(device).kind != "cuda":
             return as_trained
         is_full = self.spec.method == "full"
-        is_standalone = is_full and self._is_result and not is_base  # Its base may be gone.
+        is_standalone = is_full and self._is_result and not is_base  # Such a result loads without its base.
         facts = describe_model(self.spec.replace({"model": str(self._trained)}) if is_standalone else self.spec)
         # A full checkpoint is read into the base's weights, which is impossible once those are quantised.
         may_quantise = is_base or self._is_result or not is_full

@@ -1,4 +1,7 @@
-"""A micro-batch as tensors: padded rows, or one packed row."""
+"""Builds a micro-batch's tensors, as padded rows or as one packed row.
+
+A trained token is one that counts towards the loss: its label is not `IGNORE_INDEX`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +30,7 @@ class MicroBatch:
     label_indices: torch.Tensor
     """The positions, in the flattened rows, whose next token is trained. Shape [trained tokens]."""
     labels: torch.Tensor
-    """Those next tokens, example by example. Shape [trained tokens]."""
+    """The ids of the trained tokens are listed example by example. Shape [trained tokens]."""
     example_indices: torch.Tensor
     """The example of this batch, counted from 0, that each label belongs to. Shape [trained tokens]."""
     position_ids: torch.Tensor | None = None

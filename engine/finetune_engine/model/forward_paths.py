@@ -1,7 +1,7 @@
 """Predicts the forward path that a model will train on, from its structure on the meta device.
 
 The planner needs the answer before any weights exist, since the paths differ greatly in memory. The start-up probe in
-`probe.py` has the last word, and `benchmarks/architectures.py` compares the two on every architecture.
+`probe.py` makes the final choice, and `benchmarks/architectures.py` compares the two on every architecture.
 """
 
 import inspect

@@ -128,5 +128,5 @@ def _count_saved_tensors(activation: str) -> int:
 
     inputs = torch.ones(64, requires_grad=True)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        ACT2FN[activation if activation in ACT2FN else "silu"](inputs.clone())  # It may work in place.
+        ACT2FN[activation if activation in ACT2FN else "silu"](inputs.clone())  # An activation may work in place.
     return sum(tensor.numel() == inputs.numel() for tensor in saved.values())

@@ -38,7 +38,7 @@ def add_new_adapter(model: PreTrainedModel, spec: Spec, new_end_ids: Sequence[in
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-        if "lora_A" in name:  # It is drawn again, because peft has rounded it to the dtype that the base has just now.
+        if "lora_A" in name:  # peft has rounded A to the base's present dtype, so A is initialised again in fp32.
             drawn = torch.nn.init.kaiming_uniform_(torch.empty(parameter.shape), a=5**0.5, generator=generator)
             parameter.data.copy_(drawn)
     return adapted

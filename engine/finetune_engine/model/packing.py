@@ -1,4 +1,4 @@
-"""How a step's examples are spread over ranks, and cut into micro-batches that fit a budget of tokens."""
+"""Spreads a step's examples over ranks, and cuts them into micro-batches that fit a budget of tokens."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX
-from finetune_engine.contract.sizes import SHARED_TOKENS_PER_TOKEN
+from finetune_engine.contract.sizes import SHARED_TOKEN_COST_DIVISOR
 from finetune_engine.contract.spec import ForwardPath, Spec
 from finetune_engine.hardware.device import capabilities
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
@@ -22,13 +22,13 @@ _Lengths = TypeVar("_Lengths", int, NDArray[np.int64])
 _DUMMY_EXAMPLE: TokenizedExample = (np.zeros(2, np.int64), np.full(2, IGNORE_INDEX))
 """An example with no trained token. A rank with nothing left runs it, so that all ranks run equally many passes."""
 _MIN_FIXED_LENGTH = 64
-_SHARING_GIVEN_UP = 32
-"""To fill a gap in another pack, an example may give up shared tokens worth one part in this many of the budget."""
+_LOST_SHARING_DIVISOR = 32
+"""An example may join a pack with which it shares fewer tokens than with the best one, by at most the budget / 32."""
 
 
 @dataclass(frozen=True)
 class FixedShapes:
-    """The few batch shapes of a device that compiles each new one: each power-of-two length has one number of rows."""
+    """Limits the batch shapes for a device that compiles each shape: a power-of-two length has one number of rows."""
 
     max_length: int
     max_rows: int
@@ -53,7 +53,7 @@ class Batcher:
     rank: int = 0
     world_size: int = 1
     group_size: int = 1
-    """So many consecutive examples, such as a preference pair, always share a micro-batch."""
+    """Each run of this many consecutive examples, such as a preference pair, stays in one micro-batch."""
 
     @classmethod
     def for_spec(cls, spec: Spec, path: ForwardPath, device: torch.device) -> Self:
@@ -71,7 +71,9 @@ class Batcher:
         else:
             sizes = [self.group_size * self._padded_length(max(map(len, group))) for group in groups]
         by_rank = [
-            _pack(groups, indices, self.token_budget) if self.is_packed else _pad(sizes, indices, self.token_budget)
+            _split_into_packs(groups, indices, self.token_budget)
+            if self.is_packed
+            else _split_into_padded_batches(sizes, indices, self.token_budget)
             for indices in balance_ranks(sizes, self.world_size)
         ]
         own = [
@@ -112,8 +114,8 @@ def balance_ranks(sizes: list[int], world_size: int) -> list[Indices]:
     return by_rank
 
 
-def _pad(sizes: list[int], largest_first: Indices, token_budget: int) -> list[Indices]:
-    """Cut groups into micro-batches in which each is padded to the size of the first."""
+def _split_into_padded_batches(sizes: list[int], largest_first: Indices, token_budget: int) -> list[Indices]:
+    """Split the groups into micro-batches. Every group in a micro-batch is padded to the size of its largest."""
     batches: list[Indices] = []
     for index in largest_first:
         if batches and (len(batches[-1]) + 1) * sizes[batches[-1][0]] <= token_budget:
@@ -123,8 +125,8 @@ def _pad(sizes: list[int], largest_first: Indices, token_budget: int) -> list[In
     return batches
 
 
-def _pack(groups: list[Sequence[TokenIds]], indices: Indices, token_budget: int) -> list[Indices]:
-    """Cut groups into packs. Among packs with room, a group joins where it shares most, or else the fullest."""
+def _split_into_packs(groups: list[Sequence[TokenIds]], indices: Indices, token_budget: int) -> list[Indices]:
+    """Split the groups into packs. A group joins the pack with the longest shared prefix; a tie goes to the fuller."""
     packs: list[Indices] = []
     used = np.empty(0, np.int64)  # The tokens that each pack has cost so far.
     shared = np.empty(0, np.int64)  # The prefix that each pack's last sequence shares with the current one.
@@ -136,7 +138,7 @@ def _pack(groups: list[Sequence[TokenIds]], indices: Indices, token_budget: int)
         # The groups come in prefix order, so what is shared with an earlier one can only shrink.
         shared = np.minimum(shared, most_shared)
         totals = used + _cost(len(first), shared) + cost_of_others
-        has_room = (totals <= token_budget) & (shared >= most_shared - token_budget // _SHARING_GIVEN_UP)
+        has_room = (totals <= token_budget) & (shared >= most_shared - token_budget // _LOST_SHARING_DIVISOR)
         shared_with_last = shared_prefix_length(first, others[-1]) if others else len(first)
         if has_room.any():
             best = int(np.where(has_room, used + shared * token_budget, -1).argmax())
@@ -153,4 +155,4 @@ def _pack(groups: list[Sequence[TokenIds]], indices: Indices, token_budget: int)
 
 def _cost(length: int, shared_length: _Lengths) -> _Lengths:
     """Return what a sequence counts against the budget. A shared token counts a little, for its keys and values."""
-    return length - shared_length + shared_length // SHARED_TOKENS_PER_TOKEN
+    return length - shared_length + shared_length // SHARED_TOKEN_COST_DIVISOR

@@ -11,7 +11,7 @@ from finetune_engine.contract.spec import Quant
 
 def quantization_config(quant: Quant, dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
     if quant.bits == 8:
-        # It would say on every product that it computes in fp16.
+        # bitsandbytes would warn on every matmul that it computes in fp16.
         logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
     return transformers.BitsAndBytesConfig(

@@ -31,7 +31,7 @@ def save_weights(model: CausalLM, folder: Path, state_dict: StateDict | None = N
     inner.generation_config = type(generation_config)()
     inner.save_pretrained(folder, state_dict=state_dict, max_shard_size=MAX_SHARD_BYTES)
     inner.generation_config = generation_config
-    config = copy.deepcopy(inner.config)  # It is copied only now, since saving sets its dtype and architecture.
+    config = copy.deepcopy(inner.config)  # Saving has just set the config's dtype and architecture.
     config.get_text_config().update(model.original_dropout)
     _loadable_config(config).save_pretrained(folder)
 

@@ -60,9 +60,9 @@ def saved_attention_bytes(spec: Spec, model: ModelFacts, size: MicroBatchSize, l
     queries = query_tokens * dims.query_width
 
     if dims.holds_scores:
-        bytes_per_score = 2 * FP32_BYTES  # These are the capped scores and their softmax.
+        bytes_per_score = 2 * FP32_BYTES  # Both the capped scores and their softmax are kept.
         if compute_bytes < FP32_BYTES:
-            bytes_per_score += compute_bytes  # The softmax is cast for its product with the values.
+            bytes_per_score += compute_bytes  # The softmax is cast for its matmul with the values.
         scores = query_tokens * (dims.heads * longest * bytes_per_score)
         return padding * (compute_bytes * (keys_and_values + queries) + scores)
     queries_and_outputs = 2 * queries

@@ -4,7 +4,7 @@ from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
-from finetune_engine.hardware.torch_build import supports_fp32_gradient_sums
+from finetune_engine.hardware.torch_build import supports_fp32_grad_accumulation
 from finetune_engine.plan import timing
 from finetune_engine.plan.placement import process_group_sizes
 from finetune_engine.plan.state import quantised_parameters, sums_bf16_gradients_in_fp32
@@ -36,7 +36,7 @@ def settings_error(spec: Spec, machine: Machine) -> InputError | None:
             "precision=fp32",
         ),
         (
-            sums_bf16_gradients_in_fp32(spec) and not supports_fp32_gradient_sums(machine.torch_version),
+            sums_bf16_gradients_in_fp32(spec) and not supports_fp32_grad_accumulation(machine.torch_version),
             "gradient_sum=fp32 with bf16 weights needs torch 2.10 or later, and this machine has an older one.",
             "gradient_sum=bf16",
         ),

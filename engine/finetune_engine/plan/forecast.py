@@ -25,7 +25,7 @@ class PlanFacts(BaseModel):
     workload: Workload
     data: str | None
     kind: DeviceKind | None = None
-    """This is the kind of device that the run was planned for."""
+    """The run was planned for this kind of device."""
     step_seconds: float | None = None
     """This is the planned time of a step, from which the engine judges whether a compiler would repay its time."""
 

@@ -199,10 +199,10 @@ def _activation_bytes(
     saved = (model.layers - checkpointed) * saved_layer + checkpointed * layer_input + _autocast_copy_bytes(spec, model)
     final_norm = hidden_states * (FP32_BYTES + 2 * residual_bytes)
 
-    # A checkpointed layer is recomputed whole. Selective recomputation restores half a layer at a time.
+    # A checkpointed layer is recomputed all at once. Selective recomputation restores half a layer at a time.
     recomputed = whole_layer if checkpointed == model.layers else (whole_layer - saved_layer) / 2
     backward = size.tokens * backward_bytes_per_token(spec, model, longest)
-    # A quantised weight is dequantised for its product, and a trained one's new gradient stands beside the sum so far.
+    # A quantised weight is dequantised for its matmul. A trained weight's new gradient is held until it is accumulated.
     if spec.method == "qlora" or (spec.method == "full" and size.follows_another):
         largest_weight = max((group.inputs * group.outputs for group in model.linears), default=0)
         backward += largest_weight * compute_dtype_bytes(spec)

@@ -36,12 +36,12 @@ class Option:
 
     spec: Spec
     choices: dict[str, str]
-    """This holds the reason for each key that the planner chose."""
+    """Each spec key that the planner chose maps to the reason for its value."""
     memory: MemoryEstimate
     capacity_bytes: int
     host: HostNeeds
     seconds: float
-    """This is the time of the whole run or, without data, of an assumed one."""
+    """The whole run takes this long. Without data, a typical dataset is assumed."""
     step_time: timing.StepTime
     layout: OptimizerLayout
     warnings: list[str]

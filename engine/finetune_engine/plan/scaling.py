@@ -24,7 +24,7 @@ class Shortlist:
 
     options: list[Option]
     best: Option | None
-    """This is the one to recommend, or None if none fits."""
+    """The planner recommends this option. It is None if no option fits."""
     fastest: Option | None
 
 

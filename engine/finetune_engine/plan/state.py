@@ -7,7 +7,7 @@ from finetune_engine.contract.spec import Spec, StrategyName
 
 FP32_BYTES = 4
 HALF_BYTES = 2
-"""This is the size of a bf16 or fp16 number."""
+"""A bf16 or fp16 number takes this many bytes."""
 INT8_BYTES = 1
 SHARDED_STRATEGIES: tuple[StrategyName, ...] = ("fsdp", "zero2")
 
@@ -85,7 +85,7 @@ def model_state(spec: Spec, model: ModelFacts) -> ModelState:
     if spec.strategy != "fsdp":
         return ModelState(weights + scales, gradients, optimizer)
     if sums_bf16_gradients_in_fp32(spec):
-        gradients += HALF_BYTES * trainable  # Each micro-batch's own gradients stand beside the sums.
+        gradients += HALF_BYTES * trainable  # A micro-batch's bf16 gradients add to the fp32 accumulators.
     # FSDP does not shard the quantisation scales.
     return ModelState(weights // ranks + scales, gradients // ranks, optimizer // ranks)
 

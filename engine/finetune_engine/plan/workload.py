@@ -1,4 +1,4 @@
-"""A workload sums up the data in the few numbers that memory and time depend on."""
+"""A workload summarises the data in the few numbers that memory and time depend on."""
 
 import math
 from typing import NamedTuple, Self
@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, ConfigDict
 
 from finetune_engine.contract.reports import DataReport
-from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH, SHARED_TOKENS_PER_TOKEN
+from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH, SHARED_TOKEN_COST_DIVISOR
 from finetune_engine.contract.spec import Spec
 from finetune_engine.util.units import ceil_div
 
@@ -17,11 +17,11 @@ class MicroBatchSize(NamedTuple):
     """The size of one micro-batch, and its place in the step."""
 
     tokens: float
-    """These go through the layers, where a shared prefix counts once."""
+    """This many tokens go through the layers. A shared prefix counts once."""
     key_tokens: float
     """Attention holds keys and values for these, where a shared prefix counts once for each example."""
     follows_another: bool = False
-    """This is true if an earlier micro-batch has already left its gradients."""
+    """An earlier micro-batch of the step has run, so the gradients are already allocated."""
 
 
 class Workload(BaseModel):
@@ -37,7 +37,7 @@ class Workload(BaseModel):
     shared_fraction: float = 0
     """Prefix sharing saves this share of the tokens, in a batch of `PREFIX_SHARING_BATCH` examples."""
     is_assumed: bool = False
-    """This is true if the plan has no data."""
+    """The plan has no data, so typical example lengths are assumed."""
 
     @classmethod
     def of(cls, data: DataReport) -> Self:
@@ -129,7 +129,7 @@ class Workload(BaseModel):
             key_tokens = max(self.longest, (largest_step + shared_tokens) * share)
             return MicroBatchSize(tokens, key_tokens, follows_another)
 
-        cost = largest_step + shared_tokens / SHARED_TOKENS_PER_TOKEN
+        cost = largest_step + shared_tokens / SHARED_TOKEN_COST_DIVISOR
         if cost <= budget or examples == 1:
             return [part_of_step(1, follows_another=False)]
         if self.longest >= budget:

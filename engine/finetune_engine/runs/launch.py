@@ -125,7 +125,7 @@ class Launch:
         return "MULTI_HPU" if kind == "hpu" else "MULTI_GPU"
 
     def _gpu_ids(self, machine_rank: int) -> list[str]:
-        if machine_rank:  # Its GPUs cannot be seen from here.
+        if machine_rank:  # Another machine's GPUs cannot be seen from here.
             return [str(index) for index in range(self.spec.devices)]
         # By UUID, since CUDA and NVML may number the GPUs differently.
         return [gpu.uuid or str(gpu.module_id) for gpu in self.machine.using(self.spec.devices).gpus]

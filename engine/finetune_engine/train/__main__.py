@@ -20,7 +20,7 @@ def main() -> None:
     folder = RunFolder.open(sys.argv[1])
     kind = cast(DeviceKind, sys.argv[2])
     is_one_of_several = "LOCAL_RANK" in os.environ
-    if is_one_of_several:  # Its signals are left alone, since torchrun uses them to end the ranks when one has died.
+    if is_one_of_several:  # Signals keep their default handlers, since torchrun ends the ranks with them if one dies.
         exit_when_the_run_fails(folder)
     else:
         for signal_number in (signal.SIGINT, signal.SIGTERM):

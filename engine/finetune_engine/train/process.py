@@ -39,7 +39,7 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
                 explained = explain(error, folder, kind)
                 folder.emit(events.Error.of(explained))
                 may_be_a_kernel = explained.title == UNEXPECTED_TITLE and folder.kernels_marker.exists()
-                if not (may_be_a_kernel and folder.is_locked_by("supervisor")):  # It will launch again without kernels.
+                if not (may_be_a_kernel and folder.is_locked_by("supervisor")):  # The supervisor retries without them.
                     reporter.emit(end)
             else:  # The supervisor records the end, once every rank is gone.
                 folder.emit(events.Error.of(explain_for_rank(error, folder, kind, rank)))

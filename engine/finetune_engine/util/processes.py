@@ -46,7 +46,7 @@ def block_hub_kernels() -> None:
     and for RWKV. bitsandbytes would on some CPUs, when it is imported. Call this before importing either.
     """
     sys.modules["kernels"] = None  # type: ignore[assignment]
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It would advise installing it.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It advises a Hub kernel.
 
 
 def hide_bitsandbytes() -> None:

@@ -19,13 +19,13 @@ _MAX_NEW_TOKENS = 16
 def try_libraries(kind: DeviceKind) -> str:
     """Import the libraries, multiply two matrices on each device, and return the libraries' versions.
 
-    A real product is needed, since a GPU that torch cannot use may still be reported as available.
+    A real matmul is needed, since a GPU that torch cannot use may still be reported as available.
     """
     companions = [name for name in TORCH_COMPANIONS if importlib.util.find_spec(name)]
     for name in (*companions, *_LIBRARIES):
         try:
             importlib.import_module(name)
-        except Exception as error:  # A broken install fails in any way.
+        except Exception as error:  # A broken installation can raise any exception.
             cause = f"{name} cannot be imported: {summarise(error)}"
             unexplained = FinetuneError("A library is broken", cause, f"Run `pip install --upgrade {name}`.")
             raise explain_broken_installation(error) or unexplained from None
@@ -43,7 +43,7 @@ def try_libraries(kind: DeviceKind) -> str:
 
 def reply_from_export(folder: Path, prompt: str) -> str:
     """Load a merged export on the CPU, and return its greedy reply."""
-    import transformers  # `try_libraries` must be able to report that this fails.
+    import transformers  # At the top of the module, a failing import would keep `try_libraries` from reporting it.
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)

@@ -72,7 +72,7 @@ def _show_monitor(state: RunState, owns_run: bool) -> int:
     from finetune_tui.app import FinetuneApp
     from finetune_tui.screens.training import TrainingScreen
 
-    return FinetuneApp(lambda: TrainingScreen(state.folder, exit_at_end=owns_run)).run_to_status()
+    return FinetuneApp(lambda: TrainingScreen(state.folder, exit_at_end=owns_run)).run_and_get_exit_code()
 
 
 def print_lines(state: RunState, as_json: bool) -> None:

@@ -32,7 +32,7 @@ def chat(
         from finetune_tui.app import FinetuneApp
         from finetune_tui.screens.chat import ChatScreen
 
-        raise typer.Exit(FinetuneApp(lambda: ChatScreen(folder, base, checkpoint)).run_to_status())
+        raise typer.Exit(FinetuneApp(lambda: ChatScreen(folder, base, checkpoint)).run_and_get_exit_code())
     if not prompt.strip():
         raise InputError("The prompt is empty", "There is nothing to reply to.", "Give --prompt some text.")
 

@@ -41,7 +41,7 @@ class CheckScreen(WizardScreen):
         yield Static(id="whereabouts")
 
     def on_mount(self) -> None:
-        self.app.close_worker()  # It may hold a model on the GPU.
+        self.app.close_worker()  # The worker may hold a model on the GPU.
         self._check = FullCheck()
         threading.Thread(target=self._wait, args=(self.query_one(Activity),), daemon=True).start()
 

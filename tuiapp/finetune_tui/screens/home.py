@@ -1,6 +1,6 @@
 """The Home screen offers a new run, the demo, the recipes and past runs.
 
-This is the first frame, so the engine's modules are imported only once it is drawn.
+The home screen is the first frame, so the engine's modules are imported only once it is drawn.
 """
 
 from pathlib import Path

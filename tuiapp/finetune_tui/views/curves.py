@@ -22,7 +22,7 @@ class Curve(NamedTuple):
         """Return the trailing mean over a twentieth of the points. It never shows a value before it was measured."""
         sums = np.concatenate([[0], np.cumsum(self.values)])
         ends = np.arange(1, len(self.values) + 1)
-        windows = np.minimum(max(3, len(ends) // 20), 1 + ends // 4)  # They are shorter at the start of the curve.
+        windows = np.minimum(max(3, len(ends) // 20), 1 + ends // 4)  # Windows are shorter at the curve's start.
         starts = np.maximum(0, ends - windows)
         return Curve(self.steps, (sums[ends] - sums[starts]) / (ends - starts))
 

@@ -13,7 +13,7 @@ from finetune_engine.data.records import BadRow, Row, Table
 from finetune_engine.data.sources.reading import MAX_ROW_CHARS, ReadContext, bounded_lines, row_too_large
 
 _MAX_NESTING = 64
-"""This is far above real use, and makes a wrong or hostile file fail quickly."""
+"""The limit is far above real use, and makes a malformed file fail quickly."""
 _CHUNK = 2**18
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _WRAPPED_LIST = re.compile(r'\s*\{\s*"(?:data|examples|rows|records|items|instances|train)"\s*:\s*\[')

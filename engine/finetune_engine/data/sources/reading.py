@@ -16,7 +16,7 @@ from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.records import WarningLog
 
 MAX_ROW_CHARS = 16 * 2**20
-"""This is far above real use, and makes a wrong or hostile file fail quickly."""
+"""The limit is far above real use, and makes a malformed file fail quickly."""
 
 _BLOCK = 2**16
 _PREVIEW_BLOCKS = 64
@@ -32,7 +32,7 @@ _BINARY_CONTROLS = frozenset(map(chr, (*range(7), *range(14, 26))))
 
 @dataclass
 class ReadContext:
-    """This holds the options, the warnings and the progress of one pass over a source."""
+    """A reader takes its options from here, and reports its warnings and progress here, during one pass."""
 
     config: str | None = None
     header: bool | None = None

@@ -67,7 +67,7 @@ def is_half_rotation(function: RotaryFunction) -> bool:
         cos, sin = angles.cos(), angles.sin()
         try:
             rotated_queries, rotated_keys = function(queries, keys, cos, sin)
-        except Exception:  # One that only rotates whole heads fails on the narrower angles, and never gets any.
+        except Exception:  # A function without partial rotary support raises here, and its model never needs it.
             return width < _SAMPLE_HEAD_SIZE
         for output, x in ((rotated_queries, queries), (rotated_keys, keys)):
             first, second, rest = x.tensor_split([width // 2, width], dim=-1)

@@ -160,7 +160,7 @@ class FlashAttention(VarlenAttention):
             is_causal=True,  # This operator aligns the mask to the bottom right, unlike SDPA.
             return_debug_mask=False,
             scale=scaling,
-            window_size_left=window - 1 if window else None,  # It counts the keys before the query's own.
+            window_size_left=window - 1 if window else None,  # Flash counts only the keys before the query.
             window_size_right=0 if window else None,
         )[0]
         return output[None]

@@ -1,4 +1,4 @@
-"""Runs the steps of the full check. Each uses the product as a command would, and ends in a finding."""
+"""Runs the steps of the full check. Each does what a command would do, and ends in a finding."""
 
 import os
 import time
@@ -71,7 +71,7 @@ class Steps:
         self._attempt("Quick checks", self._examine)
         with confined_to(self._scratch):
             if self._attempt("Tiny model", self._build):
-                self._close_worker()  # It has used the devices, and a Gaudi serves one process at a time.
+                self._close_worker()  # The worker has used the devices, and a Gaudi serves one process at a time.
                 self._train_all()
                 self._use_the_results()
             else:
@@ -175,7 +175,7 @@ class Steps:
     def _examine(self) -> None:
         with confined_to(self._scratch):
             worker = self._live_worker()
-        self.findings += examine(self._machine, worker)  # It judges the user's own folders.
+        self.findings += examine(self._machine, worker)  # This check looks at the user's own folders.
 
     def _build(self) -> None:
         tiny_task.write_examples(self._scratch / _SOURCES["data"])

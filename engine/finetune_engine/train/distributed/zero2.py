@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO-2: whole weights on every rank, with the gradients and the optimizer state sharded."""
+"""DeepSpeed ZeRO-2 keeps unsharded weights on every rank, and shards the gradients and the optimizer state."""
 
 import json
 import math

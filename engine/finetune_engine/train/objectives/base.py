@@ -16,7 +16,7 @@ class Objective(ABC):
     """
 
     group_size = 1
-    """So many consecutive sequences must stay in one micro-batch, as the two replies of a preference pair would."""
+    """Each run of this many consecutive sequences must stay in one micro-batch. A preference pair would set 2."""
 
     @abstractmethod
     def loss(self, logprobs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
