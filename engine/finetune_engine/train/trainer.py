@@ -96,6 +96,7 @@ class Trainer:
             state.record_step(math.nan if result.grad_norm is None else result.grad_norm)
             self.reporter.emit(result)
             self.reporter.report_memory_if_due(self.strategy)
+            self.reporter.notices(filter(None, (kernel.fallback_notice for kernel in self.model.mode.kernels)))
             if state.skipped_in_a_row:
                 self._report_skipped_step()
             if state.step == self.total_steps or _is_multiple(state.step, self.spec.eval_every_steps):

@@ -16,6 +16,8 @@ class Kernel(ABC):
     needs_packed_rows = False
     set_up_seconds = 0.0
     """About how long it takes to build. A run that is too short to win that back never tries it."""
+    fallback_notice: str | None = None
+    """Set by a kernel that has gone back to its reference in mid-run. The trainer passes it on to the user."""
 
     @abstractmethod
     def applies_to(self, model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
