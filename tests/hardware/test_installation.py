@@ -17,7 +17,7 @@ from finetune_engine.hardware.installation import OLDEST_TORCH, explain_broken_i
 from finetune_engine.runs.doctor import examine
 from finetune_kernels.backends import choose_backend
 from finetune_tui.old_python import OLDEST_PYTHON, exit_if_python_is_too_old
-from support.helpers import CPU_MACHINE, cli_json, plan_folder
+from support.helpers import CPU_MACHINE, cli_json, gpu_machine, plan_folder
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -194,3 +194,32 @@ def test_a_torch_without_the_cuda_bindings_gets_the_command_for_its_own_cuda_ver
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     monkeypatch.delitem(sys.modules, "finetune_kernels.cuda", raising=False)
     assert "`pip install 'cuda-bindings==12.*'`" in choose_backend(torch.device("cuda"), tmp_path).notice
+
+
+def test_doctor_says_what_triton_lacks_on_a_gpu_machine_only(monkeypatch, tmp_path):
+    def kernel_findings(machine):
+        return [finding for finding in examine(machine, WorkerWithSoundLibraries()) if finding.subject == "Kernels"]
+
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sysconfig.get_paths", lambda _: {"include": str(tmp_path)})
+    requires = importlib.metadata.requires
+    pinned = ['triton==3.4.0; platform_system == "Linux"']
+    monkeypatch.setattr("importlib.metadata.requires", lambda name: pinned if name == "torch" else requires(name))
+    for package in ("triton", "liger_kernel"):
+        monkeypatch.setitem(sys.modules, package, None)
+    assert kernel_findings(CPU_MACHINE) == kernel_findings(gpu_machine(capability=(6, 0))) == []
+    assert [(finding.status, finding.next_step.split("`")[1]) for finding in kernel_findings(gpu_machine())] == [
+        ("warning", "pip install triton==3.4.0"),
+        ("warning", "pip install liger-kernel"),
+        ("warning", "sudo apt install build-essential"),
+        ("warning", f"sudo apt install python3.{sys.version_info.minor}-dev"),
+    ]
+
+    for package in ("triton", "liger_kernel"):
+        monkeypatch.setitem(sys.modules, package, pytest)  # Any module that can be found will do.
+    (tmp_path / "Python.h").touch()
+    (tmp_path / "gcc").touch(mode=0o755)
+    assert [finding.status for finding in kernel_findings(gpu_machine())] == ["ok"]
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert ["unset CC" in finding.next_step for finding in kernel_findings(gpu_machine())] == [True]

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.installation import check_numpy_companions, check_torch_version
+from finetune_engine.hardware.triton_needs import missing_for_triton
 from finetune_engine.util.locations import cache_dir, model_cache_dir, nearest_existing
 from finetune_engine.util.units import GIB, format_bytes, format_duration, plural
 from finetune_engine.worker.client import Worker
@@ -74,8 +75,20 @@ def _libraries(machine: Machine, worker: Worker) -> Iterator[Finding]:
         yield _ok_or_warning(
             "Compiler", compiler or "None was found.", not compiler, "Install g++ for the faster optimizer."
         )
+    if machine.capabilities.has_triton:
+        yield from _kernels()
     extras = [name for name in ("deepspeed", "gguf", "tensorboard", "wandb") if importlib.util.find_spec(name)]
     yield Finding(subject="Extras", status="ok", detail=", ".join(extras) or "None is installed.")
+
+
+def _kernels() -> Iterator[Finding]:
+    missing = missing_for_triton()
+    for problem in missing:
+        detail = f"{problem.cause} Runs work without the Triton kernels, more slowly."
+        yield Finding(subject="Kernels", status="warning", detail=detail, next_step=problem.next_step)
+    if not missing:
+        detail = "triton, liger-kernel, a C compiler and Python's headers are installed."
+        yield Finding(subject="Kernels", status="ok", detail=detail)
 
 
 def _host(machine: Machine) -> Iterator[Finding]:
