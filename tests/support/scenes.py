@@ -23,6 +23,16 @@ from finetune_tui.screens.training import TrainingScreen
 from support import hub_stand_in, tiny
 from support.piloting import ask, enter, reach, screen_text, see, until
 
+KERNELS = [
+    "sequence packing",
+    "chunked cross-entropy",
+    "fused LoRA",
+    "variable-length flash attention",
+    "fused RMSNorm",
+    "fused rotary embedding",
+    "fused gated activation",
+]
+
 
 def write_run(name, gpu_count, learning_rate, modified_time):
     """Write the folder of a stopped run, as if it had trained on this many GPUs, and return it."""
@@ -32,6 +42,7 @@ def write_run(name, gpu_count, learning_rate, modified_time):
     folder.spec_file.write_text(spec_to_yaml(spec, {}))
     os.utime(folder.spec_file, (modified_time, modified_time))
     folder.emit(events.Forecast(peak_bytes=19 * GIB, capacity_bytes=22 * GIB))
+    folder.emit(events.Kernels(names=KERNELS))
     folder.emit(events.Start(step=0, total_steps=500, train_examples=8000, eval_examples=200, trainable_parameters=1))
     folder.emit(events.Notice(message="Dropped 2 rows (row 17, row 902): has an empty 'answer'."))
     for step in range(1, 321):
@@ -40,7 +51,7 @@ def write_run(name, gpu_count, learning_rate, modified_time):
             "learning_rate": learning_rate * min(step / 25, 1 - step / 500),
             "grad_norm": loss + math.cos(step) / 4,
         }
-        folder.emit(events.Step(step=step, loss=loss, tokens=4000, seconds=2, **numbers))
+        folder.emit(events.Step(step=step, loss=loss, tokens=4000, seconds=2, mfu=0.38, **numbers))
         folder.log_file.write_text("".join(f"Step {n}\n" for n in range(300, 321)))
         if step % 10 == 0:
             used = {"used_bytes": int(min(18.4, 12 + step / 20) * GIB), "capacity_bytes": 22 * GIB}

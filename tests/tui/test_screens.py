@@ -12,6 +12,7 @@ import pyte
 import pytest
 
 from finetune_engine.runs.history import past_runs
+from finetune_engine.runs.state import RunState
 from finetune_tui.app import FinetuneApp
 from finetune_tui.screens.training import TrainingScreen
 from finetune_tui.widgets.log_tail import LogTail
@@ -26,7 +27,7 @@ SCENES_BY_SIZE = {
 }
 KEYS = ["enter"] * 5 + ["escape", "up", "down", "left", "right", "tab", "space", "end", "pagedown", "backspace"]
 KEYS += [
-    *"cdlmnosvwx1[",
+    *"cdklmnosvwx1[",
     "f1",
     "f2",
     "f3",
@@ -88,6 +89,21 @@ async def test_the_log_follows_its_end_through_a_resize_until_it_is_scrolled_bac
         await until(pilot, lambda: "third 59" in pilot.app.screen.query_one(LogTail).lines[-1])
         await pilot.pause(0.3)
         assert "Step 300" in screen_text(pilot)
+
+
+async def test_the_monitor_and_watch_name_every_kernel_and_the_share_of_the_peak(command):
+    folder = scenes.write_run("tuned", 1, 5e-5, modified_time=1)
+    async with FinetuneApp(lambda: TrainingScreen(folder)).run_test(size=(80, 24)) as pilot:
+        await see(pilot, "38% of GPU peak", "fused RMSNorm")
+        assert "packing" not in screen_text(pilot)
+        await pilot.press("k")
+        await see(pilot, "packing")
+    state = RunState.read(folder).as_json()
+    assert (state["kernels"], state["mfu"]) == (scenes.KERNELS, pytest.approx(0.38))
+    folder.emit(RunState.read(folder).last_step.model_copy(update={"step": 500}))
+    lines = command("watch", folder.path).stdout
+    assert f"Kernels: {', '.join(scenes.KERNELS)}" in lines
+    assert "2,000 tokens/s  38% of GPU peak" in lines
 
 
 async def test_the_theme_changes_under_a_dialog_and_the_palette_offers_each_command_once():

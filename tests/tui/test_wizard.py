@@ -9,6 +9,7 @@ import pytest
 import transformers
 from textual.screen import Screen
 
+from finetune_engine.contract.spec import KEYS
 from finetune_tui.app import FinetuneApp
 from finetune_tui.dialogs.basic import ChoiceDialog, ErrorDialog, PromptDialog, TextDialog
 from finetune_tui.draft import Draft
@@ -53,6 +54,10 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
         await enter(pilot, "5e-3")
         await reach(pilot, PlanScreen)
         await see(pilot, "rate 0.005")
+        await pilot.press("s", *["up"] * (len(KEYS) - list(KEYS).index("kernels")))
+        await see(pilot, "fused kernel")
+        await enter(pilot, "off")
+        await reach(pilot, PlanScreen)
 
         await pilot.press("escape", "escape")
         assert (await reach(pilot, ModelScreen)).field.value == str(model)
@@ -60,6 +65,7 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
             await pilot.press("enter")
             await reach(pilot, screen)
         await see(pilot, "use_cpu: true", "Repeat: finetune-tui train")
+        assert pilot.app.screen._option.spec.kernels == "off"
         assert "-m finetune_engine.train" in str(pilot.app.screen.query_one("#command Static").content)
 
         await pilot.press("enter")

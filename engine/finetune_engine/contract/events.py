@@ -72,6 +72,8 @@ class Step(_Event):
     grad_norm: float | None
     tokens: int
     seconds: float = 0
+    mfu: float | None = None
+    """The model FLOPs utilisation, from 0 to 1. It is None on a CPU, and on a GPU whose peak is not known."""
 
 
 class DeviceMemory(BaseModel):
@@ -171,6 +173,10 @@ def format_number(value: float | None) -> str:
     return f"{value:.4f}" if value is not None and math.isfinite(value) else "not finite"
 
 
+def format_mfu(share: float) -> str:
+    return f"{share:.0%} of GPU peak"
+
+
 def describe(event: Event) -> str | None:
     """Return an event as a line for people to read, or None if it is not worth one."""
     match event:
@@ -188,7 +194,8 @@ def describe(event: Event) -> str | None:
             )
         case Step():
             numbers = f"loss {format_number(event.loss)}  grad norm {format_number(event.grad_norm)}"
-            return f"Step {event.step}  {numbers}  lr {event.learning_rate:.2e}"
+            share = "" if event.mfu is None else f"  {format_mfu(event.mfu)}"
+            return f"Step {event.step}  {numbers}  lr {event.learning_rate:.2e}{share}"
         case Eval():
             return f"Held-out loss at step {event.step}: {format_number(event.loss)}"
         case Checkpoint():

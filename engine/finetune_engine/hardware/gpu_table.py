@@ -44,10 +44,21 @@ def closest_gpu_model(name: str, total_bytes: int, has_bf16: bool) -> GpuModel:
     An unknown GPU is taken for a modest one of its generation, and a MIG slice for its share of the whole.
     """
     table = gpu_models()
-    matched = next((entry for entry in table.values() if re.search(rf"\b{entry.match}\b", name)), None)
-    gpu_model = table.get(name) or matched or table["A10G" if has_bf16 else "T4"]
+    gpu_model = _table_entry(name) or table["A10G" if has_bf16 else "T4"]
     share = total_bytes / (gpu_model.total * MIB) if "MIG" in name else 1
     return gpu_model.model_copy(update={"tflops": gpu_model.tflops * share, "bandwidth": gpu_model.bandwidth * share})
+
+
+def peak_flops(name: str, total_bytes: int) -> float | None:
+    """Return a GPU's peak rate of dense 16-bit arithmetic, or None if the table does not have it."""
+    if _table_entry(name) is None or "Laptop" in name:  # A laptop's GPU is a smaller chip than its namesake.
+        return None
+    return closest_gpu_model(name, total_bytes, has_bf16=True).tflops * 1e12
+
+
+def _table_entry(name: str) -> GpuModel | None:
+    table = gpu_models()
+    return table.get(name) or next((entry for entry in table.values() if re.search(rf"\b{entry.match}\b", name)), None)
 
 
 def machine_from_gpu_name(description: str) -> Machine:

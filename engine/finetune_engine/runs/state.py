@@ -37,6 +37,8 @@ class RunState:
         self._skipped: deque[int] = deque(maxlen=_MAX_POINTS)
         self.phase: events.Phase | None = None
         self.forecast: events.Forecast | None = None
+        self.kernels: list[str] | None = None
+        """The optimisations in use, or None until this launch has chosen them."""
         self.start: events.Start | None = None
         self.steps: dict[int, events.Step] = {}
         self.evals: dict[int, events.Eval] = {}
@@ -106,6 +108,13 @@ class RunState:
         return sum(step.tokens for step in recent) / seconds if seconds else None
 
     @property
+    def mfu(self) -> float | None:
+        """Return the model FLOPs utilisation of the latest steps together, if they report one."""
+        recent = self._recent_steps()
+        seconds = sum(step.seconds for step in recent if step.mfu is not None)
+        return sum(step.mfu * step.seconds for step in recent if step.mfu is not None) / seconds if seconds else None
+
+    @property
     def seconds_left(self) -> float | None:
         """Return the time that the remaining steps take, from the latest steps or else from the forecast."""
         if not (self._live and self.start):
@@ -148,6 +157,8 @@ class RunState:
             "loss": self.last_step.loss if self.last_step else None,
             "eval_loss": self.last_eval.loss if self.last_eval else None,
             "peak_bytes": self.end.peak_bytes if self.end else None,
+            "kernels": None if self.kernels is None else [*self.kernels],
+            "mfu": self.mfu,
         }
 
     def _recent_steps(self) -> list[events.Step]:
@@ -159,6 +170,7 @@ class RunState:
         match event:
             case events.Phase():
                 if event.is_launch:
+                    self.kernels = None
                     self.error = None
                 if self.end:  # Before an end, a rank may still report after another has failed.
                     self.error = None
@@ -167,6 +179,8 @@ class RunState:
                 self._launched = True
             case events.Forecast():
                 self.forecast = event
+            case events.Kernels():
+                self.kernels = event.names
             case events.Start():
                 # Steps past the checkpoint that a resume starts from are about to be done again.
                 self.steps = {step: point for step, point in self.steps.items() if step <= event.step}

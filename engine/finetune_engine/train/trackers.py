@@ -27,6 +27,8 @@ def metrics_of(event: events.Step | events.Eval) -> dict[str, float]:
             "train/grad_norm": event.grad_norm,
             "train/tokens_per_second": event.tokens / event.seconds,
         }
+        if event.mfu is not None:
+            metrics["train/mfu"] = event.mfu
     return {name: math.nan if value is None else value for name, value in metrics.items()}
 
 

@@ -32,6 +32,7 @@ from finetune_engine.train.samples import SampleWriter
 from finetune_engine.train.schedule import learning_rate, step_indices
 from finetune_engine.train.state import LossScaler, TrainState, check_unchanged, learnt_from
 from finetune_engine.train.telemetry import Reporter
+from finetune_engine.train.utilisation import UtilisationMeter
 
 Result = TypeVar("Result")
 
@@ -83,6 +84,7 @@ class Trainer:
         )
         self.checkpoints = CheckpointManager(folder, strategy, self.optimizer, note, spec.keep_checkpoints)
         self.needs_dry_run = strategy.any_rank(dry_run.is_worthwhile(folder, spec, strategy.device))
+        self.meter = UtilisationMeter.create(folder, spec, strategy)
         self._samples = SampleWriter(self.renderer, self.data.held_out, self.stop_ids, strategy, reporter)
 
     def run(self) -> Literal["finished", "stopped"]:
@@ -132,13 +134,15 @@ class Trainer:
             if not (math.isfinite(loss) and scaler.back_off()):
                 scaler.scale = initial_scale  # The scale was not at fault, and the next steps still need it.
                 break
+        seconds = time.perf_counter() - began
         return events.Step(
             step=step,
             loss=loss,
             learning_rate=rate,
             grad_norm=grad_norm,
             tokens=sum(len(ids) for ids, _ in examples),
-            seconds=time.perf_counter() - began,
+            seconds=seconds,
+            mfu=self.meter.share_of_peak(examples, seconds) if self.meter else None,
         )
 
     def accumulate_gradients(self, examples: Sequence[TokenizedExample]) -> torch.Tensor:

@@ -22,7 +22,7 @@ from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.curves import curve_of
 from finetune_tui.views.data import notices_view
-from finetune_tui.views.monitor import devices_view, progress_view, samples_view, trends_view
+from finetune_tui.views.monitor import devices_view, kernels_view, progress_view, samples_view, trends_view
 from finetune_tui.views.runs import status_view
 from finetune_tui.widgets.charts import Chart, LossChart
 from finetune_tui.widgets.frame import Activity
@@ -31,6 +31,8 @@ from finetune_tui.widgets.log_tail import LogTail
 _POLL_SECONDS = 1
 _CHART_SECONDS = 5
 """The charts are redrawn this seldom when only steps have arrived, since drawing slows training on a CPU."""
+_LINES_BESIDE_DEVICES = 20
+"""The kernels get a line only if the devices leave this many. Otherwise the loss chart would be too low to read."""
 
 
 class TrainingScreen(WizardScreen):
@@ -53,6 +55,7 @@ class TrainingScreen(WizardScreen):
         Binding(
             "d", "check_machine", "Check this machine", tooltip="After a failure, check this machine with a tiny model"
         ),
+        Binding("k", "kernels", "Show the kernels in use", show=False),
         Binding("m", "toggle_smoothing", "Turn smoothing on or off", show=False),
         Binding("ctrl+c", "interrupt", show=False),
     ]
@@ -78,6 +81,7 @@ class TrainingScreen(WizardScreen):
                 yield Chart("Learning rate", id="learning_rate")
                 yield Chart("Gradient norm", id="grad_norm")
         yield Static(id="trends")
+        yield Static(id="kernels")
         yield Static(id="devices")
         with Horizontal(id="panes"):
             with VerticalScroll(Static(), id="samples", classes="pane") as samples:
@@ -103,6 +107,7 @@ class TrainingScreen(WizardScreen):
             "resume": status not in ("running", "finished"),
             "check_machine": status in ("failed", "dead"),
             "notices": bool(self.state.notices),
+            "kernels": self.state.kernels is not None,
         }.get(action, True)
 
     def action_result(self) -> None:
@@ -145,6 +150,9 @@ class TrainingScreen(WizardScreen):
 
     def action_notices(self) -> None:
         self.app.push_screen(TextDialog(notices_view(self.state.notices)))
+
+    def action_kernels(self) -> None:
+        self.app.push_screen(TextDialog(kernels_view(self.state.kernels or [])))
 
     def action_toggle_log(self) -> None:
         self.toggle_class("log-only")
@@ -227,6 +235,10 @@ class TrainingScreen(WizardScreen):
             parts.insert(1, Text("the engine has fallen silent", "bold red"))
         self.query_one("#headline", Static).update(Text(" · ").join(parts), layout=False)
         self.query_one("#progress", Static).update(progress_view(state), layout=False)
+        kernels = self.query_one("#kernels", Static)
+        has_room = self.size.height - len(state.memory) >= _LINES_BESIDE_DEVICES
+        kernels.display = has_room and state.kernels is not None
+        kernels.update(kernels_view(state.kernels or []), layout=False)
         devices = self.query_one("#devices", Static)
         height_changes = devices.size.height != len(state.memory) + 1  # A line for each device, and one for the host.
         devices.update(devices_view(state, self.has_class("wide")), layout=height_changes)

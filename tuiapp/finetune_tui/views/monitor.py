@@ -62,6 +62,11 @@ def devices_view(state: RunState, is_wide: bool) -> Group:
     return Group(table, Text(" · ".join(facts), "dim", no_wrap=True, overflow="ellipsis"))
 
 
+def kernels_view(names: list[str]) -> Text:
+    """Return the optimisations in use. The raced kernels, which are the last to be chosen and vary most, come first."""
+    return Text.assemble(("Kernels ", "bold"), literal(", ".join(reversed(names)) or "none", "dim"))
+
+
 def samples_view(state: RunState) -> RenderableType:
     """Return the latest replies to held-out prompts, beside their references."""
     if not state.samples:

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from finetune_engine.contract.events import DeviceMemory
+from finetune_engine.contract.events import DeviceMemory, format_mfu
 from finetune_engine.runs.state import RunState, Status
 from finetune_engine.util.units import format_bytes, format_duration
 
@@ -26,10 +26,12 @@ def steps_done(state: RunState) -> str:
 
 
 def speed_and_eta(state: RunState) -> list[str]:
-    """Return the speed and the time left, as far as they are known."""
+    """Return the speed, the share of the GPUs' peak and the time left, as far as they are known."""
     figures = []
     if speed := state.tokens_per_second:
         figures.append(f"{speed:,.0f} tokens/s")
+    if state.mfu is not None:
+        figures.append(format_mfu(state.mfu))
     if seconds := state.seconds_left:
         figures.append(f"{format_duration(seconds)} left")
     return figures
