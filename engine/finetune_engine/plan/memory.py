@@ -257,16 +257,18 @@ def _loss_bytes(
         gradient_of_all_logits = all_logits
         return _LossBytes(all_logits + max(cross_entropy, gradient_of_all_logits, head_gradient), is_chunked=False)
 
-    def chunk_peak(logits: float) -> float:
+    chunk = logits_per_chunk(kind == "cpu")
+    if trained_logits <= chunk:
         # Only the logits' gradient is left by the time that the head's gradient is computed.
-        return max(_CROSS_ENTROPY_BYTES_PER_LOGIT * logits, compute_bytes * logits + head_gradient)
-
-    first_chunk = min(trained_logits, logits_per_chunk(kind == "cpu"))
-    second_chunk = min(trained_logits - first_chunk, first_chunk)
-    if not second_chunk:
-        return _LossBytes(chunk_peak(first_chunk), is_chunked=False)
-    # A later chunk runs beside the head's gradient from the chunks before it.
-    return _LossBytes(max(chunk_peak(first_chunk), chunk_peak(second_chunk) + head_gradient), is_chunked=True)
+        head_backward = compute_bytes * trained_logits + head_gradient
+        return _LossBytes(max(_CROSS_ENTROPY_BYTES_PER_LOGIT * trained_logits, head_backward), is_chunked=False)
+    # A chunk's gradient overwrites its logits, so fp32 needs only those and the log-probabilities. 16 bits need casts.
+    bytes_per_logit = 2 * FP32_BYTES if compute_bytes == FP32_BYTES else _CROSS_ENTROPY_BYTES_PER_LOGIT
+    # All chunks add to one gradient of the head, which exists from the end of the first.
+    is_fp32_sum = sums_bf16_gradients_in_fp32(spec) and spec.strategy not in SHARDED_STRATEGIES
+    summed_gradient = FP32_BYTES * embedding_table_parameters(model) if is_fp32_sum else head_gradient
+    beside_gradient = max(compute_bytes * chunk, bytes_per_logit * min(trained_logits - chunk, chunk))
+    return _LossBytes(max(bytes_per_logit * chunk, beside_gradient + summed_gradient), is_chunked=True)
 
 
 def _largest_trained_share(spec: Spec, workload: Workload, tokens: float) -> float:

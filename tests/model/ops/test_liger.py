@@ -18,7 +18,7 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM, ForwardMode
-from finetune_engine.model.kernels import LIGER_KERNELS
+from finetune_engine.model.kernels import FUSED_CROSS_ENTROPY, LIGER_KERNELS
 from finetune_engine.model.load import set_activation_checkpointing
 from finetune_engine.model.ops.gated_activation import gated_activation, gated_mlp
 from finetune_engine.model.ops.rms_norm import norm_formula
@@ -28,9 +28,10 @@ from support.helpers import train_here
 
 pytest.importorskip("liger_kernel")
 
+KERNELS = (*LIGER_KERNELS, FUSED_CROSS_ENTROPY)
 AWKWARD_SIZES = {"hidden_size": 36, "intermediate_size": 52, "num_attention_heads": 3, "num_key_value_heads": 1}
 EXAMPLES = [(np.array(ids), np.array(ids)) for ids in ([5, 9, 2], [7, 1])]
-NORM, ROTARY, SWIGLU, GEGLU = "_rms_norm", "_triton_rope", "_swiglu", "_geglu"
+OPERATIONS = NORM, ROTARY, SWIGLU, GEGLU, LOSS = "_rms_norm", "_triton_rope", "_swiglu", "_geglu", "liger_cross_entropy"
 
 
 def build(architecture, dtype=torch.float32, **overrides):
@@ -57,9 +58,7 @@ def loss_and_gradients(model, mode):
 
 
 def operations_in(launches):
-    return {
-        name for name in (NORM, ROTARY, SWIGLU, GEGLU) for kernel, *_ in launches if kernel.__name__.startswith(name)
-    }
+    return {name for name in OPERATIONS for kernel, *_ in launches if kernel.__name__.startswith(name)}
 
 
 @pytest.mark.parametrize(
@@ -81,9 +80,9 @@ def test_the_loss_and_every_gradient_are_those_of_transformers(architecture, pat
     model = build(architecture, **({"rotary_pct": 0.5} if architecture == "gpt_neox" else {}))
     expected = loss_and_gradients(model, ForwardMode())
     with triton_on_cpu.interpreted() as launches:
-        got = loss_and_gradients(model, ForwardMode(path, selective_recomputation=True, kernels=LIGER_KERNELS))
+        got = loss_and_gradients(model, ForwardMode(path, selective_recomputation=True, kernels=KERNELS))
     gradients.assert_same(got, expected)
-    assert operations_in(launches) == fused
+    assert operations_in(launches) == fused | {LOSS}
     # Outside the interpreter, a kernel that was left installed would raise.
     gradients.assert_same(loss_and_gradients(model, ForwardMode()), expected)
 
@@ -95,7 +94,7 @@ def test_a_checkpointed_layer_with_frozen_norms_gets_the_same_gradients():
     expected = loss_and_gradients(model, ForwardMode())
     set_activation_checkpointing(model, SimpleNamespace(activation_checkpointing=True, checkpointed_layers=int))
     with triton_on_cpu.interpreted() as launches:
-        got = loss_and_gradients(model, ForwardMode("packed", selective_recomputation=True, kernels=LIGER_KERNELS))
+        got = loss_and_gradients(model, ForwardMode("packed", selective_recomputation=True, kernels=KERNELS))
     gradients.assert_same(got, expected)
     assert {kwargs["COMPUTE_DW"] for _, _, kwargs in launches if "COMPUTE_DW" in kwargs} == {False}
 
@@ -103,7 +102,7 @@ def test_a_checkpointed_layer_with_frozen_norms_gets_the_same_gradients():
 def test_fp16_with_fp32_weights_is_as_close_to_fp32_as_rounding_allows():
     _, expected = loss_and_gradients(build("qwen3"), ForwardMode())
     with triton_on_cpu.interpreted():
-        _, got = loss_and_gradients(build("qwen3", torch.float16), ForwardMode("packed", kernels=LIGER_KERNELS))
+        _, got = loss_and_gradients(build("qwen3", torch.float16), ForwardMode("packed", kernels=KERNELS))
     assert max((got[name] - expected[name]).norm() / expected[name].norm() for name in expected) < 0.01
 
 
@@ -117,7 +116,7 @@ def test_selective_recomputation_frees_the_norms_and_the_activations_outputs(rec
         projection.register_forward_pre_hook(
             lambda _, inputs: storages.append(weakref.ref(inputs[0].untyped_storage()))
         )
-    model.set_forward_mode(ForwardMode("packed", selective_recomputation=recomputes, kernels=LIGER_KERNELS))
+    model.set_forward_mode(ForwardMode("packed", selective_recomputation=recomputes, kernels=KERNELS))
     with triton_on_cpu.interpreted() as launches:
         logprobs = model.token_logprobs(MicroBatch.packed(EXAMPLES, model.device))
     launches.clear()
@@ -208,7 +207,7 @@ def test_a_run_goes_on_without_what_the_kernels_need(model, pairs, monkeypatch, 
     state = train_here("run", model, pairs, method="lora", max_steps=1)
     assert state.status == "finished"
     notices = " ".join(notice for notice in state.notices if notice.startswith("The run goes without"))
-    assert [kernel.name for kernel in LIGER_KERNELS if kernel.name not in notices] == []
+    assert [kernel.name for kernel in KERNELS if kernel.name not in notices] == []
 
 
 @pytest.mark.slow
@@ -219,7 +218,7 @@ def test_every_launched_kernel_compiles(compute_capability, dtype, monkeypatch, 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with triton_on_cpu.recorded() as launches:
         for architecture in ("llama", "gemma2", "phi3"):
-            loss_and_gradients(build(architecture, dtype).to(dtype), ForwardMode("packed", kernels=LIGER_KERNELS))
-    assert operations_in(launches) == {NORM, ROTARY, SWIGLU, GEGLU}
+            loss_and_gradients(build(architecture, dtype).to(dtype), ForwardMode("packed", kernels=KERNELS))
+    assert operations_in(launches) == set(OPERATIONS)
     for launch in launches:  # Triton's cache makes the repeats free.
         assert triton_on_cpu.compile_launch(launch, compute_capability).startswith(b"\x7fELF")
