@@ -1,5 +1,7 @@
 """The engine's own forward and backward pass on fake tensors, for models that are too large to run here."""
 
+from unittest import mock
+
 import numpy as np
 import torch
 import transformers
@@ -9,6 +11,7 @@ from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM, ForwardMode
 from finetune_engine.model.load import set_activation_checkpointing
 from finetune_engine.model.lora import add_new_adapter
+from finetune_engine.model.ops import lora_linear
 from finetune_engine.model.placement import DTYPES, Placement
 from finetune_engine.train.objectives.sft import Sft
 from support.live_memory import LiveTensors
@@ -21,7 +24,9 @@ def traced_peak(folder, spec):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=Placement.for_training(spec, None).dtype)
         if spec.method != "full":
             model = add_new_adapter(model, spec, [])
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # Fake tensors accept a matmul that the CPU lacks. That answer would be cached, and would fail later tests.
+    as_on_a_cpu = mock.patch.object(lora_linear, "_can_multiply_into_fp32", return_value=False)
+    with FakeTensorMode(allow_non_fake_inputs=True), as_on_a_cpu:
         _make_fake(model)
         causal_lm = CausalLM(model, DTYPES[spec.precision]).train()
         set_activation_checkpointing(causal_lm, spec)
