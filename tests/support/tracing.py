@@ -18,7 +18,10 @@ from support.live_memory import LiveTensors
 
 
 def traced_peak(folder, spec):
-    """Return the peak bytes of two micro-batches of one full-length example each, beside AdamW's moments."""
+    """Return the peak bytes of two micro-batches of one full-length example each, beside AdamW's moments.
+
+    No fused kernel is used, as in the run that a plan must have room for.
+    """
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=Placement.for_training(spec, None).dtype)
@@ -30,7 +33,8 @@ def traced_peak(folder, spec):
         _make_fake(model)
         causal_lm = CausalLM(model, DTYPES[spec.precision]).train()
         set_activation_checkpointing(causal_lm, spec)
-        causal_lm.set_forward_mode(ForwardMode("packed", True, spec.uses_selective_recomputation(on_cpu=True)))
+        is_selective = spec.uses_selective_recomputation(on_cpu=True)
+        causal_lm.set_forward_mode(ForwardMode("packed", selective_recomputation=is_selective))
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         moments = [torch.empty_like(p, dtype=DTYPES[spec.optimizer_state]) for p in trained * 2]
         with LiveTensors([*model.parameters(), *moments]) as live:

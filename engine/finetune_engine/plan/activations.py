@@ -1,4 +1,7 @@
-"""These functions count, tensor by tensor, the bytes that one decoder layer holds for a micro-batch."""
+"""These functions count, tensor by tensor, the bytes that one decoder layer holds for a micro-batch.
+
+They count the path of `kernels=off`, which any run may fall back to. `with_kernels` asks for the fused kernels instead.
+"""
 
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
@@ -18,7 +21,9 @@ def residual_dtype_bytes(spec: Spec) -> int:
     return FP32_BYTES if has_fp32_embeddings else compute_dtype_bytes(spec)
 
 
-def saved_bytes_per_token(spec: Spec, model: ModelFacts, kind: DeviceKind, *, is_selective: bool) -> float:
+def saved_bytes_per_token(
+    spec: Spec, model: ModelFacts, kind: DeviceKind, *, is_selective: bool, with_kernels: bool = False
+) -> float:
     """Return what a layer saves for its backward pass outside attention.
 
     `is_selective` leaves out the element-wise results that selective recomputation computes again.
@@ -27,21 +32,23 @@ def saved_bytes_per_token(spec: Spec, model: ModelFacts, kind: DeviceKind, *, is
     is_full = spec.method == "full"
     residual_bytes = residual_dtype_bytes(spec)
 
-    # An unfused norm saves its input in fp32 and, for its weight's gradient, the normalised copy.
-    norms = dims.plain_norm_width * FP32_BYTES
-    if is_full and not is_selective:
+    # An unfused norm saves its input in fp32 and, for its weight's gradient, the normalised copy. A fused one saves its
+    # input as it is.
+    norms = dims.plain_norm_width * (residual_bytes if with_kernels else FP32_BYTES)
+    if is_full and not (is_selective or with_kernels):
         norms += dims.plain_norm_width * residual_bytes
     norms += dims.fused_norm_width * (FP32_BYTES if kind == "cuda" else residual_bytes)
 
     # A gate saves both factors of its product. One is the activation function's result, which can be recomputed.
     mlp_tensors = dims.activation_copies
     if dims.is_gated:
-        mlp_tensors += 1 if is_selective else 2
+        mlp_tensors += 1 if is_selective or with_kernels else 2
     mlp = mlp_tensors * dims.inner_width
 
     # Each chosen expert saves its output and, for its weights' gradients, its input.
     experts = dims.experts_per_token * model.hidden_size * (2 if is_full else 1)
-    return norms + compute_dtype_bytes(spec) * (mlp + experts + _saved_linear_inputs(spec, model, is_selective))
+    linear_inputs = _saved_linear_inputs(spec, model, is_selective=is_selective, with_kernels=with_kernels)
+    return norms + compute_dtype_bytes(spec) * (mlp + experts + linear_inputs)
 
 
 def saved_attention_bytes(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind) -> float:
@@ -70,6 +77,17 @@ def saved_attention_bytes(spec: Spec, model: ModelFacts, size: MicroBatchSize, l
     return padding * (compute_bytes * (keys_and_values + queries_and_outputs) + log_sum_exp)
 
 
+def saved_varlen_attention_bytes(spec: Spec, model: ModelFacts, size: MicroBatchSize) -> float:
+    """Return what a layer's attention saves on a variable-length kernel, which pads nothing and repeats no query."""
+    dims = model.layer_dims
+    # Flash attention takes grouped-query heads as they are. A GPU that trains in another precision may lack it.
+    key_width = dims.key_width if spec.precision == "bf16" else dims.query_width
+    keys_and_values = 2 * key_width * size.key_tokens
+    queries_and_outputs = 2 * dims.query_width * size.tokens
+    log_sum_exp = FP32_BYTES * dims.heads * size.tokens
+    return compute_dtype_bytes(spec) * (keys_and_values + queries_and_outputs) + log_sum_exp
+
+
 def backward_bytes_per_token(spec: Spec, model: ModelFacts, longest: int) -> int:
     """Return the activation gradients that are alive at the widest point of a layer's backward pass."""
     dims = model.layer_dims
@@ -79,7 +97,7 @@ def backward_bytes_per_token(spec: Spec, model: ModelFacts, longest: int) -> int
     return max(in_mlp, in_attention) + residual
 
 
-def _saved_linear_inputs(spec: Spec, model: ModelFacts, is_selective: bool) -> float:
+def _saved_linear_inputs(spec: Spec, model: ModelFacts, *, is_selective: bool, with_kernels: bool) -> float:
     """Return how many numbers a layer's linear layers save for each token. Only trained or adapted ones save any."""
     dims = model.layer_dims
     is_full = spec.method == "full"
@@ -90,7 +108,9 @@ def _saved_linear_inputs(spec: Spec, model: ModelFacts, is_selective: bool) -> f
     }
     has_dropout = not is_full and spec.lora.dropout > 0
     # Siblings such as q, k and v save one input between them, unless dropout or autocast makes a copy for each.
-    siblings_share_input = not has_dropout and residual_dtype_bytes(spec) == compute_dtype_bytes(spec)
+    # peft's own forward casts the input to the adapter's fp32, so autocast makes those copies there too.
+    input_bytes = residual_dtype_bytes(spec) if is_full or with_kernels else FP32_BYTES
+    siblings_share_input = not has_dropout and input_bytes == compute_dtype_bytes(spec)
 
     saved: dict[str, int] = {}
     for group in groups:
@@ -100,6 +120,8 @@ def _saved_linear_inputs(spec: Spec, model: ModelFacts, is_selective: bool) -> f
         input_is_element_wise = not group.is_in_attention if is_output else dims.has_plain_pre_norms
         if is_selective and input_is_element_wise and not has_dropout:
             continue
+        if with_kernels and is_output and group.is_in_attention and not has_dropout:
+            continue  # It reads the very tensor that the variable-length kernel saves as its output.
         owner = block if siblings_share_input and not is_output else group.name
         saved[owner] = group.inputs * group.count
 

@@ -5,6 +5,7 @@ micro-batch, in `_phases`, and the peak is the largest of those phases.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
@@ -18,6 +19,7 @@ from finetune_engine.plan.activations import (
     residual_dtype_bytes,
     saved_attention_bytes,
     saved_bytes_per_token,
+    saved_varlen_attention_bytes,
 )
 from finetune_engine.plan.forward import with_actual_forward
 from finetune_engine.plan.state import (
@@ -85,16 +87,27 @@ class _ActivationBytes(NamedTuple):
 
 
 def estimate_memory(
-    spec: Spec, model: ModelFacts, workload: Workload, kind: DeviceKind, torch_version: TorchVersion | None
+    spec: Spec,
+    model: ModelFacts,
+    workload: Workload,
+    kind: DeviceKind,
+    torch_version: TorchVersion | None,
+    *,
+    with_kernels: bool = False,
 ) -> MemoryEstimate:
-    """Return the peak memory of one device, over the largest micro-batches that the run is likely to meet."""
+    """Return the peak memory of one device, over the largest micro-batches that the run is likely to meet.
+
+    By default no fused kernel is counted on, whatever `spec.kernels` says, since each may be rejected at start-up.
+    """
     spec = with_actual_forward(spec, model, kind)
     is_offloaded = spec.cpu_offload and kind != "cpu"
     state = ModelState(0, 0, 0) if is_offloaded else model_state(spec, model)
     is_selective = spec.uses_selective_recomputation(kind == "cpu") and supports_selective_recomputation(torch_version)
     phases: list[MemoryPhase] = []
     for size in workload.largest_micro_batches(spec):
-        activation_bytes = _activation_bytes(spec, model, size, workload.longest, kind, is_selective=is_selective)
+        activation_bytes = _activation_bytes(
+            spec, model, size, workload.longest, kind, is_selective=is_selective, with_kernels=with_kernels
+        )
         phases += _phases(spec, model, workload, size, kind, activation_bytes, state.gradients)
     peak = max(phases, key=sum)
 
@@ -182,14 +195,23 @@ def _phases(
 
 
 def _activation_bytes(
-    spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind, *, is_selective: bool
+    spec: Spec,
+    model: ModelFacts,
+    size: MicroBatchSize,
+    longest: int,
+    kind: DeviceKind,
+    *,
+    is_selective: bool,
+    with_kernels: bool,
 ) -> _ActivationBytes:
     """Return the activations of one micro-batch. `is_selective` says whether selective recomputation takes effect."""
-    attention = saved_attention_bytes(spec, model, size, longest, kind)
-    whole_layer = size.tokens * saved_bytes_per_token(spec, model, kind, is_selective=False) + attention
-    saved_layer = whole_layer
-    if is_selective:
-        saved_layer = size.tokens * saved_bytes_per_token(spec, model, kind, is_selective=True) + attention
+    if with_kernels:
+        attention = saved_varlen_attention_bytes(spec, model, size)
+    else:
+        attention = saved_attention_bytes(spec, model, size, longest, kind)
+    per_token = partial(saved_bytes_per_token, spec, model, kind, with_kernels=with_kernels)
+    whole_layer = size.tokens * per_token(is_selective=False) + attention
+    saved_layer = size.tokens * per_token(is_selective=True) + attention if is_selective else whole_layer
 
     # A checkpointed layer saves only its input.
     checkpointed = spec.checkpointed_layers(model.layers)

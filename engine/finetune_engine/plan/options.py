@@ -12,6 +12,7 @@ from finetune_engine.hardware import Machine
 from finetune_engine.plan import timing
 from finetune_engine.plan.checks import setup_error, setup_warnings
 from finetune_engine.plan.forward import choose_forward, with_actual_forward
+from finetune_engine.plan.kernels import KernelEstimate, expects_kernels
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
 from finetune_engine.plan.numerics import OptimizerLayout, choose_numerics
@@ -43,6 +44,8 @@ class Option:
     seconds: float
     """The whole run takes this long. Without data, a typical dataset is assumed."""
     step_time: timing.StepTime
+    with_kernels: KernelEstimate | None
+    """This is only shown. Every other figure is for a run without fused kernels, and the plan is chosen by those."""
     layout: OptimizerLayout
     warnings: list[str]
     error: InputError | None
@@ -62,7 +65,7 @@ class Option:
 
     @property
     def time_range(self) -> tuple[float, float]:
-        return self.seconds * timing.RANGE[0], self.seconds * timing.RANGE[1]
+        return timing.likely_range(self.seconds)
 
     @property
     def why_it_does_not_fit(self) -> str:
@@ -77,6 +80,10 @@ class Option:
     def as_json(self, has_data: bool) -> dict[str, object]:
         settings = self.spec.by_key()
         placement_reasons = [self.choices[key] for key in ("strategy", "devices") if self.fits and key in self.choices]
+        with_kernels = self.with_kernels and {
+            "peak_bytes": self.with_kernels.peak_bytes,
+            "seconds": timing.likely_range(self.with_kernels.seconds) if has_data else None,
+        }
         return {key: settings[key] for key in ("method", "strategy", "devices", "precision", "optimizer")} | {
             "fits": self.fits,
             "peak_bytes": self.memory.total,
@@ -84,6 +91,7 @@ class Option:
             "reasons": [self.verdict, *placement_reasons, *self.warnings],
             "goals": self.goals,
             "seconds": self.time_range if has_data else None,
+            "with_kernels": with_kernels,
             "memory": self.memory._asdict(),
             "host": self.host._asdict(),
             "settings": settings,
@@ -168,6 +176,14 @@ class Search:
     def _estimate_memory(self, spec: Spec) -> MemoryEstimate:
         return estimate_memory(spec, self.model, self.workload, self._used_machine.kind, self.machine.torch_version)
 
+    def _estimate_with_kernels(self, spec: Spec, host: HostNeeds) -> KernelEstimate | None:
+        used = self._used_machine
+        if not expects_kernels(spec, self.model, used):
+            return None
+        memory = estimate_memory(spec, self.model, self.workload, used.kind, used.torch_version, with_kernels=True)
+        step_time = timing.step_time(spec, self.model, self.workload, used, with_kernels=True)
+        return KernelEstimate(memory.total, timing.run_seconds(spec, self.workload.steps(spec), step_time, host))
+
     def _takes_one_micro_batch(self, budget: int) -> bool:
         spec = self._placed.spec.model_copy(update={"micro_batch_tokens": budget})
         return self.workload.micro_batches(with_actual_forward(spec, self.model, self.machine.kind)) == 1
@@ -228,6 +244,7 @@ class Search:
             host=host,
             seconds=seconds,
             step_time=step_time,
+            with_kernels=self._estimate_with_kernels(spec, host),
             layout=layout,
             warnings=warnings + setup_warnings(actual_spec, used, self.model, self.workload, host, seconds),
             error=setup_error(spec, self.machine, self.model, host),

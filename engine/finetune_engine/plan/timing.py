@@ -6,7 +6,9 @@ from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.gpu_table import closest_gpu_model
+from finetune_engine.plan.activations import saved_bytes_per_token
 from finetune_engine.plan.forward import with_actual_forward
+from finetune_engine.plan.kernels import LAYER_LAUNCHES
 from finetune_engine.plan.state import (
     FP32_BYTES,
     compute_dtype_bytes,
@@ -69,11 +71,17 @@ class _DeviceSpeed(NamedTuple):
     link_bandwidth: float
 
 
+def likely_range(seconds: float) -> tuple[float, float]:
+    return seconds * RANGE[0], seconds * RANGE[1]
+
+
 def step_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> float:
     return step_time(spec, model, workload, machine).total
 
 
-def step_time(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> StepTime:
+def step_time(
+    spec: Spec, model: ModelFacts, workload: Workload, machine: Machine, *, with_kernels: bool = False
+) -> StepTime:
     """Return the time of a typical optimizer step. Communication is assumed not to overlap with computation."""
     spec = with_actual_forward(spec, model, machine.kind)
     speed = _gpu_speed(spec, machine) if machine.gpus else _cpu_speed(spec, machine)
@@ -84,14 +92,17 @@ def step_time(spec: Spec, model: ModelFacts, workload: Workload, machine: Machin
     reading_weights = micro_batches * _weight_traffic_bytes(spec, model, checkpointed_share) / speed.memory_bandwidth
     on_device = arithmetic + reading_weights
     launching = micro_batches * model.layers * _SECONDS_TO_LAUNCH_A_LAYER[spec.method] * (1 + checkpointed_share / 2)
+    fsdp_hooks = launching / 2 if spec.strategy == "fsdp" else 0  # They run on the host for every layer.
+    if with_kernels:
+        on_device -= _traffic_saved_by_kernels(spec, model, workload) / speed.memory_bandwidth
+        launching *= LAYER_LAUNCHES[spec.method].ratio
     # A GPU computes while the host launches the next kernels, whereas a CPU has to do both.
     computation = max(on_device, launching) if machine.gpus else on_device + launching
 
     state = model_state(spec, model)
     optimizer_traffic = 2 * (state.gradients + state.optimizer)  # Each byte is read and written.
     computation += optimizer_traffic / (_CPU_MEMORY_BANDWIDTH if spec.cpu_offload else speed.memory_bandwidth)
-    if spec.strategy == "fsdp":
-        computation += launching / 2  # FSDP's hooks run on the host for every layer.
+    computation += fsdp_hooks
     return StepTime(computation, _communication_seconds(spec, model, micro_batches, speed.link_bandwidth))
 
 
@@ -140,6 +151,16 @@ def _weight_traffic_bytes(spec: Spec, model: ModelFacts, checkpointed_share: flo
     if spec.method == "qlora":  # A quantised weight is first dequantised, which writes it out whole.
         traffic += quantised_parameters(model) * (_QUANTISED_WEIGHT_BYTES + 2 * compute_bytes) * reads
     return traffic
+
+
+def _traffic_saved_by_kernels(spec: Spec, model: ModelFacts, workload: Workload) -> float:
+    """Return a step's bytes of activations that fused kernels never store, each of which is written and read once.
+
+    Temporaries are not counted, so the true saving is larger.
+    """
+    plain = saved_bytes_per_token(spec, model, "cuda", is_selective=False)
+    fused = saved_bytes_per_token(spec, model, "cuda", is_selective=False, with_kernels=True)
+    return 2 * (plain - fused) * model.layers * workload.tokens_per_step(spec)
 
 
 def _communication_seconds(spec: Spec, model: ModelFacts, micro_batches: int, link_bandwidth: float) -> float:

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
+from finetune_engine.plan.timing import likely_range
 from finetune_engine.util.units import format_bytes, format_parameters, format_time_range, plural
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Part, StackedBar
@@ -72,8 +73,17 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
         ("Learning", f"{length}rate {spec.learning_rate:g} ({spec.schedule}){rank}"),
         ("Set-up", f"{devices}{spec.precision}, {spec.micro_batch_tokens:,} tokens a pass{recomputed}"),
         *([("Devices", option.choices["devices"])] if leaves_gpus_idle else []),
+        *_kernels_rows(plan, option),
         ("Host", f"up to {disk} of disk{ram}"),
     ]
+
+
+def _kernels_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
+    estimate = option.with_kernels
+    if estimate is None or not option.fits:
+        return []
+    time = f" and {format_time_range(*likely_range(estimate.seconds))}" if plan.data else ""
+    return [("Kernels", f"an estimated {format_bytes(estimate.peak_bytes)}{time}, if they win at start-up")]
 
 
 def settings_view(plan: Plan, option: Option) -> Table:

@@ -1,0 +1,92 @@
+"""The planner knows what the fused kernels save, and counts on none of it."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from finetune_engine.contract.spec import Spec
+from finetune_engine.model.batch import MicroBatch
+from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+from finetune_engine.model.facts import describe_model
+from finetune_engine.model.kernels import LIGER_KERNELS
+from finetune_engine.model.lora import add_new_adapter
+from finetune_engine.model.ops.varlen_attention import EFFICIENT_ATTENTION
+from finetune_engine.plan.activations import saved_bytes_per_token, saved_varlen_attention_bytes
+from finetune_engine.plan.workload import MicroBatchSize
+from support import triton_on_cpu, varlen_operators
+from support.helpers import CPU_MACHINE
+from support.planning import QWEN, known_model, plan_on
+
+TOKENS = 11
+"""No other dimension has this size, so it tells activations from weights."""
+
+
+def saved_activation_bytes(config, spec, mode):
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    model = CausalLM(add_new_adapter(model, spec, []), torch.float16).train()
+    example = (np.arange(TOKENS + 1),) * 2
+    with torch.no_grad():  # The first pass shows which projections share an input.
+        model.logits(MicroBatch.padded([example], model.device))
+    storages = {}
+
+    def record(tensor):
+        if TOKENS in tensor.shape:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with triton_on_cpu.interpreted(), torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        model.set_forward_mode(mode)
+        model.hidden_states(MicroBatch.packed([example], model.device))
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def test_a_layer_on_the_fused_kernels_saves_the_bytes_that_are_predicted(tmp_path):
+    pytest.importorskip("liger_kernel")
+    varlen_operators.register()
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 4, "num_key_value_heads": 2}
+    configs = [transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=32, **sizes) for layers in (1, 2)]
+    # The facts share the final norm out among the layers, so they come from a model of a usual depth.
+    transformers.LlamaConfig(num_hidden_layers=32, vocab_size=32, **sizes).save_pretrained(tmp_path)
+    spec = Spec.request({"model": str(tmp_path), "method": "lora", "precision": "fp16", "lora.rank": 4})
+    facts = describe_model(spec)
+    mode = ForwardMode("packed", fused_lora=True, kernels=(EFFICIENT_ATTENTION, *LIGER_KERNELS))
+    one_layer, two_layers = (saved_activation_bytes(config, spec, mode) for config in configs)
+
+    predicted = TOKENS * saved_bytes_per_token(spec, facts, "cuda", is_selective=False, with_kernels=True)
+    predicted += saved_varlen_attention_bytes(spec, facts, MicroBatchSize(TOKENS, TOKENS))
+    assert predicted == pytest.approx(two_layers - one_layer, rel=0.01)
+
+
+@pytest.mark.parametrize("hardware", ["T4", "2xL4"])
+def test_a_plan_is_the_same_with_kernels_off(hardware):
+    auto, off = (plan_on(known_model("llama-8b"), hardware, kernels=kernels) for kernels in ("auto", "off"))
+    for tuned, plain in zip(auto.options, off.options, strict=True):
+        assert tuned.spec.by_key() | {"kernels": "off"} == plain.spec.by_key()
+        assert (tuned.memory, tuned.seconds, tuned.goals) == (plain.memory, plain.seconds, plain.goals)
+        assert tuned.with_kernels.peak_bytes <= tuned.memory.total
+        assert plain.with_kernels is None
+
+
+def test_fewer_launches_shorten_only_a_step_that_waits_for_the_host():
+    def share_of_time_left(model, hardware, max_length):
+        settings = {"method": "lora", "max_length": max_length, "eval_fraction": 0}
+        option = plan_on(model, hardware, **settings).recommended
+        return option.with_kernels.seconds / option.seconds
+
+    assert share_of_time_left(QWEN, "H100", 32) < 0.5
+    assert 0.9 < share_of_time_left(known_model("llama-8b"), "L40S", 2048) < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "machine", "settings"),
+    [
+        ("qwen2-0.5b", CPU_MACHINE, {}),
+        ("qwen2-0.5b", "P100", {}),
+        ("qwen2-0.5b", "L4", {"forward": "padded"}),
+        ("gpt2-xl", "L4", {}),
+    ],
+)
+def test_there_is_no_estimate_where_the_counts_do_not_hold(name, machine, settings):
+    option = plan_on(known_model(name), machine, **settings).options[0]
+    assert option.as_json(has_data=False)["with_kernels"] is None
