@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.model.causal_lm import REFERENCE_MODE
-from finetune_engine.model.kernels import LIGER_KERNELS
+from finetune_engine.model.kernels import FUSED_CROSS_ENTROPY, LIGER_KERNELS
 from finetune_engine.model.ops.compiled_layers import CompiledLayers
 from finetune_engine.model.ops.varlen_attention import EFFICIENT_ATTENTION, FLASH_ATTENTION
 from finetune_engine.model.probe import nonzero_adapter
@@ -48,14 +48,17 @@ def step(trainer, mode):
     trainer.model.set_forward_mode(REFERENCE_MODE)
     gradients = {name: parameter.grad for name, parameter in trainer.optimizer.parameters.items()}
     gradients = {name: g.full_tensor() if isinstance(g, DTensor) else g.clone() for name, g in gradients.items()}
-    counts = {**varlen_operators.calls, "liger": len(launches), "compiled": len(graph_calls)}
-    return (loss, gradients), {name for name, count in counts.items() if count}
+    ran = {"cross-entropy" if "cross_entropy" in kernel.__name__ else "liger" for kernel, *_ in launches}
+    return (loss, gradients), ran | {*varlen_operators.calls} | ({"compiled"} if graph_calls else set())
 
 
 def compare(folder, strategy):
     trainer = Trainer(folder, folder.read_spec(), strategy, Reporter(folder, is_silent=True))
     tuned = replace(trainer.model.mode, selective_recomputation=True)
-    modes = {"plain": REFERENCE_MODE, "liger": replace(tuned, kernels=(FLASH_ATTENTION, *LIGER_KERNELS))}
+    modes = {
+        "plain": REFERENCE_MODE,
+        "liger": replace(tuned, kernels=(FLASH_ATTENTION, *LIGER_KERNELS, FUSED_CROSS_ENTROPY)),
+    }
     if "mixtral" not in folder.path.name:  # Layers with experts are not compiled.
         modes["compiled"] = replace(tuned, kernels=(EFFICIENT_ATTENTION, CompiledLayers(backend=counting_backend)))
     with nonzero_adapter(trainer.model):

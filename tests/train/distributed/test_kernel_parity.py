@@ -1,7 +1,7 @@
 """The kernels together against the plain path, on one process, DDP and FSDP. All cases share one launch.
 
 Attention runs on CPU implementations of its operators, and Liger under Triton's interpreter. Compiled layers, which
-replace Liger's kernels, run their graphs as traced; `test_compiled_layers.py` has the test with Inductor.
+replace Liger's element-wise kernels, run their graphs as traced; `test_compiled_layers.py` has the test with Inductor.
 """
 
 import os
@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 
 CASES = {name: {"method": "full"} for name in gradients.ARCHITECTURES}
 CASES["llama-lora"] = {"method": "lora", "activation_checkpointing": True}
-STRATEGIES = {"single": 1, "ddp": 2, "fsdp": 2}
+STRATEGIES = {"ddp": 2, "single": 1, "fsdp": 2}
+"""DDP goes first, so that both ranks trace the layers at the same time, and a single process reuses those graphs."""
 SIZES = {
     "gpt2": {"n_layer": 1},
     "mistral": {"num_hidden_layers": 1, "sliding_window": 3},
@@ -57,6 +58,7 @@ def test_the_loss_and_every_gradient_match_the_plain_path(folders, case, strateg
         "gemma2": {"liger": {"liger"}, "compiled": {"compiled"}},  # Neither kernel caps the scores.
         "gpt2": {"liger": {"flash"}},  # It has no RMSNorm, rotary embedding or gate.
     }.get(case, {})
+    kernels["liger"].add("cross-entropy")
     if case == "mixtral":
         del kernels["compiled"]
     assert {mode: ran for mode, (_, ran) in results.items()} == kernels
