@@ -24,8 +24,9 @@ INLINE void update(const TableEntry* table, int num_entries, const float* gradie
     // As many elements as make 16 bytes of the narrowest type.
     constexpr int N = sizeof(W) == 2 || sizeof(M) == 2 ? 8 : 4;
     const bool aligned = is_aligned(weight) && is_aligned(gradient) && is_aligned(exp_avg) && is_aligned(exp_avg_sq);
-    const int num_vectors = aligned ? chunk.size / N : 0;
-    for (int index = threadIdx.x; index < num_vectors; index += THREADS) {
+    // With a signed index the compiler needs up to 90 registers a thread, which halves the occupancy.
+    const u32 num_vectors = aligned ? chunk.size / N : 0;
+    for (u32 index = threadIdx.x; index < num_vectors; index += THREADS) {
         auto w = reinterpret_cast<Vector<W, N>*>(weight)[index];
         const auto g = reinterpret_cast<const Vector<G, N>*>(gradient)[index];
         auto m = reinterpret_cast<Vector<M, N>*>(exp_avg)[index];

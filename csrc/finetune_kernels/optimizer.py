@@ -28,6 +28,10 @@ class _Bucket(NamedTuple):
     """The ranks over which the parameters are sharded, if they are."""
 
 
+_BucketKey = tuple[torch.device, DeviceMesh | None, torch.dtype, torch.dtype, torch.dtype]
+"""A `_Bucket` as a plain tuple, which is cheaper to make."""
+
+
 class FusedAdamW(torch.optim.Optimizer):
     """AdamW that also unscales and clips, and that rounds bf16 weights and moments stochastically.
 
@@ -117,7 +121,8 @@ class FusedAdamW(torch.optim.Optimizer):
 
     def _collect(self) -> tuple[dict[_Bucket, list[ParameterState]], dict[torch.device, list[torch.Tensor]]]:
         """Return the parameters that have gradients, by bucket, and their step counters, by device."""
-        buckets: dict[_Bucket, list[ParameterState]] = {}
+        # This runs for every tensor at every step, so what holds for a whole bucket is left until after the loop.
+        members_by_key: dict[_BucketKey, list[ParameterState]] = defaultdict(list)
         step_counters = defaultdict(list)
         for group_index, group in enumerate(self.param_groups):
             settings = Hyperparameters.from_adamw(
@@ -125,28 +130,30 @@ class FusedAdamW(torch.optim.Optimizer):
             )
             group_seed = zlib.crc32(f"{group['seed']} {group_index}".encode())
             for index, parameter in enumerate(group["params"]):
-                if parameter.grad is None:
+                gradient = parameter.grad
+                if gradient is None:
                     continue
                 state = self.state_of(parameter)
-                weight = _local(parameter)
-                mesh, shard_offset = _sharding(parameter) if isinstance(parameter, DTensor) else (None, 0)
-                local = ParameterState(
-                    weight=weight,
-                    gradient=_local(parameter.grad).contiguous(),
-                    exp_avg=_local(state["exp_avg"]),
-                    exp_avg_sq=_local(state["exp_avg_sq"]),
-                    steps_done=state["step"],
-                    noise_seed=(group_seed + index) % 2**32,
-                    noise_offset=shard_offset % 2**32,
-                    hyperparameters=settings,
-                )
-                layout = Layout(weight.dtype, local.gradient.dtype, local.exp_avg.dtype)
-                if layout not in LAYOUTS or not weight.is_contiguous():
-                    raise ValueError(f"FusedAdamW takes contiguous fp32 or bf16 weights, and not {layout}.")
-                members = buckets.setdefault(_Bucket(weight.device, layout, mesh), [])
+                weight, exp_avg, exp_avg_sq = parameter, state["exp_avg"], state["exp_avg_sq"]
+                mesh, shard_offset = None, 0
+                if isinstance(parameter, DTensor):
+                    mesh, shard_offset = _sharding(parameter)
+                    weight, gradient, exp_avg, exp_avg_sq = map(_local, (weight, gradient, exp_avg, exp_avg_sq))
+                if not weight.is_contiguous():
+                    raise ValueError("FusedAdamW takes contiguous fp32 or bf16 weights, and not strided ones.")
+                device = weight.device
+                members = members_by_key[device, mesh, weight.dtype, gradient.dtype, exp_avg.dtype]
                 if weight.numel():
-                    members.append(local)
-                step_counters[weight.device].append(state["step"])
+                    tensors = (weight, gradient.contiguous(), exp_avg, exp_avg_sq, state["step"])
+                    noise_seed = (group_seed + index) % 2**32
+                    members.append(ParameterState(*tensors, noise_seed, shard_offset % 2**32, settings))
+                step_counters[device].append(state["step"])
+
+        buckets = {}
+        for (device, mesh, *dtypes), members in members_by_key.items():
+            if (layout := Layout(*dtypes)) not in LAYOUTS:
+                raise ValueError(f"FusedAdamW takes contiguous fp32 or bf16 weights, and not {layout}.")
+            buckets[_Bucket(device, layout, mesh)] = members
         return buckets, step_counters
 
     def _backend_for(self, device: torch.device) -> Backend:

@@ -132,7 +132,7 @@ class CompiledBatch:
                     hyperparameters,
                 )
             )
-            self._num_chunks += math.ceil(size / CHUNK)
+            self._num_chunks += (size + CHUNK - 1) // CHUNK
         self._table = torch.from_numpy(np.array(entries, _TABLE_ENTRY).view(np.uint8))
         device = parameters[0].weight.device
         if device.type == "cuda":  # From pinned memory, the copy joins the stream without waiting for it.

@@ -14,13 +14,15 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90"])
-def test_every_kernel_compiles_without_register_spills(architecture):
+def test_every_kernel_compiles_to_few_registers_without_spills(architecture):
     cubin, log = compile_cubin(architecture, "--no-cache")
     frames = re.findall(
         r"for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log
     )
     names = [f"update_{layout.name}" for layout in LAYOUTS] + ["sum_squares_f32", "sum_squares_bf16"]
     assert sorted(frames) == sorted((name, "0", "0", "0") for name in names)
+    # The 8-byte layout has the most arithmetic to hide. Four blocks of 256 threads must fit 65,536 registers.
+    assert int(re.search(r"for update_bf16_bf16_bf16\n.*\n.*Used (\d+) registers", log)[1]) <= 64
     assert cubin.startswith(b"\x7fELF")
 
 
