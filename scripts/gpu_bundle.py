@@ -12,20 +12,27 @@ import sys
 import tempfile
 import tomllib
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 ROOT = Path(__file__).resolve().parents[1]
 BUNDLE = ROOT / ".gpu-bundle"
 MIB = 2**20
-PEERS = ["trl"]
-ALWAYS_BUNDLED = {"transformers", "peft", "accelerate", "bitsandbytes", "trl"}
+ALWAYS_BUNDLED = frozenset({"transformers", "peft", "accelerate", "bitsandbytes", "liger-kernel", "trl"})
 """The packages whose pinned versions are under test, whichever ones the machine has."""
-NEVER_BUNDLED = {"torch", "numpy", "pandas", "pyarrow"}
+NEVER_BUNDLED = {"torch", "triton", "numpy", "pandas", "pyarrow"}
 """The packages that are too large to copy."""
+ONLY_FOR_DOWNLOADS = {"hf-xet", "hf-transfer"}
+"""The packages that a machine with no network never imports."""
+UNSLOTH = ["unsloth==2026.10.9", "unsloth-zoo==2026.12.13"]
+"""The versions that benchmarks/probes/peers.py was checked against."""
+UNUSED_BY_UNSLOTH = {"diffusers", "json5", "structlog", "torchao", "torchvision", "tyro", "xformers"}
+"""Requirements that training a text model does without. xformers' wheel loads with only one CUDA version."""
 PLATFORMS = [*(f"manylinux_2_{minor}_x86_64" for minor in range(28, 16, -1)), "manylinux2014_x86_64"]
 """pip matches these tags exactly. The newest is torch's own."""
 
@@ -36,6 +43,12 @@ class Target:
     cuda: str
     installed: dict[str, str | None]
     """The version of each package that is there, or None where only its name is known."""
+    always_bundled: frozenset[str] = ALWAYS_BUNDLED
+
+    def with_wheels(self, folder: Path) -> "Target":
+        """Return the machine as it is once a folder's wheels are installed."""
+        versions = {name: str(version) for name, version, *_ in map(parse_wheel_filename, _wheel_names(folder))}
+        return replace(self, installed=self.installed | versions, always_bundled=frozenset())
 
     def needs(self, requirement: Requirement) -> bool:
         """Return whether a wheel must be bundled. A package of unknown version meets only an unbounded requirement."""
@@ -46,7 +59,7 @@ class Target:
             if not is_usable:
                 sys.exit(f"The machine needs {requirement}, which is too large to bundle. Install it, and list it.")
             return False
-        return name in ALWAYS_BUNDLED or not is_usable or (version is None and bool(requirement.specifier))
+        return name in self.always_bundled or not is_usable or (version is None and bool(requirement.specifier))
 
     def applies(self, requirement: Requirement, extras: set[str]) -> bool:
         """Return whether a requirement's marker holds on the machine, given the extras that were asked for."""
@@ -78,9 +91,13 @@ def pip(*arguments: object) -> None:
         sys.exit(f"`pip {arguments[0]}` failed:\n{done.stderr[-2000:]}")
 
 
+def _wheel_names(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*.whl")]
+
+
 def wheel_of(name: str, folder: Path) -> Path:
-    (wheel,) = (path for path in folder.glob("*.whl") if parse_wheel_filename(path.name)[0] == canonicalize_name(name))
-    return wheel
+    (wheel,) = (each for each in _wheel_names(folder) if parse_wheel_filename(each)[0] == canonicalize_name(name))
+    return folder / wheel
 
 
 def requirements_of(wheel: Path) -> list[Requirement]:
@@ -90,20 +107,34 @@ def requirements_of(wheel: Path) -> list[Requirement]:
     return [Requirement(line) for line in metadata.get_all("Requires-Dist", [])]
 
 
-def download_missing(target: Target, folder: Path) -> None:
-    """Download the pinned wheel of every direct or indirect requirement that the machine does not meet."""
-    options = ["--no-deps", "--only-binary=:all:", "--python-version", target.python, "--dest", folder]
-    options += ["--constraint", ROOT / "constraints.txt", *(f"--platform={tag}" for tag in PLATFORMS)]
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    pending = [each for each in map(Requirement, [*declared, *PEERS]) if target.applies(each, set())]
+def download_missing(
+    target: Target, wanted: Iterable[str], folder: Path, left_out: Collection[str], *pip_options: object
+) -> None:
+    """Download a wheel for every direct or indirect requirement that the machine does not meet.
+
+    pip's own resolver is of no use here, since it cannot be told what another machine has installed.
+    """
+    options = ["--no-deps", "--only-binary=:all:", "--python-version", target.python, "--dest", folder, *pip_options]
+    options += [f"--platform={tag}" for tag in PLATFORMS]
+    bounds: dict[str, SpecifierSet] = {}
     visited: set[Requirement] = set()
-    while pending:
+    pending = [each for each in map(Requirement, wanted) if target.applies(each, set())]
+    while pending := [each for each in pending if canonicalize_name(each.name) not in left_out]:
         visited.update(pending)
-        downloaded = {parse_wheel_filename(path.name)[0] for path in folder.glob("*.whl")}
+        for each in pending:
+            name = canonicalize_name(each.name)
+            bounds[name] = bounds.get(name, SpecifierSet()) & each.specifier
+        downloaded = set()
+        for wheel in _wheel_names(folder):
+            name, version, *_ = parse_wheel_filename(wheel)
+            if bounds[name].contains(version, prereleases=True):
+                downloaded.add(name)
+            else:  # A requirement that was found later rules this version out.
+                (folder / wheel).unlink()
         # A package that is there may lack its extras' requirements, and only its wheel lists those.
         missing = [each for each in pending if target.needs(each) or each.extras]
-        if new := [each for each in missing if canonicalize_name(each.name) not in downloaded]:
-            pip("download", *options, *(f"{each.name}{each.specifier}" for each in new))
+        if new := {canonicalize_name(each.name) for each in missing} - downloaded:
+            pip("download", *options, *(f"{name}{bounds[name]}" for name in sorted(new)))
         pending = [
             requirement
             for parent in missing
@@ -112,27 +143,48 @@ def download_missing(target: Target, folder: Path) -> None:
         ]
 
 
-def trim_bitsandbytes(wheel: Path, cuda: str) -> None:
-    """Rewrite the wheel with only its CPU library, and the CUDA library that bitsandbytes would choose."""
-    prefix = "bitsandbytes/libbitsandbytes_"
-    major, minor = cuda.split(".")
+def drop_files(wheel: Path, prefixes: tuple[str, ...]) -> None:
+    """Rewrite a wheel without the files whose paths start with one of the prefixes."""
     trimmed = wheel.with_suffix(".trimmed")
     with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(trimmed, "w", zipfile.ZIP_DEFLATED) as output:
-        libraries = {name for name in source.namelist() if name.startswith(prefix)}
-        same_major = sorted(name for name in libraries if name.startswith(f"{prefix}cuda{major}"))
-        if not same_major:
-            sys.exit(f"{wheel.name} has no library for CUDA {major}. Give --cuda the machine's torch.version.cuda.")
-        not_newer = [name for name in same_major if name <= f"{prefix}cuda{major}{minor}.so"]
-        dropped = libraries - {f"{prefix}cpu.so", not_newer[-1] if not_newer else same_major[0]}
         for entry in source.infolist():
-            if entry.filename in dropped:
+            if entry.filename.startswith(prefixes):
                 continue
             content = source.read(entry)
             if entry.filename.endswith(".dist-info/RECORD"):
                 lines = content.decode().splitlines(keepends=True)
-                content = "".join(line for line in lines if line.partition(",")[0] not in dropped).encode()
+                content = "".join(line for line in lines if not line.startswith(prefixes)).encode()
             output.writestr(entry, content)
     trimmed.replace(wheel)
+
+
+def trim_bitsandbytes(wheel: Path, cuda: str) -> None:
+    """Rewrite the wheel with only its CPU library, and the CUDA library that bitsandbytes would choose."""
+    prefix = "bitsandbytes/libbitsandbytes_"
+    major, minor = cuda.split(".")
+    with zipfile.ZipFile(wheel) as archive:
+        libraries = {name for name in archive.namelist() if name.startswith(prefix)}
+    same_major = sorted(name for name in libraries if name.startswith(f"{prefix}cuda{major}"))
+    if not same_major:
+        sys.exit(f"{wheel.name} has no library for CUDA {major}. Give --cuda the machine's torch.version.cuda.")
+    not_newer = [name for name in same_major if name <= f"{prefix}cuda{major}{minor}.so"]
+    drop_files(wheel, tuple(libraries - {f"{prefix}cpu.so", not_newer[-1] if not_newer else same_major[0]}))
+
+
+def gather_ours(target: Target, folder: Path) -> None:
+    """Fill a folder with what our engine and TRL need, at the pinned versions."""
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    download_missing(target, [*declared, "trl"], folder, ONLY_FOR_DOWNLOADS, "--constraint", ROOT / "constraints.txt")
+    trim_bitsandbytes(wheel_of("bitsandbytes", folder), target.cuda)
+    # The probes import the checkout. This wheel supplies the package's metadata, such as its version.
+    pip("wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+
+
+def gather_unsloth(target: Target, folder: Path) -> None:
+    """Fill a folder with Unsloth, less its web app, and with the older transformers and TRL that it requires."""
+    download_missing(target, UNSLOTH, folder, ONLY_FOR_DOWNLOADS | UNUSED_BY_UNSLOTH)
+    if "unsloth" in (parse_wheel_filename(name)[0] for name in _wheel_names(folder)):
+        drop_files(wheel_of("unsloth", folder), ("studio/",))
 
 
 def repository_bytes() -> int:
@@ -144,14 +196,15 @@ def repository_bytes() -> int:
 
 def check_size(folder: Path, limit_mib: float) -> float:
     """Return the MiB of the wheels and the repository together, or exit if they pass the limit."""
-    sizes = {path.name: path.stat().st_size / MIB for path in folder.iterdir()}
+    sizes = {str(path.relative_to(folder)): path.stat().st_size / MIB for path in folder.rglob("*.whl")}
     sizes["the repository"] = repository_bytes() / MIB
     total = sum(sizes.values())
     if total > limit_mib:
         largest = ", ".join(f"{name} ({sizes[name]:.1f})" for name in sorted(sizes, key=sizes.get, reverse=True)[:5])
         sys.exit(
             f"The bundle and the repository take {total:.1f} MiB, and the limit is {limit_mib:g}. The largest parts "
-            f"are {largest}. List more of the machine's packages with their versions, or raise --limit-mib."
+            f"are {largest}. List more of the machine's packages with their versions, add --without-unsloth, or "
+            "raise --limit-mib."
         )
     return total
 
@@ -167,6 +220,7 @@ def main() -> None:
     parser.add_argument("--cuda", required=True, type=major_minor, help="Its torch.version.cuda, such as 13.0.")
     parser.add_argument("--installed", required=True, type=Path, help="Its `pip list --format=freeze`, as a file.")
     parser.add_argument("--limit-mib", type=float, default=64, help="The most that may be copied to it.")
+    parser.add_argument("--without-unsloth", action="store_true", help="Leave out Unsloth, whose races are skipped.")
     arguments = parser.parse_args()
     if not arguments.installed.is_file():
         parser.error(f"There is no file {arguments.installed}.")
@@ -174,15 +228,14 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         staged = Path(name)
-        download_missing(target, staged)
-        trim_bitsandbytes(wheel_of("bitsandbytes", staged), target.cuda)
-        # The probes import the checkout. This wheel supplies the package's metadata, such as its version.
-        pip("wheel", "--no-deps", "--wheel-dir", staged, ROOT)
+        gather_ours(target, staged)
+        if not arguments.without_unsloth:
+            gather_unsloth(target.with_wheels(staged), staged / "unsloth")
         total_mib = check_size(staged, arguments.limit_mib)
         shutil.rmtree(BUNDLE, ignore_errors=True)
         shutil.copytree(staged, BUNDLE)
 
-    count = len(list(BUNDLE.iterdir()))
+    count = len(list(BUNDLE.rglob("*.whl")))
     print(f"{BUNDLE.name} holds {count} wheels. With the repository, it takes {total_mib:.1f} MiB.")
     print("Copy both to the machine, and run these in the repository's root:")
     for command in ("works", "speed", "memory"):

@@ -50,8 +50,43 @@ def test_bitsandbytes_keeps_its_cpu_library_and_the_one_that_it_would_load(bundl
         assert archive.read(record).decode().split() == [f"{name},," for name in files("cpu", kept)]
 
 
-def test_the_repository_counts_towards_the_limit(bundle, tmp_path):
-    (tmp_path / "large.whl").write_bytes(bytes(2**20))
+def write_wheel(folder, name, version, requires=(), files=()):
+    folder.mkdir(exist_ok=True)
+    info = f"{name}-{version}.dist-info"
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
+        archive.writestr(f"{info}/METADATA", "\n".join([*metadata, *(f"Requires-Dist: {each}" for each in requires)]))
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        for file in files:
+            archive.writestr(file, "")
+
+
+def test_unsloth_gets_its_own_wheels_only_where_ours_do_not_suit_it(bundle, target, tmp_path, monkeypatch):
+    ours, index, peers = tmp_path / "ours", tmp_path / "index", tmp_path / "peers"
+    write_wheel(ours, "transformers", "5.27")
+    write_wheel(ours, "peft", "0.22")
+    requires = ["transformers<=5.17", "peft>=0.18", "torch>=2.4", "diffusers", "fsspec"]
+    write_wheel(index, "unsloth", "1", requires, ["unsloth/__init__.py", "studio/app.js"])
+    write_wheel(index, "transformers", "5.27")
+    # This bound is found only after the newest fsspec has been downloaded.
+    write_wheel(index, "transformers", "5.17", ["fsspec<2"])
+    write_wheel(index, "fsspec", "1")
+    write_wheel(index, "fsspec", "2")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(index))
+    monkeypatch.setattr(bundle, "UNSLOTH", ["unsloth==1"])
+
+    bundle.gather_unsloth(target.with_wheels(ours), peers)
+
+    names = sorted(path.name.removesuffix("-py3-none-any.whl") for path in peers.iterdir())
+    assert names == ["fsspec-1", "transformers-5.17", "unsloth-1"]
+    with zipfile.ZipFile(bundle.wheel_of("unsloth", peers)) as archive:
+        assert [name for name in archive.namelist() if "dist-info" not in name] == ["unsloth/__init__.py"]
+
+
+def test_the_repository_and_subfolders_count_towards_the_limit(bundle, tmp_path):
+    (tmp_path / "unsloth").mkdir()
+    (tmp_path / "unsloth" / "large.whl").write_bytes(bytes(2**20))
     assert bundle.check_size(tmp_path, limit_mib=64) > 1
     with pytest.raises(SystemExit, match=r"the limit is 1\. .*large\.whl \(1\.0\)"):
         bundle.check_size(tmp_path, limit_mib=1)
