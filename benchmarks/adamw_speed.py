@@ -17,7 +17,7 @@ from finetune_engine.hardware.device import select_device
 from finetune_engine.util.locations import cache_dir
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
-from finetune_kernels.table import Layout
+from finetune_kernels.table import Batch, Layout
 
 FP32, BF16 = torch.float32, torch.bfloat16
 LAYOUTS = {16: Layout(FP32, FP32, FP32), 12: Layout(BF16, BF16, FP32), 8: Layout(BF16, BF16, BF16)}
@@ -39,19 +39,52 @@ def medians(works: dict[str, Callable[[], object]], device: torch.device) -> dic
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
-def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> dict[str, float]:
+def create_optimizer(shapes: list[torch.Size], layout: Layout, device: torch.device) -> tuple[FusedAdamW, Batch]:
+    """Return the fused optimizer on random weights and gradients, and a batch that launches its kernels directly."""
     weights = [torch.randn(shape, device=device).to(layout.weight) for shape in shapes]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     backend, notice = choose_backend(device, cache_dir() / "kernels")
     assert notice is None, notice
-    ours = FusedAdamW(weights, 1e-5, max_grad_norm=1, moment_dtype=layout.moment, backend=backend)
+    optimizer = FusedAdamW(weights, 1e-5, max_grad_norm=1, moment_dtype=layout.moment, backend=backend)
+    (parameters,) = optimizer._collect()[0].values()
+    return optimizer, backend(layout, parameters)
+
+
+def update_bytes(layout: Layout) -> int:
+    """Return the bytes that the update kernel reads and writes for each parameter."""
+    return 2 * layout.weight.itemsize + layout.gradient.itemsize + 4 * layout.moment.itemsize
+
+
+def time_parts(shapes: list[torch.Size], layout: Layout, device: torch.device) -> dict[str, float]:
+    """Return the seconds of a whole step, of each of its parts, and of a plain copy of the update's bytes."""
+    count = sum(shape.numel() for shape in shapes)
+    optimizer, batch = create_optimizer(shapes, layout, device)
+    _, flat_batch = create_optimizer([torch.Size([count])], layout, device)
+    # With one element in each tensor, the kernels take no time, and the host's work is all that is left.
+    tiny_optimizer, _ = create_optimizer([torch.Size([1])] * len(shapes), layout, device)
+    source, target = torch.ones(2, count * update_bytes(layout) // 8, device=device)
+    one = torch.ones((), device=device)
+    parts = {
+        "step": optimizer.step,
+        "host": tiny_optimizer.step,
+        "norm": batch.sum_squares,
+        "update": lambda: batch.update(one),
+        "update_of_one_tensor": lambda: flat_batch.update(one),
+        "copy": lambda: target.copy_(source),
+    }
+    return medians(parts, device)
+
+
+def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> dict[str, float]:
+    """Return the seconds of our step and of torch's, and the shares of a copy's bandwidth that ours reaches."""
+    ours, batch = create_optimizer(shapes, layout, device)
+    weights = ours.param_groups[0]["params"]
     theirs = torch.optim.AdamW(weights, 1e-5, fused=True)
     count = sum(weight.numel() for weight in weights)
     copied = min(count, 2**28 if device.type == "cuda" else 2**27)
     source, target = (torch.ones(copied, device=device) for _ in range(2))
-    (slots,) = ours._collect()[0].values()
-    batch, one = backend(layout, slots), torch.ones((), device=device)
+    one = torch.ones((), device=device)
     seconds = medians(
         {
             "ours": ours.step,
@@ -61,7 +94,7 @@ def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> d
         },
         device,
     )
-    updated = count * (2 * layout.weight.itemsize + layout.gradient.itemsize + 4 * layout.moment.itemsize)
+    updated = count * update_bytes(layout)
     copy_rate = 2 * source.nbytes / seconds["copy"]
     return seconds | {
         "copy_rate": copy_rate,

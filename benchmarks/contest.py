@@ -82,8 +82,8 @@ def our_result(folder: RunFolder, began: float) -> Result:
     return Result(steps[-1].time - steps[0].time + steps[0].seconds, state.end.peak_bytes, steps[0].time - began)
 
 
-def trl_result(figures: Mapping[str, float], began: float) -> Result:
-    return Result(figures["seconds"], figures["peak_bytes"], figures["first_step_at"] - began)
+def trl_result(metrics: Mapping[str, float], began: float) -> Result:
+    return Result(metrics["seconds"], metrics["peak_bytes"], metrics["first_step_at"] - began)
 
 
 def take_turns(contenders: Mapping[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:

@@ -15,6 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from probes.catalog import COMMANDS
+from probes.probe import Probe, Result, packages_folder
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE_FOLDERS = ("engine", "tuiapp", "csrc", "presets", "benchmarks", "tests")
@@ -24,7 +25,7 @@ DEADLINE_SECONDS = 520
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commands", nargs="+", choices=COMMANDS)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses on small shapes.")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a dry run on small shapes.")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="Run the probes whose names start like this.")
     parser.add_argument("--bundle", type=Path, help="The folder that scripts/gpu_bundle.py wrote.")
     parser.add_argument("--results", type=Path, default=Path("gpu-check.jsonl"), help="The file to append to.")
@@ -45,17 +46,18 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def install_bundle(bundle: Path, target: Path) -> None:
-    """Install the bundle's wheels into a folder of their own, which leaves the machine's packages as they are."""
+def install_wheels(source: Path, target: Path) -> None:
+    """Install a folder's wheels into a folder of their own, which leaves the machine's packages as they are."""
+    wheels = sorted(source.glob("*.whl"))
     options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir", "--root-user-action=ignore"]
-    command = [sys.executable, "-m", "pip", "install", *options, "--target", target, *sorted(bundle.glob("*.whl"))]
-    if subprocess.run(command, check=False).returncode:
+    command = [sys.executable, "-m", "pip", "install", *options, "--target", target, *wheels]
+    if wheels and subprocess.run(command, check=False).returncode:
         sys.exit("The bundle could not be installed. Check that it was made for this machine's Python version.")
 
 
 def set_environment(device: str, scratch: Path) -> None:
     """Set what every probe inherits: this checkout ahead of installed packages, no Hub, and one GPU or none."""
-    paths = [*(str(ROOT / name) for name in SOURCE_FOLDERS), str(scratch / "packages")]
+    paths = [*(str(ROOT / name) for name in SOURCE_FOLDERS), str(packages_folder(scratch))]
     sys.path[:0] = paths
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
     os.environ |= {"HF_HUB_OFFLINE": "1", "FINETUNE_HOME": str(scratch / "home"), "PYTHONUNBUFFERED": "1"}
@@ -74,6 +76,12 @@ def default_jobs(device: str) -> int:
     return cores if device == "cpu" else min(8, max(2, cores // 2))
 
 
+def unfinished_probes(probes: list[Probe], results: dict[str, Result]) -> list[str]:
+    """Return the names to give `--only` to run the probes that had no time, with the probes whose files they read."""
+    cut_off = [probe for probe in probes if results[probe.name].status in ("timed out", "not run")]
+    return list(dict.fromkeys(probe.after or probe.name for probe in cut_off))
+
+
 def main() -> None:
     started_at = time.monotonic()
     arguments = parse_arguments()
@@ -81,7 +89,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as name, arguments.results.open("a") as results_file:
         scratch = Path(name).resolve()
         if arguments.bundle:
-            install_bundle(arguments.bundle, scratch / "packages")
+            for subfolder in {"", *(probe.own_packages or "" for probe in arguments.probes)}:
+                install_wheels(arguments.bundle / subfolder, packages_folder(scratch, subfolder))
         set_environment(arguments.device, scratch)
         from probes.runner import Runner
 
@@ -93,9 +102,12 @@ def main() -> None:
             time_factor=arguments.time_factor,
             jobs=arguments.jobs or default_jobs(arguments.device),
         )
-        counts = Counter(result.status for result in runner.run(arguments.probes))
+        results = runner.run(arguments.probes)
+    counts = Counter(result.status for result in results.values())
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())
     print(f"{summary}, in {time.monotonic() - started_at:.0f} s. The results are in {arguments.results}.")
+    if unfinished := unfinished_probes(arguments.probes, results):
+        print(f"To go on, run the same command with: --only {' '.join(unfinished)}")
     sys.exit(0 if counts.keys() <= {"passed", "skipped"} else 1)
 
 

@@ -13,7 +13,7 @@ from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
 from finetune_kernels.portable import PortableBatch
 from finetune_kernels.table import CHUNK, LAYOUTS, Backend, Layout
-from probes.probe import Context, Figures, SkipError
+from probes.probe import Context, Metrics, SkipError
 
 
 def _kernel_cache() -> Path:
@@ -27,7 +27,7 @@ def compiled_backend(context: Context) -> Backend:
     return backend
 
 
-def matches_pytorch_version(context: Context) -> Figures:
+def matches_pytorch_version(context: Context) -> Metrics:
     """Check that the kernel rounds as its PyTorch version does, and also skips a gradient that is not finite."""
 
     def stepped(layout: Layout, backend: Backend) -> list[torch.Tensor]:
@@ -53,10 +53,10 @@ def matches_pytorch_version(context: Context) -> Figures:
     return {"lowest_agreement": round(agreement, 4)}
 
 
-def sanitize(context: Context, tool: str) -> Figures:
-    """Run a short program under one of compute-sanitizer's tools. A rehearsal runs the program alone."""
+def sanitize(context: Context, tool: str) -> Metrics:
+    """Run a short program under one of compute-sanitizer's tools. A CPU dry run runs the program alone."""
     command = [sys.executable, "-P", Path(__file__).with_name("sanitized_adamw.py"), context.device, _kernel_cache()]
-    if not context.is_rehearsal:
+    if not context.is_dry_run:
         if not shutil.which("compute-sanitizer"):
             raise SkipError("compute-sanitizer is not on the PATH.")
         options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name=regex=^(update|sum_squares)_"]
@@ -64,10 +64,10 @@ def sanitize(context: Context, tool: str) -> Figures:
     # Without torch's caching allocator, every tensor has bounds that the sanitizer can see.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTORCH_ALLOC_CONF": ""}
     subprocess.run(command, env=environment, check=True)
-    return {"sanitized": not context.is_rehearsal}
+    return {"sanitized": not context.is_dry_run}
 
 
-def never_waits_for_its_stream(context: Context) -> Figures:
+def never_waits_for_its_stream(context: Context) -> Metrics:
     """Check that a step is queued on the current stream, and returns while that stream is still busy."""
     streams = torch.get_device_module(context.device)
     weight = torch.ones(100_000, device=context.device)
@@ -79,20 +79,20 @@ def never_waits_for_its_stream(context: Context) -> Figures:
     with streams.stream(stream := streams.Stream()):
         weight.grad.fill_(0)  # The first use of a kernel or a stream may itself wait.
         optimizer.step()
-        if not context.is_rehearsal:
+        if not context.is_dry_run:
             torch.cuda._sleep(2 * 10**9)
         weight.grad.fill_(1)
         optimizer.step()
-        assert context.is_rehearsal or not stream.query(), "The step waited for the GPU."
+        assert context.is_dry_run or not stream.query(), "The step waited for the GPU."
     streams.synchronize()
     torch.testing.assert_close(weight, torch.full_like(weight, 0.5))
     return {}
 
 
-def updates_past_32_bit_indices(context: Context) -> Figures:
+def updates_past_32_bit_indices(context: Context) -> Metrics:
     """Check that a tensor of more than 2^32 elements is updated to its end."""
-    size = 2 ** (16 if context.is_rehearsal else 32) + 13
-    if not context.is_rehearsal and torch.cuda.mem_get_info()[0] < 10 * size:
+    size = 2 ** (16 if context.is_dry_run else 32) + 13
+    if not context.is_dry_run and torch.cuda.mem_get_info()[0] < 10 * size:
         raise SkipError("It needs 40 GiB of free memory.")
     weight = torch.zeros(size, dtype=torch.bfloat16, device=context.device)
     weight.grad = torch.zeros_like(weight)
@@ -105,26 +105,39 @@ def updates_past_32_bit_indices(context: Context) -> Figures:
     return {"elements": size}
 
 
-def beats_torch(context: Context) -> Figures:
+def beats_torch(context: Context) -> Metrics:
     """Check that clipping and a step take less time than in torch, on the tensors of Qwen2-0.5B."""
     import adamw_speed
 
     device = torch.empty(0, device=context.device).device
-    shapes = [torch.Size([64, 64])] if context.is_rehearsal else adamw_speed.parameter_shapes(device)
-    figures: Figures = {}
+    shapes = [torch.Size([64, 64])] if context.is_dry_run else adamw_speed.parameter_shapes(device)
+    metrics: Metrics = {}
     for size, layout in adamw_speed.LAYOUTS.items():
         measured = adamw_speed.measure(shapes, layout, device)
-        figures[f"speedup_{size}_bytes"] = round(measured["torch"] / measured["ours"], 2)
-        figures[f"share_of_copy_rate_{size}_bytes"] = round(measured["step_share"], 2)
-        assert context.is_rehearsal or measured["ours"] < measured["torch"], figures
-    return figures
+        metrics[f"speedup_{size}_bytes"] = round(measured["torch"] / measured["ours"], 2)
+        metrics[f"share_of_copy_rate_{size}_bytes"] = round(measured["step_share"], 2)
+        assert context.is_dry_run or measured["ours"] < measured["torch"], metrics
+    return metrics
 
 
-def bf16_matches_fp32(context: Context) -> Figures:
+def where_the_time_goes(context: Context) -> Metrics:
+    """Time each part of a step by itself, for each layout. docs/precision.md says how to read the result."""
+    import adamw_speed
+
+    device = torch.empty(0, device=context.device).device
+    shapes = [torch.Size([64, 64])] * 3 if context.is_dry_run else adamw_speed.parameter_shapes(device)
+    metrics: Metrics = {}
+    for size, layout in adamw_speed.LAYOUTS.items():
+        seconds = adamw_speed.time_parts(shapes, layout, device)
+        metrics[f"milliseconds_{size}_bytes"] = {part: round(each * 1e3, 3) for part, each in seconds.items()}
+    return metrics
+
+
+def bf16_matches_fp32(context: Context) -> Metrics:
     """Check that fine-tuning with stochastic rounding ends within 1% of the held-out loss of fp32."""
     import bf16_quality
 
-    sizes = {"steps": 2, "held_out_windows": 4} if context.is_rehearsal else {}
+    sizes = {"steps": 2, "held_out_windows": 4} if context.is_dry_run else {}
     losses = bf16_quality.held_out_losses(torch.device(context.device), **sizes)
     fused = [loss for name, loss in losses.items() if "fused" in name]
     assert max(fused) < 1.01 * losses[bf16_quality.REFERENCE], losses

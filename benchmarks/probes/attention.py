@@ -2,14 +2,16 @@
 
 import contextlib
 import types
+from collections.abc import Iterator
 
 import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from probes import engine, inputs
-from probes.probe import Context, Figures, SkipError
+from probes import engine
+from probes.probe import Context, Metrics, SkipError
+from probes.weights import random_weights
 from support import gradients, tiny
 
 _BACKENDS = {
@@ -27,13 +29,23 @@ def only_backend(name: str) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if name == "default" else sdpa_kernel(list({_BACKENDS[name], SDPBackend.MATH}))
 
 
+@contextlib.contextmanager
+def t4_kernels(is_on: bool) -> Iterator[None]:
+    """Hold the engine, and torch's attention, to the kernels that a T4 has."""
+    if not is_on:
+        yield
+        return
+    with engine.posing_as_t4(), only_backend("efficient"):
+        yield
+
+
 def backends_in(profiler: torch.profiler.profile) -> list[str]:
     """Return the attention backends that ran while the profiler was on."""
     operators = [event.key for event in profiler.key_averages() if event.key.startswith("aten::_")]
     return [name for name in _BACKENDS if any(name in key and "attention" in key for key in operators)]
 
 
-def gradients_match(context: Context, backend: str, precision: str) -> Figures:
+def gradients_match(context: Context, backend: str, precision: str) -> Metrics:
     """Check one step's gradients against those of plain transformers in fp32 on the CPU.
 
     The engine may err three times as much as plain transformers does in the same precision.
@@ -53,16 +65,16 @@ def gradients_match(context: Context, backend: str, precision: str) -> Figures:
                 scaled[name] = parameter.grad.to("cpu", torch.float32, copy=True)
 
     with (
-        inputs.random_weights(context.device, models.append),
+        random_weights(context.device, models.append),
         register_optimizer_step_pre_hook(keep_gradients),
         only_backend(backend),
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler,
     ):
-        (step,) = engine.train(run, context.device, save=False)
+        (step,) = engine.train(run, context.device, abandon_after=1)
     # Dividing by the loss scale in this way also checks the norm that the engine reports.
     loss_scale = torch.nn.utils.get_total_norm(scaled.values()) / step.grad_norm
     actual = {name: gradient / loss_scale for name, gradient in scaled.items()}
-    examples = [types.SimpleNamespace(**example) for example in engine.batches(run)[0]]
+    examples = [types.SimpleNamespace(**example) for example in engine.batches(run, 1)[0]]
 
     def reference(dtype: torch.dtype) -> Gradients:
         config = transformers.AutoConfig.from_pretrained(folder)

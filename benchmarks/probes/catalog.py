@@ -1,6 +1,8 @@
 """Every probe of each command, the most important first."""
 
-from probes.probe import Probe, Settings
+from functools import partial
+
+from probes.probe import Case, Probe, Settings
 
 _SET_UPS: dict[str, Settings] = {
     **{
@@ -20,10 +22,27 @@ _FSDP_SET_UPS: dict[str, Settings] = {
     "qlora": {"method": "qlora"},
 }
 _ATTENTION_PRECISIONS = {"default": "bf16", "flash": "bf16", "efficient": "fp16", "math": "fp32"}
+_KERNEL_CASES = [
+    Case("1B", "lora", "bf16", "shared"),
+    Case("1B", "qlora", "fp16", "shared"),
+    Case("1B", "full", "fp32"),
+]
+_HOST_SYNC_CASES = [Case("1B", "qlora", "bf16", "shared"), Case("1B", "full", "fp16")]
+_COMPILING_LIMIT_SECONDS = 300
 
 WORKS = [
     Probe("versions", "probes.commands:versions"),
     Probe("commands", "probes.commands:train_to_export", limit_seconds=400),
+    *(
+        Probe(
+            f"kernels-{case.name}", "probes.kernels:each_matches_plain_path", {"case": case}, _COMPILING_LIMIT_SECONDS
+        )
+        for case in _KERNEL_CASES
+    ),
+    *(
+        Probe(f"host-syncs-{case.name}", "probes.kernels:step_waits_once", {"case": case}, _COMPILING_LIMIT_SECONDS)
+        for case in _HOST_SYNC_CASES
+    ),
     *(
         Probe(f"fsdp-{name}", "probes.training:fsdp_matches_one_process", {"settings": settings}, limit_seconds=240)
         for name, settings in _FSDP_SET_UPS.items()
@@ -49,27 +68,44 @@ WORKS = [
 ]
 
 
-def _comparison(name: str, peers: dict[str, Settings], **case: object) -> list[Probe]:
-    """Return a probe that times our engine, and one for each of TRL's settings on the same batches."""
-    ours = Probe(f"speed-{name}", "probes.speed:ours", case, exclusive=True)
-    return [ours] + [
-        Probe(f"{ours.name}-{peer}", "probes.speed:trl", case | {"options": options}, exclusive=True, after=ours.name)
-        for peer, options in peers.items()
+def _race(case: Case) -> list[Probe]:
+    """Return a probe that times our engine, and one for each peer on the same batches."""
+    ours = Probe(f"speed-{case.name}", "probes.speed:ours", {"case": case}, _COMPILING_LIMIT_SECONDS, exclusive=True)
+    # An 8B model's activations for 16 examples with the shared prompt would not fit 80 GB.
+    unsloth_size = 8 if (case.size, case.data) == ("8B", "shared") else 16
+    # Without flash-attn, TRL masks the square of a whole packed row, so shorter rows suit it.
+    trl_size = 16 if case.data == "dolly" else 8
+    if case.size == "8B":
+        trl_size //= 2
+    peer = partial(Probe, limit_seconds=200, exclusive=True, after=ours.name)
+    return [
+        ours,
+        peer(
+            f"{ours.name}-unsloth",
+            "probes.peers:unsloth",
+            {"case": case, "micro_batch_size": unsloth_size},
+            own_packages="unsloth",
+        ),
+        peer(f"{ours.name}-trl-liger", "probes.peers:trl_with_liger", {"case": case, "micro_batch_size": trl_size}),
     ]
 
 
-def _tuned_trl(micro_batch_size: int) -> dict[str, Settings]:
-    options = {"gradient_checkpointing": False, "padding_free": True, "per_device_train_batch_size": micro_batch_size}
-    return {"trl": options}
-
-
 SPEED = [
-    *_comparison("8b-lora", _tuned_trl(8), size="8B", method="lora", precision="bf16"),
-    *_comparison("0.5b-full", _tuned_trl(16) | {"trl-defaults": {}}, size="0.5B", method="full", precision="bf16"),
-    Probe("profile-8b-lora", "probes.speed:profile", {"size": "8B", "method": "lora"}, exclusive=True),
-    *_comparison("8b-qlora", _tuned_trl(8), size="8B", method="qlora", precision="bf16"),
-    *_comparison("0.5b-t4-lora", _tuned_trl(16), size="0.5B", method="lora", precision="fp16", t4_attention=True),
+    *_race(Case("8B", "qlora", "bf16")),
+    *_race(Case("8B", "lora", "bf16", "shared")),
+    *_race(Case("0.5B", "full", "bf16")),
+    *_race(Case("8B", "qlora", "fp16")),
+    *_race(Case("8B", "lora", "bf16")),
+    Probe("profile-8b-lora", "probes.speed:profile", {"case": Case("8B", "lora", "bf16")}, 300, exclusive=True),
+    Probe("adamw-parts", "probes.adamw:where_the_time_goes", exclusive=True),
     Probe("adamw-speed", "probes.adamw:beats_torch", exclusive=True),
+    *_race(Case("8B", "qlora", "bf16", "shared")),
+    *_race(Case("0.5B", "full", "bf16", "shared")),
+    *_race(Case("8B", "qlora", "fp16", "shared")),
+    *_race(Case("0.5B", "full", "fp16")),
+    *_race(Case("0.5B", "full", "fp16", "shared")),
+    *_race(Case("8B", "lora", "fp16")),
+    *_race(Case("8B", "lora", "fp16", "shared")),
     Probe("adamw-bf16-quality", "probes.adamw:bf16_matches_fp32", exclusive=True),
 ]
 

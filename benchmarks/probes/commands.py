@@ -12,11 +12,11 @@ import torch
 import transformers
 
 from probes import adamw, engine, inputs
-from probes.probe import Context, Figures
+from probes.probe import Context, Metrics
 from probes.runner import processes_in
 
 _COMMAND = [sys.executable, "-P", "-m", "finetune_tui"]
-_PACKAGES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "trl")
+_PACKAGES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "triton", "liger-kernel", "trl")
 _QUESTION = "What colour is snow?"
 _ANSWER = "white"
 _STEPS = 150
@@ -30,27 +30,27 @@ def finetune_tui(*arguments: object) -> str:
     return done.stdout
 
 
-def versions(context: Context) -> Figures:
+def versions(context: Context) -> Metrics:
     """Report the versions and backends in use, and check that `hardware` and torch see the same GPU."""
     import bitsandbytes.cextension
 
-    figures: Figures = {"python": platform.python_version()}
-    figures |= {name: importlib.metadata.version(name) for name in _PACKAGES}
-    print(figures)
+    metrics: Metrics = {"python": platform.python_version()}
+    metrics |= {name: importlib.metadata.version(name) for name in _PACKAGES}
+    print(metrics)
     gpus = json.loads(finetune_tui("hardware", "--json"))["gpus"]
     seen = [(gpu["name"], gpu["uuid"], gpu["capability"]) for gpu in gpus]
-    if context.is_rehearsal:
-        assert not seen, f"A rehearsal must see no GPU, and sees {seen}."
+    if context.is_dry_run:
+        assert not seen, f"A CPU dry run must see no GPU, and sees {seen}."
     else:
         gpu = torch.cuda.get_device_properties(0)
         assert seen == [(gpu.name, f"GPU-{gpu.uuid}", [gpu.major, gpu.minor])], f"{seen} is not torch's {gpu}."
         assert bitsandbytes.cextension.lib.compiled_with_cuda, f"bitsandbytes has no CUDA {torch.version.cuda} library."
-        figures |= {"gpu": gpu.name, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        metrics |= {"gpu": gpu.name, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
     adamw.compiled_backend(context)
-    return figures | {"bitsandbytes_library": Path(bitsandbytes.cextension.lib._lib._name).name, "adamw": "compiled"}
+    return metrics | {"bitsandbytes_library": Path(bitsandbytes.cextension.lib._lib._name).name, "adamw": "compiled"}
 
 
-def train_to_export(context: Context) -> Figures:
+def train_to_export(context: Context) -> Metrics:
     """Train a LoRA, stop it, resume it, evaluate it, chat with it and export it."""
     model, data = inputs.tiny_model_and_data(context)
     run = context.folder / "run"
@@ -69,7 +69,7 @@ def train_to_export(context: Context) -> Figures:
     starts = [event["step"] for event in events if event["type"] == "start"]
     assert starts == [0, stopped_at], f"The run started from steps {starts}."
     used = next(event["devices"][0]["name"] for event in events if event["type"] == "memory")
-    assert used == ("CPU" if context.is_rehearsal else torch.cuda.get_device_name(0)), f"It trained on {used}."
+    assert used == ("CPU" if context.is_dry_run else torch.cuda.get_device_name(0)), f"It trained on {used}."
 
     scores = json.loads(finetune_tui("eval", run, "--data", data, "--rows", 5, "--json"))
     assert scores["tuned"]["loss"] < scores["base"]["loss"] / 2, scores
@@ -111,14 +111,14 @@ def _reply_in_transformers(folder: Path, device: str) -> str:
     return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def doctor(context: Context) -> Figures:
-    """Check that `doctor --full` finds no problem. A rehearsal leaves out `--full`, which takes minutes."""
-    report = json.loads(finetune_tui("doctor", "--json", *([] if context.is_rehearsal else ["--full"])))
+def doctor(context: Context) -> Metrics:
+    """Check that `doctor --full` finds no problem. A CPU dry run leaves out `--full`, which takes minutes."""
+    report = json.loads(finetune_tui("doctor", "--json", *([] if context.is_dry_run else ["--full"])))
     assert report["ok"]
     return {"findings": len(report["findings"])}
 
 
-def compare_precisions(context: Context) -> Figures:
+def compare_precisions(context: Context) -> Metrics:
     """Check that `doctor precision` can measure every precision on a tiny model."""
     run = engine.plan(context.folder / "run", *inputs.tiny_model_and_data(context), {"method": "full"})
     trials = json.loads(finetune_tui("doctor", "precision", run.path, "--json"))["trials"]

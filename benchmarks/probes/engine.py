@@ -1,17 +1,27 @@
 """The probes' only way into the engine, other than its commands."""
 
 import contextlib
+import json
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.data.examples import Examples
 from finetune_engine.hardware import detect
+from finetune_engine.hardware.capabilities import Capabilities
+from finetune_engine.hardware.device import identify
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.kernels import KERNEL_GROUPS
+from finetune_engine.model.probe import Probe
+from finetune_engine.model.race import Race
 from finetune_engine.plan.memory import CONTEXT_BYTES
 from finetune_engine.plan.timing import step_seconds
 from finetune_engine.runs.create import create_run
@@ -19,6 +29,7 @@ from finetune_engine.runs.state import RunState
 from finetune_engine.train import process as training
 from finetune_engine.train.schedule import step_indices
 from finetune_engine.util.progress import ignore_progress
+from probes.measures import Step
 from probes.probe import Settings, SkipError
 from support import helpers
 
@@ -34,14 +45,6 @@ class Run:
     tensor_bytes: int
     total_bytes: int
     step_seconds: float
-
-
-@dataclass(frozen=True)
-class Step:
-    loss: float
-    grad_norm: float
-    tokens: int
-    ended_at: float
 
 
 class _AbandonedError(BaseException):
@@ -60,8 +63,10 @@ def plan(path: Path, model: Path, data: Path, settings: Settings, gpu: str | Non
     return Run(path, option.spec.by_key(), option.memory.tensors, option.memory.total, seconds)
 
 
-def train(run: Run, device: str, on_step: Callable[[int], None] | None = None, save: bool = True) -> list[Step]:
-    """Train in this process, and return the run's steps. Without `save`, no weights are written at the end."""
+def train(
+    run: Run, device: str, on_step: Callable[[int], None] | None = None, abandon_after: int | None = None
+) -> list[Step]:
+    """Train in this process, and return the run's steps. A run that is abandoned after a step writes no weights."""
     folder = RunFolder.open(run.path)
     folder.clear_requests()
     emit = RunFolder.emit
@@ -72,13 +77,46 @@ def train(run: Run, device: str, on_step: Callable[[int], None] | None = None, s
             return
         if on_step:
             on_step(event.step)
-        if not save and event.step == run.settings["max_steps"]:
+        if event.step == abandon_after:
             raise _AbandonedError
 
     with mock.patch.object(RunFolder, "emit", emit_and_call), contextlib.suppress(_AbandonedError):
         if training.train(folder, device).status == "failed":
             raise RunState.read(folder).failure()
     return read_steps(run.path)
+
+
+def posing_as_t4() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which the engine chooses a GPU's kernels as it would on a T4. A CPU stays a CPU."""
+
+    def identify_as_t4(device: torch.device) -> Capabilities:
+        real = identify(device)
+        return replace(real, compute_capability=(7, 5)) if real.kind == "cuda" else real
+
+    return mock.patch("finetune_engine.hardware.device.identify", identify_as_t4)
+
+
+def check_each_kernel(run: Run, device: str) -> dict[str, str | None]:
+    """Return the notice that rejects each kernel that applies, or None for a sound one, by the kernel's name."""
+    rejections: dict[str, str | None] = {}
+
+    def check_each(probe: Probe, _: RunFolder, examples: Examples, *__: object) -> None:
+        model = probe.model
+        mode = model.mode
+        assert mode.path == "packed", f"The model fell back to forward={mode.path}: {read_notices(run.path)}"
+        micro_batch = examples.tokenized(range(8))
+        for kernel in chain.from_iterable(KERNEL_GROUPS):
+            model.set_forward_mode(mode)
+            race = Race(probe, micro_batch)
+            with model.deterministic_training():
+                race.confirm([kernel])
+            if race.notices or kernel in model.mode.kernels:
+                rejections[kernel.name] = " ".join(race.notices) or None
+        raise _AbandonedError
+
+    with mock.patch("finetune_engine.train.trainer.choose_kernels", check_each):
+        train(run, device)
+    return rejections
 
 
 def request_stop(run: Run) -> None:
@@ -94,20 +132,33 @@ def read_notices(path: Path) -> list[str]:
     return list(RunState.read(RunFolder.open(path)).notices)
 
 
+def read_kernels(run: Run) -> list[str]:
+    """Return the names of the optimisations that the run used last."""
+    lines = RunFolder.open(run.path).events_file.read_text().splitlines()
+    return [event["names"] for event in map(json.loads, lines) if event["type"] == "kernels"][-1]
+
+
+def read_kernel_speedups(run: Run) -> dict[str, float]:
+    """Return the speed-up that each trial of the start-up race measured."""
+    file = RunFolder.open(run.path).kernels_file
+    speedups = json.loads(file.read_text())["speedups"] if file.exists() else {}
+    return {trial: round(speedup, 2) for trial, speedup in speedups.items()}
+
+
 def changed_settings(run: Run) -> Settings:
     """Return the settings that the engine has changed since the plan, as it does when it runs out of memory."""
     now = RunFolder.open(run.path).read_spec().by_key()
     return {key: value for key, value in now.items() if value != run.settings[key]}
 
 
-def batches(run: Run) -> list[list[dict[str, list[int]]]]:
-    """Return the `input_ids` and `labels` of each step's examples."""
+def batches(run: Run, steps: int) -> list[list[dict[str, list[int]]]]:
+    """Return the `input_ids` and `labels` of the examples of the run's first steps."""
     settings = run.settings
     report = helpers.inspect(Path(settings["model"]), settings["data"], show=10**6, eval_fraction=0)
     examples = [example.model_dump(include={"input_ids", "labels"}) for example in report.examples]
     return [
         [examples[index] for index in step_indices(len(examples), settings["batch_size"], settings["seed"], step)]
-        for step in range(1, settings["max_steps"] + 1)
+        for step in range(1, steps + 1)
     ]
 
 

@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pkgutil
+import sys
 import time
 import traceback
 from collections import deque
@@ -18,7 +19,7 @@ from typing import TextIO
 
 import psutil
 
-from probes.probe import Context, Probe, Result, SkipError
+from probes.probe import Context, Probe, Result, SkipError, packages_folder
 
 _BLOCK_HUB_KERNELS = "probes.block_hub_kernels"
 _PRELOADED = [
@@ -30,7 +31,7 @@ _PRELOADED = [
     "deepspeed",
     "trl.trainer.sft_trainer",
 ]
-"""What a rehearsal imports once for all its probes. A package that is not installed is passed over."""
+"""What a CPU dry run imports once for all its probes. A package that is not installed is passed over."""
 _LOG_CHARACTERS_KEPT = 6000
 _REASON_CHARACTERS_SHOWN = 300
 
@@ -56,8 +57,8 @@ class Runner:
     _running: list[_Job] = field(default_factory=list)
     _results: dict[str, Result] = field(default_factory=dict)
 
-    def run(self, probes: Iterable[Probe]) -> list[Result]:
-        """Report every probe as soon as it ends, and return the results in that order."""
+    def run(self, probes: Iterable[Probe]) -> dict[str, Result]:
+        """Report every probe as soon as it ends, and return the results by the probes' names."""
         waiting = deque(probes)
         try:
             while waiting or self._running:
@@ -68,13 +69,13 @@ class Runner:
         finally:
             for job in self._running:
                 _kill(job)
-        return list(self._results.values())
+        return self._results
 
     def _has_room_for(self, probe: Probe) -> bool:
         others = [job.probe for job in self._running]
         if len(others) >= self.jobs or any(other.name == probe.after for other in others):
             return False
-        # A rehearsal's timings mean nothing, so its probes always share the machine.
+        # A CPU dry run's timings mean nothing, so its probes always share the machine.
         return not others or self.device == "cpu" or not any(each.exclusive for each in (probe, *others))
 
     def _start(self, probe: Probe) -> None:
@@ -88,10 +89,11 @@ class Runner:
         folder = self.scratch / probe.name
         folder.mkdir()
         context = Context(self.device, folder, self.scratch / probe.after if probe.after else None)
-        # Forking after the imports saves a rehearsal most of its time. CUDA does not survive a fork.
-        processes = multiprocessing.get_context("forkserver" if self.device == "cpu" else "spawn")
+        own_packages = packages_folder(self.scratch, probe.own_packages) if probe.own_packages else None
+        # Forking after the imports saves a CPU dry run most of its time. CUDA does not survive a fork.
+        processes = multiprocessing.get_context("forkserver" if self.device == "cpu" and not own_packages else "spawn")
         processes.set_forkserver_preload(_PRELOADED)
-        process = processes.Process(target=_run_probe, args=(probe, context))
+        process = processes.Process(target=_run_probe, args=(probe, context, own_packages))
         process.start()
         now = time.monotonic()
         ends_at = min(self.deadline, now + probe.limit_seconds * self.time_factor)
@@ -121,14 +123,17 @@ class Runner:
         self._results[probe.name] = result
         record = {"probe": probe.name, "device": self.device, "seconds": round(seconds, 1), **asdict(result)}
         print(json.dumps(record | {"log": log}), file=self.results_file, flush=True)
-        figures = " ".join(f"{key}={value}" for key, value in result.figures.items())
-        details = figures or " ".join(result.reason.split())[:_REASON_CHARACTERS_SHOWN]
-        print(f"{result.status:<9} {probe.name:<28} {seconds:3.0f} s  {details}", flush=True)
+        metrics = " ".join(f"{key}={value}" for key, value in result.metrics.items())
+        details = metrics or " ".join(result.reason.split())[:_REASON_CHARACTERS_SHOWN]
+        print(f"{result.status:<9} {probe.name:<38} {seconds:3.0f} s  {details}", flush=True)
 
 
-def _run_probe(probe: Probe, context: Context) -> None:
+def _run_probe(probe: Probe, context: Context, own_packages: Path | None) -> None:
     """Call a probe's function in this process, and leave its result and its output in its folder."""
     os.chdir(context.folder)
+    if own_packages:
+        sys.path.insert(0, str(own_packages))
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(own_packages), os.environ.get("PYTHONPATH", "")])
     with Path("output.log").open("w") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
@@ -148,7 +153,7 @@ def _require_device(device: str) -> None:
     if device == "cuda":
         import torch  # The runner's own process stays free of it.
 
-        assert torch.cuda.is_available(), "torch finds no CUDA device. --device cpu rehearses without one."
+        assert torch.cuda.is_available(), "torch finds no CUDA device. --device cpu does a dry run without one."
 
 
 def _log_tail(folder: Path) -> str:

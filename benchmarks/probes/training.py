@@ -5,13 +5,13 @@ import torch
 import offline
 from probes import engine, inputs
 from probes.commands import finetune_tui
-from probes.probe import Context, Figures, Settings
+from probes.probe import Context, Metrics, Settings
 from support import tiny
 
 _SHORT_RUN = {"max_steps": 6, "learning_rate": 1e-3}
 
 
-def learns_and_replies(context: Context, settings: Settings) -> Figures:
+def learns_and_replies(context: Context, settings: Settings) -> Metrics:
     """Check that the loss falls, that no step is skipped, and that the result loads and generates."""
     # bitsandbytes pages only tensors of 100,000 elements or more.
     model = tiny.build_model(context.folder / "model", intermediate_size=1600)
@@ -27,7 +27,7 @@ def learns_and_replies(context: Context, settings: Settings) -> Figures:
     return {"first_loss": round(steps[0].loss, 3), "last_loss": round(steps[-1].loss, 3), "notices": notices}
 
 
-def fsdp_matches_one_process(context: Context, settings: Settings) -> Figures:
+def fsdp_matches_one_process(context: Context, settings: Settings) -> Metrics:
     """Check that a real launch of FSDP on one rank gives the losses of a run without it."""
     model, data = inputs.tiny_model_and_data(context)
     common = {**_SHORT_RUN, **settings, "devices": 1}
@@ -37,7 +37,7 @@ def fsdp_matches_one_process(context: Context, settings: Settings) -> Figures:
     return _compare_losses(engine.read_steps(sharded.path), engine.train(single, context.device), rtol=0.01, atol=0)
 
 
-def resume_matches_unbroken_run(context: Context, optimizer: str) -> Figures:
+def resume_matches_unbroken_run(context: Context, optimizer: str) -> Metrics:
     """Check that a run which is stopped halfway and resumed gives the losses of one that is not."""
     model, data = inputs.tiny_model_and_data(context)
     settings = _SHORT_RUN | {"method": "full", "optimizer": optimizer}
@@ -52,7 +52,7 @@ def resume_matches_unbroken_run(context: Context, optimizer: str) -> Figures:
     return _compare_losses(engine.train(run, context.device), unbroken, rtol=0, atol=1e-4)
 
 
-def _compare_losses(actual: list[engine.Step], expected: list[engine.Step], rtol: float, atol: float) -> Figures:
+def _compare_losses(actual: list[engine.Step], expected: list[engine.Step], rtol: float, atol: float) -> Metrics:
     actual_losses = torch.tensor([step.loss for step in actual])
     expected_losses = torch.tensor([step.loss for step in expected])
     torch.testing.assert_close(actual_losses, expected_losses, rtol=rtol, atol=atol)

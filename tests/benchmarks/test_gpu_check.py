@@ -1,4 +1,4 @@
-"""The GPU check, rehearsed on a CPU, and the runner that gives each of its probes a time limit."""
+"""The GPU check as a CPU dry run, and the runner that gives each of its probes a time limit."""
 
 import json
 import math
@@ -69,7 +69,7 @@ def test_every_probe_is_reported_however_the_ones_before_it_end(run_probes):
     assert "exit code 3" in results["dies"]["reason"]
     assert "The sums differ." in results["fails"]["reason"]
     assert "Traceback" in results["fails"]["log"]
-    assert results["passes"]["figures"] == {"answer": 42}
+    assert results["passes"]["metrics"] == {"answer": 42}
 
 
 def test_probes_that_the_deadline_cuts_off_are_reported_as_not_run(run_probes):
@@ -82,7 +82,7 @@ def test_a_probe_is_not_run_when_the_one_it_needs_has_failed(run_probes):
 
 
 def test_a_detached_process_does_not_outlive_its_probe(run_probes):
-    pid = run_probes(leaves_a_detached_process={})["leaves_a_detached_process"]["figures"]["pid"]
+    pid = run_probes(leaves_a_detached_process={})["leaves_a_detached_process"]["metrics"]["pid"]
     wait_until(
         lambda: not any(each.pid == pid and each.info["cmdline"] for each in psutil.process_iter(["cmdline"])),
     )
@@ -90,17 +90,30 @@ def test_a_detached_process_does_not_outlive_its_probe(run_probes):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_every_probe_passes_its_rehearsal_without_pytest(tmp_path, monkeypatch):
+def test_the_probes_pass_their_cpu_dry_run_without_pytest(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     from probes.catalog import COMMANDS
 
     (tmp_path / "pytest.py").write_text("raise ImportError('A GPU machine need not have pytest.')")
+    # The races differ only in their settings, so four of them cover each value of each setting.
+    races = [probe.name for probe in COMMANDS["speed"] if probe.name.startswith("speed-") and not probe.after]
+    probes = [probe for each in COMMANDS.values() for probe in each if not probe.name.startswith(tuple(races[4:]))]
     command = [sys.executable, BENCHMARKS / "gpu_check.py", *COMMANDS, "--device=cpu", "--time-factor=10"]
+    command += ["--only", *(probe.name for probe in probes)]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
 
-    statuses = {name: record["status"] for name, record in read_results(tmp_path / "gpu-check.jsonl").items()}
-    expected = {probe.name: "passed" for probes in COMMANDS.values() for probe in probes}
-    # A CPU lacks this backend. Its probe still compares the gradients before it says so.
-    assert statuses == expected | {"attention-efficient": "skipped"}
+    reasons_to_skip = {
+        "attention-efficient": "The gradients are right",
+        "kernels-": "no kernel applies",
+        "host-syncs-": "3 steps ran",
+        "-unsloth": "Unsloth is not installed",
+        "-trl-liger": "TRL ran, and its first step matched ours",
+    }
+    results = read_results(tmp_path / "gpu-check.jsonl")
+    assert results.keys() == {probe.name for probe in probes}
+    for name, record in results.items():
+        reason = next((reason for part, reason in reasons_to_skip.items() if part in name), "")
+        assert record["status"] == ("skipped" if reason else "passed"), name
+        assert reason in record["reason"], name

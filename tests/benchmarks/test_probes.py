@@ -1,0 +1,83 @@
+"""The GPU check's probes notice the faults that they are there to find."""
+
+import importlib
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from finetune_engine.model.ops.kernel import Kernel
+from finetune_engine.train import optimizer
+
+
+@pytest.fixture
+def probes(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    for name in ("kernels", "measures", "peers", "speed"):
+        importlib.import_module(f"probes.{name}")
+    return importlib.import_module("probes")
+
+
+@pytest.fixture
+def context(probes, tmp_path):
+    return probes.probe.Context("cpu", tmp_path, None)
+
+
+@pytest.fixture
+def case(probes):
+    return probes.probe.Case("1B", "lora", "fp32", "shared")
+
+
+class ScalesTheGradient(Kernel):
+    def __init__(self, factor):
+        self.name = f"gradient times {factor}"
+        self.factor = factor
+
+    def applies_to(self, model, device, dtype):
+        return True
+
+    def installed(self, model):
+        def hook(module, inputs, output):
+            return output.detach() + self.factor * (output - output.detach())
+
+        return model.get_decoder().norm.register_forward_hook(hook)
+
+
+def test_the_rate_leaves_out_the_warm_up(probes, context):
+    tokens_and_times = [(999, 50), (999, 70), (999, 100), (300, 101), (500, 104)]
+    steps = [probes.measures.Step(1, 1, tokens, time) for tokens, time in tokens_and_times]
+    assert probes.measures.tokens_per_second(replace(context, device="cuda"), steps) == 200
+
+
+@pytest.mark.slow
+def test_only_the_kernel_with_a_wrong_gradient_is_blamed(probes, context, case, monkeypatch):
+    monkeypatch.setattr(probes.engine, "KERNEL_GROUPS", [(ScalesTheGradient(2), ScalesTheGradient(1))])
+    with pytest.raises(AssertionError, match="gradient times 2") as raised:
+        probes.kernels.each_matches_plain_path(context, case)
+    assert "gradient times 1" not in str(raised.value)
+
+
+@pytest.mark.slow
+def test_both_kinds_of_host_synchronisation_are_found(probes, context, case, monkeypatch):
+    read_together = optimizer._read_together
+
+    def read_and_wait_again(*tensors):
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)  # torch's debug mode says this.
+        torch.cuda.synchronize()
+        return read_together(*tensors)
+
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
+    monkeypatch.setattr(optimizer, "_read_together", read_and_wait_again)
+    waits = probes.kernels.find_waits(context, case)
+    assert [[place.rpartition(":")[0] for place in step] for step in waits] == [[__file__] * 2] * 3
+
+
+@pytest.mark.slow
+def test_a_peer_that_starts_from_another_adapter_fails_the_race(probes, context, case, tmp_path):
+    probes.speed.ours(context, case)
+    file = tmp_path / "lora_A.pt"
+    torch.save({name: 2 * matrix for name, matrix in torch.load(file).items()}, file)
+    with pytest.raises(AssertionError, match=r"The first norms differ.*'grad_norm_ratio': 0\.5\b"):
+        probes.peers.trl_with_liger(replace(context, earlier_folder=tmp_path), case, micro_batch_size=8)
