@@ -51,7 +51,7 @@ def test_the_hosts_ram_the_platforms_disk_and_its_clock_are_weighed(report):
     kaggle = machine_from_gpu_name("2xT4").model_copy(
         update={"platform": Platform(name="Kaggle", quota_bytes=20 * 10**9, time_limit_seconds=43200)}
     )
-    data = report.model_copy(update={"example_count": 10**6, "tokens": 10**9, "longest": 1000})
+    data = report.model_copy(update={"example_count": 2 * 10**6, "tokens": 2 * 10**9, "longest": 1000})
     assert plan_on(known_model("qwen2-0.5b"), kaggle, data).recommended.spec.keep_checkpoints == 1
     warnings = " ".join(plan_on(known_model("qwen2-0.5b"), kaggle, data, keep_checkpoints=2).recommended.warnings)
     assert "18.6 GiB can be used on Kaggle" in warnings

@@ -18,6 +18,7 @@ from support.tracing import traced_peak
         peaks.Case("llama", "lora", "long", False, "single"),
         peaks.Case("gpt2", "full", "short", False, "ddp"),
         peaks.Case("gpt_neox", "qlora", "long", True, "fsdp"),
+        pytest.param(peaks.Case("llama", "full", "long", True, "fsdp"), id="unsharded-gradients"),
     ],
     ids=lambda case: case.architecture,
 )

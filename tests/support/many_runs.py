@@ -2,6 +2,7 @@
 
 In each folder, every rank leaves the bytes that it held. A folder named `*-load` is only loaded, and one named
 `*-stopped` is stopped after step 3; `*-halves` is then resumed. In `*-gradients`, ranks leave one step's.
+A folder named `FUNCTION.*case` is handed to that function of `communication_cases`, and ranks leave what it returns.
 """
 
 import json
@@ -9,6 +10,7 @@ import os
 import re
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +24,7 @@ from finetune_engine.train.distributed.setup import create_strategy
 from finetune_engine.train.process import run_and_record
 from finetune_engine.train.telemetry import Reporter
 from finetune_engine.train.trainer import Trainer
-from support import gradients
+from support import communication_cases, gradients
 
 
 class StopsAtStep3(Reporter):
@@ -70,6 +72,11 @@ for path in sys.argv[1:]:
     folder, readings = RunFolder.open(path), [own_memory()]
     spec = folder.read_spec()
     strategy = create_strategy(spec, folder, "cpu")
+    if path.endswith(".case"):
+        case = getattr(communication_cases, folder.path.name.split(".")[0])
+        seen = case(partial(Trainer, folder, spec, strategy, Reporter(folder, is_silent=strategy.rank > 0)))
+        torch.save(seen, Path(path, f"rank-{strategy.rank}.pt"))
+        continue
     if path.endswith(("-halves", "-stopped")):
         run_and_record(Trainer(folder, spec, strategy, StopsAtStep3(folder, is_silent=strategy.rank > 0)))
         folder.clear_requests()

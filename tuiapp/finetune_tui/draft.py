@@ -185,6 +185,8 @@ def as_chosen(plan: Plan, option: Option) -> Option:
     keys = [*option.spec.set_by_user, "method", "strategy", "devices"]
     if "least memory" in option.goals:
         keys += _LEAST_MEMORY_KEYS
+        if option.spec.strategy == "fsdp":
+            keys.append("fsdp_reduce_once")
     return replace(option, spec=option.spec.model_copy(update={"set_by_user": tuple(dict.fromkeys(keys))}))
 
 

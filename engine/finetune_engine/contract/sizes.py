@@ -2,16 +2,29 @@
 
 LOGITS_PER_CHUNK = {"cpu": 2**23, "gpu": 2**26}
 """The fused cross-entropy computes this many logits at a time."""
-DDP_BUCKET_ELEMENTS = 2**23
+DDP_MIN_BUCKETS = 8
+"""The last bucket has no computation left to overlap with, so even a small adapter is cut into this many."""
+DDP_MIN_BUCKET_ELEMENTS = 2**18
+"""A smaller all-reduce costs mostly latency."""
+DDP_MAX_BUCKET_ELEMENTS = 2**23
+DDP_BUFFERS = 2
+"""This many flat copies of buckets may exist at once."""
 ZERO2_BUCKET_ELEMENTS = 50_000_000
 MAX_SHARD_BYTES = 2**31
-"""Tensors are written in files of about this size, since each file passes through RAM whole."""
+"""Tensors are written in files of about this size, since a model's file passes through RAM whole."""
+CHECKPOINT_SHARE_OF_FREE_RAM = 0.5
+"""The host copy for a background checkpoint may take this much. The rest is left for the page cache."""
 SHARED_TOKEN_COST_DIVISOR = 8
 """This many tokens of a shared prefix take the memory of one ordinary token, as each keeps only its keys and values."""
 PREFIX_SHARING_BATCH = 16
 """A data report measures what prefix sharing saves in batches of this many examples."""
 MAX_BF16_SUMS = 32
 """The most micro-batches whose gradients are accumulated in bf16. The error is about 0.5% over 16, 1.6% over 256."""
+
+
+def ddp_bucket_elements(trainable_parameters: int) -> int:
+    """Return the most gradient elements that DDP joins for one all-reduce."""
+    return min(DDP_MAX_BUCKET_ELEMENTS, max(DDP_MIN_BUCKET_ELEMENTS, trainable_parameters // DDP_MIN_BUCKETS))
 
 
 def logits_per_chunk(on_cpu: bool) -> int:

@@ -225,6 +225,9 @@ class Spec(_Section):
         _ResumeKey("The port of the ranks' rendezvous. On one machine, a free port is found.", is_planned=True),
     ] = Field(None, gt=0, lt=2**16)
     cpu_offload: Annotated[bool, _ResumeKey("Whether FSDP keeps its shards in RAM.")] = False
+    fsdp_reduce_once: Annotated[
+        bool, _ResumeKey("Whether FSDP keeps gradients unsharded, to reduce them only once a step.", is_planned=True)
+    ] = False
     precision: Annotated[Precision, _LearningKey("`fp32`, `tf32`, `bf16` or `fp16`.", is_planned=True)] = "fp32"
     optimizer: Annotated[
         Optimizer, _LearningKey("AdamW as `fused` (ours), `torch`, `8bit` or `paged_8bit`.", is_planned=True)
@@ -317,6 +320,12 @@ class Spec(_Section):
     def is_distributed(self) -> bool:
         """Return whether the run needs a process group, as FSDP and ZeRO-2 do even on one device."""
         return self.world_size > 1 or self.strategy in ("fsdp", "zero2")
+
+    @property
+    def holds_unsharded_gradients(self) -> bool:
+        """Whether FSDP reduces once a step. It would accumulate bf16 weights' gradients in bf16, never in fp32."""
+        sums_in_fp32 = self.has_bf16_weights and self.gradient_sum == "fp32"
+        return self.strategy == "fsdp" and self.fsdp_reduce_once and not sums_in_fp32
 
     @property
     def has_bf16_weights(self) -> bool:

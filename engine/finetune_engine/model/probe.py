@@ -53,6 +53,8 @@ class Probe:
     spec: Spec
     tokens: TokenIds
     all_gather: AllGather = _gather_alone
+    failing_together: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Each check runs in this context, which ends it on all ranks if one raises, and leaves the model usable."""
 
     def choose_for_inference(self) -> list[str]:
         """Set the fastest mode that gives the reference's results, and return a notice for each fallback."""
@@ -120,7 +122,8 @@ class Probe:
         """Run a check on every rank, and return the first rank's reason for failing it, if any does."""
         reason = None
         try:
-            check()
+            with self.failing_together():
+                check()
         except torch.OutOfMemoryError:
             if not tolerates_out_of_memory:
                 raise
@@ -129,6 +132,7 @@ class Probe:
             reason = str(error)
         except Exception as error:  # A model that was not written for a faster mode may fail on it in any way.
             reason = f"it fails ({summarise(error)[:120]})"
+        self.model.zero_grad()  # After a pass that raised, FSDP has only now put its sharded parameters back.
         return next(filter(None, self.all_gather(reason)), None)
 
     def _check_head(self) -> None:
@@ -169,9 +173,9 @@ class Probe:
 
     def check_pass(self, mode: ForwardMode, examples: Sequence[TokenizedExample], expected: PassResult) -> None:
         """Raise an error unless a mode gives the expected log-probabilities and gradients."""
+        actual = self.measure_pass(mode, examples)  # Every rank runs it, whatever its own shard of `expected` holds.
         if not expected.is_finite():
             raise _MismatchError("the results cannot be checked, because the reference overflows")
-        actual = self.measure_pass(mode, examples)
         error = _mean_relative_error(actual.logprobs[None], expected.logprobs[None])
         if not error <= self._tolerance:  # This way round, it is also true of NaN.
             raise _MismatchError(f"the loss would change by {error:.1%}")

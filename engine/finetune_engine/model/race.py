@@ -103,13 +103,14 @@ class Race:
         """Return why a mode is unsound, on the probe's awkward examples or on the run's own, or None if it is sound."""
         probe = self.probe
 
-        def check() -> None:
-            short_expected, own_expected = self._expected
-            probe.check_pass(mode, probe.examples, short_expected)
-            probe.check_pass(mode, self.examples, own_expected)
+        def failure(index: int, examples: Sequence[TokenizedExample]) -> str | None:
+            return probe.failure_on_any_rank(
+                lambda: probe.check_pass(mode, examples, self._expected[index]), tolerates_out_of_memory=True
+            )
 
+        # The ranks agree after each pass, since under FSDP a fault may show in only one rank's shard of the gradients.
         with nonzero_adapter(probe.model):
-            return probe.failure_on_any_rank(check, tolerates_out_of_memory=True)
+            return failure(0, probe.examples) or failure(1, self.examples)
 
     @cached_property
     def _expected(self) -> tuple[PassResult, PassResult]:

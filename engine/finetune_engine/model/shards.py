@@ -1,17 +1,35 @@
 """Named tensors in safetensors files, written by each rank. Any number of ranks can read what any number wrote."""
 
 import contextlib
-import os
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
 from finetune_engine.contract.sizes import MAX_SHARD_BYTES
+from finetune_engine.util.disk import write_with_checksum
 from finetune_engine.util.units import ceil_div
+
+ShardFiles = dict[str, dict[str, torch.Tensor]]
+"""The named tensors that go into each file, by the file's name."""
+
+_DTYPE_NAMES = {
+    torch.int64: "I64",
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.int32: "I32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+"""safetensors' names, in the order in which it stores tensors. The widest come first, so that all are aligned."""
+_HEADER_ALIGNMENT = 8
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
@@ -19,10 +37,11 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def write_shard(folder: Path, kind: str, shard: int, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Write this rank's rows of the sharded tensors. Tensors that are whole go into shard 0 alone."""
+def shard_files(kind: str, shard: int | None, tensors: Mapping[str, torch.Tensor]) -> ShardFiles:
+    """Divide this rank's rows of the tensors among files, without a copy. Whole tensors go into shard 0 alone."""
+    if shard is None:
+        return {}
     files: list[dict[str, torch.Tensor]] = [{}]
-    addresses: set[int] = set()
     file_bytes = 0
     for name, tensor in tensors.items():
         local = local_shard(tensor.detach())
@@ -30,15 +49,35 @@ def write_shard(folder: Path, kind: str, shard: int, tensors: Mapping[str, torch
             if file_bytes > MAX_SHARD_BYTES:
                 files.append({})
                 file_bytes = 0
-            # safetensors refuses a tensor that stands under two names, such as bitsandbytes' shared code tables.
-            files[-1][name] = local.clone() if local.data_ptr() in addresses else local.contiguous()
-            addresses.add(local.data_ptr())
+            files[-1][name] = local
             file_bytes += local.nbytes
-    for index, contents in enumerate(files):
-        path = folder / f"{kind}-{shard:05}-{index:03}.safetensors"
-        save_file(contents, path)
-        with path.open("rb") as file:  # It is synced here, since the rank that publishes it may be on another machine.
-            os.fsync(file.fileno())
+    return {f"{kind}-{shard:05}-{index:03}.safetensors": contents for index, contents in enumerate(files)}
+
+
+def write_files(folder: Path, files: ShardFiles) -> dict[str, str]:
+    """Write and sync the files, and return their checksums. The rank that publishes them may be on another machine."""
+    return {name: write_with_checksum(folder / name, _safetensors_parts(tensors)) for name, tensors in files.items()}
+
+
+def _safetensors_parts(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
+    """Yield the bytes of a safetensors file: its header, and then each tensor's memory.
+
+    The library can only write a file without showing its bytes, which a checksum needs, or copy all of it in RAM.
+    """
+    dtypes = list(_DTYPE_NAMES)
+    names = sorted(tensors, key=lambda name: (dtypes.index(tensors[name].dtype), name))
+    entries = {}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        offsets = [offset, offset + tensor.nbytes]
+        entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        offset += tensor.nbytes
+    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-len(header) % _HEADER_ALIGNMENT)
+    yield len(header).to_bytes(8, "little") + header
+    for name in names:
+        yield tensors[name].cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 class ShardReader:

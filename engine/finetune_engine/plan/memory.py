@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import DDP_BUCKET_ELEMENTS, ZERO2_BUCKET_ELEMENTS, logits_per_chunk
+from finetune_engine.contract.sizes import DDP_BUFFERS, ZERO2_BUCKET_ELEMENTS, ddp_bucket_elements, logits_per_chunk
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.machine import TorchVersion
@@ -102,18 +102,21 @@ def estimate_memory(
     spec = with_actual_forward(spec, model, kind)
     is_offloaded = spec.cpu_offload and kind != "cpu"
     state = ModelState(0, 0, 0) if is_offloaded else model_state(spec, model)
+    gradients = state.gradients
+    if spec.holds_unsharded_gradients:  # They stay on the device, and the last micro-batch turns them into shards.
+        gradients = trainable_parameters(spec, model) * trainable_dtype_bytes(spec)
     is_selective = spec.uses_selective_recomputation(kind == "cpu") and supports_selective_recomputation(torch_version)
     phases: list[MemoryPhase] = []
     for size in workload.largest_micro_batches(spec):
         activation_bytes = _activation_bytes(
             spec, model, size, workload.longest, kind, is_selective=is_selective, with_kernels=with_kernels
         )
-        phases += _phases(spec, model, workload, size, kind, activation_bytes, state.gradients)
+        phases += _phases(spec, model, workload, size, kind, activation_bytes, gradients)
     peak = max(phases, key=sum)
 
     # Gradients that do not exist yet at the peak later reuse the activations' memory, and are shown as gradients.
     transient = peak.activations + peak.loss
-    later_gradients = min(max(0, state.gradients - peak.gradients), transient)
+    later_gradients = min(max(0, gradients - peak.gradients), transient)
     activations = max(0, peak.activations - later_gradients)
     return MemoryEstimate(
         weights=state.weights,
@@ -138,8 +141,9 @@ def _phases(
     """Return the phases of one micro-batch at which memory may peak, in the order in which they happen."""
     fsdp = _fsdp_bytes(spec, model) if spec.strategy == "fsdp" else _FsdpBytes()
     zero2_buckets = 2 * ZERO2_BUCKET_ELEMENTS * compute_dtype_bytes(spec) if spec.strategy == "zero2" else 0
+    ddp_buckets = _ddp_bucket_bytes(spec, model)
     # FSDP holds the head, and three copies of a layer: the current one, the prefetched one and its buffer.
-    backward_communication = fsdp.head + 3 * fsdp.layer + fsdp.layer_gradients + zero2_buckets
+    backward_communication = fsdp.head + 3 * fsdp.layer + fsdp.layer_gradients + zero2_buckets + ddp_buckets
     # ZeRO-2 keeps its gradients allocated. Otherwise they exist only once a micro-batch has made them.
     accumulated = all_gradients if size.follows_another or spec.strategy == "zero2" else 0
     head_gradient = _head_gradient_bytes(spec, model)
@@ -178,11 +182,9 @@ def _phases(
         gradients=all_gradients,
         activations=activations.layer_input,
         loss=_embedding_gradient_bytes(spec, model, head_gradient, is_accumulating=accumulated > 0),
-        communication=fsdp.head + fsdp.untied_embedding + zero2_buckets,
+        communication=fsdp.head + fsdp.untied_embedding + zero2_buckets + ddp_buckets,
     )
-    gradient_reduction = MemoryPhase(
-        gradients=all_gradients, communication=_ddp_bucket_bytes(spec, model) + fsdp.table_gradients
-    )
+    gradient_reduction = MemoryPhase(gradients=all_gradients, communication=ddp_buckets + fsdp.table_gradients)
     return [
         first_gather,
         cross_entropy,
@@ -337,9 +339,11 @@ def _fsdp_bytes(spec: Spec, model: ModelFacts) -> _FsdpBytes:
 
 
 def _ddp_bucket_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the size of the flat copies of gradients that are being all-reduced during the backward pass."""
     if spec.strategy != "ddp":
         return 0
-    return FP32_BYTES * min(2 * DDP_BUCKET_ELEMENTS, trainable_parameters(spec, model))
+    trainable = trainable_parameters(spec, model)
+    return FP32_BYTES * min(DDP_BUFFERS * ddp_bucket_elements(trainable), trainable)
 
 
 def _runtime_bytes(spec: Spec, kind: DeviceKind, phases: list[MemoryPhase]) -> float:

@@ -17,7 +17,7 @@ from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
 from finetune_engine.plan.numerics import OptimizerLayout, choose_numerics
 from finetune_engine.plan.placement import Placement, choose_placement
-from finetune_engine.plan.storage import HostNeeds, disk_room, estimate_host
+from finetune_engine.plan.storage import HostNeeds, background_copy_room, disk_room, estimate_host
 from finetune_engine.plan.workload import Workload
 from finetune_engine.util.units import format_bytes
 
@@ -129,7 +129,10 @@ class Search:
     def smallest(self) -> Option:
         """Return the settings that need the least memory, whether or not they fit."""
         budget = self._budgets()[-1]
-        tried = [self._option(OptimizerLayout.BF16_MOMENTS, budget, layers) for layers in (self.model.layers, 0)]
+        tried = [
+            self._option(OptimizerLayout.BF16_MOMENTS, budget, layers, saves_memory=True)
+            for layers in (self.model.layers, 0)
+        ]
         return min(tried, key=lambda option: option.memory.total)
 
     def _fastest(self, layout: OptimizerLayout) -> _Candidate | None:
@@ -182,7 +185,11 @@ class Search:
             return None
         memory = estimate_memory(spec, self.model, self.workload, used.kind, used.torch_version, with_kernels=True)
         step_time = timing.step_time(spec, self.model, self.workload, used, with_kernels=True)
-        return KernelEstimate(memory.total, timing.run_seconds(spec, self.workload.steps(spec), step_time, host))
+        return KernelEstimate(memory.total, self._run_seconds(spec, step_time, host, memory))
+
+    def _run_seconds(self, spec: Spec, step_time: timing.StepTime, host: HostNeeds, memory: MemoryEstimate) -> float:
+        copy_room = background_copy_room(spec, self.model, self._used_machine, memory.total)
+        return timing.run_seconds(spec, self.workload.steps(spec), step_time, host, copy_room)
 
     def _takes_one_micro_batch(self, budget: int) -> bool:
         spec = self._placed.spec.model_copy(update={"micro_batch_tokens": budget})
@@ -205,6 +212,24 @@ class Search:
         choices.choose("activation_checkpointing", layers if 0 < layers < self.model.layers else bool(layers), reason)
         return choices
 
+    def _with_fsdp_reduction(self, choices: Choices, saves_memory: bool = False) -> Choices:
+        """Have FSDP reduce once a step, if the memory that the other settings leave holds the unsharded gradients."""
+        if choices.spec.strategy != "fsdp":
+            return choices
+        choices = choices.copy()
+        holding = with_actual_forward(choices.spec, self.model, self.machine.kind).model_copy(
+            update={"fsdp_reduce_once": True}
+        )
+        if self.workload.micro_batches(holding) == 1:
+            choices.choose("fsdp_reduce_once", False, "A typical step has only one micro-batch.")
+        elif not holding.holds_unsharded_gradients:
+            choices.choose("fsdp_reduce_once", False, "Unsharded gradients would be accumulated in bf16.")
+        elif saves_memory or self._estimate_memory(holding).total > self._capacity_bytes * USABLE_SHARE:
+            choices.choose("fsdp_reduce_once", False, "Sharded gradients need less memory.")
+        else:
+            choices.choose("fsdp_reduce_once", True, "The unsharded gradients fit, which saves communication.")
+        return choices
+
     def _fewest_checkpointed(self, layout: OptimizerLayout, budget: int) -> _Candidate | None:
         """Return the candidate with the fewest checkpointed layers that fits, if any does."""
         choices, _ = self._choose(layout, budget)
@@ -221,13 +246,13 @@ class Search:
             layers = bisect.bisect_left(range(self.model.layers), True, key=fits)
         else:
             return None
-        spec = self._with_checkpointing(choices, layers).spec
+        spec = self._with_fsdp_reduction(self._with_checkpointing(choices, layers)).spec
         return _Candidate(budget, layers, timing.step_seconds(spec, self.model, self.workload, used))
 
-    def _option(self, layout: OptimizerLayout, budget: int, layers: int) -> Option:
+    def _option(self, layout: OptimizerLayout, budget: int, layers: int, saves_memory: bool = False) -> Option:
         choices, warnings = self._choose(layout, budget)
         used = self._used_machine
-        choices = self._with_checkpointing(choices, layers)
+        choices = self._with_fsdp_reduction(self._with_checkpointing(choices, layers), saves_memory)
         host = estimate_host(choices.spec, self.model, used)
         if host.checkpoints + host.result > disk_room(host, used):
             choices.choose("keep_checkpoints", 1, "The disk has no room for two.")
@@ -235,11 +260,12 @@ class Search:
         spec = choices.spec
         actual_spec = with_actual_forward(spec, self.model, used.kind)
         step_time = timing.step_time(spec, self.model, self.workload, used)
-        seconds = timing.run_seconds(spec, self.workload.steps(spec), step_time, host)
+        memory = self._estimate_memory(spec)
+        seconds = self._run_seconds(spec, step_time, host, memory)
         return Option(
             spec=spec,
             choices=choices.reasons,
-            memory=self._estimate_memory(spec),
+            memory=memory,
             capacity_bytes=self._capacity_bytes,
             host=host,
             seconds=seconds,

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import MAX_SHARD_BYTES
+from finetune_engine.contract.sizes import CHECKPOINT_SHARE_OF_FREE_RAM, MAX_SHARD_BYTES
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.plan.state import (
@@ -52,11 +52,9 @@ def estimate_host(spec: Spec, model: ModelFacts, machine: Machine) -> HostNeeds:
         loading = FP32_BYTES * max(model.parameters // model.layers, embedding_table_parameters(model))
     gathered_weights = trained_weights if spec.strategy in SHARDED_STRATEGIES else 0
 
-    resident = 0
+    resident = _resident_bytes(spec, model) if machine.gpus else 0
     write_buffers = 0
     if machine.gpus:
-        offloaded = sum(model_state(spec, model)) if spec.cpu_offload else 0
-        resident = (_PROCESS_BYTES + offloaded) * spec.devices
         writers = spec.devices if gathered_weights else 1
         write_buffers = min(MAX_SHARD_BYTES * writers, checkpoint)
     return HostNeeds(
@@ -68,6 +66,19 @@ def estimate_host(spec: Spec, model: ModelFacts, machine: Machine) -> HostNeeds:
         result=trained_weights,
         export=model_files,
     )
+
+
+def _resident_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the RAM that a machine's processes hold throughout a run on GPUs."""
+    offloaded = sum(model_state(spec, model)) if spec.cpu_offload else 0
+    return (_PROCESS_BYTES + offloaded) * spec.devices
+
+
+def background_copy_room(spec: Spec, model: ModelFacts, machine: Machine, device_peak: int) -> float:
+    """Return the bytes of the largest checkpoint that RAM has room to copy, for a write in the background."""
+    in_use = _resident_bytes(spec, model) if machine.gpus else device_peak * spec.devices
+    writing_machines = spec.machines if spec.strategy == "fsdp" else 1
+    return CHECKPOINT_SHARE_OF_FREE_RAM * (machine.host.ram_free_bytes - in_use) * writing_machines
 
 
 def disk_room(needs: HostNeeds, machine: Machine) -> int:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.sizes import DDP_MIN_BUCKETS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.gpu_table import closest_gpu_model
@@ -31,6 +32,11 @@ _ATTENTION_PASSES = 3.5
 _QUANTISED_WEIGHT_BYTES = 0.5
 _SECONDS_TO_LAUNCH_A_LAYER = {"full": 0.0012, "lora": 0.0025, "qlora": 0.004}
 _EVALUATION_SHARE = 0.1
+_MAX_HIDDEN_SHARE = {"ddp": 1 - 1 / DDP_MIN_BUCKETS, "fsdp": 0.5}
+"""Computation hides at most this share of the communication. Nothing runs beside DDP's last bucket.
+
+FSDP's share is a cautious assumption, since it prefetches only one layer and its ranks wait for each other at each.
+"""
 
 _SHARE_OF_PEAK_FLOPS = 0.45
 _SHARE_OF_PEAK_BANDWIDTH = 0.8
@@ -45,7 +51,7 @@ _CPU_LINK_BANDWIDTH = 1.5e9
 _PCIE_BANDWIDTH = 8e9
 _NETWORK_BANDWIDTH = 2e9
 _DISK_BANDWIDTH = 300e6
-"""This is assumed of a cloud disk. It covers writing a file, syncing it and reading it back for its checksum."""
+"""This is assumed of a cloud disk. It covers writing a file and syncing it."""
 
 
 class StepTime(NamedTuple):
@@ -53,6 +59,7 @@ class StepTime(NamedTuple):
 
     computation: float
     communication: float
+    """This counts only what computation does not hide."""
 
     @property
     def total(self) -> float:
@@ -82,7 +89,7 @@ def step_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Mac
 def step_time(
     spec: Spec, model: ModelFacts, workload: Workload, machine: Machine, *, with_kernels: bool = False
 ) -> StepTime:
-    """Return the time of a typical optimizer step. Communication is assumed not to overlap with computation."""
+    """Return the time of a typical optimizer step."""
     spec = with_actual_forward(spec, model, machine.kind)
     speed = _gpu_speed(spec, machine) if machine.gpus else _cpu_speed(spec, machine)
     micro_batches = workload.micro_batches(spec)
@@ -99,15 +106,23 @@ def step_time(
     # A GPU computes while the host launches the next kernels, whereas a CPU has to do both.
     computation = max(on_device, launching) if machine.gpus else on_device + launching
 
+    communication = _communication_seconds(spec, model, micro_batches, speed.link_bandwidth)
+    if machine.gpus:  # A CPU's collectives need the cores that compute.
+        overlapping = computation * _share_that_overlaps(spec, micro_batches, checkpointed_share)
+        communication -= min(overlapping, _MAX_HIDDEN_SHARE.get(spec.strategy, 0) * communication)
+
     state = model_state(spec, model)
     optimizer_traffic = 2 * (state.gradients + state.optimizer)  # Each byte is read and written.
     computation += optimizer_traffic / (_CPU_MEMORY_BANDWIDTH if spec.cpu_offload else speed.memory_bandwidth)
     computation += fsdp_hooks
-    return StepTime(computation, _communication_seconds(spec, model, micro_batches, speed.link_bandwidth))
+    return StepTime(computation, communication)
 
 
-def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds) -> float:
-    """Return the time of a whole run: its steps, its evaluations, and the saves that training waits for."""
+def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds, copy_room: float) -> float:
+    """Return the time of a whole run: its steps, its evaluations, and the saves that training waits for.
+
+    A checkpoint of up to `copy_room` bytes is written in the background.
+    """
     seconds = steps * step.total
     best_checkpoints = 0
     if spec.eval_fraction or spec.eval_data:
@@ -118,8 +133,24 @@ def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds) -> floa
     checkpoints = min(steps - 1, int(seconds / (60 * spec.save_every_minutes)))
     if spec.save_every_steps:
         checkpoints = max(checkpoints, steps // spec.save_every_steps)
-    saved_bytes = checkpoints * host.checkpoint + (best_checkpoints + 1) * host.result
-    return seconds + saved_bytes / _DISK_BANDWIDTH
+    # DeepSpeed writes its own files, from the live state.
+    saves = [(checkpoints, host.checkpoint, spec.strategy != "zero2" and host.checkpoint <= copy_room)]
+    saves.append((best_checkpoints, host.result, host.result <= copy_room))
+    in_background = sum(count * size for count, size, is_background in saves if is_background)
+    in_foreground = sum(count * size for count, size, is_background in saves if not is_background) + host.result
+    # Training pauses for each copy to RAM. One write runs at a time, so a slow disk holds it up all the same.
+    overlapped = max(seconds, in_background / _DISK_BANDWIDTH)
+    return overlapped + in_background / _PCIE_BANDWIDTH + in_foreground / _DISK_BANDWIDTH
+
+
+def _share_that_overlaps(spec: Spec, micro_batches: int, checkpointed_share: float) -> float:
+    """Return the share of a step's forward and backward passes during which collectives run."""
+    if spec.strategy == "fsdp":
+        return 1
+    if spec.strategy == "ddp":  # Only the last backward pass counts, with the layers that it recomputes.
+        forward_share = 1 / (_matmuls_per_weight(spec) + checkpointed_share)
+        return (1 - forward_share) / micro_batches
+    return 0
 
 
 def _matmuls_per_weight(spec: Spec) -> int:
@@ -168,12 +199,13 @@ def _communication_seconds(spec: Spec, model: ModelFacts, micro_batches: int, li
     ranks = spec.world_size
     trainable_bytes = trainable_parameters(spec, model) * trainable_dtype_bytes(spec)
     if spec.strategy == "fsdp":
-        # Each micro-batch gathers all the weights twice, and reduces the gradients once.
+        # Each micro-batch gathers all the weights twice. It also reduces its gradients, unless they are held.
         all_weights = frozen_weight_bytes(spec, model) + trainable_bytes
         seconds_per_shard_byte = (ranks - 1) / link_bandwidth
         if spec.cpu_offload:
             seconds_per_shard_byte += 1 / _PCIE_BANDWIDTH
-        return micro_batches * (2 * all_weights + trainable_bytes) * seconds_per_shard_byte / ranks
+        reductions = 1 if spec.holds_unsharded_gradients else micro_batches
+        return (2 * micro_batches * all_weights + reductions * trainable_bytes) * seconds_per_shard_byte / ranks
     # ZeRO-2 reduces after each micro-batch and gathers once. DDP's all-reduce is one reduce-scatter and one all-gather.
     collectives = micro_batches + 1 if spec.strategy == "zero2" else 2
     return trainable_bytes * collectives * (ranks - 1) / ranks / link_bandwidth

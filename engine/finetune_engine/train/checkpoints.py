@@ -1,8 +1,10 @@
 """Saving and restoring checkpoints, and saving the result. Every rank calls each method, and each writes its shard."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -11,7 +13,8 @@ from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.model.card import write_card
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.save import save_generation_config, save_weights
-from finetune_engine.model.shards import read_weights_into, write_shard
+from finetune_engine.model.shards import read_weights_into, shard_files
+from finetune_engine.train.checkpoint_writer import CheckpointJob, CheckpointWriter, Checksums
 from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.failures import disk_full
 from finetune_engine.train.optimizer import OptimizerWrapper
@@ -25,7 +28,10 @@ _SPARE_BYTES = MIB
 
 @dataclass
 class CheckpointManager:
-    """Keeps the last few checkpoints and the best one. Each appears whole or not at all, and has checksums."""
+    """Keeps the last few checkpoints and the best one. Each appears whole or not at all, and has checksums.
+
+    A checkpoint may still be in flight when its method returns. Whatever needs the disk next waits for it.
+    """
 
     folder: RunFolder
     strategy: Strategy
@@ -33,33 +39,54 @@ class CheckpointManager:
     note: ResultNote
     """What is written beside the weights, apart from the step."""
     keep_last: int
+    notice: Callable[[str], None]
     saved_step: int = 0
     saved_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self._writer = CheckpointWriter(self.strategy, self.notice)
 
     @property
     def weight_bytes(self) -> int:
         return sum(parameter.numel() * parameter.element_size() for parameter in self.optimizer.parameters.values())
 
-    def save(self, state: TrainState) -> Path:
-        """Write the weights and the optimizer's state, remove the checkpoints that are too old, and return the path."""
+    def save(self, state: TrainState, on_written: Callable[[Path], None], in_background: bool) -> None:
+        """Write the weights and the optimizer's state. Once they are whole, remove old checkpoints and report it."""
         target = self.folder.checkpoints_dir / f"step-{state.step:08}"
-        with self.strategy.atomic_dir(target) as staged:
-            self.optimizer.save(staged, self.strategy.shard)
-            self._write_metadata(staged, state)
-        if self.strategy.rank == 0:
-            for old in self.folder.checkpoints()[: -self.keep_last]:
-                remove_atomically(old)
+        job = CheckpointJob(
+            target,
+            self.optimizer.checkpoint_files(self.strategy.shard),
+            partial(self._write_metadata, state.model_copy(deep=True)),
+            tidy_up=self._remove_old_checkpoints,
+            on_written=partial(on_written, target),
+            write_other_files=self.optimizer.own_checkpoint_writer(),
+        )
+        self._writer.write(job, in_background)
         self._mark_saved(state)
-        return target
 
-    def restore(self, notice: Callable[[str], None]) -> TrainState | None:
+    def poll(self) -> None:
+        """Report a background write that has ended, or raise its error. Never wait."""
+        self._writer.poll()
+
+    @contextlib.contextmanager
+    def finishing_writes(self) -> Iterator[None]:
+        """Wait for the write in flight when the block ends. If the block has failed, its error is the one raised."""
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._writer.wait()
+            raise
+        self._writer.wait()
+
+    def restore(self) -> TrainState | None:
         """Load the last checkpoint that is intact, and return its state."""
         for path in reversed(self.folder.checkpoints()):
             if state := self._read_if_intact(path):
                 self.optimizer.load(path)
                 self._mark_saved(state)
                 return state
-            notice(f"{path.name} is damaged, so the run goes on from before it.")
+            self.notice(f"{path.name} is damaged, so the run goes on from before it.")
             if self.strategy.rank == 0:  # It is renamed, so that it never counts as one of those kept.
                 renamed = path.with_name(f"damaged-{path.name}")
                 remove_atomically(renamed)
@@ -69,13 +96,13 @@ class CheckpointManager:
     def save_best(self, state: TrainState) -> None:
         """Write the weights alone, since the best checkpoint is for use and is never resumed from."""
         self.require_room(self.weight_bytes, "The best checkpoint")
-        with self.strategy.atomic_dir(self.folder.best_checkpoint) as staged:
-            if self.strategy.shard is not None:
-                write_shard(staged, "weights", self.strategy.shard, self.optimizer.parameters)
-            self._write_metadata(staged, state)
+        files = shard_files("weights", self.strategy.shard, self.optimizer.parameters)
+        write_metadata = partial(self._write_metadata, state.model_copy(deep=True))
+        self._writer.write(CheckpointJob(self.folder.best_checkpoint, files, write_metadata), in_background=True)
 
     def restore_best(self) -> int | None:
         """Load the best checkpoint's weights and return its step, or return None if it is damaged."""
+        self._writer.wait()
         if (state := self._read_if_intact(self.folder.best_checkpoint)) is None:
             return None
         read_weights_into(self.optimizer.parameters, self.folder.best_checkpoint)
@@ -97,6 +124,7 @@ class CheckpointManager:
 
     def make_room(self, size: int) -> bool:
         """Return whether `size` bytes fit the disk, after removing older checkpoints as far as needed."""
+        self._writer.wait()
         older = self.folder.checkpoints()[:-1] if self.strategy.rank == 0 else []
         while older and free_bytes(self.folder.path) < size + _SPARE_BYTES:
             remove_atomically(older.pop(0))
@@ -111,19 +139,19 @@ class CheckpointManager:
         self.saved_step = state.step
         self.saved_at = time.monotonic()
 
-    def _write_metadata(self, staged: Path, state: TrainState) -> None:
-        self.strategy.barrier()  # Every rank's tensors must be there before they are listed.
-        names = sorted(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())
-        checksums = self._checksums(staged, names)
-        if self.strategy.rank == 0:
-            self.note.model_copy(update={"step": state.step}).write(staged)
-            state.model_copy(update={"checksums": checksums}).write(staged)
+    def _write_metadata(self, state: TrainState, staged: Path, checksums: Checksums) -> None:
+        self.note.model_copy(update={"step": state.step}).write(staged)
+        state.model_copy(update={"checksums": checksums}).write(staged)
+
+    def _remove_old_checkpoints(self) -> None:
+        for old in self.folder.checkpoints()[: -self.keep_last]:
+            remove_atomically(old)
 
     def _read_if_intact(self, path: Path) -> TrainState | None:
         state = self.strategy.all_gather(TrainState.read(path))[0]
         return state if state and self._checksums(path, list(state.checksums)) == state.checksums else None
 
-    def _checksums(self, folder: Path, names: list[str]) -> dict[str, str]:
+    def _checksums(self, folder: Path, names: list[str]) -> Checksums:
         """Return the checksums of those files that exist. The ranks share the reading."""
         own_names = names[self.strategy.rank :: self.strategy.world_size]
         own = {name: checksum(folder / name) for name in own_names if (folder / name).is_file()}

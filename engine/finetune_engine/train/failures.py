@@ -30,8 +30,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 def next_oom_fallback(spec: Spec, longest_example: int, can_checkpoint: bool) -> OomFallback | None:
     """Return the next change that saves memory and keeps the gradients, or None if there is none left.
 
-    The micro-batches halve down to the longest example, and then every layer is checkpointed. So retries are few.
+    FSDP first stops holding unsharded gradients. Then the micro-batches halve down to the longest example, and then
+    every layer is checkpointed. So retries are few.
     """
+    if spec.holds_unsharded_gradients:
+        return OomFallback(key="fsdp_reduce_once", value=False)
     tokens_in_use = min(spec.micro_batch_tokens, ceil_div(spec.batch_size, spec.world_size) * longest_example)
     if tokens_in_use > longest_example:
         return OomFallback(key="micro_batch_tokens", value=max(longest_example, tokens_in_use // 2))

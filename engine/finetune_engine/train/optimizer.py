@@ -12,7 +12,7 @@ from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import capabilities
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.placement import DTYPES
-from finetune_engine.model.shards import open_shards, read_weights_into, write_shard
+from finetune_engine.model.shards import ShardFiles, open_shards, read_weights_into, shard_files
 from finetune_engine.util.locations import cache_dir
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
@@ -62,17 +62,18 @@ class OptimizerWrapper:
         tensors = [value for value in (*self.parameters.values(), *state) if isinstance(value, torch.Tensor)]
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
-    def save(self, folder: Path, shard: int | None) -> None:
-        """Write this rank's shard of the weights and the optimizer's state, if it has one to write."""
-        if shard is None:
-            return
+    def checkpoint_files(self, shard: int | None) -> ShardFiles:
+        """Return this rank's shard of the weights and the optimizer's state. The tensors are the live ones."""
         state = {
             f"{name}/{key}": torch.as_tensor(value)
             for name, parameter in self.parameters.items()
             for key, value in self.optimizer.state.get(parameter, {}).items()
         }
-        write_shard(folder, "weights", shard, self.parameters)
-        write_shard(folder, "optimizer", shard, state)
+        return shard_files("weights", shard, self.parameters) | shard_files("optimizer", shard, state)
+
+    def own_checkpoint_writer(self) -> Callable[[Path], None] | None:
+        """Return a function that adds files to a checkpoint's folder, if the optimizer has a format of its own."""
+        return None
 
     def load(self, folder: Path) -> None:
         read_weights_into(self.parameters, folder)

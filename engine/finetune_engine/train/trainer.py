@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -82,7 +83,9 @@ class Trainer:
             base_fingerprint=str(self.state.learnt_from["the base model"]),
             data_fingerprint=self.data.fingerprint,
         )
-        self.checkpoints = CheckpointManager(folder, strategy, self.optimizer, note, spec.keep_checkpoints)
+        self.checkpoints = CheckpointManager(
+            folder, strategy, self.optimizer, note, spec.keep_checkpoints, reporter.notice
+        )
         self.needs_dry_run = strategy.any_rank(dry_run.is_worthwhile(folder, spec, strategy.device))
         self.meter = UtilisationMeter.create(folder, spec, strategy)
         self._samples = SampleWriter(self.renderer, self.data.held_out, self.stop_ids, strategy, reporter)
@@ -90,6 +93,10 @@ class Trainer:
     def run(self) -> Literal["finished", "stopped"]:
         """Train from the last checkpoint, if there is one, until the end or a stop request. Save the result."""
         self._start()
+        with self.checkpoints.finishing_writes():
+            return self._train_and_save()
+
+    def _train_and_save(self) -> Literal["finished", "stopped"]:
         state = self.state
         if state.step == 0:
             self._evaluate_and_keep_best()
@@ -103,12 +110,13 @@ class Trainer:
                 self._report_skipped_step()
             if state.step == self.total_steps or _is_multiple(state.step, self.spec.eval_every_steps):
                 self._evaluate_and_keep_best()
+            self.checkpoints.poll()
             if self._is_checkpoint_due():
-                self._save_checkpoint()
+                self._save_checkpoint(in_background=True)
 
         is_finished = self._is_finished()
         if not is_finished and self.checkpoints.saved_step < state.step:
-            self._save_checkpoint()
+            self._save_checkpoint(in_background=False)
         if is_finished and self.spec.early_stopping and state.held_out_losses:
             self._go_back_to_best()
         if state.step > 0:
@@ -211,7 +219,9 @@ class Trainer:
 
     def _choose_forward_mode(self) -> None:
         """Switch on the optimisations that prove right on this device, and of the kernels those that are faster too."""
-        probe = Probe(self.model, self.spec, self._probe_tokens(), self.strategy.all_gather)
+        probe = Probe(
+            self.model, self.spec, self._probe_tokens(), self.strategy.all_gather, self.strategy.failing_together
+        )
         self.reporter.notices(probe.choose_for_training())
         self.reporter.notices(choose_kernels(probe, self.folder, self.data.train, self.strategy))
         self.reporter.emit(events.Kernels(names=self.model.mode.describe()))
@@ -222,7 +232,7 @@ class Trainer:
         return np.concatenate([ids[-PROBE_TOKENS // 2 :] for ids, _ in examples])
 
     def _start(self) -> None:
-        self.state = self.checkpoints.restore(self.reporter.notice) or self.state
+        self.state = self.checkpoints.restore() or self.state
         if self.needs_dry_run:
             self.reporter.emit(events.Phase(name="Trying the largest micro-batch"))
             self.reporter.report_dry_run(self.strategy, self._retrying_out_of_memory(self.memory_dry_run))
@@ -290,7 +300,7 @@ class Trainer:
         is_wanted = self.strategy.any_rank(self.folder.take_request("save") or is_overdue)
         return is_wanted or _is_multiple(self.state.step, self.spec.save_every_steps)
 
-    def _save_checkpoint(self) -> None:
+    def _save_checkpoint(self, in_background: bool) -> None:
         self.reporter.emit(events.Phase(name="Saving a checkpoint"))
         try:
             self.checkpoints.require_room(self.optimizer.checkpoint_bytes(), "A checkpoint")
@@ -299,8 +309,10 @@ class Trainer:
                 self._save_result(is_final=False)
                 self.reporter.notice(f"No checkpoint fits the disk, but model/ holds step {self.state.step}.")
             raise
-        path = self.checkpoints.save(self.state)
-        self.reporter.emit(events.Checkpoint(step=self.state.step, path=str(path.relative_to(self.folder.path))))
+        self.checkpoints.save(self.state, partial(self._report_checkpoint, self.state.step), in_background)
+
+    def _report_checkpoint(self, step: int, path: Path) -> None:
+        self.reporter.emit(events.Checkpoint(step=step, path=str(path.relative_to(self.folder.path))))
 
     def _save_result(self, is_final: bool) -> None:
         self.reporter.emit(events.Phase(name="Saving the model"))

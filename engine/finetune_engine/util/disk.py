@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import xxhash
@@ -13,6 +13,14 @@ import xxhash
 def staging_path(target: Path) -> Path:
     """Return where a file or folder is put together before it gets its name."""
     return target.with_name(f".{target.name}.partial")
+
+
+def make_staging_dir(target: Path) -> Path:
+    """Create and return an empty folder at `target`'s staging path."""
+    staged = staging_path(target)
+    shutil.rmtree(staged, ignore_errors=True)
+    staged.mkdir(parents=True)
+    return staged
 
 
 def publish(target: Path) -> None:
@@ -32,9 +40,7 @@ def publish(target: Path) -> None:
 @contextlib.contextmanager
 def atomic_dir(target: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `target` if the block succeeds."""
-    staged = staging_path(target)
-    shutil.rmtree(staged, ignore_errors=True)
-    staged.mkdir(parents=True)
+    staged = make_staging_dir(target)
     try:
         yield staged
         publish(target)
@@ -70,6 +76,18 @@ def remove_leftovers(folder: Path) -> None:
     """Remove the staging folders that interrupted writes have left in `folder`."""
     for path in (*folder.glob(".*.partial"), *folder.glob(".*.replaced")):
         shutil.rmtree(path, ignore_errors=True)
+
+
+def write_with_checksum(path: Path, parts: Iterable[bytes | memoryview]) -> str:
+    """Write a file and sync it to disk. Return what `checksum` would, without reading it back."""
+    digest = xxhash.xxh3_128()
+    with path.open("wb") as file:
+        for part in parts:
+            file.write(part)
+            digest.update(part)
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()
 
 
 def checksum(path: Path) -> str:

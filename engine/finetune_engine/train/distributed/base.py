@@ -1,7 +1,7 @@
 """The strategy for one process on one device, which is also the interface of every other strategy."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
@@ -54,6 +54,13 @@ class Strategy:
     def discard_pending_gradients(self) -> None:
         """Drop what `backward` has held back for a last micro-batch that will not come."""
 
+    def failing_together(self) -> AbstractContextManager[None]:
+        """Return a context for start-up passes that may raise on any rank, and must leave none waiting for another.
+
+        Only FSDP needs one, since the other strategies' start-up passes use no collective.
+        """
+        return nullcontext()
+
     def full_state_dict(self, model: CausalLM) -> StateDict | None:
         """Return, on rank 0, the unsharded tensors to save. None means that the model's own are whole."""
         return None
@@ -64,6 +71,10 @@ class Strategy:
 
     def all_gather(self, value: Value) -> list[Value]:
         """Return every rank's value, on every rank. The ranks wait for each other for as long as it takes."""
+        return [value]
+
+    def all_gather_in_background(self, value: Value) -> list[Value]:
+        """Do the same among the ranks' checkpoint threads, in a group that no main thread uses."""
         return [value]
 
     def any_rank(self, flag: bool) -> bool:

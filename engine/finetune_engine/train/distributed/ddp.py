@@ -12,20 +12,13 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from finetune_engine.contract.sizes import DDP_BUCKET_ELEMENTS
+from finetune_engine.contract.sizes import DDP_BUFFERS, ddp_bucket_elements
 from finetune_engine.contract.spec import Spec
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.train.distributed.base import Notice
 from finetune_engine.train.distributed.process_group import ProcessGroupStrategy
 
 Bucket = list[torch.nn.Parameter]
-
-_MIN_BUCKETS = 8
-"""The last bucket has no computation left to overlap with, so even a small adapter is cut into this many."""
-_MIN_BUCKET_ELEMENTS = 2**18
-"""A smaller all-reduce costs mostly latency."""
-_MAX_BUFFERS = 2
-"""This many flat copies of buckets may exist at once. The planner's memory model counts on it."""
 
 
 class Ddp(ProcessGroupStrategy):
@@ -103,7 +96,7 @@ class _Reducer:
         for index, bucket in enumerate(self._buckets):
             hook = partial(self._on_gradient, index)
             for parameter in bucket:
-                stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
         return stack
 
     def launch_queued(self) -> None:
@@ -116,7 +109,7 @@ class _Reducer:
         if len(gradients) == 1 and gradients[0].is_contiguous():
             self._in_place.append(dist.all_reduce(gradients[0], async_op=True))
             return
-        if len(self._buffers) == _MAX_BUFFERS:
+        if len(self._buffers) == DDP_BUFFERS:
             self._finish_oldest_buffer()
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         self._buffers.append(_BufferInFlight(dist.all_reduce(flat, async_op=True), flat, gradients))
@@ -152,8 +145,7 @@ def _make_buckets(parameters: list[torch.nn.Parameter]) -> list[Bucket]:
 
     The buckets never change, so that a resumed run adds the ranks' gradients in the same order as an unbroken one.
     """
-    total = sum(parameter.numel() for parameter in parameters)
-    capacity = min(DDP_BUCKET_ELEMENTS, max(_MIN_BUCKET_ELEMENTS, total // _MIN_BUCKETS))
+    capacity = ddp_bucket_elements(sum(parameter.numel() for parameter in parameters))
     buckets: list[Bucket] = []
     room = 0
     for parameter in reversed(parameters):

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from itertools import pairwise
+from typing import Literal, cast
 
 import torch
 from pydantic import BaseModel
@@ -20,11 +22,13 @@ from torch.distributed.fsdp import (
 
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import capabilities
+from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.ops.trainable_tokens import stored_weight
 from finetune_engine.model.placement import DTYPES, Placement
 from finetune_engine.model.quantization import quantise_linears
 from finetune_engine.train.distributed.base import Notice
+from finetune_engine.train.distributed.fsdp_recovery import abandon_step, failing_together
 from finetune_engine.train.distributed.process_group import ProcessGroupStrategy
 
 
@@ -42,6 +46,8 @@ class Fsdp(ProcessGroupStrategy):
     def __init__(self, device: torch.device, config: FsdpConfig) -> None:
         super().__init__(device)
         self._config = config
+        self._running_units: list[FSDPModule] | None = None
+        """The units that a forward pass runs, in their order. A model's vision layers, for one, are not among them."""
         self._fp32_sums: dict[torch.nn.Parameter, torch.Tensor] = {}
         # transformers would take this to mean that rank 0 alone reads the weights, and leave the others' empty.
         os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
@@ -65,7 +71,9 @@ class Fsdp(ProcessGroupStrategy):
             offload_policy=CPUOffloadPolicy(pins_memory) if self._config.fsdp_offload_params else OffloadPolicy(),
         )
         placement = Placement.for_training(spec, self.device)
-        for unit in [*self._units_below_root(model, notice), model]:
+        self._root = model
+        self._units = self._units_below_root(model, notice)
+        for unit in [*self._units, model]:
             self._materialise(unit, model, placement)
             sharded = shard(unit)
             if capabilities(self.device).is_cpu:
@@ -77,15 +85,49 @@ class Fsdp(ProcessGroupStrategy):
             _reshard_after_inference(model)
         self._parameters = list(model.trainable_parameters().values())
         self._sums_in_fp32 = spec.has_bf16_weights and spec.gradient_sum == "fp32"
+        self._reduces_once = spec.holds_unsharded_gradients
+        if spec.fsdp_reduce_once and not self._reduces_once:
+            notice("FSDP reduces after each micro-batch, since reducing once would defeat gradient_sum=fp32.")
+
+    def token_logprobs(self, model: CausalLM, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
+        """Run the model. The first pass shows the order of its units, and from then on each prefetches the next.
+
+        FSDP itself prefetches in the backward pass, in the reverse of the forward pass's order.
+        """
+        if self._running_units is not None:
+            return super().token_logprobs(model, batch, token_weights)
+        calls: list[FSDPModule] = []
+        with ExitStack() as hooks:
+            for unit in self._units:
+                hooks.enter_context(unit.register_forward_pre_hook(lambda module, _: calls.append(module)))
+            logprobs = super().token_logprobs(model, batch, token_weights)
+        # A unit that runs twice counts where it runs last, so that no pass ends with a prefetch that it has not used.
+        order = list(dict.fromkeys(reversed(calls)))[::-1]
+        for current, following in pairwise(order):
+            current.set_modules_to_forward_prefetch([following])
+        self._running_units = [cast(FSDPModule, self._root), *order]
+        return logprobs
 
     def backward(self, loss: torch.Tensor, loss_scale: float, is_last: bool) -> None:
-        """Reduce every micro-batch's gradients at once, since a gradient that is held back stays unsharded."""
-        super().backward(loss, loss_scale * self.world_size, is_last)  # FSDP takes the mean over the ranks.
+        """Reduce the gradients after each micro-batch, or only after the last if the plan keeps them unsharded."""
+        # FSDP fails if a unit that has never run is told to hold its gradients back.
+        holding = (self._running_units or []) if self._reduces_once and not is_last else []
+        for unit in holding:
+            unit.set_requires_gradient_sync(False, recurse=False)
+        try:
+            super().backward(loss, loss_scale * self.world_size, is_last)  # FSDP takes the mean over the ranks.
+        finally:
+            for unit in holding:
+                unit.set_requires_gradient_sync(True, recurse=False)
         if self._sums_in_fp32:
             self._accumulate_in_fp32(is_last)
 
     def discard_pending_gradients(self) -> None:
         self._fp32_sums.clear()
+        abandon_step(self._root)
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        return failing_together(self._root, self.any_rank)
 
     def _units_below_root(self, model: CausalLM, notice: Notice) -> list[torch.nn.Module]:
         """Return the modules that are gathered one at a time. The root keeps the rest: the head and the last norm."""

@@ -29,6 +29,7 @@ class ProcessGroupStrategy(Strategy):
         self.shard = self.rank
         # Flags and reports go between the hosts, so that they never make a device wait.
         self._host_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+        self._background_group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(tensor)
@@ -37,6 +38,11 @@ class ProcessGroupStrategy(Strategy):
     def all_gather(self, value: Value) -> list[Value]:
         values = [value] * self.world_size
         dist.all_gather_object(values, value, self._host_group)
+        return values
+
+    def all_gather_in_background(self, value: Value) -> list[Value]:
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value, self._background_group)
         return values
 
     def any_rank(self, flag: bool) -> bool:

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import deepspeed
@@ -10,7 +12,7 @@ import torch
 from finetune_engine.contract.spec import Spec
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM
-from finetune_engine.model.shards import write_shard
+from finetune_engine.model.shards import ShardFiles, shard_files
 from finetune_engine.train.distributed.base import Notice
 from finetune_engine.train.distributed.process_group import ProcessGroupStrategy
 from finetune_engine.train.optimizer import OptimizerWrapper, Parameters, parameter_groups, torch_adamw
@@ -64,10 +66,13 @@ class DeepSpeedOptimizerWrapper(OptimizerWrapper):
         # The weights are saved twice more: by DeepSpeed, and in our own format.
         return sum((_FP32_STATE_BYTES + 2 * p.element_size()) * p.numel() for p in self.parameters.values())
 
-    def save(self, folder: Path, shard: int | None) -> None:
-        if shard == 0:  # This copy is for chat, which never reads a pickle.
-            write_shard(folder, "weights", shard, self.parameters)
-        self._engine.save_checkpoint(folder, _CHECKPOINT_TAG, save_latest=False, exclude_frozen_parameters=True)
+    def checkpoint_files(self, shard: int | None) -> ShardFiles:
+        """Return a copy of the weights for chat, which never reads a pickle."""
+        return shard_files("weights", shard, self.parameters) if shard == 0 else {}
+
+    def own_checkpoint_writer(self) -> Callable[[Path], None]:
+        save = self._engine.save_checkpoint
+        return partial(save, tag=_CHECKPOINT_TAG, save_latest=False, exclude_frozen_parameters=True)
 
     def load(self, folder: Path) -> None:
         loaded_path, _ = self._engine.load_checkpoint(str(folder), _CHECKPOINT_TAG, load_module_strict=False)
