@@ -16,6 +16,7 @@ import tarfile
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import TypedDict
@@ -71,12 +72,15 @@ def released_forward(model: transformers.PreTrainedModel, method: str, examples:
     return lambda: contextlib.nullcontext(summed_loss(batch))
 
 
-def tuned_forward(model: transformers.PreTrainedModel, method: str, examples: Examples, recomputes: bool) -> Forward:
-    """Set a model up as this version does on a GPU, once the attention kernel and Liger's have won their races."""
+def current_forward(
+    model: transformers.PreTrainedModel, method: str, examples: Examples, recomputes: bool, *, with_kernels: bool
+) -> Forward:
+    """Set a model up as this version does on a GPU: once the kernels have won their races, or with `kernels=off`."""
     from finetune_engine.contract.spec import Spec
     from finetune_engine.model.batch import MicroBatch
     from finetune_engine.model.causal_lm import CausalLM, ForwardMode
     from finetune_engine.model.lora import add_new_adapter
+    from finetune_engine.model.ops import attention_layout
     from finetune_engine.model.ops.gated_activation import FusedGatedActivation
     from finetune_engine.model.ops.rms_norm import FusedRmsNorm
     from finetune_engine.model.ops.rotary import FusedRotary
@@ -88,12 +92,15 @@ def tuned_forward(model: transformers.PreTrainedModel, method: str, examples: Ex
     with torch.no_grad():  # As the start-up probe does. It shows which projections share an input.
         causal_lm.logits(MicroBatch.padded(examples[:1], CPU))
     kernels = (FLASH_ATTENTION, FusedRmsNorm(), FusedRotary(), FusedGatedActivation())
-    causal_lm.set_forward_mode(ForwardMode("packed", method != "full", recomputes, kernels))
+    fuses_lora = with_kernels and method != "full"
+    causal_lm.set_forward_mode(ForwardMode("packed", fuses_lora, recomputes, kernels if with_kernels else ()))
     batch = MicroBatch.packed(examples, CPU)
+    call_overhead = attention_layout._CALL_OVERHEAD_TOKEN_PAIRS
 
     @contextlib.contextmanager
     def forward() -> Iterator[torch.Tensor]:
-        with causal_lm.fused_lora.casting_once():
+        # With a GPU's overhead per call, examples are bucketed into as few attention calls as they would be there.
+        with mock.patch.dict(call_overhead, cpu=call_overhead["cuda"]), causal_lm.fused_lora.casting_once():
             yield causal_lm.token_logprobs(batch, torch.ones(batch.labels.shape)).sum()
 
     return forward
@@ -122,7 +129,7 @@ def model_cost(path: str, method: str, recomputes: bool, layers: int) -> Cost:
     examples = [(np.full(length, token), np.full(length, token)) for token, length in enumerate(LENGTHS)]
     with LaunchCounter() as counter:
         model = build_llama(layers, is_4_bit=method == "qlora")
-        set_up = released_forward if path == "released" else tuned_forward
+        set_up = released_forward if path == "released" else partial(current_forward, with_kernels=path == "tuned")
         forward = set_up(model, method, examples, recomputes)
         with forward() as loss:  # What is set up once, at the first pass, is not counted.
             loss.backward()
@@ -189,9 +196,12 @@ def main() -> None:
     parser.add_argument("--released", type=Path, help=f"a checkout of {RELEASE}; by default it is taken from git")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--json", action="store_true", help="print JSON, which lists the launches by operator")
-    parser.add_argument("--path", choices=("released", "tuned"), help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--path", choices=("released", "tuned", "off"), help="count one path alone, as JSON; `off` is kernels=off"
+    )
     arguments = parser.parse_args()
     if arguments.path:
+        sys.modules["kernels"] = None  # bitsandbytes would look for a kernel on the Hub.
         costs = {
             method + suffix: layer_cost(arguments.path, method, recomputes)
             for recomputes, suffix in ((False, ""), (True, ", selective recomputation"))

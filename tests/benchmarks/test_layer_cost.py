@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from finetune_engine.plan.kernels import LAYER_LAUNCHES
+
 ROOT = Path(__file__).parents[2]
 TOKENS, HIDDEN, KEY_WIDTH, INTERMEDIATE = 3494, 4096, 1024, 14336
 
@@ -22,9 +24,11 @@ def test_a_tuned_lora_layer_has_a_third_of_the_launches_and_keeps_only_what_back
     # Each of seven projections has three matmuls forward and five backward. Joining three of them saves three each.
     assert [launches["mm"] + launches["addmm_"] for launches in (released, tuned)] == [7 * 8, 7 * 8 - 3 * 3]
     assert sum(tuned.values()) <= sum(released.values()) / 3
+    assert sum(tuned.values()) == LAYER_LAUNCHES["lora"].with_kernels
 
     # Two norms' inputs, the queries, keys and values, attention's output, and the gate and up projections are needed.
     needed = 4 * HIDDEN + 2 * KEY_WIDTH + 2 * INTERMEDIATE
-    recomputable = 2 * HIDDEN + INTERMEDIATE
-    for case, width in {"lora": needed + recomputable, "lora, selective recomputation": needed}.items():
+    norm_outputs = 2 * HIDDEN
+    for case, width in {"lora": needed + norm_outputs, "lora, selective recomputation": needed}.items():
         assert costs["tuned"][case]["kept_bytes"] == pytest.approx(2 * TOKENS * width, rel=0.02)
+    assert costs["tuned"]["lora"]["kept_bytes"] <= 0.6 * costs["released"]["lora"]["kept_bytes"]

@@ -1,9 +1,14 @@
 """The planner knows what the fused kernels save, and counts on none of it."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from finetune_engine.contract.spec import Spec
 from finetune_engine.model.batch import MicroBatch
@@ -22,23 +27,34 @@ TOKENS = 11
 """No other dimension has this size, so it tells activations from weights."""
 
 
+class LiveActivations(TorchDispatchMode):
+    """Follows activations without saved-tensor hooks, under which the gated activation would keep its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.storages.update(tensor.untyped_storage() for tensor in tensors if TOKENS in tensor.shape)
+        return result
+
+
 def saved_activation_bytes(config, spec, mode):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
     model = CausalLM(add_new_adapter(model, spec, []), torch.float16).train()
     example = (np.arange(TOKENS + 1),) * 2
     with torch.no_grad():  # The first pass shows which projections share an input.
         model.logits(MicroBatch.padded([example], model.device))
-    storages = {}
-
-    def record(tensor):
-        if TOKENS in tensor.shape:
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with triton_on_cpu.interpreted(), torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+    with triton_on_cpu.interpreted() as launches:
         model.set_forward_mode(mode)
-        model.hidden_states(MicroBatch.packed([example], model.device))
-    return sum(storage.nbytes() for storage in storages.values())
+        with LiveActivations() as live:
+            hidden_states = model.hidden_states(MicroBatch.packed([example], model.device))
+    launches.clear()
+    gc.collect()
+    assert hidden_states.requires_grad
+    return sum(storage.nbytes() for storage in live.storages)
 
 
 def test_a_layer_on_the_fused_kernels_saves_the_bytes_that_are_predicted(tmp_path):

@@ -118,7 +118,8 @@ def _saved_linear_inputs(spec: Spec, model: ModelFacts, *, is_selective: bool, w
         is_output = group.name == output_projections.get(block)
         # An output projection reads attention or the activation function, and any other linear layer reads a norm.
         input_is_element_wise = not group.is_in_attention if is_output else dims.has_plain_pre_norms
-        if is_selective and input_is_element_wise and not has_dropout:
+        reads_fused_gate = with_kernels and dims.is_gated and is_output and not group.is_in_attention
+        if (reads_fused_gate or (is_selective and input_is_element_wise)) and not has_dropout:
             continue
         if with_kernels and is_output and group.is_in_attention and not has_dropout:
             continue  # It reads the very tensor that the variable-length kernel saves as its output.

@@ -24,11 +24,11 @@ class Launches(NamedTuple):
 
 
 LAYER_LAUNCHES: dict[Method, Launches] = {
-    "full": Launches(129, 42),
-    "lora": Launches(244, 61),
-    "qlora": Launches(293, 103),
+    "full": Launches(129, 43),
+    "lora": Launches(244, 62),
+    "qlora": Launches(293, 104),
 }
-"""These were counted on a Llama-3-8B layer in bf16, for 16 packed examples of 44 to 790 tokens."""
+"""`benchmarks/layer_cost.py` counts these on a Llama-3-8B layer in bf16."""
 
 
 class KernelEstimate(NamedTuple):

@@ -99,6 +99,22 @@ def test_a_checkpointed_layer_with_frozen_norms_gets_the_same_gradients():
     assert {kwargs["COMPUTE_DW"] for _, _, kwargs in launches if "COMPUTE_DW" in kwargs} == {False}
 
 
+def test_a_checkpointed_layer_keeps_nothing_of_its_fused_mlp():
+    model = build("llama").train()
+    set_activation_checkpointing(model, SimpleNamespace(activation_checkpointing=True, checkpointed_layers=int))
+    storages = []
+    model.model.model.layers[0].mlp.gate_proj.register_forward_hook(
+        lambda _, __, output: storages.append(weakref.ref(output.untyped_storage()))
+    )
+    model.set_forward_mode(ForwardMode("packed", kernels=KERNELS))
+    with triton_on_cpu.interpreted() as launches:
+        logprobs = model.token_logprobs(MicroBatch.packed(EXAMPLES, model.device))
+    launches.clear()
+    gc.collect()
+    assert logprobs.requires_grad
+    assert [storage() for storage in storages] == [None]
+
+
 def test_fp16_with_fp32_weights_is_as_close_to_fp32_as_rounding_allows():
     _, expected = loss_and_gradients(build("qwen3"), ForwardMode())
     with triton_on_cpu.interpreted():
@@ -107,8 +123,8 @@ def test_fp16_with_fp32_weights_is_as_close_to_fp32_as_rounding_allows():
 
 
 @pytest.mark.skipif(not hasattr(torch._C._autograd.SavedTensor, "data"), reason="This torch hides saved tensors.")
-@pytest.mark.parametrize(("recomputes", "kept"), [(True, 0), (False, 2)])
-def test_selective_recomputation_frees_the_norms_and_the_activations_outputs(recomputes, kept):
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_the_activations_output_is_always_freed_and_the_norms_under_selective_recomputation(recomputes):
     model = build("llama")
     mlp = model.model.model.layers[0].mlp
     storages = []
@@ -122,7 +138,7 @@ def test_selective_recomputation_frees_the_norms_and_the_activations_outputs(rec
     launches.clear()
     gc.collect()
     assert logprobs.requires_grad
-    assert [storage() is not None for storage in storages].count(True) == kept
+    assert [storage() is None for storage in storages] == [recomputes, True]
 
 
 @pytest.mark.parametrize(("activation", "reference"), [("silu", "silu"), ("gelu_tanh", "gelu_pytorch_tanh")])

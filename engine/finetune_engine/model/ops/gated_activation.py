@@ -1,6 +1,7 @@
 """SwiGLU and GeGLU, `activation(gate) * up`, in one launch each way, through Liger.
 
-The reference is the MLP's own forward.
+The result is a fifth of what a Llama layer would save, so a second launch recomputes it for the down projection's
+backward pass. The reference is the MLP's own forward.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from finetune_engine.model.ops.liger import (
     output_with_stand_ins,
     sample_rows,
 )
-from finetune_engine.model.ops.recomputation import mark_recomputable
+from finetune_engine.model.ops.recomputation import local_recomputation, mark_recomputable
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -77,7 +78,8 @@ def _forward(mlp: torch.nn.Module, x: torch.Tensor, *, layout: GatedMlp) -> torc
     """Map [..., hidden] to [..., hidden]. The projections are called as modules, so adapters and hooks still run."""
     projected = [getattr(mlp, name)(x) for name in layout.inputs]
     gate, up = projected if len(projected) == 2 else projected[0].chunk(2, dim=-1)
-    output: torch.Tensor = getattr(mlp, layout.down)(gated_activation(gate, up, layout.activation))
+    with local_recomputation():
+        output: torch.Tensor = getattr(mlp, layout.down)(gated_activation(gate, up, layout.activation))
     return output
 
 

@@ -10,6 +10,7 @@ and module hooks or a `TorchFunctionMode` never see the casts that autocast make
 caught by the probe's gradient check, as is a model that changes a result behind autograd's back, through `.data`.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -24,6 +25,15 @@ Operation = Callable[..., torch.Tensor]
 def selective_recomputation() -> saved_tensors_hooks:
     """Return the context for one forward pass. A checkpointed layer within it keeps its own hooks."""
     return saved_tensors_hooks(_pack, _unpack)
+
+
+def local_recomputation() -> contextlib.AbstractContextManager[object]:
+    """Return a context for selective recomputation in a few operations of a pass that may have no other.
+
+    It changes nothing where hooks are in force already, since it would otherwise override a checkpointed layer's.
+    """
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return contextlib.nullcontext() if has_hooks else selective_recomputation()
 
 
 def mark_recomputable(output: torch.Tensor, operation: Operation) -> torch.Tensor:
