@@ -18,7 +18,7 @@ SHARED_TOKEN_COST_DIVISOR = 8
 """This many tokens of a shared prefix take the memory of one ordinary token, as each keeps only its keys and values."""
 PREFIX_SHARING_BATCH = 16
 """A data report measures what prefix sharing saves in batches of this many examples."""
-MAX_BF16_SUMS = 32
+MAX_BF16_ACCUMULATION_STEPS = 32
 """The most micro-batches whose gradients are accumulated in bf16. The error is about 0.5% over 16, 1.6% over 256."""
 
 

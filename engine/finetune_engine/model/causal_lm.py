@@ -52,7 +52,7 @@ class ForwardMode:
 
 
 REFERENCE_MODE = ForwardMode()
-"""The model as transformers and peft run it. The probe holds every other mode to this one."""
+"""The model as transformers and peft run it. The probe compares every other mode with this one."""
 
 
 class CausalLM(torch.nn.Module):

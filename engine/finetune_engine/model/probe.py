@@ -1,4 +1,4 @@
-"""The start-up probe, which holds the faster forward modes to the model's own forward on the real device.
+"""The start-up probe, which compares the faster forward modes with the model's own forward on the real device.
 
 It runs a few dozen tokens. Whatever disagrees, or fails, is switched off with a notice, so that no architecture and no
 library version trains wrongly.

@@ -87,7 +87,7 @@ class Race:
         if not kernels or (group_reason := self._failure(_with(mode, kernels))) is None:
             return kernels
         sound: list[Kernel] = []
-        rejected: dict[str, list[Kernel]] = {}  # They are grouped by reason, since a missing compiler stops them all.
+        rejected: dict[str, list[Kernel]] = {}  # One reason, such as a missing compiler, may stop several kernels.
         for kernel in kernels:
             reason = group_reason if len(kernels) == 1 else self._failure(_with(mode, [*sound, kernel]))
             if reason is None:
@@ -110,7 +110,8 @@ class Race:
 
         # The ranks agree after each pass, since under FSDP a fault may show in only one rank's shard of the gradients.
         with nonzero_adapter(probe.model):
-            return failure(0, probe.examples) or failure(1, self.examples)
+            # The run's own examples go first, because a compiler tunes for the first sizes that it sees.
+            return failure(1, self.examples) or failure(0, probe.examples)
 
     @cached_property
     def _expected(self) -> tuple[PassResult, PassResult]:

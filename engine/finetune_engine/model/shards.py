@@ -55,7 +55,7 @@ def shard_files(kind: str, shard: int | None, tensors: Mapping[str, torch.Tensor
 
 
 def write_files(folder: Path, files: ShardFiles) -> dict[str, str]:
-    """Write and sync the files, and return their checksums. The rank that publishes them may be on another machine."""
+    """Write and sync the files, and return their checksums. The rank that renames them may be on another machine."""
     return {name: write_with_checksum(folder / name, _safetensors_parts(tensors)) for name, tensors in files.items()}
 
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import MAX_BF16_SUMS
+from finetune_engine.contract.sizes import MAX_BF16_ACCUMULATION_STEPS
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.torch_build import supports_fp32_grad_accumulation
 from finetune_engine.plan.forward import with_actual_forward
@@ -55,7 +55,7 @@ def choose_numerics(
     else:
         choices.choose("optimizer_state", "fp32", "12 bytes a parameter, with bf16 weights and gradients.")
     count = workload.micro_batches(with_actual_forward(spec, model, machine.kind))
-    if count <= MAX_BF16_SUMS:
+    if count <= MAX_BF16_ACCUMULATION_STEPS:
         choices.choose("gradient_sum", "bf16", "A step has few enough micro-batches to sum in bf16.")
     elif not supports_fp32_grad_accumulation(machine.torch_version):
         choices.choose("gradient_sum", "bf16", "Accumulating gradients in fp32 needs torch 2.10 or later.")
@@ -63,7 +63,7 @@ def choose_numerics(
         choices.choose("gradient_sum", "fp32", f"A step has about {count} micro-batches, too many to sum in bf16.")
     else:
         choices.choose("gradient_sum", "bf16", "Gradients accumulated in fp32 do not fit.")
-    if count > MAX_BF16_SUMS and choices.spec.gradient_sum == "bf16":
+    if count > MAX_BF16_ACCUMULATION_STEPS and choices.spec.gradient_sum == "bf16":
         warnings.append(
             f"Gradients are summed in bf16 over about {count} micro-batches, which errs by around 1%. "
             "A smaller batch_size avoids that."

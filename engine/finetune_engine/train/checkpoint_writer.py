@@ -15,7 +15,7 @@ from finetune_engine.hardware.host import ram
 from finetune_engine.model.shards import ShardFiles, write_files
 from finetune_engine.train.distributed.base import Notice, Strategy
 from finetune_engine.train.failures import is_out_of_memory
-from finetune_engine.util.disk import checksum, make_staging_dir, publish, staging_path
+from finetune_engine.util.disk import checksum, make_staging_dir, rename_into_place, staging_path
 
 Checksums = dict[str, str]
 Result = TypeVar("Result")
@@ -134,7 +134,7 @@ class CheckpointWriter:
         def complete() -> None:
             if strategy.rank == 0:
                 job.write_metadata(staged, dict(sorted(checksums.items())))
-                publish(job.target)
+                rename_into_place(job.target)
                 job.tidy_up()
 
         try:

@@ -87,7 +87,7 @@ class CheckpointManager:
                 self._mark_saved(state)
                 return state
             self.notice(f"{path.name} is damaged, so the run goes on from before it.")
-            if self.strategy.rank == 0:  # It is renamed, so that it never counts as one of those kept.
+            if self.strategy.rank == 0:  # Renaming keeps a damaged checkpoint from counting towards `keep_last`.
                 renamed = path.with_name(f"damaged-{path.name}")
                 remove_atomically(renamed)
                 path.rename(renamed)

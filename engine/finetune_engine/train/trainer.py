@@ -14,7 +14,7 @@ import torch
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
-from finetune_engine.contract.sizes import MAX_BF16_SUMS
+from finetune_engine.contract.sizes import MAX_BF16_ACCUMULATION_STEPS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.loading import load_data
 from finetune_engine.hardware.device import allow_tf32, release_cached_memory, synchronize
@@ -132,7 +132,7 @@ class Trainer:
         scaler = self.state.scaler
         initial_scale = scaler.scale
         while True:  # An fp16 step that overflows is done again with a lower loss scale.
-            if self.spec.lora.dropout:  # It is seeded by the step, so that a resumed run draws the same masks.
+            if self.spec.lora.dropout:  # Dropout is seeded by the step, so that a resumed run draws the same masks.
                 torch.manual_seed(hash((self.spec.seed, step, self.strategy.rank)) % 2**32)
             mean_loss = self.accumulate_gradients(examples)
             loss, grad_norm = self.optimizer.step(rate, scaler.scale, mean_loss)
@@ -162,8 +162,8 @@ class Trainer:
                 loss = self.micro_batch_loss(batch)
                 self.strategy.backward(loss / normaliser, self.state.scaler.scale, is_last)
                 total_loss += loss.detach()
-                if count > MAX_BF16_SUMS:
-                    self._warn_of_long_bf16_sums()
+                if count > MAX_BF16_ACCUMULATION_STEPS:
+                    self._warn_of_long_bf16_accumulation()
         return self.strategy.all_reduce(total_loss) / normaliser
 
     def micro_batch_loss(self, batch: MicroBatch) -> torch.Tensor:
@@ -171,7 +171,7 @@ class Trainer:
         logprobs = self.strategy.token_logprobs(self.model, batch, self.objective.token_weights(batch))
         loss = self.objective.loss(logprobs, batch)
         if (router_loss := self.model.take_router_loss()) is not None:
-            loss = loss + router_loss * (batch.labels >= 0).sum()  # It is a mean over tokens, and the loss is a sum.
+            loss = loss + router_loss * (batch.labels >= 0).sum()  # The router's loss is a mean, and ours is a sum.
         return loss
 
     @property
@@ -257,10 +257,10 @@ class Trainer:
         if state.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW or ends_mostly_skipped:
             raise diverged(self.folder, self.spec, state.skipped_in_a_row)
 
-    def _warn_of_long_bf16_sums(self) -> None:
+    def _warn_of_long_bf16_accumulation(self) -> None:
         if self.spec.has_bf16_weights and self.spec.gradient_sum == "bf16":
             self.reporter.notice(
-                f"Some steps accumulate over {MAX_BF16_SUMS} micro-batches in bf16, which errs by around 1%. "
+                f"Some steps accumulate over {MAX_BF16_ACCUMULATION_STEPS} micro-batches in bf16, which errs by around 1%. "
                 "If it fits, stop and resume with --set gradient_sum=fp32, which needs torch 2.10."
             )
 

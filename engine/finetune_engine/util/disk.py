@@ -23,7 +23,7 @@ def make_staging_dir(target: Path) -> Path:
     return staged
 
 
-def publish(target: Path) -> None:
+def rename_into_place(target: Path) -> None:
     """Give the staged folder its name, so that it is whole or absent even after a power loss."""
     staged = staging_path(target)
     replaced = target.with_name(f".{target.name}.replaced")
@@ -43,7 +43,7 @@ def atomic_dir(target: Path) -> Iterator[Path]:
     staged = make_staging_dir(target)
     try:
         yield staged
-        publish(target)
+        rename_into_place(target)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
 

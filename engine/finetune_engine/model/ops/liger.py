@@ -68,7 +68,7 @@ def output_with_stand_ins(module: torch.nn.Module, x: torch.Tensor, stand_ins: d
     try:
         with torch.no_grad():
             return type(module).forward(clone, x)
-    except Exception:  # A module of another kind may fail in any way.
+    except Exception:  # A module of another kind can raise any exception.
         return None
 
 

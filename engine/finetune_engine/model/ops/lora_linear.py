@@ -1,4 +1,4 @@
-"""The matrix products of LoRA layers that share an input, forward and backward, as one autograd function.
+"""Runs the matmuls of LoRA layers that share an input, forward and backward, as one autograd function.
 
 The reference is peft's own forward, which casts, scales and adds in separate passes. `fused_lora.py` decides which
 layers come here. The base weights are used where they lie: joining them too would make every output a strided slice,
@@ -62,7 +62,7 @@ class FusedLoraLinear(torch.autograd.Function):
 
     x is [tokens, in], and each output is [tokens, out]. `dropped` is x after LoRA's dropout, which the adapters read
     in its place, or None. `parameters` are every A and then every B. They are given only to receive their gradients,
-    since the products read `adapters`.
+    since the matmuls read `adapters`.
     """
 
     @staticmethod
@@ -101,8 +101,8 @@ class FusedLoraLinear(torch.autograd.Function):
         columns = zip(grad_outputs, each_b, xa.chunk(count, dim=1), grad_xa.chunk(count, dim=1), strict=True)
         for grad_output, lora_b, own_xa, own_grad_xa in columns:
             own_grad_xa.addmm_(grad_output, lora_b, beta=0, alpha=ctx.scaling)
-            grads_b.append(_product_in(ctx.gradient_dtype, grad_output.T, own_xa))
-        grads_a = _product_in(ctx.gradient_dtype, grad_xa.T, adapter_input).chunk(count)
+            grads_b.append(_matmul_in(ctx.gradient_dtype, grad_output.T, own_xa))
+        grads_a = _matmul_in(ctx.gradient_dtype, grad_xa.T, adapter_input).chunk(count)
 
         grad_x = grad_dropped = None
         if ctx.needs_input_grad[0]:
@@ -119,7 +119,7 @@ class FusedLoraLinear(torch.autograd.Function):
 
 
 def _is_4_bit(base: torch.nn.Module) -> bool:
-    bitsandbytes = sys.modules.get("bitsandbytes")  # It is slow to import, and a model that uses it has done so.
+    bitsandbytes = sys.modules.get("bitsandbytes")  # The import is slow, and a 4-bit model has already made it.
     return bitsandbytes is not None and type(base) is bitsandbytes.nn.Linear4bit
 
 
@@ -135,8 +135,8 @@ def _as_matrix(base: torch.nn.Module, weight: torch.Tensor, dtype: torch.dtype) 
     return matrix.to(dtype)
 
 
-def _product_in(dtype: torch.dtype, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Return a matrix product in `dtype`. Where it can, the product writes its fp32 sums without rounding them."""
+def _matmul_in(dtype: torch.dtype, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Return `left @ right` in `dtype`. Where torch allows, the matmul writes its fp32 accumulator unrounded."""
     if dtype == torch.float32 and left.dtype != dtype and _can_multiply_into_fp32(left.device, left.dtype):
         return torch.mm(left, right, out_dtype=dtype)
     return torch.mm(left, right).to(dtype)

@@ -62,7 +62,7 @@ class Strategy:
         return nullcontext()
 
     def full_state_dict(self, model: CausalLM) -> StateDict | None:
-        """Return, on rank 0, the unsharded tensors to save. None means that the model's own are whole."""
+        """Return, on rank 0, the unsharded tensors to save. None means that the model's own are unsharded."""
         return None
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -53,7 +53,7 @@ class Ddp(ProcessGroupStrategy):
             parameter.grad = None
 
     def full_state_dict(self, model: CausalLM) -> None:
-        """Return None, since rank 0 holds the whole model already."""
+        """Return None, since rank 0's weights are unsharded already."""
 
     def _parameters(self) -> list[torch.nn.Parameter]:
         return [parameter for bucket in self._buckets for parameter in bucket]

@@ -52,13 +52,13 @@ class ProcessGroupStrategy(Strategy):
 
     def full_state_dict(self, model: CausalLM) -> StateDict | None:
         state = state_dict_to_save(model)
-        copies: dict[int, torch.Tensor] = {}  # They are kept by id, so that tied weights stay one tensor.
+        copies: dict[int, torch.Tensor] = {}  # The key is the id, so that tied weights stay one tensor.
         for tensor in state.values():
             if id(tensor) not in copies:
-                whole = tensor.detach()
-                if isinstance(whole, DTensor):
-                    whole = cast(DTensor, whole.to(self.device)).full_tensor()
-                copies[id(tensor)] = whole.to("cpu", copy=True) if self.rank == 0 else torch.empty(0)
+                unsharded = tensor.detach()
+                if isinstance(unsharded, DTensor):
+                    unsharded = cast(DTensor, unsharded.to(self.device)).full_tensor()
+                copies[id(tensor)] = unsharded.to("cpu", copy=True) if self.rank == 0 else torch.empty(0)
         return {name: copies[id(tensor)] for name, tensor in state.items()}
 
     @contextmanager
@@ -67,7 +67,7 @@ class ProcessGroupStrategy(Strategy):
             self.barrier()  # Rank 0 has made the folder.
             yield staged
             self.barrier()  # Every rank has written its files.
-        self.barrier()  # Rank 0 has published the folder.
+        self.barrier()  # Rank 0 has renamed the folder into place.
 
     def close(self) -> None:
         self.barrier()
