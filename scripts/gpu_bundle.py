@@ -71,7 +71,7 @@ class Target:
 
 def read_installed(path: Path) -> dict[str, str | None]:
     """Read a list of packages, with `name==version` or a bare name on each line."""
-    installed = {}
+    installed: dict[str, str | None] = {}
     for line in path.read_text().splitlines():
         if not (text := line.partition("#")[0].strip()):
             continue
@@ -183,7 +183,7 @@ def gather_ours(target: Target, folder: Path) -> None:
 def gather_unsloth(target: Target, folder: Path) -> None:
     """Fill a folder with Unsloth, less its web app, and with the older transformers and TRL that it requires."""
     download_missing(target, UNSLOTH, folder, ONLY_FOR_DOWNLOADS | UNUSED_BY_UNSLOTH)
-    if "unsloth" in (parse_wheel_filename(name)[0] for name in _wheel_names(folder)):
+    if any(folder.glob("unsloth-*.whl")):  # The machine may have it already.
         drop_files(wheel_of("unsloth", folder), ("studio/",))
 
 
@@ -200,7 +200,7 @@ def check_size(folder: Path, limit_mib: float) -> float:
     sizes["the repository"] = repository_bytes() / MIB
     total = sum(sizes.values())
     if total > limit_mib:
-        largest = ", ".join(f"{name} ({sizes[name]:.1f})" for name in sorted(sizes, key=sizes.get, reverse=True)[:5])
+        largest = ", ".join(f"{name} ({sizes[name]:.1f})" for name in sorted(sizes, key=lambda name: -sizes[name])[:5])
         sys.exit(
             f"The bundle and the repository take {total:.1f} MiB, and the limit is {limit_mib:g}. The largest parts "
             f"are {largest}. List more of the machine's packages with their versions, add --without-unsloth, or "
