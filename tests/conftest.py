@@ -6,11 +6,8 @@ import psutil
 import pytest
 import torch
 
-from finetune_engine.util.processes import block_hub_kernels
 from support import tiny
 from support.helpers import train_here
-
-block_hub_kernels()  # Each of the engine's own processes does so too.
 
 
 @pytest.fixture(scope="session", autouse=True)
