@@ -260,8 +260,8 @@ class Trainer:
     def _warn_of_long_bf16_accumulation(self) -> None:
         if self.spec.has_bf16_weights and self.spec.gradient_sum == "bf16":
             self.reporter.notice(
-                f"Some steps accumulate over {MAX_BF16_ACCUMULATION_STEPS} micro-batches in bf16, which errs by around 1%. "
-                "If it fits, stop and resume with --set gradient_sum=fp32, which needs torch 2.10."
+                f"Some steps accumulate over {MAX_BF16_ACCUMULATION_STEPS} micro-batches in bf16, which errs by "
+                "around 1%. If it fits, stop and resume with --set gradient_sum=fp32, which needs torch 2.10."
             )
 
     def _evaluate_and_keep_best(self) -> None:
