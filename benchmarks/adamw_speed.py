@@ -17,10 +17,10 @@ from finetune_engine.hardware.device import select_device
 from finetune_engine.util.locations import cache_dir
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
-from finetune_kernels.table import Batch, Layout
+from finetune_kernels.table import DtypeLayout, TensorGroup
 
 FP32, BF16 = torch.float32, torch.bfloat16
-LAYOUTS = {16: Layout(FP32, FP32, FP32), 12: Layout(BF16, BF16, FP32), 8: Layout(BF16, BF16, BF16)}
+LAYOUTS = {16: DtypeLayout(FP32, FP32, FP32), 12: DtypeLayout(BF16, BF16, FP32), 8: DtypeLayout(BF16, BF16, BF16)}
 
 
 def medians(works: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
@@ -39,8 +39,10 @@ def medians(works: dict[str, Callable[[], object]], device: torch.device) -> dic
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
-def create_optimizer(shapes: list[torch.Size], layout: Layout, device: torch.device) -> tuple[FusedAdamW, Batch]:
-    """Return the fused optimizer on random weights and gradients, and a batch that launches its kernels directly."""
+def create_optimizer(
+    shapes: list[torch.Size], layout: DtypeLayout, device: torch.device
+) -> tuple[FusedAdamW, TensorGroup]:
+    """Return the fused optimizer on random weights and gradients, and the tensor group that launches its kernels."""
     weights = [torch.randn(shape, device=device).to(layout.weight) for shape in shapes]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
@@ -51,16 +53,16 @@ def create_optimizer(shapes: list[torch.Size], layout: Layout, device: torch.dev
     return optimizer, backend(layout, parameters)
 
 
-def update_bytes(layout: Layout) -> int:
+def update_bytes(layout: DtypeLayout) -> int:
     """Return the bytes that the update kernel reads and writes for each parameter."""
     return 2 * layout.weight.itemsize + layout.gradient.itemsize + 4 * layout.moment.itemsize
 
 
-def time_parts(shapes: list[torch.Size], layout: Layout, device: torch.device) -> dict[str, float]:
+def time_parts(shapes: list[torch.Size], layout: DtypeLayout, device: torch.device) -> dict[str, float]:
     """Return the seconds of a whole step, of each of its parts, and of a plain copy of the update's bytes."""
     count = sum(shape.numel() for shape in shapes)
-    optimizer, batch = create_optimizer(shapes, layout, device)
-    _, flat_batch = create_optimizer([torch.Size([count])], layout, device)
+    optimizer, tensor_group = create_optimizer(shapes, layout, device)
+    _, flat_group = create_optimizer([torch.Size([count])], layout, device)
     # With one element in each tensor, the kernels take no time, and the host's work is all that is left.
     tiny_optimizer, _ = create_optimizer([torch.Size([1])] * len(shapes), layout, device)
     source, target = torch.ones(2, count * update_bytes(layout) // 8, device=device)
@@ -68,17 +70,17 @@ def time_parts(shapes: list[torch.Size], layout: Layout, device: torch.device) -
     parts = {
         "step": optimizer.step,
         "host": tiny_optimizer.step,
-        "norm": batch.sum_squares,
-        "update": lambda: batch.update(one),
-        "update_of_one_tensor": lambda: flat_batch.update(one),
+        "norm": tensor_group.sum_squares,
+        "update": lambda: tensor_group.update(one),
+        "update_of_one_tensor": lambda: flat_group.update(one),
         "copy": lambda: target.copy_(source),
     }
     return medians(parts, device)
 
 
-def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> dict[str, float]:
+def measure(shapes: list[torch.Size], layout: DtypeLayout, device: torch.device) -> dict[str, float]:
     """Return the seconds of our step and of torch's, and the shares of a copy's bandwidth that ours reaches."""
-    ours, batch = create_optimizer(shapes, layout, device)
+    ours, tensor_group = create_optimizer(shapes, layout, device)
     weights = ours.param_groups[0]["params"]
     theirs = torch.optim.AdamW(weights, 1e-5, fused=True)
     count = sum(weight.numel() for weight in weights)
@@ -89,7 +91,7 @@ def measure(shapes: list[torch.Size], layout: Layout, device: torch.device) -> d
         {
             "ours": ours.step,
             "torch": lambda: (torch.nn.utils.clip_grad_norm_(weights, 1), theirs.step()),
-            "update": lambda: batch.update(one),
+            "update": lambda: tensor_group.update(one),
             "copy": lambda: target.copy_(source),
         },
         device,

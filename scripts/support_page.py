@@ -44,7 +44,7 @@ def render_page() -> str:
     table = support_table()
     hardware = []
     for entry in table.hardware:
-        statuses = [*map(entry.status_of, STRATEGY_NAMES), entry.machines]
+        statuses = [*map(entry.status_of, STRATEGY_NAMES), entry.multi_node]
         hardware.append([entry.name, *(status.capitalize() for status in statuses), entry.evidence])
     features = [[entry.name, entry.status.capitalize(), entry.evidence] for entry in table.features]
     return TEMPLATE.format(

@@ -11,8 +11,8 @@ import torch
 
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
-from finetune_kernels.portable import PortableBatch
-from finetune_kernels.table import CHUNK, LAYOUTS, Backend, Layout
+from finetune_kernels.portable import PortableTensorGroup
+from finetune_kernels.table import CHUNK_SIZE, LAYOUTS, Backend, DtypeLayout
 from probes.probe import Context, Metrics, SkipError
 
 
@@ -30,9 +30,9 @@ def compiled_backend(context: Context) -> Backend:
 def matches_pytorch_version(context: Context) -> Metrics:
     """Check that the kernel rounds as its PyTorch version does, and also skips a gradient that is not finite."""
 
-    def stepped(layout: Layout, backend: Backend) -> list[torch.Tensor]:
+    def stepped(layout: DtypeLayout, backend: Backend) -> list[torch.Tensor]:
         torch.manual_seed(0)
-        weight = torch.randn(3 * CHUNK + 11, device=context.device).to(layout.weight)[2:]
+        weight = torch.randn(3 * CHUNK_SIZE + 11, device=context.device).to(layout.weight)[2:]
         weight.grad_dtype = layout.gradient
         optimizer = FusedAdamW([weight], 1e-2, moment_dtype=layout.moment, backend=backend)
         for last_element in (1, math.nan, 1, math.inf, 1):
@@ -46,7 +46,7 @@ def matches_pytorch_version(context: Context) -> Metrics:
         torch.isclose(compiled, portable, rtol=1e-5, atol=1e-12).double().mean().item()
         for layout in LAYOUTS
         for compiled, portable in zip(
-            stepped(layout, compiled_backend(context)), stepped(layout, PortableBatch), strict=True
+            stepped(layout, compiled_backend(context)), stepped(layout, PortableTensorGroup), strict=True
         )
     )
     assert agreement > 0.995, f"Only {agreement:.2%} of a tensor's elements agree."

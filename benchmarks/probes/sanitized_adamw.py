@@ -7,13 +7,13 @@ import torch
 
 from finetune_kernels.backends import choose_backend
 from finetune_kernels.optimizer import FusedAdamW
-from finetune_kernels.table import CHUNK, LAYOUTS
+from finetune_kernels.table import CHUNK_SIZE, LAYOUTS
 
 device = torch.empty(0, device=sys.argv[1]).device
 backend, notice = choose_backend(device, Path(sys.argv[2]))
 assert notice is None, notice
 for layout in LAYOUTS:
-    sizes_and_offsets = [(1, 0), (7, 0), (4097, 1), (CHUNK, 0), (3 * CHUNK + 9, 2)]
+    sizes_and_offsets = [(1, 0), (7, 0), (4097, 1), (CHUNK_SIZE, 0), (3 * CHUNK_SIZE + 9, 2)]
     weights = [torch.randn(n + offset, device=device, dtype=layout.weight)[offset:] for n, offset in sizes_and_offsets]
     for weight in weights:
         weight.grad_dtype = layout.gradient

@@ -3,9 +3,9 @@
 #include "adamw.h"
 
 template <class W, class G, class M>
-static void update(const TableEntry* table, int num_entries, const float* gradient_factor, i64 num_chunks,
+static void update(const TableEntry* table, int num_entries, const float* grad_scale, i64 num_chunks,
                    int num_threads) {
-    const float factor = *gradient_factor;
+    const float factor = *grad_scale;
     if (factor != factor) return;  // The gradients are not finite.
 #pragma omp parallel for num_threads(num_threads) schedule(dynamic, 16) if (num_chunks > 16)
     for (i64 chunk_index = 0; chunk_index < num_chunks; chunk_index++) {

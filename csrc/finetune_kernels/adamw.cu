@@ -11,8 +11,8 @@ struct alignas(16) Vector {
 INLINE bool is_aligned(const void* address) { return (reinterpret_cast<unsigned long long>(address) & 15) == 0; }
 
 template <class W, class G, class M>
-INLINE void update(const TableEntry* table, int num_entries, const float* gradient_factor) {
-    const float factor = *gradient_factor;
+INLINE void update(const TableEntry* table, int num_entries, const float* grad_scale) {
+    const float factor = *grad_scale;
     if (factor != factor) return;  // The gradients are not finite.
     const Chunk chunk = find_chunk(table, num_entries, blockIdx.x);
     const AdamWStep adamw(chunk, factor);

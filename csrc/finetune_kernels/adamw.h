@@ -27,7 +27,7 @@ struct TableEntry {
     float log_beta1, log_beta2;
 };
 
-// A piece of at most CHUNK elements of one tensor: the work of a CUDA block, or of one iteration of a CPU thread.
+// A piece of at most CHUNK_SIZE elements of one tensor: the work of a CUDA block, or of one iteration of a CPU thread.
 struct Chunk {
     const TableEntry* entry;
     i64 start;
@@ -43,9 +43,9 @@ INLINE Chunk find_chunk(const TableEntry* table, int num_entries, i64 chunk_inde
         if (table[middle].first_chunk <= chunk_index) low = middle;
         else high = middle - 1;
     }
-    const i64 start = (chunk_index - table[low].first_chunk) * CHUNK;
+    const i64 start = (chunk_index - table[low].first_chunk) * CHUNK_SIZE;
     const i64 remaining = table[low].size - start;
-    return {table + low, start, int(remaining < CHUNK ? remaining : CHUNK)};
+    return {table + low, start, int(remaining < CHUNK_SIZE ? remaining : CHUNK_SIZE)};
 }
 
 // A one-to-one 32-bit hash, with the constants of Chris Wellons' lowbias32. portable.py has the same.
@@ -80,13 +80,13 @@ INLINE void store(bf16& target, float value, u32 noise) {
 
 // One step on one chunk. The constructor computes what all its elements share, and `apply` updates one element.
 struct AdamWStep {
-    float gradient_factor, one_minus_beta1, one_minus_beta2, step_size, rsqrt_bias_correction2, epsilon, decay;
+    float grad_scale, one_minus_beta1, one_minus_beta2, step_size, rsqrt_bias_correction2, epsilon, decay;
     u32 weight_counter, moment_counter;
 
     INLINE AdamWStep(const Chunk& chunk, float factor) {
         const TableEntry& entry = *chunk.entry;
         const float step = *entry.steps_done + 1;
-        gradient_factor = factor;
+        grad_scale = factor;
         one_minus_beta1 = entry.one_minus_beta1;
         one_minus_beta2 = entry.one_minus_beta2;
         // The bias corrections are 1 - beta^step. expm1 gives that without the cancellation that would cost the
@@ -105,7 +105,7 @@ struct AdamWStep {
     // W, G and M are the types of the weight, the gradient and the moments. The arithmetic is always in fp32.
     template <class W, class G, class M>
     INLINE void apply(int index, W& weight, G gradient, M& exp_avg, M& exp_avg_sq) const {
-        const float g = to_float(gradient) * gradient_factor;
+        const float g = to_float(gradient) * grad_scale;
         const float w = to_float(weight);
         const float m = to_float(exp_avg) + one_minus_beta1 * (g - to_float(exp_avg));
         const float v = to_float(exp_avg_sq) + one_minus_beta2 * (g * g - to_float(exp_avg_sq));

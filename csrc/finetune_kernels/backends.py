@@ -8,15 +8,15 @@ import torch
 
 from finetune_kernels.build import BuildError
 from finetune_kernels.host import load_host
-from finetune_kernels.portable import PortableBatch
-from finetune_kernels.table import CHUNK, LAYOUTS, Backend, Hyperparameters, Layout, ParameterState
+from finetune_kernels.portable import PortableTensorGroup
+from finetune_kernels.table import CHUNK_SIZE, LAYOUTS, Backend, DtypeLayout, Hyperparameters, ParameterState
 
-_CHECK_TENSORS = ((7, 0), (2 * CHUNK + 5, 0), (1001, 1))
+_CHECK_TENSORS = ((7, 0), (2 * CHUNK_SIZE + 5, 0), (1001, 1))
 """Each one's size and storage offset: shorter than a vector load, several chunks with a tail, and misaligned."""
 _CHECK_STEPS = 3
 _CHECK_LEARNING_RATE = 0.1
 _CHECK_WEIGHT_DECAY = 0.5
-_CHECK_GRADIENT_FACTOR = 0.5
+_CHECK_GRAD_SCALE = 0.5
 
 
 class BackendChoice(NamedTuple):
@@ -37,7 +37,7 @@ def choose_backend(device: torch.device, cache_dir: Path) -> BackendChoice:
     except (BuildError, ImportError, OSError, RuntimeError) as error:  # A missing NVRTC is a RuntimeError.
         reason = " ".join(str(error).split())[:300]
     notice = f"The fused AdamW kernel is not used ({reason}). The same update runs in PyTorch."
-    return BackendChoice(PortableBatch, notice)
+    return BackendChoice(PortableTensorGroup, notice)
 
 
 def _load_compiled(device: torch.device, cache_dir: Path) -> Backend:
@@ -55,7 +55,7 @@ def _load_compiled(device: torch.device, cache_dir: Path) -> Backend:
     raise BuildError(f"it has no build for {device.type}")
 
 
-def agrees_with_torch(backend: Backend, layout: Layout, device: torch.device) -> bool:
+def agrees_with_torch(backend: Backend, layout: DtypeLayout, device: torch.device) -> bool:
     """Return whether a few steps on awkward tensors give the norm, weights and moments of torch's AdamW in float64."""
     generator = torch.Generator().manual_seed(0)
 
@@ -75,7 +75,7 @@ def agrees_with_torch(backend: Backend, layout: Layout, device: torch.device) ->
         )
         for size, offset in _CHECK_TENSORS
     ]
-    batch = backend(layout, parameters)
+    tensor_group = backend(layout, parameters)
     reference_weights = [parameter.weight.cpu().double() for parameter in parameters]
     reference = torch.optim.AdamW(reference_weights, lr=_CHECK_LEARNING_RATE, weight_decay=_CHECK_WEIGHT_DECAY)
 
@@ -83,11 +83,11 @@ def agrees_with_torch(backend: Backend, layout: Layout, device: torch.device) ->
         sum_squares = 0.0
         for parameter, weight in zip(parameters, reference_weights, strict=True):
             gradient = parameter.gradient.copy_(random(len(weight), layout.gradient)).cpu().double()
-            weight.grad = gradient * _CHECK_GRADIENT_FACTOR
+            weight.grad = gradient * _CHECK_GRAD_SCALE
             sum_squares += float(gradient.square().sum())
-        if not abs(batch.sum_squares().item() / sum_squares - 1) < 1e-4:  # Written so that a NaN fails too.
+        if not abs(tensor_group.sum_squares().item() / sum_squares - 1) < 1e-4:  # Written so that a NaN fails too.
             return False
-        batch.update(torch.tensor(_CHECK_GRADIENT_FACTOR, dtype=torch.float32, device=device))
+        tensor_group.update(torch.tensor(_CHECK_GRAD_SCALE, dtype=torch.float32, device=device))
         reference.step()
         for parameter in parameters:
             parameter.steps_done.add_(1)

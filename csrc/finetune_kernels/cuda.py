@@ -10,11 +10,17 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from finetune_kernels.build import SOURCE_DIR, BuildError, cached_build
-from finetune_kernels.table import CHUNK, Backend, CompiledBatch
+from finetune_kernels.table import CHUNK_SIZE, Backend, CompiledTensorGroup
 
 _THREADS_PER_BLOCK = 256
 # With no fused multiply-add, the host build, which the tests run, rounds as this one does.
-_OPTIONS = ["--std=c++17", "--fmad=false", f"-DCHUNK={CHUNK}", f"-DTHREADS={_THREADS_PER_BLOCK}", "--ptxas-options=-v"]
+_OPTIONS = [
+    "--std=c++17",
+    "--fmad=false",
+    f"-DCHUNK_SIZE={CHUNK_SIZE}",
+    f"-DTHREADS={_THREADS_PER_BLOCK}",
+    "--ptxas-options=-v",
+]
 _ARGUMENT_TYPES = (ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
 
 _Values = TypeVarTuple("_Values")
@@ -64,7 +70,7 @@ def load_cuda(device: torch.device, cache_dir: Path) -> Backend:
             stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
             _check(driver.cuLaunchKernel(kernel_named(name), *grid, *block, shared_bytes, stream, arguments, 0))
 
-    return partial(CompiledBatch, launch)
+    return partial(CompiledTensorGroup, launch)
 
 
 def _read_output(

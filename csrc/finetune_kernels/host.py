@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from finetune_kernels.build import SOURCE_DIR, BuildError, cached_build
-from finetune_kernels.table import CHUNK, Backend, CompiledBatch
+from finetune_kernels.table import CHUNK_SIZE, Backend, CompiledTensorGroup
 
 # With no fused multiply-add, a SIMD body, its scalar tail and a GPU all round alike.
 _OPTIONS = ["-O3", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-ffp-contract=off"]
@@ -23,7 +23,7 @@ def load_host(cache_dir: Path) -> Backend:
     compiler = shlex.split(os.environ.get("CXX") or shutil.which("g++") or "c++")
     # Not -march=native: a home folder, and the cache in it, may move between machines.
     simd = ["-mavx2"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []
-    command = [*compiler, *_OPTIONS, *simd, f"-DCHUNK={CHUNK}"]
+    command = [*compiler, *_OPTIONS, *simd, f"-DCHUNK_SIZE={CHUNK_SIZE}"]
     library_file = cached_build(cache_dir, "adamw.so", (command, platform.machine()), partial(_compile, command))
     library = ctypes.CDLL(str(library_file))
 
@@ -36,7 +36,7 @@ def load_host(cache_dir: Path) -> Backend:
             torch.get_num_threads(),
         )
 
-    return partial(CompiledBatch, launch)
+    return partial(CompiledTensorGroup, launch)
 
 
 def _compile(command: list[str], target: Path) -> None:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.optim.optimizer import ParamsT
 
 from finetune_kernels.backends import choose_backend
-from finetune_kernels.table import LAYOUTS, Backend, Hyperparameters, Layout, ParameterState
+from finetune_kernels.table import LAYOUTS, Backend, DtypeLayout, Hyperparameters, ParameterState
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -23,7 +23,7 @@ class _Bucket(NamedTuple):
     """What parameters must have in common to be updated by one kernel launch."""
 
     device: torch.device
-    layout: Layout
+    layout: DtypeLayout
     mesh: DeviceMesh | None
     """The ranks over which the parameters are sharded, if they are."""
 
@@ -36,8 +36,8 @@ class FusedAdamW(torch.optim.Optimizer):
     """AdamW that also unscales and clips, and that rounds bf16 weights and moments stochastically.
 
     A step never waits for the device. Where the gradients' norm is not finite it changes nothing, not even the step
-    count, and `grad_norm` shows this. The state has the keys of torch's AdamW. An FSDP2 shard gets the rounding noise
-    that its part of the whole tensor would get.
+    count, and `grad_norm` shows this. The state has the keys of torch's AdamW. Stochastic rounding gives an FSDP2 shard
+    the same result as its part of the unsharded tensor.
     """
 
     def __init__(
@@ -73,13 +73,13 @@ class FusedAdamW(torch.optim.Optimizer):
         if not buckets:
             return loss
 
-        batches = []
+        tensor_groups = []
         sums = []
         for bucket, members in buckets.items():
             if members:
-                batch = self._backend_for(bucket.device)(bucket.layout, members)
-                batches.append((bucket.device, batch))
-                sum_squares = batch.sum_squares()
+                tensor_group = self._backend_for(bucket.device)(bucket.layout, members)
+                tensor_groups.append((bucket.device, tensor_group))
+                sum_squares = tensor_group.sum_squares()
             else:  # This rank's shards are all empty, but it must still join the all-reduce.
                 sum_squares = torch.zeros((), dtype=torch.float32, device=bucket.device)
             if bucket.mesh:
@@ -90,9 +90,9 @@ class FusedAdamW(torch.optim.Optimizer):
 
         is_finite = self.grad_norm.isfinite()
         clip_factor = (self.max_grad_norm / (self.grad_norm + 1e-6)).clamp(max=1)
-        gradient_factor = torch.where(is_finite, clip_factor / loss_scale, math.nan)
-        for device, batch in batches:
-            batch.update(gradient_factor.to(device))
+        grad_scale = torch.where(is_finite, clip_factor / loss_scale, math.nan)
+        for device, tensor_group in tensor_groups:
+            tensor_group.update(grad_scale.to(device))
         # The kernels write through raw pointers. Autograd, and any cache of a cast weight, go by these counters.
         parameters = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         torch.autograd.graph.increment_version(parameters)
@@ -151,7 +151,7 @@ class FusedAdamW(torch.optim.Optimizer):
 
         buckets = {}
         for (device, mesh, *dtypes), members in members_by_key.items():
-            if (layout := Layout(*dtypes)) not in LAYOUTS:
+            if (layout := DtypeLayout(*dtypes)) not in LAYOUTS:
                 raise ValueError(f"FusedAdamW takes contiguous fp32 or bf16 weights, and not {layout}.")
             buckets[_Bucket(device, layout, mesh)] = members
         return buckets, step_counters

@@ -1,19 +1,19 @@
-"""The update of adamw.h as PyTorch operations, with the same rounding noise, for where the kernel cannot be built."""
+"""The update of adamw.h as PyTorch operations, with the same stochastic rounding, for when no kernel can be built."""
 
 from collections.abc import Sequence
 
 import torch
 
-from finetune_kernels.table import Layout, ParameterState
+from finetune_kernels.table import DtypeLayout, ParameterState
 
 _SLICE_SIZE = 2**22
 """The elements that are handled at a time, which bounds the size of the temporary tensors."""
 
 
-class PortableBatch:
-    """A `Batch` that runs on any device."""
+class PortableTensorGroup:
+    """A `TensorGroup` that runs on any device."""
 
-    def __init__(self, layout: Layout, parameters: Sequence[ParameterState]) -> None:
+    def __init__(self, layout: DtypeLayout, parameters: Sequence[ParameterState]) -> None:
         self._parameters = parameters
 
     def sum_squares(self) -> torch.Tensor:
@@ -22,13 +22,13 @@ class PortableBatch:
             sums += [part.float().square().sum() for part in parameter.gradient.view(-1).split(_SLICE_SIZE)]
         return torch.stack(sums).sum()
 
-    def update(self, gradient_factor: torch.Tensor) -> None:
+    def update(self, grad_scale: torch.Tensor) -> None:
         for parameter in self._parameters:
             for start in range(0, parameter.weight.numel(), _SLICE_SIZE):
-                _update_slice(parameter, start, gradient_factor)
+                _update_slice(parameter, start, grad_scale)
 
 
-def _update_slice(parameter: ParameterState, start: int, gradient_factor: torch.Tensor) -> None:
+def _update_slice(parameter: ParameterState, start: int, grad_scale: torch.Tensor) -> None:
     """Update the slice at `start` in place. `g`, `m` and `v` are as in the Adam paper, and `w` is the weight."""
     tensors = (parameter.weight, parameter.gradient, parameter.exp_avg, parameter.exp_avg_sq)
     weight, gradient, exp_avg, exp_avg_sq = (tensor.view(-1)[start : start + _SLICE_SIZE] for tensor in tensors)
@@ -38,7 +38,7 @@ def _update_slice(parameter: ParameterState, start: int, gradient_factor: torch.
     rsqrt_bias_correction2 = 1 / torch.sqrt(-torch.expm1(step * settings.log_beta2))
     decay = settings.learning_rate * settings.weight_decay
 
-    g = gradient.float() * gradient_factor
+    g = gradient.float() * grad_scale
     m = exp_avg.float()
     m = m + settings.one_minus_beta1 * (g - m)
     v = exp_avg_sq.float()
@@ -56,7 +56,7 @@ def _update_slice(parameter: ParameterState, start: int, gradient_factor: torch.
             m = _round_stochastically(m, noise)
             v = _round_stochastically(v, noise >> 16)
     for target, value in ((weight, w), (exp_avg, m), (exp_avg_sq, v)):
-        torch.where(gradient_factor.isnan(), target, value, out=target)
+        torch.where(grad_scale.isnan(), target, value, out=target)
 
 
 def _round_stochastically(value: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 import torch
 
-CHUNK = 8192
+CHUNK_SIZE = 8192
 """The elements that one CUDA block handles. A multiple of 8, so that every chunk of an aligned tensor is aligned."""
 
 _DTYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
@@ -30,7 +30,7 @@ _TABLE_ENTRY = np.dtype(
 """This must match `TableEntry` in adamw.h. Its first five fields are addresses."""
 
 
-class Layout(NamedTuple):
+class DtypeLayout(NamedTuple):
     """The dtypes of a parameter, of its gradient and of its two Adam moments. Each layout has its own kernel."""
 
     weight: torch.dtype
@@ -43,12 +43,12 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = [
-    Layout(torch.float32, torch.float32, torch.float32),
-    Layout(torch.float32, torch.float32, torch.bfloat16),
-    Layout(torch.bfloat16, torch.bfloat16, torch.float32),
-    Layout(torch.bfloat16, torch.bfloat16, torch.bfloat16),
-    Layout(torch.bfloat16, torch.float32, torch.float32),
-    Layout(torch.bfloat16, torch.float32, torch.bfloat16),
+    DtypeLayout(torch.float32, torch.float32, torch.float32),
+    DtypeLayout(torch.float32, torch.float32, torch.bfloat16),
+    DtypeLayout(torch.bfloat16, torch.bfloat16, torch.float32),
+    DtypeLayout(torch.bfloat16, torch.bfloat16, torch.bfloat16),
+    DtypeLayout(torch.bfloat16, torch.float32, torch.float32),
+    DtypeLayout(torch.bfloat16, torch.float32, torch.bfloat16),
 ]
 
 
@@ -80,23 +80,23 @@ class ParameterState(NamedTuple):
     steps_done: torch.Tensor
     """An fp32 scalar on the weight's device."""
     noise_seed: int
-    """Gives each parameter rounding noise of its own."""
+    """The parameter's own seed for stochastic rounding."""
     noise_offset: int
     """The index of this shard's first element in the unsharded parameter, modulo 2**32."""
     hyperparameters: Hyperparameters
 
 
-class Batch(Protocol):
+class TensorGroup(Protocol):
     """Parameters of one layout on one device, ready for a step. Neither method waits for the device."""
 
     def sum_squares(self) -> torch.Tensor:
         """Return the sum of the squares of all the gradients, as an fp32 scalar."""
 
-    def update(self, gradient_factor: torch.Tensor) -> None:
+    def update(self, grad_scale: torch.Tensor) -> None:
         """Take a step with the gradients multiplied by this fp32 scalar. If it is NaN, nothing changes."""
 
 
-Backend = Callable[[Layout, Sequence[ParameterState]], Batch]
+Backend = Callable[[DtypeLayout, Sequence[ParameterState]], TensorGroup]
 """An implementation of the update: the CUDA kernel, the CPU kernel, or PyTorch operations."""
 
 
@@ -104,13 +104,13 @@ class Launcher(Protocol):
     def __call__(
         self, name: str, table: torch.Tensor, num_entries: int, operand: torch.Tensor, num_chunks: int
     ) -> None:
-        """Run the compiled function of this name. `operand` is the gradient factor to read, or the sums to write."""
+        """Run the compiled function of this name. `operand` is the gradient scale to read, or the sums to write."""
 
 
-class CompiledBatch:
-    """A `Batch` that lists its tensors in one table, so that a single launch covers all of them."""
+class CompiledTensorGroup:
+    """A `TensorGroup` that lists its tensors in one table, so that a single launch covers all of them."""
 
-    def __init__(self, launch: Launcher, layout: Layout, parameters: Sequence[ParameterState]) -> None:
+    def __init__(self, launch: Launcher, layout: DtypeLayout, parameters: Sequence[ParameterState]) -> None:
         self._launch = launch
         self._layout = layout
         self._parameters = parameters  # The table holds only addresses, so the tensors must be kept alive.
@@ -132,10 +132,10 @@ class CompiledBatch:
                     hyperparameters,
                 )
             )
-            self._num_chunks += (size + CHUNK - 1) // CHUNK
+            self._num_chunks += (size + CHUNK_SIZE - 1) // CHUNK_SIZE
         self._table = torch.from_numpy(np.array(entries, _TABLE_ENTRY).view(np.uint8))
         device = parameters[0].weight.device
-        if device.type == "cuda":  # From pinned memory, the copy joins the stream without waiting for it.
+        if device.type == "cuda":  # A copy from pinned memory is asynchronous.
             self._table = self._table.pin_memory().to(device, non_blocking=True)
 
     def sum_squares(self) -> torch.Tensor:
@@ -143,8 +143,8 @@ class CompiledBatch:
         self._run(f"sum_squares_{_DTYPE_NAMES[self._layout.gradient]}", chunk_sums)
         return chunk_sums.sum(dtype=torch.float64).float()
 
-    def update(self, gradient_factor: torch.Tensor) -> None:
-        self._run(f"update_{self._layout.name}", gradient_factor)
+    def update(self, grad_scale: torch.Tensor) -> None:
+        self._run(f"update_{self._layout.name}", grad_scale)
 
     def _run(self, name: str, operand: torch.Tensor) -> None:
         self._launch(name, self._table, len(self._parameters), operand, self._num_chunks)

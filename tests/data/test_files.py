@@ -189,6 +189,16 @@ def test_a_familiar_word_among_the_data_is_not_a_header_and_a_guessed_header_is_
     assert inspect(model, data, columns__header=False).rows_used == 3
 
 
+def test_a_repeated_header_is_dropped_even_if_its_cells_are_padded(tmp_path, model):
+    (tmp_path / "data.csv").write_text("question ,answer \nWhy?,Because.\nquestion ,answer \nHow?,Like so.\n")
+    assert pairs_in(inspect(model, tmp_path / "data.csv")) == [("Why?", "Because."), ("How?", "Like so.")]
+
+
+def test_a_file_without_a_header_keeps_a_row_that_equals_its_column_numbers(tmp_path, model):
+    (tmp_path / "data.csv").write_text("0,1\n1,2\n2,3\n")
+    assert pairs_in(inspect(model, tmp_path / "data.csv")) == [("0", "1"), ("1", "2"), ("2", "3")]
+
+
 def test_a_sheets_numbers_are_read_as_they_are_shown(tmp_path, model):
     book = openpyxl.Workbook()
     book.active.append(("question", "answer"))

@@ -118,3 +118,9 @@ def test_a_refused_upload_changes_nothing(hub, finished_run, monkeypatch, repo, 
     with pytest.raises(InputError, match=message):
         export(finished_run, "hub", repo)
     assert sorted(Path("hub").rglob("*")) == before
+
+
+def test_a_busy_hub_is_not_blamed_on_the_connection(hub, finished_run):
+    with pytest.raises(InputError) as raised:
+        export(finished_run, "hub", "owner/rate-limited")
+    assert "Wait a few minutes" in raised.value.next_step

@@ -174,9 +174,11 @@ def test_a_config_that_names_a_kernel_trains_with_torchs_own(monkeypatch, tmp_pa
     assert state.status == "finished"
 
 
-def test_no_library_can_fetch_a_kernel_in_our_processes():
+def test_no_library_can_fetch_a_kernel_in_our_processes_and_models_still_load(monkeypatch, model):
+    monkeypatch.delenv("USE_HUB_KERNELS")
     script = (
         "from finetune_engine.util.processes import block_hub_kernels; block_hub_kernels()\n"
+        f"import transformers; transformers.AutoModelForCausalLM.from_pretrained({str(model)!r})\n"
         "from transformers.utils import is_kernels_available; print(is_kernels_available())"
     )
     assert (

@@ -10,12 +10,22 @@ import torch
 from finetune_engine.util.locations import cache_dir
 from finetune_kernels.backends import agrees_with_torch, choose_backend
 from finetune_kernels.optimizer import FusedAdamW
-from finetune_kernels.portable import PortableBatch
-from finetune_kernels.table import CHUNK, LAYOUTS
+from finetune_kernels.portable import PortableTensorGroup
+from finetune_kernels.table import CHUNK_SIZE, LAYOUTS
 
 DEVICE = torch.device(os.environ.get("FINETUNE_TEST_DEVICE", "cpu"))
 FP32, BF16 = torch.float32, torch.bfloat16
-SHAPES = [(0, 0), (1, 0), (7, 0), (4097, 0), (4097, 1), (64, 3), (CHUNK, 0), (3 * CHUNK + 9, 0), (3 * CHUNK + 9, 2)]
+SHAPES = [
+    (0, 0),
+    (1, 0),
+    (7, 0),
+    (4097, 0),
+    (4097, 1),
+    (64, 3),
+    (CHUNK_SIZE, 0),
+    (3 * CHUNK_SIZE + 9, 0),
+    (3 * CHUNK_SIZE + 9, 2),
+]
 """Each tensor's size, and how many elements into its allocation it starts."""
 every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
 
@@ -29,7 +39,7 @@ def compiled():
 
 @pytest.fixture(params=["compiled", "portable"])
 def backend(request, compiled):
-    return compiled if request.param == "compiled" else PortableBatch
+    return compiled if request.param == "compiled" else PortableTensorGroup
 
 
 def view(values, offset, dtype):
@@ -188,7 +198,7 @@ def test_gradients_that_are_not_finite_change_nothing(backend, layout, bad_value
 @every_layout
 def test_the_pytorch_version_draws_the_same_noise(compiled, layout):
     results = []
-    for backend in (compiled, PortableBatch):
+    for backend in (compiled, PortableTensorGroup):
         weights = weights_for(layout)
         run(optimizer := fused(weights, layout, backend), weights, range(3))
         results.append(weights_and_state(optimizer, weights[-1:]))

@@ -7,7 +7,7 @@ import torch
 
 from finetune_kernels import backends
 from finetune_kernels.cuda import compile_cubin
-from finetune_kernels.portable import PortableBatch
+from finetune_kernels.portable import PortableTensorGroup
 from finetune_kernels.table import LAYOUTS
 
 CPU = torch.device("cpu")
@@ -45,5 +45,5 @@ def test_the_build_is_cached(tmp_path):
 def test_pytorch_takes_over_with_a_notice_when_the_build_is_absent_or_wrong(tmp_path, monkeypatch, compiler, message):
     monkeypatch.setenv("CXX", compiler)
     backend, notice = backends.choose_backend(CPU, tmp_path)
-    assert backend is PortableBatch
+    assert backend is PortableTensorGroup
     assert message in notice

@@ -26,15 +26,17 @@ from support.planning import L4S, T4S, known_model, plan_on
     ],
 )
 def test_each_recipe_fits_the_machine_that_it_was_made_for(name, model_name, machine, expected):
-    settings = {key: value for key, value in recipe(name).under({"data": None}).items() if key not in ("model", "data")}
+    settings = {
+        key: value for key, value in recipe(name).with_overrides({"data": None}).items() if key not in ("model", "data")
+    }
     option = plan_on(known_model(model_name), machine, **settings).recommended
     assert (option.spec.method, option.spec.strategy, option.spec.devices, option.spec.precision) == expected
     assert any("not run on Gaudi" in warning for warning in option.warnings) == ("gaudi" in name)
 
 
 def test_a_recipes_own_data_settings_give_way_with_its_data():
-    assert all(make_request(entry.under({})).data for entry in recipes().values())
-    own = make_request(recipe("gpt2-xl-zero2-gaudi").under({"data": "mine.txt", "epochs": "2"}))
+    assert all(make_request(entry.with_overrides({})).data for entry in recipes().values())
+    own = make_request(recipe("gpt2-xl-zero2-gaudi").with_overrides({"data": "mine.txt", "epochs": "2"}))
     assert (own.data_config, own.eval_data, own.epochs, own.strategy) == (None, None, 2, "zero2")
     with pytest.raises(InputError, match="mistral-7b-fsdp"):
         recipe("mistral")

@@ -68,6 +68,8 @@ class _Handler(BaseHTTPRequestHandler):
             request = json.loads(body)
             if request["organization"] != OWNER:
                 return self._answer(b"{}", 403)
+            if request["name"] == "rate-limited":
+                return self._answer(b"{}", 429)
             root = self.server.root / OWNER / request["name"]
             answer = {"url": f"{address}/{OWNER}/{request['name']}"}
             if root.exists():

@@ -70,7 +70,7 @@ class Draft:
 
     @classmethod
     def from_recipe(cls, recipe: Recipe) -> Self:
-        return cls(dict(recipe.under({})), recipe_data_keys=frozenset(flatten(recipe.default_data)) - {"data"})
+        return cls(dict(recipe.with_overrides({})), recipe_data_keys=frozenset(flatten(recipe.default_data)) - {"data"})
 
     @classmethod
     def cloned_from(cls, folder: RunFolder) -> Self:

@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -17,26 +17,38 @@ _FOLDER = Path(finetune_presets.__file__).parent
 SupportStatus = Literal["yes", "partly", "no", "refused"]
 
 
+class ModelShape(NamedTuple):
+    """Holds a model's dimensions, under their names in transformers' configs."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+
+
 class CatalogueModel(BaseModel):
-    """Describes a model that the wizard suggests. catalogue.toml explains `shape`."""
+    """Describes a model that the wizard suggests."""
 
     name: str
     size: str
     note: str
-    shape: tuple[int, int, int, int, int, int, int]
-    is_tied: bool = False
+    shape: ModelShape
+    tie_word_embeddings: bool = False
     default_with_gpu: bool = False
 
 
 class Recipe(BaseModel):
-    """Holds the settings of a named preset, and the dataset that it uses unless it is given another."""
+    """Holds the settings of a recipe, which `--preset` names, and the dataset that it uses by default."""
 
     about: str
     settings: dict[str, Any]
     default_data: dict[str, Any]
     """The keys that describe the recipe's own dataset. They are all dropped if the user gives other data."""
 
-    def under(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    def with_overrides(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """Return the recipe's settings by dotted key, with the user's `overrides` on top."""
         settings = flatten(self.settings)
         if overrides.get("data", self.default_data["data"]) == self.default_data["data"]:
@@ -53,7 +65,7 @@ class HardwareSupport(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
-    noun: str
+    name_in_sentence: str
     kind: Literal["cpu", "cuda", "hpu", "rocm"]
     match: str | None = None
     only_wsl: bool = False
@@ -61,7 +73,7 @@ class HardwareSupport(BaseModel):
     ddp: SupportStatus = "no"
     fsdp: SupportStatus = "no"
     zero2: SupportStatus = "no"
-    machines: SupportStatus = "no"
+    multi_node: SupportStatus = "no"
     evidence: str
 
     def status_of(self, strategy: StrategyName) -> SupportStatus:
@@ -107,7 +119,7 @@ def recipe(name: str) -> Recipe:
 
 
 def general_text() -> str:
-    """Return a model-written page of ordinary prose, on which a tuned model shows what it has forgotten."""
+    """Return a model-written page of ordinary prose, which is used to measure catastrophic forgetting."""
     return (_FOLDER / "general.txt").read_text(encoding="utf-8")
 
 

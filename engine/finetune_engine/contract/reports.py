@@ -9,7 +9,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.util.units import plural
 
 IGNORE_INDEX = -100
-"""The label of a token that is context only, and adds nothing to the loss."""
+"""The label of a token that is masked from the loss."""
 
 
 class _Report(BaseModel):

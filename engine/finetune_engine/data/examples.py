@@ -76,7 +76,7 @@ class Examples:
         return replace(self, index=self.index[chosen])
 
     def fingerprint(self) -> str:
-        """Return a hash that changes whenever the examples do. Checkpoints store it, so its recipe must not change."""
+        """Return a hash that changes whenever the examples do. Checkpoints store it, so its algorithm is fixed."""
         digest = xxhash.xxh3_128(self.store.sequences["row_hash"].tobytes())
         for field in ("sequence", "length"):
             digest.update(self.index[field].tobytes())

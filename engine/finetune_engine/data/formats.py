@@ -66,7 +66,7 @@ def _unwrap_reply(cell: object, row: int, warnings: WarningLog) -> object:
     if isinstance(cell, dict) and cell.keys() == {"text", "answer_start"} and isinstance(cell["text"], list):  # SQuAD.
         return next(iter(cell["text"]), "")
     if isinstance(cell, dict | list) and not holds_messages([cell] if isinstance(cell, dict) else cell):
-        warnings.count("A reply that is a list or an object is trained as JSON", row)
+        warnings.add_for_row("A reply that is a list or an object is trained as JSON", row)
     return cell
 
 

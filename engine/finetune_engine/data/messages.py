@@ -90,7 +90,7 @@ def build_conversation(
     """Return a row's conversation with the run's system prompt, or raise RowError if it has nothing to learn."""
     messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
     if system_prompt and messages and messages[0]["role"] == "system":
-        warnings.count("A row's own system message is used in place of the system prompt", number)
+        warnings.add_for_row("A row's own system message is used in place of the system prompt", number)
     messages = with_system_prompt(messages, system_prompt)
     replies = Conversation(number, messages).trained_replies()
     if not replies:
@@ -98,7 +98,7 @@ def build_conversation(
     if replies[0] == 0:  # A greeting: no template can prompt for a reply to nothing.
         messages[0] = messages[0] | {"weight": 0}
         replies = replies[1:]
-        warnings.count("An opening reply with nothing before it is context only", number)
+        warnings.add_for_row("An opening reply with nothing before it is not trained on", number)
     if not replies or not any(message["role"] == "user" for message in messages[: replies[-1]]):
         raise RowError("has no prompt before its reply")
     messages = messages[: replies[-1] + 1]

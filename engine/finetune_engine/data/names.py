@@ -56,7 +56,7 @@ def mentions(name: str, names: frozenset[str]) -> bool:
 
 
 def is_known(cell: str) -> bool:
-    """Return whether a cell is a familiar column name. A single letter is not: it may answer a quiz."""
+    """Return whether a cell is a known column name. A single letter is not: it may answer a quiz."""
     name = cell.strip()
     is_word = len(name) <= 20 and len(normalise(name)) > 1 and not name.endswith((".", "?", "!"))
     return is_word and is_among(name, _KNOWN)

@@ -1,4 +1,4 @@
-"""Records carry conversations and documents from a data source to the renderer."""
+"""Records carry conversations and documents from a data source to chat templating and tokenization."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -40,7 +40,7 @@ class Document:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """A conversation holds messages in transformers' form. A reply with `"weight": 0` is context only."""
+    """A conversation holds messages in transformers' form. A reply with `"weight": 0` is masked from the loss."""
 
     number: int
     messages: list[Message]
@@ -81,7 +81,7 @@ class WarningLog:
         """Add a warning about the data as a whole."""
         self._general[warning] = None
 
-    def count(self, warning: str, row: int) -> None:
+    def add_for_row(self, warning: str, row: int) -> None:
         """Add a warning about one row. Rows with the same warning are counted together."""
         if self._last_row.get(warning) != row:
             self._last_row[warning] = row

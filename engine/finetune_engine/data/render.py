@@ -83,7 +83,7 @@ class Renderer:
         stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_ids)
         return ChatTemplate(self.tokenizer, {token for token in stop_tokens if token}, self._spec.template_date)
 
-    def new_end_ids(self, end_ids: list[int]) -> list[int]:
+    def untrained_eos_ids(self, end_ids: list[int]) -> list[int]:
         """Return the data's end-of-reply tokens that are not yet among the model's stop tokens."""
         return [token for token in end_ids if token not in self.stop_ids]
 
@@ -173,7 +173,9 @@ class Renderer:
         except UnicodeEncodeError:
             return BadRow(item.number, "holds bytes that are not text")
         if found := next(filter(None, map(self._special.search, contents)), None):
-            warnings.count(f"The text holds {found[0]}, which the tokenizer reads as a special token", item.number)
+            warnings.add_for_row(
+                f"The text holds {found[0]}, which the tokenizer reads as a special token", item.number
+            )
         _warn_of_invisible_characters(contents, item.number, warnings)
         return _RenderedText(turns, texts)
 
@@ -240,9 +242,9 @@ def _warn_of_invisible_characters(texts: list[str], row: int, warnings: WarningL
     """Warn of text that looks ordinary on screen, but may give other tokens than the same text typed in a chat."""
     for text in texts:
         if "\x00" in text or "\x1b[" in text:
-            warnings.count("The text holds NUL characters or terminal colour codes, which are not removed", row)
+            warnings.add_for_row("The text holds NUL characters or terminal colour codes, which are not removed", row)
         if not unicodedata.is_normalized("NFC", text) and _COMBINING_MARK.search(text):
-            warnings.count("The text stores accents as separate characters (Unicode NFD), unlike typed text", row)
+            warnings.add_for_row("The text stores accents as separate characters (Unicode NFD), unlike typed text", row)
 
 
 def _declared_stop_ids(folder: Path, tokenizer: "transformers.PreTrainedTokenizerBase") -> list[int]:

@@ -61,7 +61,7 @@ class Scan:
             if late_column := next(
                 (key for key in row.cells if normalise(key) not in sampled_columns and is_known(key)), None
             ):
-                self.warnings.count(
+                self.warnings.add_for_row(
                     f"'{late_column[:40]}' is not used, since none of the first {_SAMPLE_ROWS} rows has it", row.number
                 )
             try:

@@ -71,7 +71,7 @@ def _reply_text(
         if not all(call["function"]["name"] in reply for call in message["tool_calls"]):
             raise RowError("has a tool call that the model's chat template leaves out")
         if not _is_rendered_in(content, reply):
-            warnings.count("The model's chat template leaves out the text beside a tool call", row_number)
+            warnings.add_for_row("The model's chat template leaves out the text beside a tool call", row_number)
     else:
         if prompt_opens_think and reasoning and not _is_rendered_in(reasoning, reply):
             content = f"{reasoning.strip()}\n{_END_THINK}\n\n{content}"
@@ -83,11 +83,11 @@ def _reply_text(
             )
 
     if not _is_rendered_in(reasoning, reply):
-        warnings.count("The model's chat template has no place for reasoning, which is left out", row_number)
+        warnings.add_for_row("The model's chat template has no place for reasoning, which is left out", row_number)
     if prompt_opens_think and reply.lstrip().startswith(_THINK):
         reply = reply.lstrip().removeprefix(_THINK).removeprefix(prompt[len(prompt.rstrip()) :])
     if prompt_opens_think and _END_THINK not in reply:
-        warnings.count("The model's prompt opens a <think> block that the reply never closes", row_number)
+        warnings.add_for_row("The model's prompt opens a <think> block that the reply never closes", row_number)
     return reply
 
 

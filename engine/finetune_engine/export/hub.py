@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
-from huggingface_hub import errors as hub
+from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from finetune_engine.contract.errors import FinetuneError, InputError, summarise
@@ -53,17 +53,17 @@ def _check_name(repo: str) -> None:
         raise InputError("Not a Hub repository's name", f"'{repo}' is not of the form owner/name.", next_step)
     try:
         validate_repo_id(repo)
-    except hub.HFValidationError as error:
+    except hub_errors.HFValidationError as error:
         raise InputError("Not a Hub repository's name", summarise(error), next_step) from None
 
 
 def _check_repository(api: HfApi, repo: str, public: bool) -> list[str]:
-    """Raise unless the repository is absent, or is empty and no more public than was asked for. Return any notices."""
+    """Return notices about the repository. Raise if it holds files, or if it is public and the upload is private."""
     try:
         api.whoami()
         existing = api.model_info(repo)
     except Exception as error:  # The HTTP library's own errors share no base class with the Hub's.
-        if isinstance(error, hub.RepositoryNotFoundError) and not isinstance(error, hub.GatedRepoError):
+        if isinstance(error, hub_errors.RepositoryNotFoundError) and not isinstance(error, hub_errors.GatedRepoError):
             return []
         raise _upload_error(error, repo, InputError) from None
     if not (existing.private or public):
@@ -86,7 +86,7 @@ def _upload(api: HfApi, repo: str, files: dict[str, Path], public: bool, progres
         url = api.create_repo(repo, private=not public, exist_ok=True)
     except Exception as error:
         raise _upload_error(error, repo, InputError) from None
-    _check_repository(api, repo, public)  # Merging takes long enough for it to have changed.
+    _check_repository(api, repo, public)  # The repository may have changed during the merge.
     progress("Uploading", None)
     try:
         additions = [CommitOperationAdd(name, path) for name, path in files.items()]
@@ -98,6 +98,12 @@ def _upload(api: HfApi, repo: str, files: dict[str, Path], public: bool, progres
 
 def _upload_error(error: Exception, repo: str, error_type: type[FinetuneError]) -> FinetuneError:
     """Return the error to show the user for one that the Hub's client raised."""
-    if isinstance(error, hub.HfHubHTTPError) and error.response.status_code in (401, 403):
+    if not isinstance(error, hub_errors.HfHubHTTPError):
+        next_step = "Check the connection, then export again."
+    elif (status := error.response.status_code) in (401, 403):
         return error_type("The Hub refused", f"The token is not valid, or may not write to {repo}.", _HOW_TO_LOG_IN)
-    return error_type(f"Cannot upload to {repo}", summarise(error), "Check the connection, then export again.")
+    elif status == 429 or status >= 500:
+        next_step = "The Hub is busy or down. Wait a few minutes, then export again."
+    else:
+        next_step = "Correct what the Hub's message names, then export again."
+    return error_type(f"Cannot upload to {repo}", summarise(error), next_step)

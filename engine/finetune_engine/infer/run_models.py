@@ -30,7 +30,7 @@ class RunModels:
         self.note = ResultNote.read(self._trained)
         tokenizer_folder = self._trained if self._is_result else fetch_tokenizer(self.spec, progress).path
         self.renderer = Renderer.load(tokenizer_folder, self.spec)
-        self._new_end_ids = self.renderer.new_end_ids(self.note.end_ids)
+        self._new_end_ids = self.renderer.untrained_eos_ids(self.note.end_ids)
         self.stop_ids = self.renderer.stop_ids + self._new_end_ids
         self.notices = self.note.staleness_notices(folder) if self._is_result else []
         self._tuned: CausalLM | None = None

@@ -154,7 +154,7 @@ class CausalLM(torch.nn.Module):
 
     @torch.no_grad()
     def token_predictions(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the labels' log-probabilities, and the likeliest token in each one's place. Both [trained tokens]."""
+        """Return the labels' log-probabilities, and the argmax predictions for them. Both are [trained tokens]."""
         with self._autocast():
             if self.mode.path == "plain":
                 logits = self._trained_logits(batch)

@@ -27,13 +27,17 @@ _ACTIVITY = "Loading the model"
 
 
 def load_model(
-    spec: Spec, placement: Placement, progress: Progress, trained: Path | None = None, new_end_ids: Sequence[int] = ()
+    spec: Spec,
+    placement: Placement,
+    progress: Progress,
+    trained: Path | None = None,
+    untrained_eos_ids: Sequence[int] = (),
 ) -> CausalLM:
     """Load a run's model, in eval mode and in the reference forward mode.
 
     `trained` is the folder of a result or of a checkpoint. Without one, this is the model that training starts from:
-    the base, with an untrained adapter if the method has one. `new_end_ids` are the tokens that the data's replies end
-    with and that the base does not stop on, whose rows of the head such an adapter trains too.
+    the base, with an untrained adapter if the method has one. `untrained_eos_ids` are the tokens that the data's
+    replies end with and that the base does not stop on. Such an adapter also trains their rows of the head.
     """
     result = trained if trained and not is_checkpoint(trained) else None
     if result and spec.method == "full":
@@ -48,7 +52,7 @@ def load_model(
     if spec.method != "full" and result:
         model = add_saved_adapter(model, result, placement.device or CPU)
     elif spec.method != "full":
-        model = add_new_adapter(model, spec, new_end_ids)
+        model = add_new_adapter(model, spec, untrained_eos_ids)
     causal_lm = CausalLM(model, placement.compute_dtype, original_dropout).eval()
     if trained and not result:
         read_weights_into(causal_lm.trainable_parameters(), trained)

@@ -1,4 +1,4 @@
-"""Adding a LoRA adapter to a model, through peft. peft is imported late, since full training starts sooner without."""
+"""This module adds a LoRA adapter to a model. It imports peft lazily, so that full fine-tuning starts sooner."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +10,15 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.contract.spec import Spec
 from finetune_engine.model.linears import peft_targets
-from finetune_engine.model.ops.fused_lora import watch_for_shared_inputs
-from finetune_engine.model.ops.trainable_tokens import avoid_matrix_copies
+from finetune_engine.model.ops.fused_lora import register_shared_input_hooks
+from finetune_engine.model.ops.trainable_tokens import patch_trainable_tokens_forward
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 
-def add_new_adapter(model: PreTrainedModel, spec: Spec, new_end_ids: Sequence[int]) -> "PeftModel":
-    """Return the model with an untrained fp32 adapter, whose first values depend on the seed alone."""
+def add_new_adapter(model: PreTrainedModel, spec: Spec, untrained_eos_ids: Sequence[int]) -> "PeftModel":
+    """Return the model with an untrained fp32 adapter, whose initial weights depend on the seed alone."""
     import peft
 
     config = peft.LoraConfig(
@@ -27,20 +27,20 @@ def add_new_adapter(model: PreTrainedModel, spec: Spec, new_end_ids: Sequence[in
         lora_alpha=spec.lora.alpha,
         lora_dropout=spec.lora.dropout,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        trainable_token_indices=_trainable_head_rows(model, list(new_end_ids)),
+        trainable_token_indices=_trainable_head_rows(model, list(untrained_eos_ids)),
         **peft_targets(model, spec.lora.targets),
     )
     adapted = peft.get_peft_model(model, config, revision=spec.revision)
     adapted.peft_config["default"].base_model_name_or_path = spec.model
-    avoid_matrix_copies(adapted)
-    watch_for_shared_inputs(adapted)
+    patch_trainable_tokens_forward(adapted)
+    register_shared_input_hooks(adapted)
     generator = torch.Generator().manual_seed(spec.seed)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
         if "lora_A" in name:  # peft has rounded A to the base's present dtype, so A is initialised again in fp32.
-            drawn = torch.nn.init.kaiming_uniform_(torch.empty(parameter.shape), a=5**0.5, generator=generator)
-            parameter.data.copy_(drawn)
+            initial = torch.nn.init.kaiming_uniform_(torch.empty(parameter.shape), a=5**0.5, generator=generator)
+            parameter.data.copy_(initial)
     return adapted
 
 
@@ -49,16 +49,16 @@ def add_saved_adapter(model: PreTrainedModel, folder: Path, device: torch.device
     import peft
 
     adapted = peft.PeftModel.from_pretrained(model, str(folder), torch_device=str(device))
-    avoid_matrix_copies(adapted)
-    watch_for_shared_inputs(adapted)
+    patch_trainable_tokens_forward(adapted)
+    register_shared_input_hooks(adapted)
     return adapted
 
 
 def _trainable_head_rows(model: PreTrainedModel, token_ids: list[int]) -> dict[str, list[int]] | None:
     """Return peft's `trainable_token_indices`, which make the adapter train these rows of the output head as well.
 
-    A base model may carry a chat template whose end token it never saw. That token's row is then much like every other
-    unused one, and no change to the layers before it could make the model pick it.
+    A base model's chat template may end a turn with an EOS token that the model was never trained on. That token's row
+    resembles the head's other unused rows, so LoRA on the layers alone cannot teach the model to emit it.
     """
     if not token_ids:
         return None

@@ -119,14 +119,14 @@ class Race:
         probe = self.probe
         return probe.measure_pass(REFERENCE_MODE, probe.examples), probe.measure_pass(self._base_mode, self.examples)
 
-    def _speedup(self, best: ForwardMode, challenger: ForwardMode) -> float:
+    def _speedup(self, best: ForwardMode, candidate: ForwardMode) -> float:
         """Time two modes in turns, so that a drifting clock rate favours neither. Both have run before."""
         ratios: list[float] = []
         spent = 0.0
         while len(ratios) < _MIN_ROUNDS or (len(ratios) < _MAX_ROUNDS and spent < _SECONDS_TO_TIME):
-            best_seconds, challenger_seconds = map(self._seconds, (best, challenger))
-            ratios.append(best_seconds / challenger_seconds)
-            spent += best_seconds + challenger_seconds
+            best_seconds, candidate_seconds = map(self._seconds, (best, candidate))
+            ratios.append(best_seconds / candidate_seconds)
+            spent += best_seconds + candidate_seconds
         return median(ratios)
 
     def _seconds(self, mode: ForwardMode) -> float:

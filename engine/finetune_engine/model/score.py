@@ -1,4 +1,4 @@
-"""Each example's loss and likeliest tokens, through the forward pass that training uses."""
+"""This module computes each example's loss and teacher-forced predictions, with the forward pass of training."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from finetune_engine.model.packing import Batcher
 
 class ExampleScore(NamedTuple):
     loss: float
-    """The cross-entropy, summed over the example's trained tokens."""
+    """The cross-entropy, summed over the example's trained tokens: those whose label is not `IGNORE_INDEX`."""
     argmax_ids: list[int]
-    """For each trained token, the token that the model finds likeliest after the true ones before it."""
+    """The teacher-forced argmax prediction for each trained token."""
 
 
 def score(
@@ -24,16 +24,17 @@ def score(
 ) -> list[ExampleScore]:
     """Score examples in the model's current forward mode, in micro-batches of the size that the run trained with."""
     batcher = Batcher.for_spec(spec, model.mode.path, model.device)
-    assignment = batcher.assign([ids for ids, _ in examples])
+    micro_batches = batcher.assign([ids for ids, _ in examples])
     scores = {}
-    for done, indices in enumerate(assignment):
-        on_progress(done / len(assignment))
+    for done, indices in enumerate(micro_batches):
+        on_progress(done / len(micro_batches))
         batch = batcher.collate(examples, indices)
+        # These three tensors are all [trained tokens].
         logprobs, argmax_ids = (tensor.cpu() for tensor in model.token_predictions(batch))
-        owners = torch.where(batch.labels == IGNORE_INDEX, -1, batch.example_indices).cpu()
+        example_of_token = torch.where(batch.labels == IGNORE_INDEX, -1, batch.example_indices).cpu()
         for position, index in enumerate(indices):
-            is_own = owners == position
-            scores[index] = ExampleScore(-logprobs[is_own].double().sum().item(), argmax_ids[is_own].tolist())
+            in_example = example_of_token == position
+            scores[index] = ExampleScore(-logprobs[in_example].double().sum().item(), argmax_ids[in_example].tolist())
     return [scores[index] for index in range(len(examples))]
 
 

@@ -1,4 +1,4 @@
-"""Named tensors in safetensors files, written by each rank. Any number of ranks can read what any number wrote."""
+"""Each rank writes its shards of named tensors to safetensors files, which load at any world size."""
 
 import contextlib
 import json
@@ -33,12 +33,15 @@ _HEADER_ALIGNMENT = 8
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """Return this rank's rows of a tensor that FSDP has sharded, and any other tensor as it is."""
+    """Return this rank's dim-0 shard of a tensor that FSDP has sharded, and any other tensor as it is."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def shard_files(kind: str, shard: int | None, tensors: Mapping[str, torch.Tensor]) -> ShardFiles:
-    """Divide this rank's rows of the tensors among files, without a copy. Whole tensors go into shard 0 alone."""
+def shard_files(prefix: str, shard: int | None, tensors: Mapping[str, torch.Tensor]) -> ShardFiles:
+    """Divide this rank's shards of the tensors among files, without a copy.
+
+    `shard` is None on a rank that writes nothing. Tensors that are replicated across ranks go into shard 0 alone.
+    """
     if shard is None:
         return {}
     files: list[dict[str, torch.Tensor]] = [{}]
@@ -51,18 +54,18 @@ def shard_files(kind: str, shard: int | None, tensors: Mapping[str, torch.Tensor
                 file_bytes = 0
             files[-1][name] = local
             file_bytes += local.nbytes
-    return {f"{kind}-{shard:05}-{index:03}.safetensors": contents for index, contents in enumerate(files)}
+    return {f"{prefix}-{shard:05}-{index:03}.safetensors": contents for index, contents in enumerate(files)}
 
 
 def write_files(folder: Path, files: ShardFiles) -> dict[str, str]:
-    """Write and sync the files, and return their checksums. The rank that renames them may be on another machine."""
+    """Write the files and return their checksums. They are fsynced, since another node may finalise the checkpoint."""
     return {name: write_with_checksum(folder / name, _safetensors_parts(tensors)) for name, tensors in files.items()}
 
 
 def _safetensors_parts(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
     """Yield the bytes of a safetensors file: its header, and then each tensor's memory.
 
-    The library can only write a file without showing its bytes, which a checksum needs, or copy all of it in RAM.
+    The library's `save_file` hides the bytes that the checksum needs, and its `save` copies the whole file in RAM.
     """
     dtypes = list(_DTYPE_NAMES)
     names = sorted(tensors, key=lambda name: (dtypes.index(tensors[name].dtype), name))
@@ -96,7 +99,7 @@ class ShardReader:
 
     @torch.no_grad()
     def read_into(self, name: str, target: torch.Tensor) -> None:
-        """Fill `target`, or this rank's rows of it."""
+        """Fill `target`, or this rank's shard of it."""
         if name not in self._files_by_name:
             raise ValueError(f"The checkpoint lacks {name}.")
         if target.ndim == 0:
@@ -120,9 +123,9 @@ class ShardReader:
 
 
 @contextlib.contextmanager
-def open_shards(folder: Path, kind: str) -> Iterator[ShardReader]:
-    if not (paths := sorted(folder.glob(f"{kind}-*.safetensors"))):
-        raise ValueError(f"The checkpoint has no {kind} files.")
+def open_shards(folder: Path, prefix: str) -> Iterator[ShardReader]:
+    if not (paths := sorted(folder.glob(f"{prefix}-*.safetensors"))):
+        raise ValueError(f"The checkpoint has no {prefix} files.")
     with contextlib.ExitStack() as stack:
         yield ShardReader([stack.enter_context(safe_open(path, "pt")) for path in paths])
 

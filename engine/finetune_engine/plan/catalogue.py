@@ -27,7 +27,7 @@ def facts_of(entry: CatalogueModel) -> ModelFacts:
         "mlp.up_proj": (hidden, inner),
         "mlp.down_proj": (inner, hidden),
     }
-    embeddings = vocab * hidden * (1 if entry.is_tied else 2)
+    embeddings = vocab * hidden * (1 if entry.tie_word_embeddings else 2)
     return ModelFacts(
         name=entry.name,
         revision=None,
@@ -45,5 +45,5 @@ def facts_of(entry: CatalogueModel) -> ModelFacts:
         layer_dims=LayerDims(
             heads=heads, query_width=queries, key_width=keys, inner_width=inner, plain_norm_width=2 * hidden
         ),
-        is_tied=entry.is_tied,
+        is_tied=entry.tie_word_embeddings,
     )

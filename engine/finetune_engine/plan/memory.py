@@ -299,9 +299,9 @@ def _largest_trained_share(spec: Spec, workload: Workload, tokens: float) -> flo
     """Return the largest share of a micro-batch's tokens that is likely to be trained, and so to need logits."""
     shared_fraction = workload.shared_fraction if spec.forward == "packed" else 0
     mean_share = workload.trained_tokens / workload.tokens / (1 - shared_fraction)
-    # Long replies may fill a micro-batch although most tokens are prompts, and the fewer its examples the likelier.
-    spread = workload.length_deviation / math.sqrt(workload.mean_length * max(tokens, workload.mean_length))
-    return min(1, mean_share * (1 + spread))
+    # A micro-batch of few examples may hold mostly long replies, so one standard error is added to the mean.
+    relative_error = workload.length_deviation / math.sqrt(workload.mean_length * max(tokens, workload.mean_length))
+    return min(1, mean_share * (1 + relative_error))
 
 
 class _FsdpBytes(NamedTuple):

@@ -1,4 +1,4 @@
-"""The planner chooses here the precision and the optimizer layout that suit a device."""
+"""The planner chooses here the precision of the model and of the optimizer that suit a device."""
 
 from enum import IntEnum
 
@@ -18,8 +18,8 @@ These are the families that Unsloth keeps out of plain fp16. "Gemma3" covers Gem
 """
 
 
-class OptimizerLayout(IntEnum):
-    """How much precision full training gives up to save memory. A greater layout is smaller and less exact."""
+class OptimizerPrecision(IntEnum):
+    """How much precision full training gives up to save memory. A greater value is smaller and less exact."""
 
     EXACT = 0
     """Adam's moments are fp32, and so is the sum of the gradients over many micro-batches."""
@@ -30,7 +30,7 @@ class OptimizerLayout(IntEnum):
 
 
 def choose_numerics(
-    choices: Choices, machine: Machine, model: ModelFacts, workload: Workload, layout: OptimizerLayout
+    choices: Choices, machine: Machine, model: ModelFacts, workload: Workload, optimizer_precision: OptimizerPrecision
 ) -> list[str]:
     """Choose the precision and the optimizer's keys, and return the warnings that they earn."""
     warnings = _choose_precision(choices, machine, model)
@@ -46,11 +46,14 @@ def choose_numerics(
         choices.choose("optimizer", "fused", "AdamW in one pass, which loses no update to rounding.")
     if not spec.has_bf16_weights:
         choices.choose("gradient_sum", "fp32", "The trained weights are fp32.")
-        if layout is OptimizerLayout.BF16_MOMENTS and (spec.method, spec.optimizer) == ("full", "fused"):
+        if optimizer_precision is OptimizerPrecision.BF16_MOMENTS and (spec.method, spec.optimizer) == (
+            "full",
+            "fused",
+        ):
             choices.choose("optimizer_state", "bf16", "12 bytes a parameter, since 16 do not fit.")
         return warnings
 
-    if layout is OptimizerLayout.BF16_MOMENTS:
+    if optimizer_precision is OptimizerPrecision.BF16_MOMENTS:
         choices.choose("optimizer_state", "bf16", "8 bytes a parameter, since 12 do not fit.")
     else:
         choices.choose("optimizer_state", "fp32", "12 bytes a parameter, with bf16 weights and gradients.")
@@ -59,7 +62,7 @@ def choose_numerics(
         choices.choose("gradient_sum", "bf16", "A step has few enough micro-batches to sum in bf16.")
     elif not supports_fp32_grad_accumulation(machine.torch_version):
         choices.choose("gradient_sum", "bf16", "Accumulating gradients in fp32 needs torch 2.10 or later.")
-    elif layout is OptimizerLayout.EXACT:
+    elif optimizer_precision is OptimizerPrecision.EXACT:
         choices.choose("gradient_sum", "fp32", f"A step has about {count} micro-batches, too many to sum in bf16.")
     else:
         choices.choose("gradient_sum", "bf16", "Gradients accumulated in fp32 do not fit.")

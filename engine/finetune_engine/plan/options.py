@@ -15,7 +15,7 @@ from finetune_engine.plan.forward import choose_forward, with_actual_forward
 from finetune_engine.plan.kernels import KernelEstimate, expects_kernels
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
-from finetune_engine.plan.numerics import OptimizerLayout, choose_numerics
+from finetune_engine.plan.numerics import OptimizerPrecision, choose_numerics
 from finetune_engine.plan.placement import Placement, choose_placement
 from finetune_engine.plan.storage import HostNeeds, background_copy_room, disk_room, estimate_host
 from finetune_engine.plan.workload import Workload
@@ -46,7 +46,7 @@ class Option:
     step_time: timing.StepTime
     with_kernels: KernelEstimate | None
     """This is only shown. Every other figure is for a run without fused kernels, and the plan is chosen by those."""
-    layout: OptimizerLayout
+    optimizer_precision: OptimizerPrecision
     warnings: list[str]
     error: InputError | None
     """This error rules the option out, however much GPU memory there is."""
@@ -120,9 +120,12 @@ class Search:
     def best(self) -> Option:
         """Return the fastest of the most exact settings that fit or, if none do, the smallest."""
         is_full = self.learning.spec.method == "full"
-        for layout in list(OptimizerLayout) if is_full else [OptimizerLayout.EXACT]:
-            fastest = self._fastest(layout)
-            if fastest and (option := self._option(layout, fastest.budget, fastest.checkpointed_layers)).fits:
+        for optimizer_precision in list(OptimizerPrecision) if is_full else [OptimizerPrecision.EXACT]:
+            fastest = self._fastest(optimizer_precision)
+            if (
+                fastest
+                and (option := self._option(optimizer_precision, fastest.budget, fastest.checkpointed_layers)).fits
+            ):
                 return option
         return self.smallest()
 
@@ -130,16 +133,16 @@ class Search:
         """Return the settings that need the least memory, whether or not they fit."""
         budget = self._budgets()[-1]
         tried = [
-            self._option(OptimizerLayout.BF16_MOMENTS, budget, layers, saves_memory=True)
+            self._option(OptimizerPrecision.BF16_MOMENTS, budget, layers, saves_memory=True)
             for layers in (self.model.layers, 0)
         ]
         return min(tried, key=lambda option: option.memory.total)
 
-    def _fastest(self, layout: OptimizerLayout) -> _Candidate | None:
-        """Return the fastest micro-batch budget that fits with this layout, if any does."""
+    def _fastest(self, optimizer_precision: OptimizerPrecision) -> _Candidate | None:
+        """Return the fastest micro-batch budget that fits at this optimizer precision, if any does."""
         best: _Candidate | None = None
         for budget in reversed(self._budgets()):
-            candidate = self._fewest_checkpointed(layout, budget)
+            candidate = self._fewest_checkpointed(optimizer_precision, budget)
             if candidate is None:
                 break  # A larger budget needs more memory still.
             is_free_on_cpu = not self.machine.gpus and candidate.checkpointed_layers == 0
@@ -163,7 +166,7 @@ class Search:
         return tuple(budget for budget in (16384, *_GPU_BUDGETS, _CPU_BUDGET) if budget <= most)
 
     @cached_property
-    def _placed(self) -> Choices:
+    def _placement_choices(self) -> Choices:
         choices = self.learning.copy()
         choose_placement(choices, self.machine, self.placement)
         return choices
@@ -192,15 +195,15 @@ class Search:
         return timing.run_seconds(spec, self.workload.steps(spec), step_time, host, copy_room)
 
     def _takes_one_micro_batch(self, budget: int) -> bool:
-        spec = self._placed.spec.model_copy(update={"micro_batch_tokens": budget})
+        spec = self._placement_choices.spec.model_copy(update={"micro_batch_tokens": budget})
         return self.workload.micro_batches(with_actual_forward(spec, self.model, self.machine.kind)) == 1
 
-    def _choose(self, layout: OptimizerLayout, budget: int) -> tuple[Choices, list[str]]:
+    def _choose(self, optimizer_precision: OptimizerPrecision, budget: int) -> tuple[Choices, list[str]]:
         """Return the settings apart from activation checkpointing, and the warnings that they earn."""
-        choices = self._placed.copy()
+        choices = self._placement_choices.copy()
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
         warnings = choose_forward(choices, self.model, self.machine.kind)
-        warnings += choose_numerics(choices, self._used_machine, self.model, self.workload, layout)
+        warnings += choose_numerics(choices, self._used_machine, self.model, self.workload, optimizer_precision)
         return choices, warnings
 
     def _with_checkpointing(self, choices: Choices, layers: int) -> Choices:
@@ -230,9 +233,9 @@ class Search:
             choices.choose("fsdp_reduce_once", True, "The unsharded gradients fit, which saves communication.")
         return choices
 
-    def _fewest_checkpointed(self, layout: OptimizerLayout, budget: int) -> _Candidate | None:
+    def _fewest_checkpointed(self, optimizer_precision: OptimizerPrecision, budget: int) -> _Candidate | None:
         """Return the candidate with the fewest checkpointed layers that fits, if any does."""
-        choices, _ = self._choose(layout, budget)
+        choices, _ = self._choose(optimizer_precision, budget)
         used = self._used_machine
         room = self._capacity_bytes * USABLE_SHARE
 
@@ -249,8 +252,10 @@ class Search:
         spec = self._with_fsdp_reduction(self._with_checkpointing(choices, layers)).spec
         return _Candidate(budget, layers, timing.step_seconds(spec, self.model, self.workload, used))
 
-    def _option(self, layout: OptimizerLayout, budget: int, layers: int, saves_memory: bool = False) -> Option:
-        choices, warnings = self._choose(layout, budget)
+    def _option(
+        self, optimizer_precision: OptimizerPrecision, budget: int, layers: int, saves_memory: bool = False
+    ) -> Option:
+        choices, warnings = self._choose(optimizer_precision, budget)
         used = self._used_machine
         choices = self._with_fsdp_reduction(self._with_checkpointing(choices, layers), saves_memory)
         host = estimate_host(choices.spec, self.model, used)
@@ -271,7 +276,7 @@ class Search:
             seconds=seconds,
             step_time=step_time,
             with_kernels=self._estimate_with_kernels(spec, host),
-            layout=layout,
+            optimizer_precision=optimizer_precision,
             warnings=warnings + setup_warnings(actual_spec, used, self.model, self.workload, host, seconds),
             error=setup_error(spec, self.machine, self.model, host),
         )

@@ -15,12 +15,12 @@ def untested_warning(spec: Spec, machine: Machine) -> str | None:
         status = support.status_of(spec.strategy)
         subject = "Training" if spec.strategy == "single" else STRATEGY_NAMES[spec.strategy]
         if status == "yes" and spec.machines > 1:
-            status = support.machines
+            status = support.multi_node
             subject = "Training on several machines"
         if status in ("no", "partly"):
             finding = "has not run" if status == "no" else "is only partly tested"
             next_step = "`finetune-tui doctor --full` checks a machine in two minutes."
-            return f"{subject} {finding} on {support.noun}; {next_step}"
+            return f"{subject} {finding} on {support.name_in_sentence}; {next_step}"
     return None
 
 

@@ -79,7 +79,7 @@ class Workload(BaseModel):
         return spec.total_steps(self.training_examples(spec))
 
     def examples_per_device(self, spec: Spec) -> int:
-        """Return how many of a step's examples the busiest device gets."""
+        """Return the largest number of a step's examples that one device gets."""
         return ceil_div(min(spec.batch_size, self.training_examples(spec)), spec.world_size)
 
     def tokens_per_step(self, spec: Spec) -> float:

@@ -48,7 +48,7 @@ def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
     """Measure each precision's loss, gradient error and speed, against the most exact precision that runs."""
     device = select_device()
     renderer, data = load_data(spec, progress)
-    new_end_ids = renderer.new_end_ids(data.train.store.summary.end_ids)
+    untrained_eos_ids = renderer.untrained_eos_ids(data.train.store.summary.end_ids)
     steps = _first_steps(spec, data.train, device)
     precisions: list[Precision] = ["fp32", "tf32", "bf16", "fp16"]
     if not capabilities(device).has_tf32:
@@ -59,7 +59,7 @@ def compare_precisions(spec: Spec, progress: Progress) -> PrecisionReport:
         on_progress = partial(progress, f"Trying {precision}", done / len(precisions))
         trial_spec = spec.replace({"precision": precision})
         try:
-            trial, measurement = _run_trial(trial_spec, device, new_end_ids, steps, on_progress)
+            trial, measurement = _run_trial(trial_spec, device, untrained_eos_ids, steps, on_progress)
         except torch.OutOfMemoryError:
             trial, measurement = PrecisionTrial(precision=precision, fits=False), None
         release_cached_memory()
@@ -99,10 +99,12 @@ def _token_count(steps: Steps) -> int:
 
 
 def _run_trial(
-    spec: Spec, device: torch.device, new_end_ids: list[int], steps: Steps, on_progress: Callable[[], None]
+    spec: Spec, device: torch.device, untrained_eos_ids: list[int], steps: Steps, on_progress: Callable[[], None]
 ) -> tuple[PrecisionTrial, _Measurement | None]:
     allow_tf32(spec.precision == "tf32")
-    model = load_model(spec, Placement.for_training(spec, device), lambda *_: on_progress(), new_end_ids=new_end_ids)
+    model = load_model(
+        spec, Placement.for_training(spec, device), lambda *_: on_progress(), untrained_eos_ids=untrained_eos_ids
+    )
     set_activation_checkpointing(model, spec)
     Probe(model, spec, np.concatenate([ids for ids, _ in steps[0]])[::-1].copy()).choose_for_training()
     parameters = model.trainable_parameters()

@@ -64,10 +64,10 @@ class Trainer:
         check_unchanged(folder, self.state.learnt_from)
 
         summary = self.data.train.store.summary
-        new_end_ids = self.renderer.new_end_ids(summary.end_ids)
-        self.stop_ids = self.renderer.stop_ids + new_end_ids
+        untrained_eos_ids = self.renderer.untrained_eos_ids(summary.end_ids)
+        self.stop_ids = self.renderer.stop_ids + untrained_eos_ids
         allow_tf32(spec.precision == "tf32")
-        self.model = load_model(spec, strategy.placement(spec), reporter.progress, new_end_ids=new_end_ids)
+        self.model = load_model(spec, strategy.placement(spec), reporter.progress, untrained_eos_ids=untrained_eos_ids)
         set_activation_checkpointing(self.model, spec)
         if len(set(strategy.all_gather(self.data.fingerprint))) > 1:
             cause = f"{spec.data} does not give the same examples on every machine."

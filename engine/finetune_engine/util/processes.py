@@ -46,6 +46,7 @@ def block_hub_kernels() -> None:
     and for RWKV. bitsandbytes would on some CPUs, when it is imported. Call this before importing either.
     """
     sys.modules["kernels"] = None  # type: ignore[assignment]
+    os.environ["USE_HUB_KERNELS"] = "0"  # Otherwise `from_pretrained` insists on the package.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It advises a Hub kernel.
 
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from finetune_engine.contract.spec import Quant
 from finetune_engine.model.ops import lora_linear
-from finetune_engine.model.ops.fused_lora import FusedLora, watch_for_shared_inputs
+from finetune_engine.model.ops.fused_lora import FusedLora, register_shared_input_hooks
 from finetune_engine.model.quantization import quantise_linears
 from support import gradients, tiny
 from support.helpers import trainer_for
@@ -33,7 +33,7 @@ def with_adapter(model, **options):
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=12, **options))
     for parameter in trainable(adapted).values():
         torch.nn.init.normal_(parameter, std=0.1)
-    watch_for_shared_inputs(adapted)
+    register_shared_input_hooks(adapted)
     return adapted
 
 

@@ -14,7 +14,7 @@ from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.sizes import LOGITS_PER_CHUNK
 from finetune_engine.model.ops.cross_entropy import FusedCrossEntropy
 from finetune_engine.model.ops.linear_cross_entropy import chunked_logprobs
-from finetune_engine.model.ops.trainable_tokens import avoid_matrix_copies
+from finetune_engine.model.ops.trainable_tokens import patch_trainable_tokens_forward
 from support import triton_on_cpu
 
 TOKENS, HIDDEN, VOCABULARY, CHUNK = 7, 8, 50, 3
@@ -114,7 +114,7 @@ def test_a_head_may_train_only_some_tokens_rows(implementation, is_tied):
     model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapter)
     head = model.get_output_embeddings()
     expected = gradients(reference(head(hidden_states), labels), weights, head, hidden_states)
-    avoid_matrix_copies(model)
+    patch_trainable_tokens_forward(model)
     with implementation(head):
         got = gradients(chunked_logprobs(head, config, hidden_states, labels, weights), weights, head, hidden_states)
     assert len(got) == 2

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from finetune_engine.model.ops.trainable_tokens import avoid_matrix_copies
+from finetune_engine.model.ops.trainable_tokens import patch_trainable_tokens_forward
 from support import tiny
 
 VOCABULARY, HIDDEN = 5000, 64
@@ -41,7 +41,7 @@ def test_the_results_are_pefts_with_no_copy_of_the_matrix(architecture, layer):
     reference = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(config), adapter)
     for parameter in reference.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
-    avoid_matrix_copies(ours := copy.deepcopy(reference))
+    patch_trainable_tokens_forward(ours := copy.deepcopy(reference))
 
     expected, copies_by_peft = loss_and_gradients(reference)
     got, copies = loss_and_gradients(ours)

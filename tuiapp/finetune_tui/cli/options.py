@@ -42,7 +42,7 @@ def settings_from(
     flags = {key: value for key, value in zip(keys, (model, data, *columns), strict=True) if value is not None}
     settings: Settings = flags | parse_assignments(assignments or [])
     if preset is not None:
-        settings = recipe(preset).under(settings)
+        settings = recipe(preset).with_overrides(settings)
     if "model" not in settings:
         raise InputError(
             "No model was given", "A run starts from a base model.", "Add --model, with a Hub id or folder."

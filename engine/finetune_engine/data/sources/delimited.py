@@ -37,13 +37,13 @@ def _grid(path: Path, context: ReadContext) -> Iterator[Line]:
 
 
 def _choose_delimiter(sample: list[str]) -> str:
-    """Return the delimiter that yields familiar column names, or else the most consistent number of columns.
+    """Return the delimiter that yields known column names, or else the most consistent number of columns.
 
     csv.Sniffer counts characters line by line, which prose and line breaks inside cells defeat.
     """
 
     def score(delimiter: str) -> tuple[int, float]:
-        """Return the number of familiar names, and then the fraction of rows with the usual number of columns."""
+        """Return the number of known column names, and then the fraction of rows with the usual number of columns."""
         rows = [cells for _, cells in _parse(iter(sample), delimiter, spaced=True) if any(cells)]
         if not rows:
             return 0, 0

@@ -24,22 +24,24 @@ def table_from_grid(name: str, lines: Iterator[Line], context: ReadContext) -> T
         return Table(name, iter(()))
     header_index = _find_header(sample, context.header)
     if header_index is None:
-        column_counts = Counter(len(_trimmed(cells)) for _, cells in sample)
+        header = None
+        column_counts = Counter(len(_without_trailing_blanks(cells)) for _, cells in sample)
         names = [str(index + 1) for index in range(max(column_counts, key=lambda count: (column_counts[count], count)))]
         context.warnings.add(
             f"{name} has no header, so its columns go by number. If it has one, add --set columns.header=true."
         )
     else:
         header_line, header_cells = sample[header_index]
-        names = _column_names(header_cells)
+        header = [cell.strip() for cell in _without_trailing_blanks(header_cells)]
+        names = _column_names(header)
         if context.header is None and not any(map(is_known, names)):
             context.warnings.add(
                 f"Line {header_line} of {name} is taken as its header. If it is not, add --set columns.header=false."
             )
         if header_index:
-            context.warnings.add(f"The header of {name} is on line {header_line}; what stands above it was skipped.")
+            context.warnings.add(f"The header of {name} is on line {header_line}; the lines above it were skipped.")
     body = sample if header_index is None else sample[header_index + 1 :]
-    return Table(name, _rows(itertools.chain(body, filled), names), headerless=header_index is None)
+    return Table(name, _rows(itertools.chain(body, filled), names, header), headerless=header is None)
 
 
 def _find_header(sample: list[Line], declared: bool | None) -> int | None:
@@ -47,19 +49,20 @@ def _find_header(sample: list[Line], declared: bool | None) -> int | None:
     if declared is False:
         return None
     filled_counts = [sum(bool(cell.strip()) for cell in cells) for _, cells in sample]
-    usual_count = Counter(reversed(filled_counts)).most_common(1)[0][0]
-    first_full = next(index for index, count in enumerate(filled_counts) if count >= usual_count)
+    # Reversing breaks a tie in favour of the later lines, which are less likely to be a title.
+    modal_count = Counter(reversed(filled_counts)).most_common(1)[0][0]
+    first_full_index = next(index for index, count in enumerate(filled_counts) if count >= modal_count)
     for index, (_, cells) in enumerate(sample[:_MAX_TITLE_LINES]):
         known_names = sum(map(is_known, cells))
-        # Below the first full line, a single familiar name is as likely to be data as a header.
-        if index > first_full and (declared or known_names < min(2, usual_count)):
+        # Below the first line of full width, a single known column name is as likely to be data as a header.
+        if index > first_full_index and (declared or known_names < min(2, modal_count)):
             continue
-        if known_names >= min(2, usual_count) or (
-            known_names and filled_counts[index] >= usual_count and all(map(_is_name, cells))
+        if known_names >= min(2, modal_count) or (
+            known_names and filled_counts[index] >= modal_count and all(map(_is_name, cells))
         ):
             return index
-    # No familiar names: a title is narrower than the table, and a header is unlike the rows under it.
-    index = first_full
+    # With no known column names, the first line of full width is the header if none of its cells recurs in its column.
+    index = first_full_index
     cells = sample[index][1]
     recurs = any(_share_a_cell(cells, other) for _, other in sample[index + 1 :])
     return index if declared or (all(map(_is_name, cells)) and not recurs) else None
@@ -76,26 +79,26 @@ def _is_name(cell: str) -> bool:
     return not cell or (len(cell.split()) <= 3 and len(cell) <= 40 and not re.search(r"[.?!]$|^[\W\d]+$", cell))
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def _without_trailing_blanks(cells: list[str]) -> list[str]:
     """Return the cells without the blank ones at the end."""
     return cells[: max(index + 1 for index, cell in enumerate(cells) if cell.strip())]
 
 
-def _column_names(cells: list[str]) -> list[str]:
+def _column_names(header: list[str]) -> list[str]:
     """Return the header's cells as column names that are distinct and not blank."""
     names: list[str] = []
-    for index, cell in enumerate(_trimmed(cells), 1):
-        name = cell.strip() or f"Unnamed: {index}"
+    for index, cell in enumerate(header, 1):
+        name = cell or f"Unnamed: {index}"
         names.append(f"{name} ({index})" if normalise(name) in map(normalise, names) else name)
     return names
 
 
-def _rows(lines: Iterator[Line], names: list[str]) -> Iterator[Row | BadRow]:
+def _rows(lines: Iterator[Line], names: list[str], header: list[str] | None) -> Iterator[Row | BadRow]:
     for number, cells in lines:
-        cells = _trimmed(cells)
+        cells = _without_trailing_blanks(cells)
         if len(cells) > len(names):
             yield BadRow(number, f"has {len(cells)} cells for {len(names)} columns; is a delimiter unquoted?")
-        elif cells == names:
+        elif [cell.strip() for cell in cells] == header:
             yield BadRow(number, "repeats the header")
         else:
             yield Row(number, dict(itertools.zip_longest(names, cells, fillvalue="")))

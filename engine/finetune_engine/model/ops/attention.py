@@ -58,7 +58,8 @@ class PackedMask:
         return layout.masks[index, window]
 
 
-@torch.compiler.disable  # The buckets differ from row to row, so a compiled layer would be compiled again.
+# The buckets differ from row to row, so a compiled layer would be compiled again.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def packed_attention(
     module: torch.nn.Module,
     query: torch.Tensor,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _ADAPTER = "default"
 
 
-def watch_for_shared_inputs(model: torch.nn.Module) -> None:
+def register_shared_input_hooks(model: torch.nn.Module) -> None:
     """Have each LoRA layer note, at its first call, which of its siblings was the first to read the same tensor."""
 
     def watch(name: str, layer: "LoraLinear", first_readers: dict[str, weakref.ref[torch.Tensor]]) -> None:

@@ -46,7 +46,7 @@ class LigerModuleKernel(Kernel):
         with contextlib.ExitStack() as undo:
             for module, forward in self._recognised(model):
                 if "forward" not in vars(module):  # Otherwise something else, such as accelerate, has taken it over.
-                    module.forward = MethodType(forward, module)  # type: ignore[assignment]
+                    module.forward = MethodType(forward, module)
                     undo.callback(delattr, module, "forward")
             yield
 

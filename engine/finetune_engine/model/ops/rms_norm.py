@@ -44,7 +44,9 @@ class FusedRmsNorm(LigerModuleKernel):
 
 def norm_formula(module: torch.nn.Module) -> NormFormula | None:
     """Return what a module computes, if it is an RMSNorm over the last dimension, with a weight and nothing else."""
-    if [*module.children()] or [*module.buffers()] or [name for name, _ in module.named_parameters()] != ["weight"]:
+    parameter_names = [name for name, _ in module.named_parameters()]
+    children, buffers = list(module.children()), list(module.buffers())
+    if children or buffers or parameter_names != ["weight"]:
         return None
     shape = module.get_parameter("weight").shape
     takes_one_input = len(inspect.signature(type(module).forward).parameters) == 2  # A gated norm takes its gate too.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 
-def avoid_matrix_copies(model: torch.nn.Module) -> None:
+def patch_trainable_tokens_forward(model: torch.nn.Module) -> None:
     """Replace the forward of each of peft's trainable-token layers in a model."""
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
