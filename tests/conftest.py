@@ -1,12 +1,19 @@
 import contextlib
+import gc
+import io
+import json
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
+from finetune_tui import cli
 from support import tiny
+from support.forking import forked_workers
 from support.helpers import train_here
 
 
@@ -21,6 +28,14 @@ def _own_home(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_garbage_collection():
+    """Each full collection would otherwise visit every object of torch and transformers."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +70,29 @@ def corpus():
     if not (path := os.environ.get("FINETUNE_CORPUS")):
         pytest.skip("FINETUNE_CORPUS is not set")
     return Path(path)
+
+
+@pytest.fixture(scope="module")
+def _forked_workers():
+    with forked_workers():
+        yield
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, _forked_workers):
+    """Return a function that runs a command in this process, checks its exit status, and returns what it printed."""
+
+    def run(*arguments, status=0, typed=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        capsys.readouterr()
+        actual_status = cli.run([str(argument) for argument in arguments])
+        stdout, stderr = capsys.readouterr()
+        assert actual_status == status, stdout + stderr
+        return SimpleNamespace(stdout=stdout, stderr=stderr)
+
+    return run
+
+
+@pytest.fixture
+def command_json(command):
+    return lambda *arguments: json.loads(command(*arguments, "--json").stdout)

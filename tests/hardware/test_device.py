@@ -76,11 +76,18 @@ def test_attention_never_goes_to_cudnn(monkeypatch, model, pairs, name):
 @pytest.mark.parametrize(("name", "has_grouped_kernel"), [("T4", False), ("L4", True)])
 def test_grouped_heads_are_asked_only_of_a_gpu_with_flash(monkeypatch, model, pairs, name, has_grouped_kernel, forward):
     """Elsewhere torch would answer with its math kernel, whose memory is quadratic."""
-    with torch.profiler.profile(record_shapes=True) as profile:
+    calls = []
+
+    class RecordsAttention(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                calls.append((args[0].shape, args[1].shape))
+            return function(*args, **kwargs or {})
+
+    with RecordsAttention():
         train_as(name, monkeypatch, model, pairs, forward=forward, batch_size=1, max_steps=1, eval_fraction=0)
-    calls = [event.input_shapes for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
     assert calls
-    assert any(query[1] > key[1] for query, key, *_ in calls) == has_grouped_kernel
+    assert any(query[1] > key[1] for query, key in calls) == has_grouped_kernel
 
 
 def test_only_wsl_caps_the_allocator_and_goes_without_expandable_segments(monkeypatch, model):

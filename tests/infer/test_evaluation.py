@@ -20,7 +20,7 @@ from finetune_engine.model.generate import generate_in_batches, max_context
 from finetune_engine.model.placement import Placement
 from finetune_engine.util.progress import ignore_progress
 from support import gradients, tiny
-from support.helpers import cli_json, inspect, load_result, losses, plain_reply, train_here
+from support.helpers import inspect, load_result, losses, plain_reply, train_here
 
 LEARNS = {"learning_rate": 3e-3, "max_steps": 80, "method": "full"}
 
@@ -31,10 +31,10 @@ def said(models, *turns, **options):
     return "".join(pieces), notices
 
 
-def test_the_command_counts_exact_replies_and_lists_the_worst_first(tmp_path, finished_run, model):
+def test_the_command_counts_exact_replies_and_lists_the_worst_first(command_json, tmp_path, finished_run, model):
     folder = RunFolder(shutil.copytree(finished_run.path, tmp_path / "run"))
     rows = [*tiny.PAIRS[:3], ("What colour is a lemon?", "blue")]
-    outcome = cli_json("eval", "run", "--data", data := tiny.write_csv(tmp_path / "test.csv", rows))
+    outcome = command_json("eval", "run", "--data", data := tiny.write_csv(tmp_path / "test.csv", rows))
     assert (outcome["rows"], outcome["base"]["exact_match"], outcome["tuned"]["exact_match"]) == (4, 0, 0.75)
     assert {"row": 5, "prompt": rows[3][0], "reference": "blue", "tuned": "yellow"}.items() <= outcome["examples"][
         0

@@ -237,13 +237,10 @@ def test_an_engine_that_dies_before_its_first_event_is_explained(model, pairs):
     assert "No module named 'no_such_library'" in state.failure().cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "length", "spare", "survives"),
-    [
-        ("single", 200, 250, True),
-        pytest.param("ddp", 200, 250, True, marks=pytest.mark.slow),
-        pytest.param("single", 2000, 40, False, marks=pytest.mark.slow),
-    ],
+    [("single", 200, 250, True), ("ddp", 200, 250, True), ("single", 2000, 40, False)],
 )
 def test_a_failed_allocation_shrinks_the_micro_batches_and_changes_no_loss(tmp_path, strategy, length, spare, survives):
     model = tiny.build_model(

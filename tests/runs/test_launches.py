@@ -25,6 +25,7 @@ from support.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_the_accelerate_config_of_one_device_works_by_hand(model, pairs):
     folder = plan_folder("run", model, pairs, max_steps=3)
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", folder.accelerate_file()]
@@ -38,7 +39,11 @@ def fill_the_disk(rank):
 
 
 @pytest.mark.parametrize(
-    ("break_rank", "message"), [(psutil.Process.kill, "Rank 1 was killed"), (fill_the_disk, "On rank 1: .*too large")]
+    ("break_rank", "message"),
+    [
+        (psutil.Process.kill, "Rank 1 was killed"),
+        pytest.param(fill_the_disk, "On rank 1: .*too large", marks=pytest.mark.slow),
+    ],
 )
 def test_the_death_of_a_rank_ends_the_run_with_its_error_and_leaves_no_process(model, pairs, break_rank, message):
     folder = plan_folder("run", model, pairs, method="full", strategy="fsdp", max_steps=10**6, save_every_steps=3)

@@ -17,7 +17,6 @@ from finetune_engine.util.progress import ignore_progress
 from support import tiny
 from support.helpers import (
     CPU_MACHINE,
-    cli_json,
     gpu_machine,
     losses,
     plan_folder,
@@ -171,9 +170,9 @@ def test_a_model_that_overflows_fp16_stops_with_an_explanation_and_the_doctor_se
     assert "fp16 overflows" in report.verdict
 
 
-def test_the_doctor_measures_each_precision_against_fp32(model, pairs):
+def test_the_doctor_measures_each_precision_against_fp32(command_json, model, pairs):
     plan_folder("run", model, pairs, method="full", learning_rate=2e-5)
-    report = cli_json("doctor", "precision", "run")
+    report = command_json("doctor", "precision", "run")
     fp32, bf16, fp16 = report["trials"]
     assert (report["reference"], fp32["gradient_error"], fp32["lost_updates"]) == ("fp32", 0, 0)
     assert 0 < fp16["gradient_error"] < bf16["gradient_error"] / 3 < 0.02

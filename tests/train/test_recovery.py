@@ -16,7 +16,7 @@ from finetune_engine.train.process import train
 from finetune_engine.train.trainer import Trainer
 from finetune_engine.util.progress import ignore_progress
 from support import tiny
-from support.helpers import CPU_MACHINE, cli, losses, plan_folder, stop_after, train_here, trainer_for
+from support.helpers import CPU_MACHINE, losses, plan_folder, stop_after, train_here, trainer_for
 from support.live_memory import LiveTensors
 
 
@@ -112,12 +112,12 @@ def test_early_stopping_owns_up_to_a_damaged_best_and_refuses_other_held_out_dat
     assert "best checkpoint is damaged" in RunState.read(folder).notices[-1]
 
 
-def test_a_refused_resume_leaves_the_settings_as_they_were(tmp_path, model, monkeypatch):
+def test_a_refused_resume_leaves_the_settings_as_they_were(command, tmp_path, model, monkeypatch):
     folder = plan_folder("run", model, data := tiny.write_csv(tmp_path / "pairs.csv", tiny.PAIRS), max_steps=4)
     stop_after(folder, 2, monkeypatch)
     tiny.write_csv(data, tiny.PAIRS[1:])
     before = folder.spec_file.read_text()
-    assert "the data" in cli("resume", "run", "--set", "keep_checkpoints=5", status=2).stderr
+    assert "the data" in command("resume", "run", "--set", "keep_checkpoints=5", status=2).stderr
     assert folder.spec_file.read_text() == before
 
 

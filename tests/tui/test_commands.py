@@ -32,6 +32,7 @@ def test_train_and_chat_work_beside_a_users_own_engine_and_datasets_modules(tmp_
     assert {"run": str(tmp_path / "my run"), "status": "finished"}.items() <= cli_json("runs")["runs"][0].items()
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_command_and_stops_with_a_checkpoint(command, command_json, model, pairs):
     folder = plan_folder("run", model, pairs, max_steps=10**6)
     assert command_json("train", "run", "--detach")["status"] == "running"

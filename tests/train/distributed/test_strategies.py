@@ -1,4 +1,7 @@
-"""Two real processes under `accelerate launch`, against one process. Each strategy's cases share one launch."""
+"""Two real processes under `accelerate launch`, against one process.
+
+A strategy's fast cases share one launch, and its slow ones another.
+"""
 
 import json
 import os
@@ -61,11 +64,20 @@ EDITED_FSDP_KEYS = {
     "fsdp_reshard_after_forward": False,
     "fsdp_cpu_ram_efficient_loading": False,
 }
+FAST_CASES = {
+    "ddp": {"full", "lora", "qlora", "lora-halves", "12-bytes"},
+    "fsdp": {"full", "qlora", "lora-halves", "12-bytes", "8-bytes", "edited-config", "full-stopped"},
+    "zero2": set(),
+}
+
+
+def is_slow(strategy, name):
+    return name not in FAST_CASES[strategy]
 
 
 def cases(table):
     return [
-        pytest.param(strategy, name, marks=[pytest.mark.slow] * (strategy == "zero2"))
+        pytest.param(strategy, name, marks=[pytest.mark.slow] * is_slow(strategy, name))
         for strategy, names in table.items()
         for name in names
     ]
@@ -95,12 +107,13 @@ class Runs:
         settings = {"eval_data": self._held_out, **SETTINGS, **settings}
         return {"model": self.model(settings.pop("model", "llama")), "data": self._data, **settings}
 
-    def _together(self, strategy):
+    def _together(self, strategy, slow):
         table = EXACT[strategy] | ROUNDED[strategy] | OTHERS.get(strategy, {})
         spread = {"strategy": strategy, "devices": 2, "micro_batch_tokens": 64}
         table = {
             name: spread | settings | ({"data": self.rows} if name.endswith("-gradients") else {})
             for name, settings in table.items()
+            if is_slow(strategy, name) == slow
         }
         folders = {
             name: plan_folder(
@@ -114,7 +127,7 @@ class Runs:
             config = yaml.safe_load(edited.accelerate_file().read_text())
             config["fsdp_config"] |= EDITED_FSDP_KEYS
             edited.accelerate_file().write_text(yaml.safe_dump(config))
-        command, environment = launch_of(folders["full"], "support.many_runs")
+        command, environment = launch_of(next(iter(folders.values())), "support.many_runs")
         done = subprocess.run(
             [*command[:-1], *(folder.path for folder in folders.values())],
             env=os.environ | environment,
@@ -125,7 +138,7 @@ class Runs:
         return folders, done
 
     def folder(self, strategy, name):
-        folders, done = self.together(strategy)
+        folders, done = self.together(strategy, is_slow(strategy, name))
         assert done.returncode == 0, done.stderr[-6000:]
         return folders[name]
 
@@ -181,6 +194,7 @@ def test_under_fsdp_each_rank_holds_half_of_the_weights_and_moments(runs, name, 
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [*gradients.ARCHITECTURES, "lfm2", "bloom"])
 def test_under_fsdp_every_gradient_matches_the_plain_padded_forward(runs, architecture):
     path, got = torch.load(runs.folder("fsdp", f"{architecture}-gradients").path / "rank-0.pt")
@@ -205,6 +219,7 @@ def test_a_mixed_precision_that_contradicts_the_spec_is_refused(model, pairs, mo
     assert "mixed_precision: bf16" in train_here("run", model, pairs).failure().cause
 
 
+@pytest.mark.slow
 def test_under_fsdp_no_rank_loads_a_whole_copy(runs):
     """The files are bf16 and the run is fp32, so every weight has to be converted."""
     for rank in runs.figures("fsdp", "large-load"):
