@@ -240,7 +240,7 @@ def test_an_engine_that_dies_before_its_first_event_is_explained(model, pairs):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "length", "spare", "survives"),
-    [("single", 200, 250, True), ("ddp", 200, 250, True), ("single", 2000, 40, False)],
+    [("single", 200, 250, True), ("ddp", 200, 125, True), ("single", 2000, 40, False)],
 )
 def test_a_failed_allocation_shrinks_the_micro_batches_and_changes_no_loss(tmp_path, strategy, length, spare, survives):
     model = tiny.build_model(

@@ -48,6 +48,8 @@ def measure(case, scratch):
     folder = RunFolder.at(scratch / "-".join(map(str, case)))
     create_run(folder, plan, plan.recommended, CPU_WITH_INSTALLED_TORCH)
     command, environment = launch_of(folder, "support.measured_run")
+    # A process inherits the peak RSS of the one that started it, so a small shell comes between this one and the run.
+    command = ["sh", "-c", '"$@"; exit $?', "sh", *command]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
     memory, live = plan.recommended.memory, max(int(path.read_text()) for path in folder.path.glob("live-*"))

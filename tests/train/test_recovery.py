@@ -146,3 +146,12 @@ def test_a_resumed_run_remembers_its_good_and_its_skipped_steps(model, pairs, mo
     stop_after(folder := plan_folder("run", model, pairs, max_steps=8 if status == "finished" else 20), 7, monkeypatch)
     train(folder)
     assert (RunState.read(folder).status, RunState.read(folder).step) == (status, 8)
+
+
+def test_a_stop_after_a_step_does_not_wait_for_that_steps_checkpoint_to_be_written(model, pairs):
+    folder = plan_folder("run", model, pairs, max_steps=9, save_every_steps=3)
+    folder.request_stop_after(3)
+    assert train(folder).status == "stopped"
+    assert [path.name for path in folder.checkpoints()] == ["step-00000003"]
+    folder.clear_requests()
+    assert train(folder).status == "finished"

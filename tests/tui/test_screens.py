@@ -116,7 +116,7 @@ async def test_the_theme_changes_under_a_dialog_and_the_palette_offers_each_comm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("WALKS", 1))))
-async def test_a_random_walk_from_every_screen_never_crashes(finished_run, seed):
+async def test_a_random_walk_from_every_screen_never_crashes(finished_run, seed, monkeypatch):
     draw = random.Random(seed)
     visited = set()
     async with scenes.stage((80, 24)) as pilot:
@@ -124,6 +124,8 @@ async def test_a_random_walk_from_every_screen_never_crashes(finished_run, seed)
         starts = {}
         async for name in scenes.tour(pilot, finished_run):
             starts[name] = app.screen
+        # The walk may come upon Quit. A crash ends the application by another way, which stays open.
+        monkeypatch.setattr(app, "exit", lambda *_: None)
         for rebuild in [copy_of(screen) for screen in starts.values() if hasattr(screen, "STEP")] * 2 + [None]:
             while len(app.screen_stack) > 2:
                 await app.pop_screen()
@@ -134,8 +136,8 @@ async def test_a_random_walk_from_every_screen_never_crashes(finished_run, seed)
                     await pilot.resize_terminal(*draw.choice([(80, 24), (160, 50), (40, 12), (121, 20), (20, 60)]))
                 elif move < 0.25:
                     await pilot.click(offset=(draw.randrange(app.size.width), draw.randrange(app.size.height - 1)))
-                elif "CommandPalette" not in str(app.screen) or move > 0.6:  # In it, Enter might choose Quit.
-                    await pilot.press("escape" if "CommandPalette" in str(app.screen) else draw.choice(KEYS))
+                else:
+                    await pilot.press(draw.choice(KEYS))
                 await asyncio.sleep(draw.choice([0, 0, 0.2]))
                 assert app.is_running
                 visited.add(type(app.screen).__name__)

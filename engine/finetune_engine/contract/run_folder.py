@@ -217,7 +217,15 @@ class RunFolder:
     def stop_requested(self) -> bool:
         return self.has_request("stop")
 
+    def request_stop_after(self, step: int) -> None:
+        (self.control_dir / f"stop-after-{step}").touch()
+
+    def must_stop_after(self, step: int) -> bool:
+        return self.stop_requested() or (self.control_dir / f"stop-after-{step}").exists()
+
     def clear_requests(self) -> None:
+        for path in self.control_dir.glob("stop-after-*"):
+            path.unlink(missing_ok=True)
         for name in (*get_args(ControlRequest), _OOM_FALLBACK_FILE):
             (self.control_dir / name).unlink(missing_ok=True)
 

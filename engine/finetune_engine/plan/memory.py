@@ -323,7 +323,9 @@ def _fsdp_bytes(spec: Spec, model: ModelFacts) -> _FsdpBytes:
         trainable_per_layer = (model.parameters - model.embedding_parameters) / model.layers
         frozen_layer = 0.0
         gather_bytes = compute_bytes
-        table_gradients = table * (compute_bytes + reduce_bytes * (1 + 1 / spec.world_size))
+        table_gradients = table * reduce_bytes * (1 + 1 / spec.world_size)
+        if not spec.holds_unsharded_gradients:  # Otherwise it is counted with the other gradients.
+            table_gradients += table * compute_bytes
     else:
         trainable_per_layer = trainable_parameters(spec, model) / model.layers
         frozen_layer = (frozen_weight_bytes(spec, model) - model.embedding_parameters * compute_bytes) / model.layers

@@ -25,10 +25,10 @@ from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
 
 
-def start(folder: RunFolder, machine: Machine, stop_at_checkpoint: int | None = None) -> None:
+def start(folder: RunFolder, machine: Machine, stop_after_step: int | None = None) -> None:
     """Launch the engine, detached, from the run's last checkpoint if it has one.
 
-    With `stop_at_checkpoint`, the run is asked to stop as soon as it has saved the checkpoint of that step.
+    With `stop_after_step`, the run is asked to stop after just that step, which polling could not ensure.
     """
     spec = folder.read_spec()
     if spec.data is None:
@@ -51,9 +51,8 @@ def start(folder: RunFolder, machine: Machine, stop_at_checkpoint: int | None = 
             )
             folder.emit(facts.forecast(spec, machine))
         folder.clear_requests()
-        if stop_at_checkpoint is not None:
-            # A request is a file that exists, and a link exists once its target does. So no polling can come too late.
-            (folder.control_dir / "stop").symlink_to(folder.checkpoints_dir / f"step-{stop_at_checkpoint:08}")
+        if stop_after_step is not None:
+            folder.request_stop_after(stop_after_step)
         folder.reserve_disk_space()
         launch.write_files()
         activity = "Starting the engine" if spec.machines == 1 else "Waiting for the other machines"

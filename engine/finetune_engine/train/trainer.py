@@ -100,7 +100,7 @@ class Trainer:
         state = self.state
         if state.step == 0:
             self._evaluate_and_keep_best()
-        while not self._is_finished() and not self.strategy.any_rank(self.folder.stop_requested()):
+        while not self._is_finished() and not self.strategy.any_rank(self.folder.must_stop_after(state.step)):
             result = self._retrying_out_of_memory(partial(self.train_step, state.step + 1))
             state.record_step(math.nan if result.grad_norm is None else result.grad_norm)
             self.reporter.emit(result)

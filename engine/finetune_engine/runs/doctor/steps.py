@@ -195,7 +195,7 @@ class Steps:
         return detail
 
     def _stop(self, trial: Trial) -> str:
-        state = self._launch(self._create(trial), stop_at_checkpoint=STOP_STEP)
+        state = self._launch(self._create(trial), stop_after_step=STOP_STEP)
         return f"{self._require_agreement(trial, state)} It saved and stopped when asked."
 
     def _resume(self, trial: Trial) -> str:
@@ -226,11 +226,11 @@ class Steps:
         create_run(folder, plan, option, self._machine)
         return folder
 
-    def _launch(self, folder: RunFolder, stop_at_checkpoint: int | None = None) -> RunState:
+    def _launch(self, folder: RunFolder, stop_after_step: int | None = None) -> RunState:
         state = RunState.read(folder)
-        control.start(folder, self._machine, stop_at_checkpoint)
-        if stop_at_checkpoint:
-            self._follow(state, "stopped", stop_at_checkpoint)
+        control.start(folder, self._machine, stop_after_step)
+        if stop_after_step:
+            self._follow(state, "stopped", stop_after_step)
         else:
             self._follow(state, "finished", folder.read_spec().total_steps(len(tiny_task.PAIRS)))
         return state
