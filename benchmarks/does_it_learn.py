@@ -75,6 +75,8 @@ def wikitext(run: Path, rows: int = 32) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["banking77", "wikitext"])
+    parser.add_argument("--keep", type=Path, metavar="RUN", help="Keep the run in this folder.")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FINETUNE_HOME"] = scratch
-        {"banking77": banking77, "wikitext": wikitext}[parser.parse_args().task](Path(scratch, "run"))
+        {"banking77": banking77, "wikitext": wikitext}[arguments.task](arguments.keep or Path(scratch, "run"))

@@ -14,9 +14,10 @@ from finetune_tui.cli import app
 from finetune_tui.draft import as_text
 from finetune_tui.widgets.conversation import MessageInput
 from finetune_tui.widgets.data_report import ReportPage
+from finetune_tui.widgets.eval_report import EvalPages
 
 SCREENS = ("home", "hardware", "model", "data", "plan", "review", "training", "check", "result", "chat")
-WIDGETS = {"Data": ReportPage, "Chat": MessageInput}
+WIDGETS = {"Data": ReportPage, "Result": EvalPages, "Chat": MessageInput}
 """The widgets that add key bindings of their own to a screen."""
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from finetune_tui import cli
-from support import tiny
+from support import tasks, tiny
 from support.forking import forked_workers
 from support.helpers import train_here
 
@@ -96,3 +96,18 @@ def command(capsys, monkeypatch, _forked_workers):
 @pytest.fixture
 def command_json(command):
     return lambda *arguments: json.loads(command(*arguments, "--json").stdout)
+
+
+@pytest.fixture(scope="session")
+def classifier_run(tmp_path_factory, model):
+    return tasks.train_classifier(tmp_path_factory.mktemp("classifier"), model)
+
+
+@pytest.fixture(scope="session")
+def extractor_run(tmp_path_factory, model):
+    return tasks.train_extractor(tmp_path_factory.mktemp("extractor"), model)
+
+
+@pytest.fixture(scope="session")
+def tool_run(tmp_path_factory):
+    return tasks.train_tool_caller(tmp_path_factory.mktemp("tools"))

@@ -11,6 +11,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.records import BadRow, Conversation, WarningLog
 from finetune_engine.data.render import Renderer
+from finetune_engine.data.tool_calls import ToolCallFormat
 from support import tiny
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -125,6 +126,9 @@ def test_tool_calls_are_trained_and_their_schemas_and_results_are_context(name):
     assert "minus four" in told
     assert "Yes." in answered
     assert "minus four" not in called + answered
+    call_format = ToolCallFormat.of(renderer.template)
+    assert call_format.parse(called) == ("", [("weather", {"city": "Oslo"})])
+    assert call_format.parse(answered) == (answered, [])
 
 
 @pytest.mark.parametrize(("name", "written"), [("llama3_2", "03 Feb 2001"), ("gptoss", "2001-02-03")])

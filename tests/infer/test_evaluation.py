@@ -9,14 +9,14 @@ import transformers
 
 from finetune_engine.contract.chat import Sampling
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.evaluation import EvalReport, Scores
+from finetune_engine.contract.evaluation import Comparison, EvalReport, Scores
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.evaluate import evaluate
+from finetune_engine.infer.evaluator import SampleSizes
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.model.facts import describe_model
-from finetune_engine.model.generate import generate_in_batches, max_context
 from finetune_engine.model.placement import Placement
 from finetune_engine.util.progress import ignore_progress
 from support import gradients, tiny
@@ -45,7 +45,7 @@ def test_the_command_counts_exact_replies_and_lists_the_worst_first(command_json
     assert outcome["tuned"]["stop_rate"] == 1
     assert "were trained on" in outcome["notices"][0]
     card = (folder.model_dir / "README.md").read_text()
-    assert all(words in card for words in ("75%", "rows of test.csv", "flatters the result"))
+    assert all(words in card for words in ("75.0%", "rows of test.csv", "flatters the result"))
     with pytest.raises(InputError, match="Nothing was held out"):
         evaluate(folder, None, None, None, ignore_progress)
 
@@ -55,9 +55,10 @@ def test_exact_match_is_the_same_when_only_a_few_replies_are_written(tmp_path, f
     changes = [str, str, "{} ".format, "{}ish".format, lambda reply: reply[:-1], str.upper]
     rows = [(prompt, changes[n % 6](reply)) for n, (prompt, reply) in enumerate(tiny.PAIRS)]
     data = str(tiny.write_csv(tmp_path / "test.csv", rows))
-    whole = evaluate(folder, data, None, None, ignore_progress)
-    monkeypatch.setattr("finetune_engine.infer.evaluator.MAX_LISTED_EXAMPLES", 2)
-    few = evaluate(folder, data, None, None, ignore_progress)
+    whole = evaluate(folder, data, None, None, ignore_progress, settings={"task": "chat"})
+    monkeypatch.setattr("finetune_engine.infer.evaluate.MAX_LISTED_EXAMPLES", 2)
+    monkeypatch.setattr(SampleSizes, "choose", lambda *_: SampleSizes(len(rows), 2, 2))
+    few = evaluate(folder, data, None, None, ignore_progress, settings={"task": "chat"})
     assert few.generated_rows < 10 < whole.generated_rows == len(rows)
     assert few.tuned.exact_match == whole.tuned.exact_match == sum(one.is_exact for one in whole.examples) / len(rows)
     assert 0.3 < few.tuned.exact_match < 0.7
@@ -67,7 +68,9 @@ def test_exact_match_is_the_same_when_only_a_few_replies_are_written(tmp_path, f
 @pytest.mark.parametrize("architecture", ["gpt2", "lfm2"])
 def test_batched_replies_are_those_of_one_prompt_at_a_time_and_an_adapter_switches_off(tmp_path, pairs, architecture):
     model = tiny.build_model(tmp_path / "model", architecture)
-    state = train_here("run", model, pairs, method="lora", max_steps=30, learning_rate=1e-2, eval_fraction=0.3)
+    state = train_here(
+        "run", model, pairs, method="lora", max_steps=30, learning_rate=1e-2, eval_fraction=0.3, task="chat"
+    )
     outcome = evaluate(state.folder, None, None, None, ignore_progress)
     assert (outcome.base.loss, outcome.tuned.loss) == pytest.approx(
         (state.evals[0].loss, state.last_eval.loss), abs=1e-4
@@ -76,17 +79,11 @@ def test_batched_replies_are_those_of_one_prompt_at_a_time_and_an_adapter_switch
     assert outcome.base.general_loss != outcome.tuned.general_loss
 
 
-def test_a_prompt_near_the_contexts_end_does_not_cut_off_the_other_replies(finished_run):
-    models = RunModels(finished_run, None, ignore_progress)
-    with models.using(base=False) as model:
-        prompts = {0: [5] * (max_context(model) - 1), 1: [5, 6, 7]}
-        replies = generate_in_batches(model, prompts, [-5], 6, 10**6, print)
-    assert {number: len(reply) for number, reply in replies.items()} == {0: 1, 1: 6}
-
-
-def test_held_out_rows_are_not_guessed_once_the_data_has_changed(tmp_path, model):
+def test_a_run_without_its_own_held_out_rows_does_not_guess_them_once_the_data_has_changed(tmp_path, model):
     data = tiny.write_csv(tmp_path / "pairs.csv", tiny.PAIRS)
     folder = train_here("run", model, data, max_steps=1, eval_fraction=0.2, eval_samples=0).folder
+    shutil.rmtree(folder.held_out_dir)
+    assert evaluate(folder, None, None, None, ignore_progress).rows == 4
     tiny.write_csv(data, tiny.PAIRS[::2])
     with pytest.raises(InputError, match="The data has changed"):
         evaluate(folder, None, None, None, ignore_progress)
@@ -144,11 +141,22 @@ def test_a_model_is_loaded_on_one_gpu_or_across_gpus_or_in_4_bits(tmp_path, free
 
 
 def test_the_summary_owns_up_to_a_worse_model_that_rambles_and_forgets():
-    base, tuned = (Scores(loss=n, exact_match=None, stop_rate=1 / n, general_loss=2 * n) for n in (1, 2))
+    base, tuned = (
+        Scores(loss=n, exact_match=None, stop_rate=1 / n, general_loss=2 * n, sample_sizes={"loss": 9}) for n in (1, 2)
+    )
+    comparison = Comparison(metric="loss", rows=9, base=1, tuned=2, p_value=0, verdict="worse", too_few_rows=False)
     summary = EvalReport(
-        step=1, data=None, rows=1, generated_rows=1, base=base, tuned=tuned, examples=[], notices=[]
+        step=1,
+        data=None,
+        rows=1,
+        generated_rows=1,
+        base=base,
+        tuned=tuned,
+        comparison=comparison,
+        examples=[],
+        notices=[],
     ).summary
-    assert all(words in summary for words in ("worse than", "only 50% of its replies stop", "rose by 100%"))
+    assert all(words in summary for words in ("worse than", "Only 50% of its replies stop", "rose by 100%"))
 
 
 def test_trackers_hear_of_a_run_only_when_asked(model, pairs, finished_run, monkeypatch, tmp_path):

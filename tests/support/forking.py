@@ -25,7 +25,7 @@ _PRELOADED = [
     "datasets",
     "transformers.models.llama.modeling_llama",
     f"{_WORKER}.operations",
-    *(f"finetune_engine.{name}" for name in ("data.loading", "data.report", "model.facts", "infer.chat", "export")),
+    *(f"finetune_engine.{name}" for name in ("data.loading", "data.report", "model.facts", "infer.evaluate", "export")),
 ]
 _READ_ON_IMPORT = ("HF_", "PYTHONPATH")
 """A worker that needs other values of these variables than the fork server had is started in the usual way."""

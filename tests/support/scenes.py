@@ -125,8 +125,12 @@ async def tour(pilot, finished_run):
     pilot.app.push_screen(ResultScreen(folder, has_held_out=False))
     await reach(pilot, ResultScreen)
     await pilot.press("d", *"test.csv", "enter")
-    await see(pilot, "Worst first")
+    await see(pilot, "Class, weakest first")
     yield "result"
+    await pilot.press("space")
+    yield "confusions"
+    await pilot.press("right")
+    await see(pilot, "Worst first")
     await pilot.press("x")
     yield "export"
     await pilot.press("escape", "enter")

@@ -11,10 +11,10 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.progress import ignore_progress
 from finetune_engine.worker.client import Worker
-from finetune_tui.draft import Draft, Settings, start_run
+from finetune_tui.draft import Draft, Settings, evaluate_run, predict_with_run, start_run
 from finetune_tui.guide.cell import notebook
 
-__all__ = ["FinetuneError", "chat", "notebook", "plan", "train"]
+__all__ = ["FinetuneError", "chat", "evaluate", "notebook", "plan", "predict", "train"]
 
 StrPath = str | os.PathLike[str]
 
@@ -54,6 +54,33 @@ def chat(run: StrPath, prompt: str, *, base: bool = False) -> str:
         worker.load_chat(folder, base)
         worker.reply([{"role": "user", "content": prompt}], pieces.append, base=base)
     return "".join(pieces)
+
+
+def evaluate(
+    run: StrPath,
+    data: StrPath | None = None,
+    *,
+    rows: int | None = None,
+    mistakes: StrPath | None = None,
+    settings: Settings | None = None,
+) -> dict[str, Any]:
+    """Score a run's model and its base, on `data` or else on the held-out examples."""
+    folder = RunFolder.open(os.fspath(run))
+    data_name, mistakes_name = (None if path is None else os.fspath(path) for path in (data, mistakes))
+    with Worker() as worker:
+        report = evaluate_run(folder, worker, ignore_progress, data_name, rows, None, mistakes_name, settings)
+    return report.model_dump(mode="json")
+
+
+def predict(
+    run: StrPath, data: StrPath, out: StrPath, *, prompt_column: str | None = None, settings: Settings | None = None
+) -> dict[str, Any]:
+    """Write `out`: the table `data`, with the model's prediction for each row."""
+    folder = RunFolder.open(os.fspath(run))
+    settings = {**(settings or {}), **({"columns.prompt": prompt_column} if prompt_column else {})}
+    with Worker() as worker:
+        report = predict_with_run(folder, worker, ignore_progress, os.fspath(data), os.fspath(out), settings)
+    return report.model_dump(mode="json")
 
 
 def _all_settings(model: StrPath, data: StrPath | None, settings: Settings | None) -> Settings:

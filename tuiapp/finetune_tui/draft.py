@@ -1,16 +1,18 @@
 """The facade through which the wizard, the guide, the commands and the Python API plan, create and start runs.
 
 A `Draft` collects the user's settings, and turns them into a plan and then into a run folder. `start_run` starts or
-resumes the run in a folder, and `evaluate_run` scores its model. No front end takes these steps on its own, so they
-cannot disagree.
+resumes the run in a folder, `evaluate_run` scores its model, and `predict_with_run` answers a table with it. No front
+end takes these steps on its own, so they cannot disagree.
 """
 
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
 from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.inference import PredictReport
 from finetune_engine.contract.presets import Recipe
 from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
@@ -36,6 +38,8 @@ from finetune_engine.worker.client import Worker
 Settings = Mapping[str, object]
 """Values by spec key. They are checked only when a `Spec` is made of them, so they may be of any type."""
 
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
 NO_COLUMNS: dict[str, str | None] = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
 """The change that unsets the choice of columns."""
 _LEAST_MEMORY_KEYS = ("micro_batch_tokens", "activation_checkpointing", "optimizer_state", "gradient_sum")
@@ -161,9 +165,32 @@ def evaluate_run(
     data: str | None = None,
     rows: int | None = None,
     checkpoint: str | None = None,
+    mistakes: str | None = None,
+    settings: Settings | None = None,
 ) -> EvalReport:
     """Compare a run's model with its base, on `data` as the user typed it or else on the held-out examples."""
-    return worker.evaluate(folder, progress, None if data is None else absolute(data), rows, checkpoint)
+    data = None if data is None else absolute(data)
+    return worker.evaluate(folder, progress, data, rows, checkpoint, mistakes, dict(settings or {}))
+
+
+def predict_with_run(
+    folder: RunFolder,
+    worker: Worker,
+    progress: Progress,
+    data: str,
+    out: str,
+    settings: Settings | None = None,
+    checkpoint: str | None = None,
+) -> PredictReport:
+    """Write `out`: the table `data`, with the model's prediction for each row."""
+    return worker.predict(folder, absolute(data), out, dict(settings or {}), checkpoint, progress)
+
+
+def default_predictions_path(data: str) -> str:
+    """Return a name for the predictions on `data`: in the working folder, and in the same format if it is written."""
+    stem, _, suffix = Path(data).name.removesuffix(".gz").rpartition(".")
+    kept_suffix = suffix if suffix in ("tsv", "jsonl", "parquet", "xlsx") else "csv"
+    return f"{stem or suffix}-predictions.{kept_suffix}"
 
 
 def can_be_empty(key: str) -> bool:

@@ -12,6 +12,11 @@ class Sampling(BaseModel):
     """0 means greedy decoding."""
     top_p: float = Field(1, gt=0, le=1)
     max_tokens: int | None = Field(None, gt=0)
+    seed: int | None = None
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    """It is taken off a token's logit for each time that the reply has that token."""
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    """It is taken off the logit of each token that the reply has."""
 
 
 class Reply(BaseModel):

@@ -1,21 +1,68 @@
 """Defines the report that compares a tuned model with its base."""
 
 import math
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, computed_field
 
 from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
+from finetune_engine.contract.spec import Task
+from finetune_engine.util.units import plural
 
-_CLEAR_CHANGE = 0.02
-"""A smaller relative change in the loss counts as none."""
+Metric = Literal["accuracy", "mean_field_accuracy", "call_accuracy", "final_number_accuracy", "exact_match", "loss"]
+"""The scores that can decide a verdict. Each is a field of `Scores`."""
+Verdict = Literal["better", "same", "worse"]
+
+SCORE_LABELS = {
+    "accuracy": ("Accuracy", ".1%"),
+    "macro_f1": ("Macro-F1", ".3f"),
+    "calibration_error": ("Calibration error", ".3f"),
+    "invented_labels": ("Invented labels in chat", ".1%"),
+    "json_valid": ("Valid JSON", ".1%"),
+    "mean_field_accuracy": ("Field accuracy", ".1%"),
+    "function_accuracy": ("Right function", ".1%"),
+    "call_accuracy": ("Right function and arguments", ".1%"),
+    "final_number_accuracy": ("Right final number", ".1%"),
+    "chrf": ("chrF", ".1f"),
+    "loss": ("Loss", ".3f"),
+    "perplexity": ("Perplexity", ",.2f"),
+    "exact_match": ("Exact match", ".1%"),
+    "stop_rate": ("Replies that stop", ".1%"),
+    "general_loss": ("Loss on general text", ".3f"),
+}
+"""The name and the number format of each field of `Scores` that is one number, in the order to show them."""
+
 _FORGETTING = 0.15
 """A larger relative rise in the loss on general text is reported as forgetting."""
 _MIN_STOP_RATE = 0.8
 
 
+class ClassScore(BaseModel):
+    label: str
+    support: int
+    """The number of rows whose reference is this label."""
+    precision: float
+    recall: float
+
+
+class Confusion(BaseModel):
+    """Counts the rows of one label that were given another."""
+
+    label: str
+    predicted: str
+    count: int
+
+
+class ConfidenceThreshold(BaseModel):
+    """Gives the accuracy of the predictions that have at least this confidence."""
+
+    confidence: float
+    rows: int
+    accuracy: float | None
+
+
 class Scores(BaseModel):
-    """Holds one model's results on the evaluated rows."""
+    """Holds one model's results. A share runs from 0 to 1, and a score that does not apply to the task is None."""
 
     loss: float | None
     exact_match: float | None
@@ -25,10 +72,51 @@ class Scores(BaseModel):
     general_loss: float | None
     """The loss on a fixed page of ordinary prose."""
 
+    accuracy: float | None = None
+    accuracy_interval: tuple[float, float] | None = None
+    """The 95% Wilson interval."""
+    macro_f1: float | None = None
+    per_class: list[ClassScore] | None = None
+    confusions: list[Confusion] | None = None
+    """The commonest confusion comes first."""
+    by_confidence: list[ConfidenceThreshold] | None = None
+    calibration_error: float | None = None
+    """The expected calibration error (ECE), over ten bins of equal width."""
+    invented_labels: float | None = None
+    """The share of unconstrained replies, as chat and the server give them, that are none of the labels."""
+
+    json_valid: float | None = None
+    field_accuracy: dict[str, float] | None = None
+    field_rows: dict[str, int] | None = None
+    """For each field, the number of rows in which the reference or the reply has it."""
+    mean_field_accuracy: float | None = None
+
+    function_accuracy: float | None = None
+    call_accuracy: float | None = None
+    final_number_accuracy: float | None = None
+    chrf: float | None = None
+    """It runs from 0 to 100."""
+
+    sample_sizes: dict[str, int] = {}
+    """The number of examples that each score was measured on, by the score's name."""
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def perplexity(self) -> float | None:
         return math.exp(self.loss) if self.loss is not None and self.loss < 700 else None
+
+
+class Comparison(BaseModel):
+    """Holds the paired test of the task's main score, over the examples that both models were scored on."""
+
+    metric: Metric
+    rows: int
+    base: float
+    tuned: float
+    p_value: float
+    verdict: Verdict
+    too_few_rows: bool
+    """Whether a verdict of "same" means only that a large difference could have gone unseen."""
 
 
 class EvalExample(BaseModel):
@@ -40,8 +128,11 @@ class EvalExample(BaseModel):
     base: str
     tuned: str
     loss: float | None
-    """The tuned model's loss on this row."""
+    """The tuned model's loss on this row, if it was measured."""
     is_exact: bool
+    is_right: bool | None = None
+    """Whether the reply is right by the task's own score. Free text has none."""
+    confidence: float | None = None
 
 
 class EvalReport(BaseModel):
@@ -50,13 +141,16 @@ class EvalReport(BaseModel):
     step: int
     data: str | None
     """The evaluated data, or None for the run's own held-out examples."""
+    task: Task | None = None
     rows: int
     generated_rows: int
-    """How many rows had replies generated: an even sample, and also the worst rows where replies are short."""
+    """How many rows the tuned model answered."""
     base: Scores
     tuned: Scores
+    comparison: Comparison | None = None
+    """It is None if a loss is not finite, and in a report of format version 1."""
     examples: list[EvalExample]
-    """The rows with generated replies, from worst to best."""
+    """Some of the answered rows, from worst to best."""
     notices: list[str]
 
     @classmethod
@@ -70,25 +164,46 @@ class EvalReport(BaseModel):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
+    def verdict(self) -> Verdict | None:
+        return self.comparison.verdict if self.comparison else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
     def summary(self) -> str:
-        """Return one sentence that says whether the tuning helped."""
+        """Say whether the tuning helped, by the task's main score, and what it has cost."""
+        comparison = self.comparison
+        if comparison is None:
+            if self.base.loss is None or self.tuned.loss is None:
+                return "A loss is not finite, so the models cannot be compared."
+            return f"The tuned model's loss is {self.tuned.loss:.2f}, against {self.base.loss:.2f} for its base."
+        finding = {
+            "better": "The tuned model is better than its base",
+            "worse": "The tuned model is worse than its base",
+            "same": "The tuned model is about the same as its base",
+        }[comparison.verdict]
+        if comparison.too_few_rows:
+            finding = "There are too few rows to tell the tuned model from its base"
+        return " ".join([f"{finding}. {self._evidence(comparison)}", *self._caveats()])
+
+    def _evidence(self, comparison: Comparison) -> str:
+        label, number_format = SCORE_LABELS[comparison.metric]
+        tuned = format(getattr(self.tuned, comparison.metric), number_format)
+        if interval := self.tuned.accuracy_interval:
+            tuned += f" ({interval[0]:.1%} to {interval[1]:.1%})"
+        rows = self.tuned.sample_sizes[comparison.metric]
+        base_rows = "" if comparison.rows == rows else f" on {comparison.rows:,} of them"
+        return f"{label}: {tuned} on {plural(rows, 'example')}, against {comparison.base:{number_format}}{base_rows}."
+
+    def _caveats(self) -> list[str]:
         base = self.base
         tuned = self.tuned
-        if base.loss is None or tuned.loss is None or not math.isfinite(base.loss + tuned.loss):
-            return "A loss is not finite, so the models cannot be compared."
-        change = (tuned.loss - base.loss) / max(base.loss, 1e-9)
-        direction = "better than" if change < 0 else "worse than"
-        verdict = "much like" if abs(change) <= _CLEAR_CHANGE else direction
-        if base.exact_match is not None and tuned.exact_match is not None:
-            evidence = f"{tuned.exact_match:.0%} of its replies are exact, against {base.exact_match:.0%}"
-        else:
-            evidence = f"its loss is {tuned.loss:.2f}, against {base.loss:.2f}"
         caveats = []
         if tuned.stop_rate is not None and tuned.stop_rate < _MIN_STOP_RATE:
-            caveats.append(f"only {tuned.stop_rate:.0%} of its replies stop in time")
+            caveats.append(f"Only {tuned.stop_rate:.0%} of its replies stop in time.")
+        if tuned.invented_labels:
+            caveats.append(f"In chat, {tuned.invented_labels:.0%} of its replies are not labels.")
         if base.general_loss and tuned.general_loss is None:
-            caveats.append("its loss on general text is not finite")
+            caveats.append("Its loss on general text is not finite.")
         elif base.general_loss and tuned.general_loss and tuned.general_loss > base.general_loss * (1 + _FORGETTING):
-            caveats.append(f"its loss on general text rose by {tuned.general_loss / base.general_loss - 1:.0%}")
-        ending = f", but {' and '.join(caveats)}" if caveats else ", and it has forgotten little"
-        return f"The tuned model is {verdict} its base on these examples: {evidence}{ending}."
+            caveats.append(f"Its loss on general text rose by {tuned.general_loss / base.general_loss - 1:.0%}.")
+        return caveats

@@ -104,11 +104,13 @@ class Memory(_Event):
 
 
 class Eval(_Event):
-    """Reports the held-out loss after a step."""
+    """Reports the held-out loss after a step, and the accuracy if the task has one."""
 
     type: Literal["eval"] = "eval"
     step: int
     loss: float | None
+    accuracy: float | None = None
+    """For classification and extraction, the share of examples whose greedy reply has just the reference's tokens."""
 
 
 class Sample(_Event):
@@ -197,7 +199,8 @@ def describe(event: Event) -> str | None:
             share = "" if event.mfu is None else f"  {format_mfu(event.mfu)}"
             return f"Step {event.step}  {numbers}  lr {event.learning_rate:.2e}{share}"
         case Eval():
-            return f"Held-out loss at step {event.step}: {format_number(event.loss)}"
+            accuracy = "" if event.accuracy is None else f", accuracy {event.accuracy:.1%}"
+            return f"Held-out loss at step {event.step}: {format_number(event.loss)}{accuracy}"
         case Checkpoint():
             return f"Saved {event.path}"
         case Notice():

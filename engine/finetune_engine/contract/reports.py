@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.spec import Task
 from finetune_engine.util.units import plural
 
 IGNORE_INDEX = -100
@@ -123,10 +124,18 @@ class LengthBin(_Report):
     count: int
 
 
+class LabelCount(_Report):
+    label: str
+    count: int
+
+
 class DataReport(_Report):
     """Describes how the data was read, and what would be trained on."""
 
     format: str
+    task: Task = "chat"
+    labels: list[LabelCount] | None = None
+    """A classification task's labels, from the commonest to the rarest."""
     complete: bool
     columns: list[str]
     roles: dict[str, str]

@@ -122,6 +122,14 @@ class RunFolder:
         return self.path / "eval.json"
 
     @property
+    def held_out_dir(self) -> Path:
+        return self.path / "held_out"
+
+    @property
+    def calibration_file(self) -> Path:
+        return self.path / "calibration.json"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "engine.log"
 

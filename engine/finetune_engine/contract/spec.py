@@ -19,6 +19,7 @@ Method = Literal["full", "lora", "qlora"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Optimizer = Literal["fused", "torch", "8bit", "paged_8bit"]
 ForwardPath = Literal["packed", "padded", "plain"]
+Task = Literal["chat", "classification", "extraction", "text"]
 Storage = Literal["fp32", "bf16"]
 StrategyName = Literal["single", "ddp", "fsdp", "zero2"]
 
@@ -167,6 +168,15 @@ class Spec(_Section):
         _InputKey("The split to train on, where it is not `train`.", resets_with_data=True, on_data_screen=True),
     ] = None
     columns: Columns = Columns()
+    task: Annotated[
+        Task | None,
+        _InputKey(
+            "`chat`, `classification`, `extraction` (of JSON) or `text`. It decides how the model is scored and used.",
+            resets_with_data=True,
+            on_data_screen=True,
+            is_planned=True,
+        ),
+    ] = None
     system_prompt: Annotated[str | None, _InputKey("Used in training and in chat, unless a row has its own.")] = None
     template_date: Annotated[datetime.date, _InputKey("The date that a chat template sees.")] = Field(
         default_factory=datetime.date.today

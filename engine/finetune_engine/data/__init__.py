@@ -2,4 +2,7 @@
 
 `sources` reads rows, `formats` makes conversations or documents of them, `render` tokenises those, and `store` and
 `cache` keep the tokens on disk. `examples` cuts them to length, and `split` holds some out. Start at `loading`.
+
+For using a model, `tasks` recognises what the examples teach, `prompts` reads rows to answer, and `table_files` writes
+the answers.
 """

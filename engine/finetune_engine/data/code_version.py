@@ -11,7 +11,10 @@ from pathlib import Path
 
 import xxhash
 
-TOKEN_CONSUMERS = frozenset({"cache", "code_version", "examples", "loading", "prepare", "report", "shuffle", "split"})
+TOKEN_CONSUMERS = frozenset(
+    {"cache", "code_version", "examples", "loading", "prepare", "report", "shuffle", "split"}
+    | {"eval_cases", "prompts", "replies", "table_files", "tasks", "tool_calls"}
+)
 """These modules cannot change what is stored. Every other module counts, so a new one is safe by default."""
 
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "charset-normalizer", "openpyxl", "pyarrow", "datasets")

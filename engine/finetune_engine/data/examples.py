@@ -33,6 +33,16 @@ class EvalPrompt(NamedTuple):
     """The example's last reply with its end token or, for plain text, what follows the prompt."""
 
 
+def split_before_last_reply(ids: NDArray[np.int64], labels: NDArray[np.int64], is_plain_text: bool) -> EvalPrompt:
+    """Split an example before its last reply or, for plain text, after its first few tokens."""
+    if is_plain_text:
+        ids = ids[: 2 * _TEXT_PROMPT_TOKENS]
+        reply_start = len(ids) // 2
+    else:
+        reply_start = int(np.flatnonzero(labels == IGNORE_INDEX)[-1]) + 1
+    return EvalPrompt(ids[:reply_start].tolist(), ids[reply_start:].tolist())
+
+
 @dataclass(frozen=True)
 class Examples:
     """A view selects some of a token store's examples. `index` has an `EXAMPLE_DTYPE` record for each: [examples]."""
@@ -62,14 +72,7 @@ class Examples:
         return [self.tokens(index) for index in indices]
 
     def eval_prompt(self, index: int) -> EvalPrompt:
-        """Split an example before its last reply or, for plain text, after its first few tokens."""
-        ids, labels = self.tokens(index)
-        if self.store.is_plain_text:
-            ids = ids[: 2 * _TEXT_PROMPT_TOKENS]
-            reply_start = len(ids) // 2
-        else:
-            reply_start = int(np.flatnonzero(labels == IGNORE_INDEX)[-1]) + 1
-        return EvalPrompt(ids[:reply_start].tolist(), ids[reply_start:].tolist())
+        return split_before_last_reply(*self.tokens(index), self.store.is_plain_text)
 
     def select(self, chosen: NDArray[np.intp] | NDArray[np.bool_]) -> Self:
         """Return the examples that these indices, or this mask, pick out."""

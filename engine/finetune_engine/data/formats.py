@@ -14,6 +14,7 @@ from finetune_engine.data.messages import (
     build_conversation,
     holds_messages,
     is_blank,
+    link_tool_results,
     parse_json,
 )
 from finetune_engine.data.records import Conversation, Document, Message, Row, RowError, WarningLog
@@ -32,22 +33,42 @@ class DatasetFormat:
     def _normalised(self) -> dict[str, str]:
         return {role: names.normalise(column) for role, column in self.roles.items()}
 
+    def _cells_by_role(self, row: Row) -> dict[str, object]:
+        by_name = {names.normalise(column): value for column, value in row.cells.items()}
+        return {role: by_name.get(column) for role, column in self._normalised.items()}
+
     def convert(self, row: Row, system_prompt: str | None, warnings: WarningLog) -> Conversation | Document:
         """Return the row as a conversation or a document, or raise RowError with the reason why it is neither."""
-        by_name = {names.normalise(column): value for column, value in row.cells.items()}
-        cells = {role: by_name.get(column) for role, column in self._normalised.items()}
+        cells = self._cells_by_role(row)
         for role in ("text", "messages", "response", "prompt"):
             if role in cells and is_blank(cells[role]) and (role != "prompt" or is_blank(cells.get("context"))):
-                absent = self._normalised[role] not in by_name
+                absent = self._normalised[role] not in map(names.normalise, row.cells)
                 raise RowError(f"has {'no' if absent else 'an empty'} '{self.roles[role]}'")
         if "text" in cells:
             return Document(row.number, as_text(cells["text"]))
         messages = as_messages(cells["messages"]) if "messages" in cells else _prompt_messages(cells)
         if "response" in cells:
             messages = _with_response(messages, _unwrap_reply(cells["response"], row.number, warnings))
-        if not is_blank(cells.get("system")) and not (messages and messages[0]["role"] == "system"):
-            messages = [{"role": "system", "content": as_text(cells["system"])}, *messages]
+        messages = _with_system_cell(messages, cells)
         return build_conversation(row.number, messages, as_tools(cells.get("tools")), system_prompt, warnings)
+
+    def prompt_of(self, row: Row) -> Conversation:
+        """Return the conversation that a model is to answer, without any reply at its end, or raise RowError."""
+        cells = self._cells_by_role(row)
+        messages = _prompt_messages(cells)
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        has_prompt = any(message["role"] == "user" and message["content"].strip() for message in messages)
+        if not has_prompt or (is_blank(cells["prompt"]) and is_blank(cells.get("context"))):
+            raise RowError(f"has an empty '{self.roles['prompt']}'")
+        link_tool_results(messages)
+        return Conversation(row.number, _with_system_cell(messages, cells), as_tools(cells.get("tools")))
+
+
+def _with_system_cell(messages: list[Message], cells: dict[str, object]) -> list[Message]:
+    if is_blank(cells.get("system")) or (messages and messages[0]["role"] == "system"):
+        return messages
+    return [{"role": "system", "content": as_text(cells["system"])}, *messages]
 
 
 def _prompt_messages(cells: dict[str, object]) -> list[Message]:
@@ -80,7 +101,7 @@ def _with_response(prompt: list[Message], cell: object) -> list[Message]:
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt] + reply
 
 
-class _TableColumns:
+class TableColumns:
     """A table's columns are known by their names, and by the first value of each that is not blank."""
 
     def __init__(self, sample: list[Row]) -> None:
@@ -109,7 +130,7 @@ class _TableColumns:
         if wanted.isdecimal() and 1 <= int(wanted) <= len(self.all):
             return self.all[int(wanted) - 1]
         raise InputError(
-            "No such column", f"There is no column '{wanted}'; there are {_join_names(self.all)}.", "Name one of those."
+            "No such column", f"There is no column '{wanted}'; there are {join_names(self.all)}.", "Name one of those."
         )
 
 
@@ -117,7 +138,7 @@ def recognise(
     sample: list[Row], requested: Columns, headerless: bool, warnings: WarningLog
 ) -> tuple[DatasetFormat, list[str]]:
     """Return a table's format and its column names. Raise an error if more than one format is plausible."""
-    columns = _TableColumns(sample)
+    columns = TableColumns(sample)
     if requested.text and (requested.prompt or requested.response):
         raise InputError(
             "Too many columns were named",
@@ -147,7 +168,7 @@ def recognise(
     return detected, columns.all
 
 
-def _with_optional_roles(detected: DatasetFormat, columns: _TableColumns) -> DatasetFormat:
+def _with_optional_roles(detected: DatasetFormat, columns: TableColumns) -> DatasetFormat:
     """Return the format with the table's system, tools and history columns added."""
     candidates = {"system": columns.named(names.SYSTEM), "tools": columns.named(names.TOOLS)}
     if "prompt" in detected.roles:
@@ -160,7 +181,7 @@ def _with_optional_roles(detected: DatasetFormat, columns: _TableColumns) -> Dat
     return DatasetFormat(detected.name, roles)
 
 
-def _warn_of_unused_columns(detected: DatasetFormat, columns: _TableColumns, warnings: WarningLog) -> None:
+def _warn_of_unused_columns(detected: DatasetFormat, columns: TableColumns, warnings: WarningLog) -> None:
     unused = [
         column
         for column in columns.all
@@ -171,10 +192,10 @@ def _warn_of_unused_columns(detected: DatasetFormat, columns: _TableColumns, war
     if unused:
         can_add_context = "prompt" in detected.roles and "context" not in detected.roles
         hint = " columns.context adds one to the prompt." if can_add_context else ""
-        warnings.add(f"The model does not see {_join_names(unused)}.{hint}")
+        warnings.add(f"The model does not see {join_names(unused)}.{hint}")
 
 
-def _detect_headerless_pairs(columns: _TableColumns, headerless: bool, warnings: WarningLog) -> DatasetFormat | None:
+def _detect_headerless_pairs(columns: TableColumns, headerless: bool, warnings: WarningLog) -> DatasetFormat | None:
     """Take the two columns of a table without a header as prompt and response."""
     if not headerless or len(columns.all) != 2:
         return None
@@ -186,14 +207,14 @@ def _is_list(value: object) -> bool:
     return isinstance(parse_json(value), list)
 
 
-def _conversation_columns(columns: _TableColumns) -> list[str]:
+def _conversation_columns(columns: TableColumns) -> list[str]:
     """Return the columns that could hold a whole conversation."""
     holding = [column for column in columns.all if holds_messages(columns.first_values[column])]
     named = [column for column in columns.named(names.CONVERSATION) if _is_list(columns.first_values[column])]
     return named or [column for column in holding if not names.is_among(column, names.PREFERENCE | names.RESPONSE)]
 
 
-def _detect_preferences(columns: _TableColumns, warnings: WarningLog) -> DatasetFormat | None:
+def _detect_preferences(columns: TableColumns, warnings: WarningLog) -> DatasetFormat | None:
     """Recognise a table with `chosen` and `rejected` columns."""
     if len(columns.named(names.PREFERENCE)) < 2:
         return None
@@ -209,7 +230,7 @@ def _detect_preferences(columns: _TableColumns, warnings: WarningLog) -> Dataset
     return DatasetFormat("preference", roles)
 
 
-def _detect_conversations(columns: _TableColumns) -> DatasetFormat | None:
+def _detect_conversations(columns: TableColumns) -> DatasetFormat | None:
     """Recognise a table with exactly one column of messages."""
     found = _conversation_columns(columns)
     responses = columns.named(names.RESPONSE)
@@ -234,7 +255,7 @@ def _ends_in_a_reply(value: object) -> bool:
         return False
 
 
-def _detect_plain_text(columns: _TableColumns) -> DatasetFormat | None:
+def _detect_plain_text(columns: TableColumns) -> DatasetFormat | None:
     """Recognise a table with a single column of content, apart from metadata."""
     content_columns = [
         column
@@ -248,7 +269,7 @@ def _detect_plain_text(columns: _TableColumns) -> DatasetFormat | None:
     return None
 
 
-def _detect_pairs(columns: _TableColumns, requested: Columns) -> DatasetFormat:
+def _detect_pairs(columns: TableColumns, requested: Columns) -> DatasetFormat:
     """Find the prompt and response columns, or raise an error that asks the user to choose."""
 
     prompts = [columns.find(requested.prompt)] if requested.prompt else []
@@ -301,7 +322,7 @@ def _first_match(*tiers: list[str], without: list[str]) -> list[str]:
     return []
 
 
-def _context_role(columns: _TableColumns, prompt: str, response: str) -> dict[str, str]:
+def _context_role(columns: TableColumns, prompt: str, response: str) -> dict[str, str]:
     """Return `{"context": column}` if the table has a context column to spare, and otherwise no role."""
     found = [column for column in columns.named(names.CONTEXT) if column not in (prompt, response)]
     return {"context": found[0]} if found else {}
@@ -322,13 +343,13 @@ def _column_choice_error(columns: list[str], prompts: list[str], responses: list
     prompts = prompts or [column for column in columns if column not in responses] or columns
     responses = responses or [column for column in columns if [column] != prompts] or columns
     if len(columns) == 1:
-        cause = f"There is only the column {_join_names(columns)}, and pairs need two."
+        cause = f"There is only the column {join_names(columns)}, and pairs need two."
         next_step = f"Add the other column, or train on plain text with --text-column {shlex.quote(columns[0])}."
         return ColumnChoiceError("A column is missing", cause, next_step, columns, [], [])
     response = next((column for column in responses if column != prompts[0]), responses[0])
     return ColumnChoiceError(
         "Which columns should be trained on?",
-        f"The prompt could be {_join_names(prompts, 'or')}, and the reply {_join_names(responses, 'or')}.",
+        f"The prompt could be {join_names(prompts, 'or')}, and the reply {join_names(responses, 'or')}.",
         f"Name them, as in --prompt-column {shlex.quote(prompts[0])} --response-column {shlex.quote(response)}. "
         "For plain text, use --text-column.",
         columns,
@@ -337,7 +358,7 @@ def _column_choice_error(columns: list[str], prompts: list[str], responses: list
     )
 
 
-def _join_names(columns: list[str], conjunction: str = "and") -> str:
+def join_names(columns: list[str], conjunction: str = "and") -> str:
     """Return the column names as a phrase, such as "'a', 'b' and 'c'"."""
     quoted = [f"'{column[:60]}'" for column in columns[:20]] or ["none"]
     return quoted[0] if len(quoted) == 1 else f"{', '.join(quoted[:-1])} {conjunction} {quoted[-1]}"

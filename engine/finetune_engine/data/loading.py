@@ -4,6 +4,7 @@ from finetune_engine.contract.spec import Spec
 from finetune_engine.data import split
 from finetune_engine.data.prepare import RunData, prepare, prepare_eval_data
 from finetune_engine.data.render import Renderer
+from finetune_engine.data.tasks import labels_of, recognise_task
 from finetune_engine.model.facts import context_length, load_config
 from finetune_engine.model.files import fetch_tokenizer
 from finetune_engine.util.progress import Progress
@@ -23,9 +24,13 @@ def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
     prepared = prepare(spec, renderer, model_limit, progress)
     prepared.require_examples()
     examples = split.sample(prepared.examples, spec.sampled_count(len(prepared.examples)), spec.seed)
+    task = recognise_task(prepared.examples, renderer, spec.task)
     notices = []
     if spec.eval_data is None:
-        train, held_out = split.hold_out(examples, spec.eval_fraction, spec.seed)
+        # A run of format version 1 names no task, and so keeps the split that it was trained with.
+        labels = labels_of(examples, renderer) if spec.task == "classification" else None
+        train, held_out = split.hold_out(examples, spec.eval_fraction, spec.seed, labels)
+        eval_data = prepared
         if spec.eval_fraction and not len(held_out):
             notices.append("Nothing is held out: too few examples have a prompt of their own.")
     else:
@@ -36,4 +41,4 @@ def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
             notices.append(f"eval_data loses {plural(len(dropped), 'row')}; {dropped[0].place} {dropped[0].reason}.")
         if overlap := len(eval_data.examples) - len(held_out):
             notices.append(f"eval_data loses {plural(overlap, 'example')} whose prompt is also trained on.")
-    return renderer, RunData(train, held_out, notices)
+    return renderer, RunData(train, held_out, eval_data, task, notices)

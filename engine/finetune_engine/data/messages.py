@@ -105,7 +105,7 @@ def build_conversation(
     for message in messages:
         if message["role"] != "tool" and not (message["content"].strip() or message.get("tool_calls")):
             raise RowError(f"has an empty {message['role']} message")
-    _link_tool_results(messages)
+    link_tool_results(messages)
     return Conversation(number, messages, tools)
 
 
@@ -163,7 +163,7 @@ def _tool_call(call: object) -> dict[str, Any]:
     return given_id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _link_tool_results(messages: list[Message]) -> None:
+def link_tool_results(messages: list[Message]) -> None:
     """Give each call an id, and each result its call's id and name: some templates need them."""
     waiting: list[dict[str, Any]] = []
     count = 0

@@ -1,5 +1,7 @@
 """This module prepares one data source: it gets the source's tokens, and cuts them into examples."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -7,13 +9,15 @@ from typing import Self
 import numpy as np
 
 from finetune_engine.contract.errors import FinetuneError, summarise
-from finetune_engine.contract.reports import DroppedRow, no_data, nothing_to_train_on
-from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.reports import IGNORE_INDEX, DroppedRow, no_data, nothing_to_train_on
+from finetune_engine.contract.spec import Spec, Task
 from finetune_engine.data.cache import cached_store
 from finetune_engine.data.examples import Examples, choose_max_length, cut_to_length
+from finetune_engine.data.records import Conversation
 from finetune_engine.data.render import Renderer
+from finetune_engine.data.scan import Scan
 from finetune_engine.data.sources import Source, open_source
-from finetune_engine.data.store import preview_store
+from finetune_engine.data.store import preview_store, reply_ends
 from finetune_engine.util.locations import cache_dir
 from finetune_engine.util.progress import Progress
 
@@ -23,6 +27,7 @@ class PreparedSource:
     """A tokenised source has all of its examples, before any sampling or split."""
 
     source: Source
+    spec: Spec
     examples: Examples
     max_length: int
 
@@ -42,7 +47,7 @@ class PreparedSource:
                 f"Free some space in {cache_dir()}, or set FINETUNE_HOME to a folder on a larger disk.",
             ) from None
         max_length = choose_max_length(store, spec, model_limit)
-        return cls(source, cut_to_length(store, max_length), max_length)
+        return cls(source, spec, cut_to_length(store, max_length), max_length)
 
     def dropped(self) -> list[DroppedRow]:
         """Return the rows that gave no example, in file order."""
@@ -60,6 +65,27 @@ class PreparedSource:
             for table, row, reason in sorted(rows)
         ]
 
+    def conversations(self, examples: Examples) -> Iterator[Conversation | None]:
+        """Read the source again, and yield each example's conversation up to its last reply. Plain text has none."""
+        store = examples.store
+        rows = iter(Scan(self.source, self.spec, preview=not store.summary.complete))
+        table_and_row = None
+        conversation = None
+        for index, sequence in enumerate(store.sequences[examples.index["sequence"]]):
+            if store.is_plain_text:
+                yield None
+                continue
+            while table_and_row != (sequence["table"], sequence["row"]):
+                table, conversation = next(rows)
+                table_and_row = (table, conversation.number)
+            assert isinstance(conversation, Conversation)
+            _, labels = examples.tokens(index)
+            last_reply = sequence["first_reply"] + len(reply_ends(labels != IGNORE_INDEX)) - 1
+            messages = conversation.messages[: conversation.trained_replies()[last_reply] + 1]
+            # The round trip replaces whatever JSON cannot hold.
+            written = json.dumps([messages, conversation.tools], default=str, ensure_ascii=False)
+            yield Conversation(conversation.number, *json.loads(written.encode(errors="replace")))
+
     def require_examples(self) -> None:
         if not len(self.examples):
             raise nothing_to_train_on(self.dropped())
@@ -71,6 +97,8 @@ class RunData:
 
     train: Examples
     held_out: Examples
+    held_out_source: PreparedSource
+    task: Task
     notices: list[str]
 
     @cached_property

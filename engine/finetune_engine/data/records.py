@@ -26,6 +26,8 @@ class BadRow:
 
     number: int
     reason: str
+    cells: dict[str, object] = field(default_factory=dict)
+    """As much of the row as could be read."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.fallbacks import base_template
 from finetune_engine.data.messages import with_system_prompt
-from finetune_engine.data.records import BadRow, Conversation, Document, Message, RowError, WarningLog
+from finetune_engine.data.records import BadRow, Conversation, Document, Message, RowError, Tools, WarningLog
 from finetune_engine.data.template import ChatTemplate
 from finetune_engine.data.turns import TrainedTurn, split_turns
 
@@ -98,15 +98,24 @@ class Renderer:
         digest.update(repr(settings).encode())
         return digest.hexdigest()
 
-    def prompt_ids(self, messages: list[Message], system_prompt: str | None = None) -> list[int]:
-        """Return the generation prompt for the next reply. A `system_prompt` of None stands for the run's own."""
+    def prompt_ids(self, messages: list[Message], system_prompt: str | None = None, tools: Tools = None) -> list[int]:
+        """Return the generation prompt for the next reply, or raise RowError if the conversation cannot be rendered.
+
+        A `system_prompt` of None stands for the run's own.
+        """
         system_prompt = self._spec.system_prompt if system_prompt is None else system_prompt
-        try:
-            conversation = Conversation(0, with_system_prompt(messages, system_prompt or None))
-            adapted = self.template.adapt(conversation, WarningLog())
-            return self._encode_one(self.template.render(adapted.messages, adapted.tools, generation_prompt=True))
-        except RowError as error:
-            raise InputError("Cannot ask the model", f"The conversation {error}.", "Start a new one.") from None
+        conversation = Conversation(0, with_system_prompt(messages, system_prompt or None), tools)
+        adapted = self.template.adapt(conversation, WarningLog())
+        return self._encode_one(self.template.render(adapted.messages, adapted.tools, generation_prompt=True))
+
+    def reply_start_ids(self, text: str) -> list[int]:
+        """Return the tokens of `text` as the start of a reply."""
+        return (self._encode_continuation(text) or []) if text else []
+
+    @cached_property
+    def reply_prefix(self) -> str:
+        """The text that the template puts before a reply's content, as it reads without special tokens."""
+        return self.decode(self.text_ids(self.template.reply_prefix), skip_special=True)
 
     def text_ids(self, text: str) -> list[int]:
         """Return the tokens of `text` as the start of a document."""
@@ -118,8 +127,8 @@ class Renderer:
 
     def reply_text(self, ids: list[int], stop_ids: list[int]) -> str:
         """Return a generated reply as text, without its stop tokens and what the template puts before it."""
-        prefix = self.decode(self.text_ids(self.template.reply_prefix), skip_special=True)
-        return self.decode([token for token in ids if token not in stop_ids], skip_special=True).removeprefix(prefix)
+        text = self.decode([token for token in ids if token not in stop_ids], skip_special=True)
+        return text.removeprefix(self.reply_prefix)
 
     def last_message(self, prompt: list[int]) -> str:
         """Return the text of a prompt's last message, for display.
@@ -167,11 +176,9 @@ class Renderer:
                 texts = [text for turn in turns for text in (turn.context, turn.context + turn.reply)]
                 contents = [message["content"] for message in item.messages]
             for text in texts:
-                text.encode()  # This raises on the lone surrogates that undecodable bytes leave.
+                _require_decoded(text)
         except RowError as error:
             return BadRow(item.number, str(error))
-        except UnicodeEncodeError:
-            return BadRow(item.number, "holds bytes that are not text")
         if found := next(filter(None, map(self._special.search, contents)), None):
             warnings.add_for_row(
                 f"The text holds {found[0]}, which the tokenizer reads as a special token", item.number
@@ -223,6 +230,7 @@ class Renderer:
         return None
 
     def _encode_one(self, text: str) -> list[int]:
+        _require_decoded(text)
         return next(self._encode([text]))
 
     def _encode(self, texts: list[str]) -> Iterator[list[int]]:
@@ -236,6 +244,14 @@ class Renderer:
                 yield from self.tokenizer(texts[start:end], **options)["input_ids"]
                 start = end
                 size = 0
+
+
+def _require_decoded(text: str) -> None:
+    """Raise RowError if the text has the lone surrogates that undecodable bytes leave."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RowError("holds bytes that are not text") from None
 
 
 def _warn_of_invisible_characters(texts: list[str], row: int, warnings: WarningLog) -> None:

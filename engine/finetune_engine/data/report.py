@@ -1,7 +1,6 @@
 """This module builds the report of what would be trained on, for `inspect`, the wizard and the planner."""
 
 import itertools
-import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,11 +11,10 @@ from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.prepare import PreparedSource
-from finetune_engine.data.records import Conversation, Message, warning_with_rows
+from finetune_engine.data.records import warning_with_rows
 from finetune_engine.data.render import Renderer
-from finetune_engine.data.scan import Scan
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.data.store import reply_ends
+from finetune_engine.data.tasks import count_labels, recognise_task
 from finetune_engine.model.prefixes import shared_tokens
 from finetune_engine.util.units import ceil_div
 
@@ -38,8 +36,11 @@ def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int
     ):
         if len(rows):
             warnings.append(warning_with_rows(warning, len(rows), [int(row) for row in rows[:5]]))
+    task = recognise_task(examples, renderer, spec.task)
     return DataReport(
         format=summary.format,
+        task=task,
+        labels=count_labels(examples, renderer) if task == "classification" else None,
         complete=summary.complete,
         columns=summary.columns,
         roles=summary.roles,
@@ -56,7 +57,7 @@ def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int
         length_deviation=float(examples.lengths.std()) if len(examples) else 0,
         max_length=prepared.max_length,
         histogram=_histogram(examples, prepared.max_length),
-        examples=list(_shown_examples(prepared, spec, renderer, show)),
+        examples=list(_shown_examples(prepared, renderer, show)),
     )
 
 
@@ -98,41 +99,19 @@ def _histogram(examples: Examples, max_length: int) -> list[LengthBin]:
     return [LengthBin(up_to=edge, count=count) for edge, count in zip(edges, counts.tolist(), strict=True)]
 
 
-def _shown_examples(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int) -> Iterator[ShownExample]:
+def _shown_examples(prepared: PreparedSource, renderer: Renderer, show: int) -> Iterator[ShownExample]:
     """Yield the first examples. Their tokens come from the store, as in training; only messages are read again."""
-    examples = prepared.examples
-    summary = examples.store.summary
-    rows = iter(Scan(prepared.source, spec, preview=not summary.complete))
-    table_and_row = None
-    conversation = None
-    for index in range(min(show, len(examples))):
-        sequence = examples.store.sequences[examples.index["sequence"][index]]
+    examples = prepared.examples.select(np.arange(min(show, len(prepared.examples))))
+    for index, conversation in enumerate(prepared.conversations(examples)):
         ids, labels = examples.tokens(index)
-        messages = None
-        text = None
-        if examples.store.is_plain_text:
-            text = renderer.decode(ids.tolist(), skip_special=True)
-        else:
-            while table_and_row != (sequence["table"], sequence["row"]):
-                table, conversation = next(rows)
-                table_and_row = (table, conversation.number)
-            assert isinstance(conversation, Conversation)
-            last_reply = sequence["first_reply"] + len(reply_ends(labels != IGNORE_INDEX)) - 1
-            messages = _as_json(conversation.messages[: conversation.trained_replies()[last_reply] + 1])
         yield ShownExample(
-            row=int(sequence["row"]),
-            messages=messages,
-            text=text,
+            row=int(examples.store.sequences["row"][examples.index["sequence"][index]]),
+            messages=conversation.messages if conversation else None,
+            text=None if conversation else renderer.decode(ids.tolist(), skip_special=True),
             input_ids=ids.tolist(),
             labels=labels.tolist(),
             spans=list(_spans(ids.tolist(), labels.tolist(), renderer)),
         )
-
-
-def _as_json(messages: list[Message]) -> list[Message]:
-    """Return the messages with everything that JSON cannot hold replaced."""
-    plain: list[Message] = json.loads(json.dumps(messages, default=str, ensure_ascii=False).encode(errors="replace"))
-    return plain
 
 
 def _spans(ids: list[int], labels: list[int], renderer: Renderer) -> Iterator[Span]:

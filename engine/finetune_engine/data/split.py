@@ -1,6 +1,10 @@
 """This module draws seeded samples of the examples, for `data_fraction` and for the held-out set."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.typing import NDArray
 
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.shuffle import shuffled
@@ -14,18 +18,29 @@ def sample(examples: Examples, count: int, seed: int) -> Examples:
     """Return `count` random examples, in their original order."""
     if count == len(examples):
         return examples
-    return examples.select(np.sort(shuffled(np.arange(len(examples)), seed, _SAMPLE_STREAM)[:count]))
+    return examples.select(sample_indices(len(examples), count, seed))
 
 
-def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
+def sample_indices(total: int, count: int, seed: int) -> NDArray[np.intp]:
+    """Return `count` random indices below `total`, in ascending order."""
+    return np.sort(shuffled(np.arange(total), seed, _SAMPLE_STREAM)[:count])
+
+
+def hold_out(
+    examples: Examples, fraction: float, seed: int, labels: Sequence[str] | None = None
+) -> tuple[Examples, Examples]:
     """Return the training and the held-out examples.
 
-    Examples with the same prompt move together, and at least one example is left to train on.
+    Examples with the same prompt move together, and at least one example is left to train on. With each example's
+    label, the split is stratified, and every label keeps an example to train on.
     """
     remaining = min(max(1, round(len(examples) * fraction)), len(examples) - 1) if fraction else 0
-    groups, sizes = np.unique(examples.index["group"], return_counts=True)
+    groups, group_indices, sizes = np.unique(examples.index["group"], return_inverse=True, return_counts=True)
+    order = shuffled(groups, seed, _HELD_OUT_STREAM)
+    if labels is not None:
+        order = _stratified(order, group_indices, labels)
     held_groups = []
-    for index in shuffled(groups, seed, _HELD_OUT_STREAM):
+    for index in order:
         if remaining == 0:
             break
         if sizes[index] <= remaining:
@@ -33,6 +48,26 @@ def hold_out(examples: Examples, fraction: float, seed: int) -> tuple[Examples, 
             remaining -= sizes[index]
     is_held = np.isin(examples.index["group"], np.array(held_groups, np.uint64))
     return examples.select(~is_held), examples.select(is_held)
+
+
+def _stratified(order: NDArray[np.intp], group_indices: NDArray[np.intp], labels: Sequence[str]) -> NDArray[np.intp]:
+    """Reorder shuffled groups so that any leading part has about each label's share. `group_indices` is [examples].
+
+    For each label, the last group that has it is left out, so that it is trained on.
+    """
+    labels_by_group: dict[int, list[str]] = {}
+    for group, label in zip(group_indices.tolist(), labels, strict=True):
+        labels_by_group.setdefault(group, []).append(label)
+    totals = Counter(labels)
+    passed: Counter[str] = Counter()
+    quantiles = {}
+    for group in order.tolist():
+        own = labels_by_group[group]
+        quantile = (passed[own[0]] + len(own) / 2) / totals[own[0]]
+        passed.update(own)
+        if all(passed[label] < totals[label] for label in own):
+            quantiles[group] = quantile
+    return np.array(sorted(quantiles, key=quantiles.__getitem__), np.intp)
 
 
 def without_prompts_of(held_out: Examples, train: Examples) -> Examples:

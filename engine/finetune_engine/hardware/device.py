@@ -107,6 +107,17 @@ def release_cached_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def available_bytes(device: torch.device) -> int:
+    """Return how much more memory this process could use on a device."""
+    if capabilities(device).is_cpu:
+        return ram()[1]
+    if capabilities(device).kind == "hpu":
+        memory = read_memory(device)
+        return memory.capacity_bytes - memory.used_bytes
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def read_memory(device: torch.device) -> DeviceMemory:
     """Return what this process holds on a device now, with the device's sensor readings."""
     kind = capabilities(device).kind

@@ -68,14 +68,14 @@ def check_torch_version() -> FinetuneError | None:
 def check_numpy_companions() -> FinetuneError | None:
     """Return the error for a scipy or scikit-learn that does not accept the installed numpy.
 
-    Installing finetune-tui upgrades an old numpy, and pip then leaves these two behind, as on a Lightning Studio.
+    pip leaves these two behind when it upgrades numpy for some other package.
     """
     numpy = _installed_version("numpy")
     outdated = [name for name in _NUMPY_COMPANIONS.values() if numpy and not _accepts_numpy(name, numpy)]
     if not outdated:
         return None
     named = " and ".join(f"{name} {_installed_version(name)}" for name in outdated)
-    cause = f"numpy {numpy} is too new for {named}. Runs are not affected, but your own use of transformers may fail."
+    cause = f"numpy {numpy} is too new for {named}. Training is not affected, but `eval` needs them."
     return FinetuneError("A library is too old for numpy", cause, _UPGRADE_NUMPY_COMPANIONS)
 
 

@@ -1,1 +1,1 @@
-"""Using a trained model: chat and evaluation."""
+"""Using a trained model: chat, evaluation, prediction and the server."""

@@ -1,96 +1,231 @@
 """The `eval` command: a run's tuned model against its base, on examples that it was not trained on."""
 
 import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
 
 from finetune_engine.contract.errors import FinetuneError, InputError
-from finetune_engine.contract.evaluation import EvalExample, EvalReport
+from finetune_engine.contract.evaluation import Comparison, EvalExample, EvalReport, Scores
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data import split
-from finetune_engine.data.examples import Examples
-from finetune_engine.data.loading import load_data
+from finetune_engine.data.eval_cases import EvalCase, cases_of
 from finetune_engine.data.prepare import prepare_eval_data
-from finetune_engine.infer.evaluator import MAX_LISTED_EXAMPLES, Evaluator
+from finetune_engine.data.table_files import new_table_path
+from finetune_engine.data.tasks import TaskFacts
+from finetune_engine.infer.classifier import calibrate
+from finetune_engine.infer.eval_set import EvalSet
+from finetune_engine.infer.evaluator import Evaluator, ModelResult, SampleSizes
+from finetune_engine.infer.mistakes import write_mistakes
+from finetune_engine.infer.run_data import TrainingRecord, check_usage_settings
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.scoring.verdict import compare
 from finetune_engine.model.card import write_card
 from finetune_engine.util.disk import replace_text
 from finetune_engine.util.progress import Progress
 from finetune_engine.util.units import plural
 
+MAX_LISTED_EXAMPLES = 200
 _DEFAULT_MAX_LENGTH = 2048
+_DECISIVE_P_VALUE = 0.001
+"""The base classifier answers only a sample of a large set, if the sample's verdict is this clear."""
+_MIN_EXACT_MATCH = 0.2
+"""Exact match decides the verdict on free text only if one of the models reaches it. Otherwise the loss does."""
 
 
 def evaluate(
-    folder: RunFolder, data: str | None, max_rows: int | None, checkpoint: str | None, progress: Progress
+    folder: RunFolder,
+    data: str | None,
+    max_rows: int | None,
+    checkpoint: str | None,
+    progress: Progress,
+    mistakes: str | None = None,
+    settings: Mapping[str, object] | None = None,
 ) -> EvalReport:
     """Evaluate on `data`, or else on the held-out examples. A result's report is saved, also in its model card."""
+    settings = settings or {}
+    check_usage_settings(settings)
+    mistakes_path = None if mistakes is None else new_table_path(mistakes, "--mistakes")
     models = RunModels(folder, checkpoint, progress)
-    notices: list[str] = []
-    if data is None:
-        examples = _held_out_examples(models, progress)
-    else:
-        examples, notices = _examples_in(data, models, progress)
-    if max_rows and max_rows < len(examples):
-        notices.append(f"This is a seeded sample of {max_rows:,} of the {len(examples):,} examples.")
-        examples = split.sample(examples, max_rows, models.spec.seed)
+    if mistakes_path and models.continues_text:
+        raise InputError("Plain text has no mistakes", "It has no replies to get wrong.", "Leave out --mistakes.")
+    record = TrainingRecord(models, progress)
+    selection = _Selection(models, record, max_rows, [])
+    cases = selection.held_out(settings) if data is None else selection.from_file(data, settings, progress)
+    examples = EvalSet(models, selection.task_facts(settings), cases)
 
-    evaluator = Evaluator(models, examples, progress)
-    tuned = evaluator.run(base=False)
+    tuned, sizes, worst_first = _run_tuned(models, record, examples, mistakes_path is not None, progress)
+    listed = worst_first[:MAX_LISTED_EXAMPLES]
     if models.spec.method == "full":
         models.unload()  # The base is a second copy of the model, and the two might not fit together.
-    base = evaluator.run(base=True, also_generate=tuned.replies)
+    base, comparison = _run_base(models, examples, sizes, tuned.result, listed, progress)
 
-    row_numbers = examples.store.sequences["row"][examples.index["sequence"]]
-    answered = [
-        EvalExample(
-            row=int(row_numbers[index]),
-            prompt=models.renderer.last_message(evaluator.prompts[index].prompt_ids),
-            reference=evaluator.reply_text(evaluator.prompts[index].reference_ids),
-            base=evaluator.reply_text(base.replies[index]),
-            tuned=evaluator.reply_text(reply_ids),
-            loss=tuned.losses[index],
-            is_exact=evaluator.is_exact(index, reply_ids),
-        )
-        for index, reply_ids in sorted(tuned.replies.items())
-    ]
-    worst_first = sorted(answered, key=lambda example: (example.is_exact, -(example.loss or 0)))
+    notices = [*selection.notices, *examples.notices, *models.notices]
+    if examples.scorer and sizes.task < len(examples):
+        notices.append(f"The task is scored on {sizes.task:,} examples, to save time. --mistakes scores all of them.")
     report = EvalReport(
         step=models.note.step,
         data=data,
+        task=examples.facts.task,
         rows=len(examples),
-        generated_rows=len(answered),
+        generated_rows=len(tuned.result.answers),
         base=base.scores,
         tuned=tuned.scores,
-        examples=worst_first[:MAX_LISTED_EXAMPLES],
-        notices=notices + models.notices,
+        comparison=comparison,
+        examples=[_listed_example(models, examples, index, base.result, tuned.result) for index in listed],
+        notices=notices,
     )
     if checkpoint is None:
         with contextlib.suppress(OSError):  # A run on read-only storage can be evaluated all the same.
             replace_text(folder.eval_file, report.model_dump_json())
             write_card(folder, folder.model_dir, "result")
+    if mistakes_path:
+        answers = tuned.result.answers
+        wrong = {index: answers[index] for index in worst_first if examples.row_score(index, answers[index]) < 1}
+        report.notices += write_mistakes(mistakes_path, examples, wrong, models.spec.system_prompt)
     return report
 
 
-def _held_out_examples(models: RunModels, progress: Progress) -> Examples:
-    _, run_data = load_data(models.spec, progress)
-    if models.note.data_fingerprint not in (None, run_data.fingerprint):
-        cause = f"{models.spec.data} is no longer what was trained on, so which examples were held out is not known."
-        raise InputError("The data has changed", cause, "Put it back as it was, or test on a file with --data.")
-    if not len(run_data.held_out):
-        raise InputError("Nothing was held out", "This run trained on all its examples.", "Give some with --data.")
-    return run_data.held_out
+@dataclass
+class _Selection:
+    """Chooses the examples to evaluate on, and collects what the user should know of them."""
+
+    models: RunModels
+    record: TrainingRecord
+    max_rows: int | None
+    notices: list[str]
+
+    def held_out(self, settings: Mapping[str, object]) -> list[EvalCase]:
+        if settings.keys() - {"task"}:
+            cause = "The held-out examples are kept as they were read, so only task can be set for them."
+            raise InputError("Invalid setting", cause, "Add --data, or leave out the other settings.")
+        if not (cases := self.record.held_out()):
+            raise InputError("Nothing was held out", "This run trained on all its examples.", "Give some with --data.")
+        return [cases[index] for index in self._sample(len(cases))]
+
+    def from_file(self, data: str, settings: Mapping[str, object], progress: Progress) -> list[EvalCase]:
+        """Return the examples in the user's test data, with notices of rows that are unusable or were trained on."""
+        spec = self.models.spec
+        eval_split = settings.get("data_split", spec.eval_split if data == spec.eval_data else None)
+        eval_spec = spec.replace({**settings, "eval_data": data, "eval_split": eval_split})
+        if "data_config" in settings:  # Evaluation data takes the config only if it is the training data too.
+            eval_spec = eval_spec.replace({"data": data})
+        prepared = prepare_eval_data(eval_spec, self.models.renderer, self._max_length(), progress)
+        if prepared.examples.store.is_plain_text != self.models.continues_text:
+            cause = "One of it and the training data is plain text, and the other has prompts and replies."
+            raise InputError("The data does not suit the model", cause, "To answer prompts alone, use `predict`.")
+        if dropped := prepared.dropped():
+            lost = f"{plural(len(dropped), 'row')} could not be used; {dropped[0].place} {dropped[0].reason}."
+            self.notices.append(lost)
+        with contextlib.suppress(FinetuneError):  # The training data may be gone by now.
+            unseen = split.without_prompts_of(prepared.examples, self.record.data.train)
+            if seen := len(prepared.examples) - len(unseen):
+                self.notices.append(
+                    f"The prompts of {plural(seen, 'example')} were trained on, which flatters the result."
+                )
+        return cases_of(prepared, prepared.examples.select(self._sample(len(prepared.examples))))
+
+    def task_facts(self, settings: Mapping[str, object]) -> TaskFacts:
+        try:
+            return self.record.task_facts(settings)
+        except FinetuneError:
+            if "task" in settings:
+                raise
+        self.notices.append("The training data is gone or has changed, so the replies are scored as free text.")
+        return self.record.task_facts({"task": "text" if self.models.continues_text else "chat"})
+
+    def _max_length(self) -> int:
+        """Return the longest example to evaluate. A planned `max_length` fits the training data, and not all data."""
+        spec = self.models.spec
+        if spec.max_length and (self.models.continues_text or "max_length" in spec.set_by_user):
+            return spec.max_length
+        wanted = max(spec.max_length or 0, _DEFAULT_MAX_LENGTH)
+        return min(wanted, self.models.context_length or wanted)
+
+    def _sample(self, count: int) -> np.typing.NDArray[np.intp]:
+        size = min(self.max_rows or count, count)
+        if size < count:
+            self.notices.append(f"This is a seeded sample of {size:,} of the {count:,} examples.")
+        return split.sample_indices(count, size, self.models.spec.seed)
 
 
-def _examples_in(data: str, models: RunModels, progress: Progress) -> tuple[Examples, list[str]]:
-    """Return the examples in the user's test data, with notices of rows that are unusable or were trained on."""
-    spec = models.spec
-    eval_spec = spec if data == spec.eval_data else spec.replace({"eval_data": data, "eval_split": None})
-    prepared = prepare_eval_data(eval_spec, models.renderer, spec.max_length or _DEFAULT_MAX_LENGTH, progress)
-    notices = []
-    if dropped := prepared.dropped():
-        notices.append(f"{plural(len(dropped), 'row')} could not be used; {dropped[0].place} {dropped[0].reason}.")
-    with contextlib.suppress(FinetuneError):  # The training data may be gone by now.
-        _, run_data = load_data(spec, progress)
-        unseen = split.without_prompts_of(prepared.examples, run_data.train)
-        if seen := len(prepared.examples) - len(unseen):
-            notices.append(f"The prompts of {plural(seen, 'example')} were trained on, which flatters the result.")
-    return prepared.examples, notices
+@dataclass(frozen=True)
+class _Outcome:
+    result: ModelResult
+    scores: Scores
+
+
+def _run_tuned(
+    models: RunModels, record: TrainingRecord, examples: EvalSet, answers_every_row: bool, progress: Progress
+) -> tuple[_Outcome, SampleSizes, list[int]]:
+    """Evaluate the tuned model. Also return the sample sizes, and the answered examples from worst to best."""
+    with models.using(base=False) as model:
+        sizes = SampleSizes.choose(examples, model, answers_every_row)
+        evaluator = Evaluator(models, model, examples, "the tuned model", progress)
+        if examples.facts.task == "classification":
+            calibration = calibrate(models, evaluator.answerer, record.held_out(), progress)
+            evaluator.temperature = calibration.temperature
+            models.notices += calibration.notices()
+        evaluator.measure(sizes)
+        result = evaluator.result
+        scored = examples.sample(sizes.task)
+        least_exact = sorted(result.exact, key=lambda index: (result.exact[index], -(result.loss(index) or 0)))
+        evaluator.answer([*scored, *least_exact[:MAX_LISTED_EXAMPLES]])
+
+    def rank(index: int) -> tuple[float, float]:
+        """A classifier's worst mistakes are its most confident, and another model's have the highest loss."""
+        answer = result.answers[index]
+        row_score = examples.row_score(index, answer)
+        if answer.confidence is not None:
+            return row_score, answer.confidence if row_score else -answer.confidence
+        return row_score, -(result.loss(index) or 0)
+
+    return _Outcome(result, evaluator.scores(sizes, scored)), sizes, sorted(sorted(result.answers), key=rank)
+
+
+def _run_base(
+    models: RunModels, examples: EvalSet, sizes: SampleSizes, tuned: ModelResult, listed: list[int], progress: Progress
+) -> tuple[_Outcome, Comparison | None]:
+    with models.using(base=True) as model:
+        evaluator = Evaluator(models, model, examples, "the base model", progress)
+        evaluator.measure(sizes)
+        for size in (min(sizes.teacher_forced, sizes.task), sizes.task):
+            scored = examples.sample(size)
+            evaluator.answer([*scored, *listed])
+            comparison = _compare(examples, scored, evaluator.result, tuned)
+            if comparison is None or comparison.p_value < _DECISIVE_P_VALUE:
+                break
+    return _Outcome(evaluator.result, evaluator.scores(sizes, scored)), comparison
+
+
+def _compare(examples: EvalSet, scored: list[int], base: ModelResult, tuned: ModelResult) -> Comparison | None:
+    """Test the task's main score, row against row. Return None if that is the loss, and one is not finite."""
+    results = (base, tuned)
+    if examples.scorer:
+        scores = np.array([[examples.row_score(index, one.answers[index]) for index in scored] for one in results])
+        return compare(examples.scorer.metric, *scores)
+    exact = np.array([list(one.exact.values()) for one in results], np.float64)
+    if exact.size and exact.mean(axis=1).max() >= _MIN_EXACT_MATCH:
+        return compare("exact_match", *exact)
+    # Each row's summed loss is divided by the mean length, so that the mean over the rows is the loss per token.
+    mean_tokens = np.mean([len(one.argmax_ids) for one in tuned.teacher_forced.values()])
+    losses = np.array([[row.loss for row in one.teacher_forced.values()] for one in results]) / mean_tokens
+    return compare("loss", *losses) if np.isfinite(losses).all() else None
+
+
+def _listed_example(
+    models: RunModels, examples: EvalSet, index: int, base: ModelResult, tuned: ModelResult
+) -> EvalExample:
+    answer = tuned.answers[index]
+    return EvalExample(
+        row=examples.cases[index].row,
+        prompt=models.renderer.last_message(examples.prompts[index].prompt_ids),
+        reference=examples.references[index],
+        base=base.answers[index].text,
+        tuned=answer.text,
+        loss=tuned.loss(index),
+        is_exact=examples.is_exact(index, answer),
+        is_right=examples.row_score(index, answer) == 1 if examples.scorer else None,
+        confidence=answer.confidence,
+    )

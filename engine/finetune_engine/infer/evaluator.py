@@ -1,146 +1,204 @@
 """One model's scores and replies on a set of examples."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from finetune_engine.contract.evaluation import Scores
 from finetune_engine.contract.presets import general_text
-from finetune_engine.data.examples import Examples
+from finetune_engine.data.replies import json_in
 from finetune_engine.hardware.device import capabilities
+from finetune_engine.infer.answers import Answer, Answerer
+from finetune_engine.infer.classifier import classify
+from finetune_engine.infer.eval_set import EvalSet
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.scoring.chat import chrf
 from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.model.causal_lm import CausalLM
-from finetune_engine.model.generate import generate_in_batches, max_context
-from finetune_engine.model.probe import PROBE_TOKENS, Probe
-from finetune_engine.model.score import mean_token_loss, score
+from finetune_engine.model.generate import max_context
+from finetune_engine.model.score import ExampleScore, mean_token_loss, score
 from finetune_engine.util.progress import Progress
-from finetune_engine.util.units import ceil_div
 
-MAX_LISTED_EXAMPLES = 200
-_SHORT_REPLY_TOKENS = 32
-_LONG_REPLIES_ON_A_CPU = 8
-_LONG_REPLIES_ON_A_GPU = 64
 _MAX_REPLY_TOKENS = 512
 _GENERAL_TEXT_WINDOW = 512
-_GENERATION_BUDGET_FACTOR = 8
-"""Generation saves no activations, so it can hold this many times the tokens of a training micro-batch."""
 
 
-class EvalResult(NamedTuple):
-    scores: Scores
-    losses: NDArray[np.float64]
-    """The mean loss per token of each example. Shape [examples]."""
-    replies: dict[int, list[int]]
-    """The greedy replies that were generated, by example index."""
+@dataclass(frozen=True)
+class SampleSizes:
+    """How many examples each kind of score is taken on. Generation is what costs most, so it is done on a sample."""
+
+    teacher_forced: int
+    """For the loss and the exact match."""
+    free_replies: int
+    """For the scores of unconstrained replies, such as the stop rate and chrF."""
+    task: int
+    """For the task's own scores."""
+
+    @classmethod
+    def choose(cls, examples: EvalSet, model: CausalLM, answers_every_row: bool) -> "SampleSizes":
+        count = len(examples)
+        is_cpu = capabilities(model.device).is_cpu
+        if examples.facts.task == "classification":
+            # Labelling a row costs less than taking its loss, which says little about a classifier.
+            return cls(200, 32, count) if count > 1000 else cls(count, min(count, 200), count)
+        if answers_every_row:
+            replies = count
+        elif examples.scorer:
+            token_budget = 2**14 if is_cpu else 2**18
+            replies = max(20, int(token_budget / examples.reference_lengths.mean()))
+        elif examples.has_exact_match:
+            replies = 200
+        else:
+            replies = 16 if is_cpu else 64
+        return cls(count, min(count, replies), min(count, replies))
+
+
+@dataclass
+class ModelResult:
+    """What has been found out about one model. Each mapping is by example index."""
+
+    teacher_forced: dict[int, ExampleScore] = field(default_factory=dict)
+    exact: dict[int, bool] = field(default_factory=dict)
+    free_replies: dict[int, Answer] = field(default_factory=dict)
+    answers: dict[int, Answer] = field(default_factory=dict)
+    """The answers that `predict` would give: held to the labels or to JSON, if the task has those."""
+    general_loss: float | None = None
+
+    def loss(self, index: int) -> float | None:
+        one = self.teacher_forced.get(index)
+        return _finite_or_none(mean_token_loss([one])) if one else None
 
 
 class Evaluator:
-    """Scores every example by teacher forcing, and generates replies only for those that need one."""
+    """Runs one model on the examples, and keeps its results. No example is run twice in the same way."""
 
-    def __init__(self, models: RunModels, examples: Examples, progress: Progress) -> None:
+    def __init__(self, models: RunModels, model: CausalLM, examples: EvalSet, name: str, progress: Progress) -> None:
         self._models = models
+        self._model = model
         self._examples = examples
+        self._name = name
         self._progress = progress
-        self.prompts = [examples.eval_prompt(index) for index in range(len(examples))]
-        self._is_chat = examples.store.summary.format != "text"
-        usual_reply_tokens = np.quantile([len(prompt.reference_ids) for prompt in self.prompts], 0.9)
-        self._has_short_replies = self._is_chat and bool(usual_reply_tokens <= _SHORT_REPLY_TOKENS)
+        self._on_progress = partial(progress, f"Asking {name}")
+        longest = int(examples.reference_lengths.max())
+        # A reply that is to be judged right or wrong must have room to be as long as its reference.
+        self._max_new_tokens = min(2 * longest + 4, _MAX_REPLY_TOKENS + (longest if examples.scorer else 0))
+        self.answerer = Answerer(models, model, examples.facts)
+        self.temperature = 1.0
+        """A classifier's confidences are scaled by it."""
+        self.result = ModelResult()
 
-    def run(self, base: bool, also_generate: Collection[int] | None = None) -> EvalResult:
-        """Evaluate the base or the tuned model.
+    def measure(self, sizes: SampleSizes) -> None:
+        """Take the loss and the exact match, and generate the sample of unconstrained replies."""
+        examples = self._examples
+        result = self.result
+        indices = examples.sample(sizes.teacher_forced)
+        tokenized = [examples.cases[index].tokenized() for index in indices] + self._general_examples()
+        spec = self._models.spec  # A device that needs fixed shapes pads to at most its `max_length`.
+        spec = spec.replace({"max_length": max(spec.max_length or 0, *(len(ids) for ids, _ in tokenized))})
+        scores = score(self._model, spec, tokenized, partial(self._progress, f"Scoring {self._name}"))
+        result.teacher_forced = dict(zip(indices, scores, strict=False))
+        result.general_loss = _finite_or_none(mean_token_loss(scores[len(indices) :]))
 
-        Replies are generated for an even sample of the examples, and for those in `also_generate`. Without that, and if
-        the replies are short, they are generated for the worst examples too.
-        """
-        name = "the base model" if base else "the tuned model"
-        count = len(self._examples)
-        with self._models.using(base) as model:
-            examples = self._examples.tokenized(range(count))
-            notices = Probe(model, self._models.spec, examples[0][0][-PROBE_TOKENS:]).choose_for_inference()
-            self._models.notices += [notice for notice in notices if notice not in self._models.notices]
-            on_progress = partial(self._progress, f"Scoring {name}")
-            scores = score(model, self._models.spec, examples + self._general_examples(model), on_progress)
-            losses = np.array([mean_token_loss([one]) for one in scores[:count]])
+        exact = {index: self._is_exact_by_argmax(index) for index in indices} if examples.has_exact_match else {}
+        undecided = [index for index, is_exact in exact.items() if is_exact is None]
+        self._generate([*examples.sample(sizes.free_replies), *undecided])
+        result.exact = {
+            index: examples.is_exact(index, reply) if (reply := result.free_replies.get(index)) else bool(is_exact)
+            for index, is_exact in exact.items()
+        }
 
-            exact: dict[int, bool | None] = {}
-            if self._has_short_replies:
-                exact = {index: self._is_exact_by_argmax(index, scores[index].argmax_ids) for index in range(count)}
-            if also_generate is None:
-                worst_first = sorted(exact, key=lambda index: (bool(exact[index]), -losses[index]))
-                also_generate = worst_first[:MAX_LISTED_EXAMPLES]
-            undecided = [index for index, is_exact in exact.items() if is_exact is None]
-            sample = self._even_sample(model)
-            replies = self._generate(model, {*sample, *also_generate, *undecided}, f"Asking {name}")
+    def answer(self, indices: Iterable[int]) -> None:
+        """Answer these examples as `predict` would."""
+        answers = self.result.answers
+        missing = sorted(set(indices) - answers.keys())
+        task = self._examples.facts.task
+        if task == "classification":
+            labels = classify(self.answerer, self._prompts(missing), self.temperature, self._on_progress)
+            answers.update(zip(missing, labels, strict=True))
+            return
+        self._generate(missing)
+        answers.update((index, self.result.free_replies[index]) for index in missing)
+        if task == "extraction":  # The constraint would not have changed a reply that is valid without it.
+            invalid = [index for index in missing if not self._is_valid_json(answers[index])]
+            constrained = self.answerer.as_json(self._prompts(invalid), self._max_new_tokens, self._on_progress)
+            answers.update(zip(invalid, constrained, strict=True))
 
-        matches = [self.is_exact(index, replies[index]) if index in replies else exact[index] for index in exact]
-        stops = [replies[index][-1] in self._models.stop_ids for index in sample]
-        summary = Scores(
-            loss=_finite_or_none(mean_token_loss(scores[:count])),
-            exact_match=sum(map(bool, matches)) / count if self._has_short_replies else None,
-            stop_rate=sum(stops) / len(stops) if self._is_chat else None,
-            general_loss=_finite_or_none(mean_token_loss(scores[count:])),
-        )
-        return EvalResult(summary, losses, replies)
+    def scores(self, sizes: SampleSizes, scored: Collection[int]) -> Scores:
+        """Return all the scores, with the task's own taken on the examples in `scored`, which must be answered."""
+        examples = self._examples
+        result = self.result
+        loss = _finite_or_none(mean_token_loss(list(result.teacher_forced.values())))
+        exact_match = sum(result.exact.values()) / len(result.exact) if result.exact else None
+        by_sample: list[tuple[int, dict[str, object]]] = [
+            (sizes.teacher_forced, {"loss": loss, "exact_match": exact_match}),
+            (sizes.free_replies, self._free_reply_scores(examples.sample(sizes.free_replies))),
+        ]
+        if examples.scorer:
+            by_sample.append((len(scored), examples.scorer.scores({index: result.answers[index] for index in scored})))
+        values = {name: value for _, scores in by_sample for name, value in scores.items()}
+        sample_sizes = {name: size for size, scores in by_sample for name in scores if scores[name] is not None}
+        sample_sizes["loss"] = sample_sizes["perplexity"] = sizes.teacher_forced
+        return Scores.model_validate(values | {"general_loss": result.general_loss, "sample_sizes": sample_sizes})
 
-    def reply_text(self, ids: list[int]) -> str:
-        return self._models.renderer.reply_text(ids, self._models.stop_ids)
+    def _free_reply_scores(self, indices: Sequence[int]) -> dict[str, object]:
+        examples = self._examples
+        task = examples.facts.task
+        if task == "text":
+            return {"stop_rate": None}
+        replies = [self.result.free_replies[index] for index in indices]
+        scores: dict[str, object] = {"stop_rate": np.mean([reply.has_stopped for reply in replies])}
+        if task == "classification":
+            labels = {label for label, _ in examples.facts.label_tokens}
+            scores["invented_labels"] = np.mean([reply.text.strip() not in labels for reply in replies])
+        elif task == "extraction":
+            scores["json_valid"] = np.mean(list(map(self._is_valid_json, replies)))
+        elif examples.scorer is None:
+            scores["chrf"] = chrf([examples.references[index] for index in indices], [one.text for one in replies])
+        return scores
 
-    def is_exact(self, index: int, reply_ids: list[int]) -> bool:
-        """Return whether a reply stopped by itself and equals the reference, apart from white space at its ends."""
-        reference = self.reply_text(self.prompts[index].reference_ids)
-        return reply_ids[-1] in self._models.stop_ids and self.reply_text(reply_ids).strip() == reference.strip()
+    def _is_valid_json(self, answer: Answer) -> bool:
+        return isinstance(json_in(answer.text), list if self._examples.facts.json_type == "array" else dict)
 
-    def _general_examples(self, model: CausalLM) -> list[TokenizedExample]:
+    def _generate(self, indices: Iterable[int]) -> None:
+        missing = sorted(set(indices) - self.result.free_replies.keys())
+        replies = self.answerer.as_text(self._prompts(missing), self._max_new_tokens, self._on_progress)
+        self.result.free_replies.update(zip(missing, replies, strict=True))
+
+    def _prompts(self, indices: Sequence[int]) -> list[list[int]]:
+        return [self._examples.prompts[index].prompt_ids for index in indices]
+
+    def _general_examples(self) -> list[TokenizedExample]:
         """Return a page of ordinary prose in windows. A rise in its loss shows what the model has forgotten."""
-        window = min(max_context(model), _GENERAL_TEXT_WINDOW)
+        window = min(max_context(self._model), _GENERAL_TEXT_WINDOW)
         ids = np.array(self._models.renderer.text_ids(general_text()))
         windows = [ids[start : start + window] for start in range(0, len(ids) - 1, window)]
         return [(part, part) for part in windows]
 
-    def _even_sample(self, model: CausalLM) -> range:
-        """Return the examples that always get a reply, and from which the stop rate is taken."""
-        size = MAX_LISTED_EXAMPLES
-        if not self._has_short_replies:
-            size = _LONG_REPLIES_ON_A_CPU if capabilities(model.device).is_cpu else _LONG_REPLIES_ON_A_GPU
-        return range(0, len(self._examples), ceil_div(len(self._examples), size))
-
-    def _is_exact_by_argmax(self, index: int, argmax_ids: list[int]) -> bool | None:
+    def _is_exact_by_argmax(self, index: int) -> bool | None:
         """Return whether the greedy reply would be exact, or None if only generating it can tell.
 
         The greedy reply equals the argmax tokens up to and including the first that leaves the reference. From there it
         can be exact only if it spells the same text in other tokens.
         """
-        reference_ids = self.prompts[index].reference_ids
+        renderer = self._models.renderer
+        stop_ids = self._models.stop_ids
+        reference_ids = self._examples.prompts[index].reference_ids
+        argmax_ids = self.result.teacher_forced[index].argmax_ids
         greedy_ids = []
         for predicted, expected in zip(argmax_ids[-len(reference_ids) :], reference_ids, strict=True):
             greedy_ids.append(predicted)
-            if predicted in self._models.stop_ids:
-                return self.is_exact(index, greedy_ids)
+            if predicted in stop_ids:
+                return self._examples.is_exact(index, Answer(renderer.reply_text(greedy_ids, stop_ids), True))
             if predicted != expected:
                 break
-        decode = partial(self._models.renderer.decode, skip_special=True)
+        decode = partial(renderer.decode, skip_special=True)
         beginning = _without_spaces(decode(greedy_ids)).rstrip("\N{REPLACEMENT CHARACTER}")
-        references = (
-            self.reply_text(reference_ids),
-            decode(reference_ids),
-        )  # Without the template's framing, and with.
+        # The reference is tried without the template's framing, and with it.
+        references = (self._examples.references[index], decode(reference_ids))
         return None if any(_without_spaces(text).startswith(beginning) for text in references) else False
-
-    def _generate(self, model: CausalLM, indices: set[int], activity: str) -> dict[int, list[int]]:
-        longest_reference = max(len(prompt.reference_ids) for prompt in self.prompts)
-        return generate_in_batches(
-            model,
-            prompts={index: self.prompts[index].prompt_ids for index in indices},
-            stop_ids=self._models.stop_ids,
-            max_new_tokens=min(_MAX_REPLY_TOKENS, 2 * longest_reference + 4),
-            token_budget=_GENERATION_BUDGET_FACTOR * self._models.spec.micro_batch_tokens,
-            on_progress=partial(self._progress, activity),
-        )
 
 
 def _finite_or_none(value: float) -> float | None:

@@ -3,36 +3,46 @@
 import contextlib
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.contract.run_folder import ResultNote, RunFolder
+from finetune_engine.contract.presets import general_text
+from finetune_engine.contract.run_folder import NOTE_FILE, ResultNote, RunFolder
+from finetune_engine.data.records import Message, Tools
 from finetune_engine.data.render import Renderer
 from finetune_engine.hardware import detect
 from finetune_engine.hardware.device import capabilities, release_cached_memory, select_device
 from finetune_engine.model.causal_lm import CausalLM
-from finetune_engine.model.facts import describe_model
-from finetune_engine.model.files import check_base, fetch_tokenizer
+from finetune_engine.model.facts import context_length, describe_model, load_config
+from finetune_engine.model.files import ModelFiles, check_base, fetch_config, fetch_tokenizer
 from finetune_engine.model.load import load_model
+from finetune_engine.model.merge import set_merged
 from finetune_engine.model.placement import Placement
+from finetune_engine.model.probe import PROBE_TOKENS, Probe
 from finetune_engine.util.progress import Progress
+
+_MAX_REPLY_TOKENS = 1024
+_MAX_CONTINUATION_TOKENS = 128
+"""Plain text has no natural place to stop."""
 
 
 class RunModels:
-    """Holds what chat and evaluation need of a run. `notices` collects what the user should be told of the models."""
+    """Holds what inference needs of a run. `notices` collects what the user should be told of the models."""
 
     def __init__(self, folder: RunFolder, checkpoint: str | None, progress: Progress) -> None:
         """The tuned model is the named checkpoint, or else the run's result."""
+        self.folder = folder
         self.spec = folder.read_spec()
         self._progress = progress
-        self._is_result = checkpoint is None
+        self.is_result = checkpoint is None
         self._trained = folder.require_model(checkpoint)
         self.note = ResultNote.read(self._trained)
-        tokenizer_folder = self._trained if self._is_result else fetch_tokenizer(self.spec, progress).path
+        tokenizer_folder = self._trained if self.is_result else fetch_tokenizer(self.spec, progress).path
         self.renderer = Renderer.load(tokenizer_folder, self.spec)
         self._new_end_ids = self.renderer.untrained_eos_ids(self.note.end_ids)
         self.stop_ids = self.renderer.stop_ids + self._new_end_ids
-        self.notices = self.note.staleness_notices(folder) if self._is_result else []
+        self.notices = self.note.staleness_notices(folder) if self.is_result else []
         self._tuned: CausalLM | None = None
         self._base: CausalLM | None = None
 
@@ -41,6 +51,28 @@ class RunModels:
         """Whether the model was trained on plain text, and so continues a text where another would reply to it."""
         return self.note.data_format == "text"
 
+    @property
+    def default_reply_tokens(self) -> int:
+        return _MAX_CONTINUATION_TOKENS if self.continues_text else _MAX_REPLY_TOKENS
+
+    @property
+    def context_length(self) -> int | None:
+        """The limit that the model's config states, which is read without the weights."""
+        is_standalone = self.spec.method == "full" and self.is_result
+        files = ModelFiles(self._trained, None) if is_standalone else fetch_config(self.spec)
+        return context_length(load_config(self.spec, files))
+
+    @property
+    def identity(self) -> str:
+        """A text that changes whenever the tuned model's weights are written anew."""
+        return f"{self._trained.name} {self.note.step} {(self._trained / NOTE_FILE).stat().st_mtime_ns}"
+
+    def prompt_ids(self, messages: list[Message], system_prompt: str | None, tools: Tools) -> list[int]:
+        """Return the prompt for a conversation as in training. A model of plain text continues the last message."""
+        if self.continues_text:
+            return self.renderer.text_ids(messages[-1]["content"])
+        return self.renderer.prompt_ids(messages, system_prompt, tools)
+
     @contextlib.contextmanager
     def using(self, base: bool) -> Iterator[CausalLM]:
         """Yield the base or the tuned model. An adapter's base is the same copy, with the adapter disabled."""
@@ -48,6 +80,7 @@ class RunModels:
             model = self._base = self._base or self._load(is_base=True)
         else:
             model = self._tuned = self._tuned or self._load(is_base=False)
+        set_merged(model, not base)
         with model.model.disable_adapter() if base and model.has_adapter else contextlib.nullcontext(), torch.no_grad():
             yield model
 
@@ -60,10 +93,14 @@ class RunModels:
             check_base(self.note, self.spec)
         try:
             trained = None if is_base else self._trained
-            return load_model(self.spec, self._placement(is_base), self._progress, trained, self._new_end_ids)
+            model = load_model(self.spec, self._placement(is_base), self._progress, trained, self._new_end_ids)
+            probe_ids = np.array(self.renderer.text_ids(general_text())[:PROBE_TOKENS])
+            notices = Probe(model, self.spec, probe_ids).choose_for_inference()
         except torch.OutOfMemoryError:
             cause = "Too little memory is free, even for 4 bits."
             raise FinetuneError("The model does not fit the GPU", cause, "Close what else uses the GPU.") from None
+        self.notices += [notice for notice in notices if notice not in self.notices]
+        return model
 
     def _placement(self, is_base: bool) -> Placement:
         release_cached_memory()  # What an earlier model left in torch's cache would count as taken.
@@ -77,10 +114,10 @@ class RunModels:
         if capabilities(device).kind != "cuda":
             return as_trained
         is_full = self.spec.method == "full"
-        is_standalone = is_full and self._is_result and not is_base  # Such a result loads without its base.
+        is_standalone = is_full and self.is_result and not is_base  # Such a result loads without its base.
         facts = describe_model(self.spec.replace({"model": str(self._trained)}) if is_standalone else self.spec)
         # A full checkpoint is read into the base's weights, which is impossible once those are quantised.
-        may_quantise = is_base or self._is_result or not is_full
+        may_quantise = is_base or self.is_result or not is_full
         placement = as_trained.fitted_to([gpu.free_bytes for gpu in gpus], facts, may_quantise)
         if placement.quantization != as_trained.quantization:
             self.notices.append("The model is loaded in 4 bits to fit, so its replies may differ a little.")

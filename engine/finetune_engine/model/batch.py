@@ -5,7 +5,7 @@ A trained token is one that counts towards the loss: its label is not `IGNORE_IN
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,10 +13,20 @@ import torch
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.hardware.device import to_device
 from finetune_engine.model.ops.attention_layout import AttentionLayout, PackedExample
+from finetune_engine.model.ops.kv_cache import CacheWriter, KvCache, Slots
 from finetune_engine.model.prefixes import TokenIds, shared_prefix_length
 
 TokenizedExample = tuple[TokenIds, TokenIds]
 """An example's `input_ids` and its `labels`, both [length]. A label is `IGNORE_INDEX` where no loss is taken."""
+
+
+class Continuation(NamedTuple):
+    """The part of a sequence that one pass of generation computes."""
+
+    new_ids: TokenIds
+    """Shape [new tokens]."""
+    cache_slots: Slots
+    """The slots of the sequence's earlier tokens, and then of the new ones. Shape [length]."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,13 @@ class MicroBatch:
         if self.position_ids is not None:
             inputs["position_ids"] = self.position_ids
         return inputs
+
+    def count_wrong_examples(self, argmax_ids: torch.Tensor) -> torch.Tensor:
+        """Return how many examples have a label that differs from its prediction. `argmax_ids` is [trained tokens]."""
+        is_wrong = (argmax_ids != self.labels) & (self.labels != IGNORE_INDEX)
+        # No batch has more examples than labels, so one counter for each label is enough.
+        mistakes = torch.zeros_like(self.labels).index_add_(0, self.example_indices, is_wrong.long())
+        return (mistakes > 0).sum()
 
     @classmethod
     def padded(
@@ -105,4 +122,31 @@ class MicroBatch:
             example_indices=to_device(np.repeat(np.arange(len(examples)), list(map(len, trained_labels))), device),
             position_ids=to_device(np.concatenate(positions)[None], device),
             attention_layout=AttentionLayout(placed, token_count, device),
+        )
+
+    @classmethod
+    def continuing(cls, sequences: Sequence[Continuation], cache: KvCache, device: torch.device) -> Self:
+        """Put each sequence's new tokens in one row. The label positions are their last tokens, and have no labels."""
+        placed = []
+        positions = []
+        new_slots = []
+        token_count = 0
+        for new_ids, slots in sequences:
+            cached_length = len(slots) - len(new_ids)
+            # A cached token is not in the row. Any index can stand for its query, whose output is never used.
+            token_indices = np.maximum(0, np.arange(-cached_length, len(new_ids))) + token_count
+            placed.append(PackedExample(token_indices, cached_length, slots))
+            positions.append(np.arange(cached_length, len(slots)))
+            new_slots.append(slots[cached_length:])
+            token_count += len(new_ids)
+        input_ids = to_device(np.concatenate([new_ids for new_ids, _ in sequences])[None], device)
+        writer = CacheWriter(cache, to_device(np.concatenate(new_slots), device))
+        return cls(
+            input_ids=input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            label_indices=to_device(np.array([example.token_indices[-1] for example in placed]), device),
+            labels=torch.full((len(placed),), IGNORE_INDEX, device=device),
+            example_indices=torch.arange(len(placed), device=device),
+            position_ids=to_device(np.concatenate(positions)[None], device),
+            attention_layout=AttentionLayout(placed, token_count, device, writer),
         )

@@ -12,6 +12,7 @@ from pydantic import BaseModel, JsonValue
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import redact
+from finetune_engine.contract.evaluation import SCORE_LABELS
 from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
 from finetune_engine.contract.spec import LEARNING_KEYS, METHOD_NAMES, Spec
 from finetune_engine.util.disk import replace_text
@@ -19,14 +20,6 @@ from finetune_engine.util.units import format_duration, format_parameters
 
 ModelForm = Literal["result", "merged", "gguf"]
 """What the card lies beside: the run's own `model/`, or one of its exports."""
-
-_METRICS = {
-    "loss": ("Loss", ".4f"),
-    "perplexity": ("Perplexity", ".2f"),
-    "exact_match": ("Exact match", ".1%"),
-    "stop_rate": ("Replies that stop by themselves", ".1%"),
-    "general_loss": ("Loss on general text", ".4f"),
-}
 
 
 class _Record(BaseModel):
@@ -193,9 +186,8 @@ def _first_and_last(losses: Mapping[int, float | None]) -> str:
 def _evaluation_results(report: _Evaluation) -> str:
     """Return the evaluation's summary, a table of the base's and the tuned model's scores, and its notices."""
     rows = []
-    for key, (label, number_format) in _METRICS.items():
-        base = _format_score(report.base.get(key), number_format)
-        tuned = _format_score(report.tuned.get(key), number_format)
+    for key, (label, number_format) in SCORE_LABELS.items():
+        base, tuned = (_format_score(scores, key, number_format, report.rows) for scores in (report.base, report.tuned))
         if (base, tuned) != ("n/a", "n/a"):
             rows.append(f"| {label} | {base} | {tuned} |")
     if not rows:
@@ -206,8 +198,14 @@ def _evaluation_results(report: _Evaluation) -> str:
     return _paragraphs(_safe_text(report.summary), table, *map(_safe_text, report.notices))
 
 
-def _format_score(score: JsonValue, number_format: str) -> str:
-    return format(score, number_format) if isinstance(score, int | float) and math.isfinite(score) else "n/a"
+def _format_score(scores: Mapping[str, JsonValue], key: str, number_format: str, rows: int | None) -> str:
+    """Return one score, with its sample size if that is not all the rows."""
+    score = scores.get(key)
+    if not (isinstance(score, int | float) and math.isfinite(score)):
+        return "n/a"
+    sizes = scores.get("sample_sizes")
+    size = sizes.get(key, rows) if isinstance(sizes, dict) else rows
+    return format(score, number_format) + ("" if size == rows else f" (on {size})")
 
 
 def _loading_section(spec: Spec | None, form: ModelForm, is_adapter: bool, is_text: bool) -> str:

@@ -58,7 +58,7 @@ REFERENCE_MODE = ForwardMode()
 class CausalLM(torch.nn.Module):
     """Wraps a transformers model, with or without an adapter, and runs it in a chosen forward mode and precision."""
 
-    ENTRY_POINTS = ("logits", "hidden_states", "generate")
+    ENTRY_POINTS = ("logits", "hidden_states", "token_predictions", "generate")
     """The methods besides `forward` that run the model. FSDP must be told of them, to gather the weights first."""
 
     def __init__(
@@ -179,6 +179,11 @@ class CausalLM(torch.nn.Module):
         """Return the head's input at the batch's label positions. Shape [trained tokens, hidden]."""
         with self._autocast():
             return self._trained_hidden_states(batch)
+
+    def next_token_logits(self, batch: MicroBatch) -> torch.Tensor:
+        """Return the logits at the batch's label positions, in fp32. Shape [positions, vocab]."""
+        with self._autocast():
+            return scale_logits(self.text_config, self.head(self._trained_hidden_states(batch))).float()
 
     def generate(self, **options: object) -> torch.Tensor:
         """Run transformers' `generate` with these options alone, and return the ids. Shape [rows, length]."""

@@ -17,9 +17,10 @@ from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.spec import ForwardPath, Spec
 from finetune_engine.hardware.device import capabilities
-from finetune_engine.model.batch import MicroBatch, TokenizedExample
+from finetune_engine.model.batch import Continuation, MicroBatch, TokenizedExample
 from finetune_engine.model.causal_lm import REFERENCE_MODE, CausalLM, ForwardMode
 from finetune_engine.model.gradients import PassResult, largest_relative_error, sample_gradients
+from finetune_engine.model.ops.kv_cache import KvCache
 from finetune_engine.model.ops.linear_cross_entropy import scale_logits
 from finetune_engine.model.prefixes import TokenIds
 from finetune_engine.model.shards import local_shard
@@ -60,6 +61,9 @@ class Probe:
         """Set the fastest mode that gives the reference's results, and return a notice for each fallback."""
         with torch.no_grad():
             path, notices = self._fastest_sound_path()
+            if path == "packed" and (reason := self.failure_on_any_rank(self._check_kv_cache)):
+                path = "padded"
+                notices.append(f"This model generates more slowly, since with the shared KV cache {reason}.")
         self.model.set_forward_mode(ForwardMode(path))
         return notices
 
@@ -169,6 +173,20 @@ class Probe:
         if _mean_relative_error(after_another, packed) > leak_tolerance:
             raise _MismatchError("one example would leak into the next")
         if (error := _mean_relative_error(packed, expected)) > self._tolerance:
+            raise _MismatchError(f"its results would change by {error:.1%}")
+
+    def _check_kv_cache(self) -> None:
+        """Check that a sequence which is run in two passes, through the KV cache, gets its own hidden states."""
+        model = self.model
+        ids = np.resize(self.tokens, 8)
+        model.set_forward_mode(REFERENCE_MODE)
+        expected = model.hidden_states(MicroBatch.padded([(ids, ids)], model.device))[-2:]
+        model.set_forward_mode(ForwardMode("packed"))
+        cache = KvCache()
+        slots = cache.allocate(len(ids))
+        passes = [Continuation(ids[:6], slots[:6]), Continuation(ids[6:7], slots[:7])]
+        cached = torch.cat([model.hidden_states(MicroBatch.continuing([one], cache, model.device)) for one in passes])
+        if not (error := _mean_relative_error(cached, expected)) <= self._tolerance:
             raise _MismatchError(f"its results would change by {error:.1%}")
 
     def check_pass(self, mode: ForwardMode, examples: Sequence[TokenizedExample], expected: PassResult) -> None:

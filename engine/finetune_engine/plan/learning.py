@@ -3,7 +3,7 @@
 import math
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec import Spec, Task
 from finetune_engine.plan.workload import Workload
 
 _MIN_STEPS = 60
@@ -13,6 +13,12 @@ _EVAL_SHARE_OF_RUN = 0.06
 """Evaluation takes this share of a run's time, and sample replies take the rest of a tenth."""
 _EVAL_COST = 1 / 3
 """Evaluating an example costs this share of training on it, since there is no backward pass."""
+_TASK_REASONS: dict[Task, str] = {
+    "chat": "The replies are free text.",
+    "classification": "The replies are a few short labels, which repeat.",
+    "extraction": "The replies are JSON.",
+    "text": "The data is plain text.",
+}
 
 
 class Choices:
@@ -58,6 +64,7 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
         choices.choose("max_length", max_length, "Assumed, since no data was given.")
         return
     choices.choose("max_length", max_length, "From the data's lengths and the model's limit.")
+    choices.choose("task", workload.task, _TASK_REASONS[workload.task])
 
     examples = choices.spec.sampled_count(workload.examples)
     usual_epochs = _usual_epochs(examples)
@@ -66,12 +73,12 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     choices.choose("batch_size", batch_size, "Little data, or few passes over it, teach more in smaller steps.")
     enough_epochs = math.ceil(_MIN_STEPS / math.ceil(examples / choices.spec.batch_size))
     choices.choose("epochs", min(_MAX_EPOCHS, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
-    _choose_evaluation(choices, examples)
+    _choose_evaluation(choices, examples, workload.label_count)
     steps = workload.steps(choices.spec)
     choices.choose("warmup_steps", min(100, math.ceil(steps / 20)), "A twentieth of the steps, and 100 at most.")
 
 
-def _choose_evaluation(choices: Choices, examples: int) -> None:
+def _choose_evaluation(choices: Choices, examples: int, label_count: int) -> None:
     """Choose how many examples to hold out and how often to evaluate, within evaluation's share of the time."""
     steps = choices.spec.total_steps(examples)
     batch_size = choices.spec.batch_size
@@ -80,6 +87,13 @@ def _choose_evaluation(choices: Choices, examples: int) -> None:
         choices.choose("eval_fraction", 0, "eval_data is held out instead.")
     elif examples < _MIN_EXAMPLES_TO_HOLD_OUT:
         choices.choose("eval_fraction", 0, "There are too few examples to spare any.")
+    elif choices.spec.task in ("classification", "extraction"):
+        enough_for_a_score = min(max(200, 5 * label_count), 1000)
+        held_out = max(1, min(examples * 0.15, enough_for_a_score, affordable_examples))
+        reason = (
+            "Enough to measure accuracy: 200, or 5 for each label, within 15% of the examples and the run's length."
+        )
+        choices.choose("eval_fraction", float(f"{held_out / examples:.2g}"), reason)
     else:
         held_out = max(1, min(examples / 20, 200, affordable_examples / 2))
         reason = "A twentieth of the examples, 200 at most, and fewer for a short run."

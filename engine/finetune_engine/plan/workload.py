@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from finetune_engine.contract.reports import DataReport
 from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH, SHARED_TOKEN_COST_DIVISOR
-from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec import Spec, Task
 from finetune_engine.util.units import ceil_div
 
 _EXAMPLES_WITHOUT_DATA = 10_000
@@ -36,6 +36,8 @@ class Workload(BaseModel):
     length_deviation: float = 0
     shared_fraction: float = 0
     """Prefix sharing saves this share of the tokens, in a batch of `PREFIX_SHARING_BATCH` examples."""
+    task: Task = "chat"
+    label_count: int = 0
     is_assumed: bool = False
     """The plan has no data, so typical example lengths are assumed."""
 
@@ -48,6 +50,8 @@ class Workload(BaseModel):
             longest=data.longest,
             length_deviation=data.length_deviation,
             shared_fraction=data.shared_fraction,
+            task=data.task,
+            label_count=len(data.labels or ()),
         )
 
     @classmethod

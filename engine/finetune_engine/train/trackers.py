@@ -20,6 +20,8 @@ class Tracker(NamedTuple):
 def metrics_of(event: events.Step | events.Eval) -> dict[str, float]:
     if isinstance(event, events.Eval):
         metrics = {"eval/loss": event.loss}
+        if event.accuracy is not None:
+            metrics["eval/accuracy"] = event.accuracy
     else:
         metrics = {
             "train/loss": event.loss,

@@ -16,6 +16,7 @@ from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.contract.sizes import MAX_BF16_ACCUMULATION_STEPS
 from finetune_engine.contract.spec import Spec
+from finetune_engine.data.eval_cases import save_held_out
 from finetune_engine.data.loading import load_data
 from finetune_engine.hardware.device import allow_tf32, release_cached_memory, synchronize
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
@@ -62,6 +63,9 @@ class Trainer:
             scaler=LossScaler.for_precision(spec.precision), learnt_from=learnt_from(spec, self.data)
         )
         check_unchanged(folder, self.state.learnt_from)
+
+        if strategy.rank == 0:
+            save_held_out(folder, self.data, self.renderer)
 
         summary = self.data.train.store.summary
         untrained_eos_ids = self.renderer.untrained_eos_ids(summary.end_ids)
@@ -182,11 +186,13 @@ class Trainer:
         return replace(batcher, rank=self.strategy.rank, world_size=self.strategy.world_size, group_size=group_size)
 
     @torch.no_grad()
-    def evaluate(self) -> float:
-        """Return the mean loss on the held-out examples."""
+    def evaluate(self) -> events.Eval:
+        """Return the mean loss on the held-out examples, and the accuracy if the task has one right reply."""
         held_out = self.data.held_out
+        has_accuracy = self.data.task in ("classification", "extraction")
         by_length = np.argsort(held_out.lengths, kind="stable")
         total_loss = torch.zeros((), device=self.strategy.device)
+        wrong_examples = torch.zeros((), device=self.strategy.device)
         normaliser = 0
         self.model.eval()
         # No more examples are batched together than a step has, so that a run which can train can also evaluate.
@@ -194,9 +200,16 @@ class Trainer:
             examples = held_out.tokenized(by_length[start : start + self.spec.batch_size])
             normaliser += self.objective.normaliser(examples)
             for batch, _ in self.batcher.micro_batches(examples):
-                total_loss += self.micro_batch_loss(batch)
+                if has_accuracy:
+                    logprobs, argmax_ids = self.model.token_predictions(batch)
+                    total_loss += self.objective.loss(logprobs, batch)
+                    wrong_examples += batch.count_wrong_examples(argmax_ids)
+                else:
+                    total_loss += self.micro_batch_loss(batch)
         self.model.train()
-        return self.strategy.all_reduce(total_loss).item() / normaliser
+        loss = self.strategy.all_reduce(total_loss).item() / normaliser
+        accuracy = 1 - self.strategy.all_reduce(wrong_examples).item() / len(held_out) if has_accuracy else None
+        return events.Eval(step=self.state.step, loss=loss, accuracy=accuracy)
 
     def memory_dry_run(self) -> float:
         """Reach the run's peak memory now, without changing a weight. Return the seconds of a typical step's passes."""
@@ -269,10 +282,10 @@ class Trainer:
             return
         state = self.state
         self.reporter.emit(events.Phase(name="Evaluating"))
-        loss = self._retrying_out_of_memory(self.evaluate)
-        self.reporter.emit(events.Eval(step=state.step, loss=loss))
+        result = self._retrying_out_of_memory(self.evaluate)
+        self.reporter.emit(result)
         self._samples.write(self.model, self.spec, state.step)
-        if not math.isfinite(loss):
+        if (loss := result.loss) is None or not math.isfinite(loss):
             return
         state.held_out_losses[state.step] = loss
         if (best_step := state.best_step) == 0:

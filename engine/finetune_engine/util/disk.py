@@ -56,12 +56,22 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def atomic_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write to, which becomes `target` if the block succeeds."""
+    staged = staging_path(target)
+    try:
+        yield staged
+        _sync(staged)
+        staged.replace(target)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
 def replace_text(target: Path, text: str) -> None:
     """Replace a file's text atomically."""
-    staged = staging_path(target)
-    staged.write_text(text, encoding="utf-8")
-    _sync(staged)
-    staged.replace(target)
+    with atomic_file(target) as staged:
+        staged.write_text(text, encoding="utf-8")
 
 
 def remove_atomically(target: Path) -> None:

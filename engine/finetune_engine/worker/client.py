@@ -54,6 +54,10 @@ class Worker(OperationsProxy):
         # The process shares this file's offset, which `pread` leaves alone.
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
+    def wait_for_exit(self) -> FinetuneError:
+        """Block until the process ends, which it does only if something is wrong, and return the error to show."""
+        return self._explain_exit()
+
     def cancel(self) -> None:
         """End the request under way. A reply keeps what it has so far; any other request fails."""
         self._send(Request(operation="cancel"))

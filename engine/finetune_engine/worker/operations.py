@@ -17,15 +17,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from finetune_engine.contract.chat import Reply, Sampling
 from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.contract.precision import PrecisionReport
 from finetune_engine.contract.reports import DataReport, ExportReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
+from finetune_engine.hardware.installation import check_numpy_companions
 from finetune_engine.util.progress import Progress, ignore_progress
 
 if TYPE_CHECKING:
     from finetune_engine.infer.run_models import RunModels
+    from finetune_engine.infer.server.running import RunningServer
 
 _Method = TypeVar("_Method", bound=Callable[..., object])
 
@@ -49,11 +52,12 @@ def preload_libraries() -> None:
 
 
 class Operations:
-    """Answers requests inside the worker process, and keeps the chat model between them."""
+    """Answers requests inside the worker process, and keeps the chat model and the server between them."""
 
     def __init__(self, cancelled: threading.Event) -> None:
         self._cancelled = cancelled
         self._models: RunModels | None = None
+        self._server: RunningServer | None = None
 
     @_activity("Reading the model's config")
     def model_facts(self, spec: Spec, progress: Progress = ignore_progress) -> ModelFacts:
@@ -122,11 +126,54 @@ class Operations:
         data: str | None = None,
         rows: int | None = None,
         checkpoint: str | None = None,
+        mistakes: str | None = None,
+        settings: dict[str, Any] | None = None,
     ) -> EvalReport:
         """Compare the tuned model with its base, on `data` or else on the run's held-out examples."""
+        if outdated := check_numpy_companions():
+            raise outdated
         from finetune_engine.infer.evaluate import evaluate
 
-        return evaluate(folder, data, rows, checkpoint, progress)
+        self._free_models()
+        return evaluate(folder, data, rows, checkpoint, progress, mistakes, settings)
+
+    @_activity("Loading the model")
+    def predict(
+        self,
+        folder: RunFolder,
+        data: str,
+        out: str,
+        settings: dict[str, Any],
+        checkpoint: str | None,
+        progress: Progress,
+    ) -> PredictReport:
+        """Write the data to `out` with a prediction for each row."""
+        from finetune_engine.infer.predict import predict
+
+        self._free_models()
+        return predict(folder, data, out, settings, checkpoint, progress)
+
+    @_activity("Loading the model")
+    def start_server(
+        self, folder: RunFolder, host: str, port: int, api_key: str | None, checkpoint: str | None, progress: Progress
+    ) -> ServerReport:
+        """Serve the run's model in the background, until `stop_server` or the end of this process."""
+        from finetune_engine.infer.server.running import RunningServer
+
+        self._free_models()
+        self._server = RunningServer(folder, host, port, api_key, checkpoint, progress)
+        return self._server.report
+
+    def stop_server(self) -> None:
+        if self._server:
+            self._server.stop()
+            self._server = None
+
+    def _free_models(self) -> None:
+        """Let go of the models that earlier requests have loaded, before the next one is loaded."""
+        self.stop_server()
+        self._models = None
+        gc.collect()
 
     @_activity("Exporting")
     def export(self, folder: RunFolder, progress: Progress, **options: Any) -> ExportReport:
@@ -146,8 +193,7 @@ class Operations:
         """Load a run's model for `reply`. Return whether it continues plain text, as opposed to answering messages."""
         from finetune_engine.infer.run_models import RunModels
 
-        self._models = None  # This frees the last model before the next is loaded.
-        gc.collect()
+        self._free_models()
         self._models = RunModels(folder, checkpoint, progress)
         with self._models.using(base):
             return self._models.continues_text

@@ -63,7 +63,7 @@ def print_status(state: RunState, as_json: bool) -> None:
         "ready": "It has not started. Start it with: finetune-tui train",
         "running": "It is training in the background. Follow it with: finetune-tui watch",
         "stopped": f"It stopped after step {state.step:,}. Continue it with: finetune-tui resume",
-        "finished": "Talk to the model with: finetune-tui chat",
+        "finished": "Use the model with eval, predict or serve, or talk to it with: finetune-tui chat",
     }
     say(f"{advice[state.status]} {shlex.quote(str(state.folder.path))}")
 

@@ -18,6 +18,12 @@ TextColumn = Annotated[str | None, typer.Option("--text-column", help="The colum
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a spec key. Repeat it to set several.")
 ]
+UsageAssignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Set `columns.*`, `data_config`, `data_split`, `system_prompt` or `task`."
+    ),
+]
 Preset = Annotated[str | None, typer.Option("--preset", help="A recipe, which the other options override.")]
 Hardware = Annotated[
     str | None, typer.Option("--hardware", metavar="NxGPU", help="Plan for another machine, such as 4xL4.")

@@ -8,14 +8,17 @@ from rich.rule import Rule
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import parse_assignments
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, require_screen, say, show
 from finetune_tui.draft import evaluate_run
 from finetune_tui.text import escape_controls, literal
 from finetune_tui.views.evaluation import replies_view, scores_view
+from finetune_tui.views.task_scores import task_views
 
 _WORST_EXAMPLES_SHOWN = 3
+_WEAKEST_CLASSES_SHOWN = 15
 
 
 def chat(
@@ -52,18 +55,25 @@ def evaluate(
     run: options.Run,
     data: Annotated[str | None, typer.Option(help="Examples to test on, in place of the held-out ones.")] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Test on a seeded sample of this many rows.")] = None,
+    mistakes: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the wrong rows to this new file, to correct and train on.")
+    ] = None,
+    assignments: options.UsageAssignments = None,
     checkpoint: options.Checkpoint = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compare the tuned model with its base."""
+    """Score the tuned model on its task, and compare it with its base."""
     folder = RunFolder.open(run)
     folder.require_model(checkpoint)
+    settings = parse_assignments(assignments or [])
     with Worker() as worker, progress_display() as progress:
-        report = evaluate_run(folder, worker, progress, data, rows, checkpoint)
+        report = evaluate_run(folder, worker, progress, data, rows, checkpoint, mistakes, settings)
     if as_json:
         print_json(report)
         return
-    show(scores_view(report))
+    show(literal(report.summary, "bold"), "", scores_view(report))
+    for title, view in task_views(report.tuned, _WEAKEST_CLASSES_SHOWN).items():
+        show(Rule(title), view)
     for example in report.examples[:_WORST_EXAMPLES_SHOWN]:
         show(Rule(f"Among the worst: row {example.row}"), replies_view(example))
 

@@ -10,13 +10,13 @@ from finetune_engine.contract.presets import catalogue, default_model
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import KEYS, parse_assignments
 from finetune_engine.plan.catalogue import best_fit
-from finetune_engine.runs.conversation import Conversation
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.state import RunState
 from finetune_engine.worker.client import Worker
-from finetune_tui.draft import NO_COLUMNS, Draft, evaluate_run, model_warning, start_run, train_command
+from finetune_tui.draft import NO_COLUMNS, Draft, model_warning, start_run, train_command
 from finetune_tui.guide.check import FailedRunError
 from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, say
+from finetune_tui.guide.result import use_the_model
 from finetune_tui.views.data import example_view, summary_rows
 from finetune_tui.views.hardware import hardware_lines
 from finetune_tui.views.plan import option_line, settings_rows
@@ -53,7 +53,7 @@ def guide(watch: Watch, attached: Sequence[Path] = ()) -> RunFolder:
     if failure := state.failure():
         raise FailedRunError(**failure.as_dict())
     if folder.model_dir.is_dir():
-        _try_the_model(folder, state.has_held_out)
+        use_the_model(folder, state.has_held_out)
     return folder
 
 
@@ -160,26 +160,3 @@ def _plan_and_start(draft: Draft, worker: Worker) -> RunFolder | None:
         say(str(error))
         return None
     return folder
-
-
-def _try_the_model(folder: RunFolder, has_held_out: bool) -> None:
-    """Offer an evaluation, and then chat until the user enters an empty line."""
-    conversation = Conversation()
-    pieces: list[str] = []
-
-    def write(text: str) -> None:
-        pieces.append(text)
-        say(text, end="")
-
-    with Worker() as worker:
-        if has_held_out and confirm("Compare it with its base model on the held-out examples?", default=True):
-            say(evaluate_run(folder, worker, progress_lines()).summary)
-        worker.load_chat(folder, progress=progress_lines())
-        while prompt := ask("You (an empty line ends the chat)"):
-            pieces.clear()
-            try:
-                say("Model: ", end="")
-                say("", *worker.reply(conversation.messages_for(prompt, "tuned"), write).notices)
-                conversation.add(prompt, {"tuned": "".join(pieces)})
-            except FinetuneError as error:
-                say(str(error))

@@ -1,5 +1,6 @@
-"""The Result screen shows whether training worked, and exports the model."""
+"""The Result screen shows whether training worked, and puts the model to work."""
 
+import shlex
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -7,20 +8,29 @@ from rich.text import Text
 from textual import getters
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalScroll
 from textual.widgets import Static
 
+from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, InputError
 from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.contract.reports import ExportReport
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
-from finetune_tui.draft import evaluate_run
+from finetune_tui.draft import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    Settings,
+    default_predictions_path,
+    evaluate_run,
+    predict_with_run,
+)
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
-from finetune_tui.views.evaluation import replies_view, scores_view
+from finetune_tui.views.evaluation import predict_lines, server_lines
 from finetune_tui.widgets.completion import Completion
+from finetune_tui.widgets.eval_report import EvalPages
 
-_MAX_EVAL_ROWS = 200
+_MAX_EVAL_ROWS = 1000
 _EXPORTS = {
     "merged": "Merged: one model for transformers or vLLM",
     "gguf f16": "GGUF in f16, for llama.cpp and Ollama",
@@ -34,31 +44,31 @@ class ResultScreen(WizardScreen):
 
     STEP = "Result"
     HELP = (
-        "The base model and yours, on examples that were not trained on. A higher loss on general text is forgetting."
+        "The base model and yours, on examples that were not trained on. Recall is the share of a class's rows that "
+        "got their label, and precision the share of the rows with that label that deserved it. A higher loss on "
+        "general text is forgetting."
     )
-    AUTO_FOCUS = "#example"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "chat", "Chat"),
-        Binding("left", "browse(-1)", "Previous example", show=False, priority=True),
-        Binding("right", "browse(1)", "Examples", key_display="←→", priority=True, tooltip="Next example"),
+        Binding("l", "predict", "Label a file", tooltip="Answer every row of a file"),
+        Binding("s", "serve", "Serve", tooltip="Serve the model with OpenAI's API"),
         Binding("d", "other_data", "Test data", tooltip="Evaluate on other data"),
         Binding("x", "export", "Export"),
     ]
 
-    pane = getters.query_one("#example", VerticalScroll)
+    pages = getters.query_one(EvalPages)
 
     def __init__(self, folder: RunFolder, has_held_out: bool, prompts: Sequence[str] = ()) -> None:
         super().__init__()
         self._folder = folder
         self._has_held_out = has_held_out
         self._prompts = prompts
-        self._example_index = 0
-        self._is_exporting = False
+        self._is_writing = False
         self.report = EvalReport.saved_in(folder)
 
     def compose_body(self) -> ComposeResult:
-        yield Static(id="scores")
-        yield VerticalScroll(Static(), id="example", classes="pane")
+        yield Static(id="summary")
+        yield EvalPages()
 
     def on_mount(self) -> None:
         self._draw()
@@ -68,20 +78,30 @@ class ResultScreen(WizardScreen):
     def on_unmount(self) -> None:
         self.app.close_worker()
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "browse" or self.report is not None
-
     def action_chat(self) -> None:
-        if self._is_exporting and self.is_waiting:
-            self.notify("The export is still being written. Esc cancels it.")
+        if self._is_writing and self.is_waiting:
+            self.notify("A file is still being written. Esc cancels it.")
             return
         self.abandon_request()
         self._draw()
         self.app.open_chat(self._folder, self._prompts)
 
-    def action_browse(self, offset: int) -> None:
-        self._example_index += offset
-        self._draw()
+    def action_predict(self) -> None:
+        def ask_where(data: str | None) -> None:
+            if data:
+                dialog = PromptDialog("Write the predictions to which file?", default_predictions_path(data))
+                self.app.push_screen(dialog, lambda out: self._predict(data, out, {}) if out else None)
+
+        self.app.push_screen(PromptDialog("Which file should it label?", suggester=Completion()), ask_where)
+
+    def action_serve(self) -> None:
+        def serve(port: str | None) -> None:
+            if port and port.isdecimal() and int(port) < 2**16:
+                self._serve(int(port))
+            elif port:
+                self.show_error(InputError("Not a port", f"'{port}' is not from 0 to 65535.", "Give such a number."))
+
+        self.app.push_screen(PromptDialog("Serve it on which port of this machine?", str(DEFAULT_PORT)), serve)
 
     def action_other_data(self) -> None:
         dialog = PromptDialog("Which examples should it be tested on?", suggester=Completion())
@@ -100,13 +120,51 @@ class ResultScreen(WizardScreen):
 
         self.app.push_screen(ChoiceDialog("Export it as what?", _EXPORTS), ask_where)
 
+    def _predict(self, data: str, out: str, settings: Settings) -> None:
+        def show_report(report: PredictReport) -> None:
+            self.app.push_screen(TextDialog(_lines_view(predict_lines(report))))
+
+        def retry_with(column: str | None) -> None:
+            if column:
+                self._predict(data, out, {"columns.prompt": column})
+
+        def ask_for_column(error: FinetuneError) -> None:
+            if isinstance(error, ColumnChoiceError):
+                self.app.push_screen(ChoiceDialog(error.title, {name: name for name in error.columns}), retry_with)
+            else:
+                self.show_error(error)
+
+        self._is_writing = True
+        self.request(
+            "Predicting",
+            lambda worker, progress: predict_with_run(self._folder, worker, progress, data, out, settings),
+            show_report,
+            ask_for_column,
+        )
+
+    def _serve(self, port: int) -> None:
+        def stop(_: str | None) -> None:
+            self.request("Stopping the server", lambda worker, _: worker.stop_server(), lambda _: None)
+
+        def show_report(report: ServerReport) -> None:
+            command = shlex.join(["finetune-tui", "serve", str(self._folder.path)])
+            dialog = TextDialog(_lines_view([*server_lines(report), "", f"To serve without the wizard: {command}"]))
+            dialog.hint = "Enter stops the server"
+            self.app.push_screen(dialog, stop)
+
+        self._is_writing = False
+        self.request(
+            "Starting the server",
+            lambda worker, progress: worker.start_server(self._folder, DEFAULT_HOST, port, None, None, progress),
+            show_report,
+        )
+
     def _export(self, options: dict[str, str]) -> None:
         def show_report(report: ExportReport) -> None:
-            lines = [literal(f"Exported to {report['out']}", "bold green"), literal(report["next_step"])]
-            lines += [literal(notice, "yellow") for notice in report["notices"]]
-            self.app.push_screen(TextDialog(Text("\n").join(lines)))
+            lines = [f"Exported to {report['out']}", report["next_step"], *report["notices"]]
+            self.app.push_screen(TextDialog(_lines_view(lines)))
 
-        self._is_exporting = True
+        self._is_writing = True
         self.request(
             "Exporting", lambda worker, progress: worker.export(self._folder, progress, **options), show_report
         )
@@ -114,10 +172,9 @@ class ResultScreen(WizardScreen):
     def _evaluate(self, data: str | None) -> None:
         def accept(report: EvalReport) -> None:
             self.report = report
-            self._example_index = 0
             self._draw()
 
-        self._is_exporting = False
+        self._is_writing = False
         self.request(
             "Evaluating",
             lambda worker, progress: evaluate_run(self._folder, worker, progress, data, _MAX_EVAL_ROWS),
@@ -126,20 +183,18 @@ class ResultScreen(WizardScreen):
         self._draw()
 
     def _draw(self) -> None:
-        report = self.report
-        scores = self.query_one("#scores", Static)
-        self.pane.display = bool(report and report.examples)
-        self.refresh_bindings()
-        if report is None:
+        summary = self.query_one("#summary", Static)
+        self.pages.display = self.report is not None
+        if self.report is None:
             idle = "It has not been tested." if self._has_held_out else "There were too few examples to hold any out."
             waiting = "The base model and yours are answering the held-out examples."
-            scores.update(f"{waiting if self.is_waiting else idle}\n\nEnter opens the chat, and d tests it on a file.")
+            summary.update(f"{waiting if self.is_waiting else idle}\n\nEnter opens the chat, and d tests it on a file.")
             return
-        scores.update(scores_view(report))
-        if report.examples:
-            index = self._example_index % len(report.examples)
-            example = report.examples[index]
-            self.pane.border_title = f"Worst first: {index + 1} of {len(report.examples)} · row {example.row}"
-            self.pane.query_one(Static).update(replies_view(example))
-            self.pane.scroll_home(animate=False)
-            self.pane.focus()
+        summary.update(literal(self.report.summary, "bold"))
+        self.pages.show(self.report)
+        self.pages.focus()
+
+
+def _lines_view(lines: Sequence[str]) -> Text:
+    first, *others = lines
+    return Text("\n").join([literal(first, "bold green"), *map(literal, others)])

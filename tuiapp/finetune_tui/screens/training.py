@@ -24,7 +24,7 @@ from finetune_tui.views.curves import curve_of
 from finetune_tui.views.data import notices_view
 from finetune_tui.views.monitor import devices_view, kernels_view, progress_view, samples_view, trends_view
 from finetune_tui.views.runs import status_view
-from finetune_tui.widgets.charts import Chart, LossChart
+from finetune_tui.widgets.charts import AccuracyChart, Chart, LossChart
 from finetune_tui.widgets.frame import Activity
 from finetune_tui.widgets.log_tail import LogTail
 
@@ -77,6 +77,7 @@ class TrainingScreen(WizardScreen):
         yield Static(id="progress")
         with Horizontal(id="charts"):
             yield LossChart("Loss")
+            yield AccuracyChart("Held-out accuracy")
             with Vertical(id="side-charts"):
                 yield Chart("Learning rate", id="learning_rate")
                 yield Chart("Gradient norm", id="grad_norm")
@@ -202,6 +203,7 @@ class TrainingScreen(WizardScreen):
         self._charted_step = state.step
         self._charted_at = time.monotonic()
         self.query_one(LossChart).show(state, self._is_smoothed)
+        self.query_one(AccuracyChart).show(state)
         if self.has_class("wide"):
             for chart in self.query("#side-charts Chart").results(Chart):
                 last = state.start.total_steps if state.start else state.step

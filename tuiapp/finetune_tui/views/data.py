@@ -22,12 +22,20 @@ def summary_rows(report: DataReport) -> list[tuple[str, str]]:
     so_far = "" if report.complete else " so far"
     lines = [
         ("Format", f"{report.format}: {roles}" if roles else report.format),
+        ("Task", _task_text(report)),
         ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}{so_far}"),
         ("Tokens", f"{amounts}, longest {report.longest:,}"),
     ]
     if report.shared_fraction >= 0.01:
         lines.append(("Shared", f"{report.shared_fraction:.0%} of the tokens repeat a prefix, which is computed once"))
     return lines
+
+
+def _task_text(report: DataReport) -> str:
+    if not report.labels:
+        return {"chat": "chat: free replies", "extraction": "extraction of JSON"}.get(report.task, report.task)
+    rarest = report.labels[-1]
+    return f"classification: {plural(len(report.labels), 'label')}, the rarest {rarest.label[:24]} ({rarest.count:,})"
 
 
 def summary_view(report: DataReport) -> Table:

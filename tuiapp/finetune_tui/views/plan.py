@@ -71,11 +71,21 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     return [
         ("Model", f"{model.name} ({format_parameters(model.parameters)}, licence {model.license or 'not stated'})"),
         ("Learning", f"{length}rate {spec.learning_rate:g} ({spec.schedule}){rank}"),
+        *_task_rows(plan, option),
         ("Set-up", f"{devices}{spec.precision}, {spec.micro_batch_tokens:,} tokens a pass{recomputed}"),
         *([("Devices", option.choices["devices"])] if leaves_gpus_idle else []),
         *_kernels_rows(plan, option),
         ("Host", f"up to {disk} of disk{ram}"),
     ]
+
+
+def _task_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
+    spec = option.spec
+    if spec.task not in ("classification", "extraction"):
+        return []
+    held_out = spec.sampled_count(plan.workload.examples) - plan.workload.training_examples(spec)
+    scored_on = "eval_data" if spec.eval_data else plural(held_out, "held-out example")
+    return [("Task", f"{spec.task}, scored on {scored_on}" if spec.has_held_out_data else spec.task)]
 
 
 def _kernels_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:

@@ -60,6 +60,18 @@ class LossChart(Chart):
         self.draw(last_step, [(line, "cyan")], [(held_out_curve(state), "yellow")])
 
 
+class AccuracyChart(Chart):
+    """Draws the accuracy on the held-out examples. It is hidden for a task that has none."""
+
+    def show(self, state: RunState) -> None:
+        curve = curve_of(state.evals, "accuracy")
+        self.display = bool(len(curve.steps))
+        if self.display:
+            self.border_title = f"Held-out accuracy [$text-success]{curve.values[-1]:.0%}[/]"
+            last_step = state.start.total_steps if state.start else state.step
+            self.draw(last_step, [(curve, "green")], [(curve, "green")])
+
+
 def _ticks(highest: float, max_intervals: int) -> list[float]:
     """Return round, evenly spaced values from zero to `highest` or just past it."""
     magnitude = 10.0 ** math.floor(math.log10(highest / max_intervals))

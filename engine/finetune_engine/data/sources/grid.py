@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from finetune_engine.data.names import is_known, normalise
 from finetune_engine.data.records import BadRow, Row, Table
@@ -16,10 +17,17 @@ _SAMPLE_LINES = 200
 _MAX_TITLE_LINES = 10
 
 
+class _FilledLine(NamedTuple):
+    number: int
+    cells: list[str]
+    blanks_above: list[Line]
+
+
 def table_from_grid(name: str, lines: Iterator[Line], context: ReadContext) -> Table:
-    """Return the grid as a table, without its blank lines and any title above its header."""
-    filled = (line for line in lines if any(cell.strip() for cell in line[1]))
-    sample = list(itertools.islice(filled, _SAMPLE_LINES))
+    """Return the grid as a table, without any title above its header. Blank lines are kept only on request."""
+    filled = _filled_lines(lines)
+    first_lines = list(itertools.islice(filled, _SAMPLE_LINES))
+    sample = [(line.number, line.cells) for line in first_lines]
     if not sample:
         return Table(name, iter(()))
     header_index = _find_header(sample, context.header)
@@ -40,8 +48,18 @@ def table_from_grid(name: str, lines: Iterator[Line], context: ReadContext) -> T
             )
         if header_index:
             context.warnings.add(f"The header of {name} is on line {header_line}; the lines above it were skipped.")
-    body = sample if header_index is None else sample[header_index + 1 :]
-    return Table(name, _rows(itertools.chain(body, filled), names, header), headerless=header is None)
+    body = itertools.chain(first_lines if header_index is None else first_lines[header_index + 1 :], filled)
+    return Table(name, _rows(body, names, header, context.keeps_every_row), headerless=header is None)
+
+
+def _filled_lines(lines: Iterator[Line]) -> Iterator[_FilledLine]:
+    blanks: list[Line] = []
+    for number, cells in lines:
+        if any(cell.strip() for cell in cells):
+            yield _FilledLine(number, cells, blanks)
+            blanks = []
+        else:
+            blanks.append((number, cells[:1]))
 
 
 def _find_header(sample: list[Line], declared: bool | None) -> int | None:
@@ -93,12 +111,19 @@ def _column_names(header: list[str]) -> list[str]:
     return names
 
 
-def _rows(lines: Iterator[Line], names: list[str], header: list[str] | None) -> Iterator[Row | BadRow]:
-    for number, cells in lines:
+def _rows(
+    lines: Iterator[_FilledLine], names: list[str], header: list[str] | None, keeps_blank_rows: bool
+) -> Iterator[Row | BadRow]:
+    for number, cells, blanks_above in lines:
+        for blank_number, blank_cells in blanks_above if keeps_blank_rows else ():
+            if blank_cells or len(names) == 1:  # A line without even a delimiter is no row of a wider table.
+                yield Row(blank_number, dict.fromkeys(names, ""))
         cells = _without_trailing_blanks(cells)
-        if len(cells) > len(names):
-            yield BadRow(number, f"has {len(cells)} cells for {len(names)} columns; is a delimiter unquoted?")
+        extra_names = [f"Unnamed: {index + 1}" for index in range(len(names), len(cells))]
+        by_name: dict[str, object] = dict(itertools.zip_longest(names + extra_names, cells, fillvalue=""))
+        if extra_names:
+            yield BadRow(number, f"has {len(cells)} cells for {len(names)} columns; is a delimiter unquoted?", by_name)
         elif [cell.strip() for cell in cells] == header:
-            yield BadRow(number, "repeats the header")
+            yield BadRow(number, "repeats the header", by_name)
         else:
-            yield Row(number, dict(itertools.zip_longest(names, cells, fillvalue="")))
+            yield Row(number, by_name)

@@ -38,6 +38,8 @@ class ReadContext:
     header: bool | None = None
     preview: bool = False
     warnings: WarningLog = field(default_factory=WarningLog)
+    keeps_every_row: bool = False
+    """Whether blank rows between others are yielded too, as `predict` needs."""
     fraction: float | None = None
     """Readers that count rows set this to the fraction of the current table that they have read."""
     _file: IO[bytes] | None = None

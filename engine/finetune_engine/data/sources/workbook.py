@@ -31,7 +31,7 @@ def _grid(path: Path, context: ReadContext) -> Iterator[Line]:
                 # Some writers record a wrong size, which would cut rows off. Only read-only sheets have this method.
                 sheet.reset_dimensions()  # type: ignore[attr-defined]
                 for number, cells in enumerate(sheet.iter_rows(), 1):
-                    yield number, [_cell_text(cell) for cell in cells]
+                    yield number, [_cell_text(cell) for cell in cells] or [""]
         except InputError:
             raise
         except Exception as error:  # Damage surfaces as zip, XML, key and type errors alike.

@@ -76,11 +76,14 @@ def packed_attention(
     The query is [1, heads, tokens, head_dim], and the key and value are [1, kv_heads, tokens, head_dim]. The output is
     [1, tokens, heads, head_dim].
     """
+    key = key.to(value.dtype)
+    if cache := attention_mask.layout.cache:
+        key, value = cache.store(key, value)
     layout = attention_mask.layout.bucketed
     query_shapes = [(bucket.examples, bucket.query_length) for bucket in layout.buckets]
     key_shapes = [(bucket.examples, bucket.key_length) for bucket in layout.buckets]
     queries = _gather(query.to(value.dtype), layout.query_indices, query_shapes)
-    keys = _gather(key.to(value.dtype), layout.key_indices, key_shapes)
+    keys = _gather(key, layout.key_indices, key_shapes)
     values = _gather(value, layout.key_indices, key_shapes)
     needs_eager = softcap is not None or s_aux is not None
     outputs = []

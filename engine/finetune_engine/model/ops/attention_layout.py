@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from finetune_engine.hardware.device import capabilities, to_device
+from finetune_engine.model.ops.kv_cache import CacheWriter
 
 _MAX_PADDING_FACTOR = 1.25
 """Examples attend in one call as long as padding makes the call at most this much larger."""
@@ -23,6 +24,13 @@ class PackedExample(NamedTuple):
     """The index in the row of each of its tokens. Shape [length]."""
     prefix_length: int
     """How many of its first tokens belong to an earlier example, and are shared with it."""
+    cache_slots: NDArray[np.int64] | None = None
+    """In generation, the KV cache's slot for each of its tokens. The prefix is then in the cache. Shape [length]."""
+
+    @property
+    def key_indices(self) -> NDArray[np.int64]:
+        """Where each of its keys lies: in the KV cache if there is one, and otherwise in the row. Shape [length]."""
+        return self.token_indices if self.cache_slots is None else self.cache_slots
 
     @property
     def length(self) -> int:
@@ -74,7 +82,7 @@ class BucketedLayout:
             positions = [_padded_range(example.first_query, query_length, example.length) for example in members]
             for example, query_positions in zip(members, positions, strict=True):
                 query_indices.append(example.token_indices[query_positions])
-                key_indices.append(example.token_indices[_padded_range(0, key_length, example.length)])
+                key_indices.append(example.key_indices[_padded_range(0, key_length, example.length)])
                 own = np.arange(example.prefix_length, example.length)
                 output_indices[example.token_indices[own]] = queries_so_far + own - example.first_query
                 queries_so_far += query_length
@@ -120,7 +128,10 @@ class VarlenLayout:
 class AttentionLayout:
     """The examples of a packed row. Each kind of attention has its indices built when it first asks for them."""
 
-    def __init__(self, examples: list[PackedExample], token_count: int, device: torch.device) -> None:
+    def __init__(
+        self, examples: list[PackedExample], token_count: int, device: torch.device, cache: CacheWriter | None = None
+    ) -> None:
+        self.cache = cache
         # An example that is wholly a prefix of the one before it has no token of its own.
         self._examples = [example for example in examples if example.prefix_length < example.length]
         self._token_count = token_count
@@ -149,15 +160,19 @@ def _bucket_by_length(examples: list[PackedExample], call_overhead: int) -> list
     """Group examples from the longest down. Those that skip a prefix need a mask, so they are kept apart."""
     buckets: list[list[PackedExample]] = []
     useful_pairs = 0
-    for example in sorted(examples, key=lambda example: (example.first_query > 0, -example.query_count)):
+    key_length = 0
+    for example in sorted(
+        examples, key=lambda example: (example.first_query > 0, -example.query_count, -example.length)
+    ):
         pairs = example.query_count * example.length
         if buckets and (buckets[-1][0].first_query > 0) == (example.first_query > 0):
-            grown = [*buckets[-1], example]
-            query_length, key_length = _padded_lengths(grown)
-            if len(grown) * query_length * key_length <= (useful_pairs + pairs) * _MAX_PADDING_FACTOR + call_overhead:
-                buckets[-1] = grown
+            key_length = max(key_length, example.length)
+            padded_pairs = (len(buckets[-1]) + 1) * buckets[-1][0].query_count * key_length
+            if padded_pairs <= (useful_pairs + pairs) * _MAX_PADDING_FACTOR + call_overhead:
+                buckets[-1].append(example)
                 useful_pairs += pairs
                 continue
         buckets.append([example])
         useful_pairs = pairs
+        key_length = example.length
     return buckets

@@ -1,5 +1,6 @@
 """Runs the steps of the full check. Each does what a command would do, and ends in a finding."""
 
+import importlib.util
 import os
 import time
 import traceback
@@ -107,7 +108,10 @@ class Steps:
         if not learnt:
             self._skip("Using a model", "a finished run")
             return
-        self._attempt("Evaluation", partial(self._for_each, list(self._finished), self._evaluate))
+        if importlib.util.find_spec("sklearn"):
+            self._attempt("Evaluation", partial(self._for_each, list(self._finished), self._evaluate))
+        else:  # It is too large to travel to an offline machine with the other libraries.
+            self._skip("Evaluation", "scikit-learn, which is not installed")
         self._attempt("Chat", partial(self._for_each, learnt, self._chat))
         self._attempt("Export", partial(self._for_each, learnt, self._export))
 

@@ -1,0 +1,100 @@
+"""An evaluation case is an example that stands alone, so that a run can keep its held-out set without the data file."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from finetune_engine.contract.reports import IGNORE_INDEX
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.data.examples import EvalPrompt, Examples, split_before_last_reply
+from finetune_engine.data.prepare import PreparedSource, RunData
+from finetune_engine.data.records import Conversation, Message, Tools
+from finetune_engine.data.render import Renderer
+from finetune_engine.data.store import reply_ends
+from finetune_engine.data.tasks import TaskFacts, gather_task_facts
+from finetune_engine.model.prefixes import TokenIds
+from finetune_engine.util.disk import atomic_dir
+
+_CASES_FILE = "examples.jsonl"
+_TASK_FILE = "task.json"
+_FINGERPRINT_FILE = "fingerprint"
+
+
+class EvalCase(BaseModel):
+    row: int
+    input_ids: list[int]
+    labels: list[int]
+    messages: list[Message] | None
+    """The conversation up to the example's last reply, or None for plain text."""
+    tools: Tools = None
+
+    def tokenized(self) -> tuple[TokenIds, TokenIds]:
+        return np.array(self.input_ids, np.int64), np.array(self.labels, np.int64)
+
+    def eval_prompt(self) -> EvalPrompt:
+        return split_before_last_reply(*self.tokenized(), is_plain_text=self.messages is None)
+
+    def up_to_last_tool_call(self) -> Self:
+        """Return the case cut after the last of its trained replies that calls a tool, or whole if none does."""
+        messages = self.messages or []
+        replies = Conversation(self.row, messages).trained_replies()
+        ends = reply_ends(np.array(self.labels) != IGNORE_INDEX)
+        for index, end in zip(reversed(replies), reversed(ends), strict=False):
+            if "tool_calls" in messages[index]:
+                cut = {"input_ids": self.input_ids[:end], "labels": self.labels[:end]}
+                return self.model_copy(update=cut | {"messages": messages[: index + 1]})
+        return self
+
+
+def cases_of(source: PreparedSource, examples: Examples) -> list[EvalCase]:
+    """Return some of a source's examples, each with its messages."""
+    rows = examples.store.sequences["row"][examples.index["sequence"]]
+    cases = []
+    for index, conversation in enumerate(source.conversations(examples)):
+        ids, labels = examples.tokens(index)
+        cases.append(
+            EvalCase(
+                row=int(rows[index]),
+                input_ids=ids.tolist(),
+                labels=labels.tolist(),
+                messages=conversation.messages if conversation else None,
+                tools=conversation.tools if conversation else None,
+            )
+        )
+    return cases
+
+
+def save_held_out(folder: RunFolder, data: RunData, renderer: Renderer) -> None:
+    """Write the run's own copy of its held-out examples and of its task's facts, unless that is up to date."""
+    fingerprint = f"{data.fingerprint} {data.held_out_fingerprint} {data.task}\n"
+    saved_fingerprint = folder.held_out_dir / _FINGERPRINT_FILE
+    if saved_fingerprint.is_file() and saved_fingerprint.read_text() == fingerprint:
+        return
+    with atomic_dir(folder.held_out_dir) as staged:
+        _write_lines(staged / _CASES_FILE, cases_of(data.held_out_source, data.held_out))
+        _write_lines(staged / _TASK_FILE, [gather_task_facts(data.train, renderer, data.task)])
+        (staged / _FINGERPRINT_FILE).write_text(fingerprint)
+
+
+def _write_lines(path: Path, records: Iterable[BaseModel]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(f"{record.model_dump_json()}\n" for record in records)
+
+
+def saved_held_out(folder: RunFolder) -> list[EvalCase] | None:
+    """Return the run's own copy of its held-out examples, or None if that is missing or damaged."""
+    try:
+        return list(map(EvalCase.model_validate_json, (folder.held_out_dir / _CASES_FILE).read_bytes().splitlines()))
+    except (OSError, ValueError):
+        return None
+
+
+def saved_task_facts(folder: RunFolder) -> TaskFacts | None:
+    """Return the facts that the run has kept of its task, or None if they are missing or damaged."""
+    try:
+        return TaskFacts.model_validate_json((folder.held_out_dir / _TASK_FILE).read_bytes())
+    except (OSError, ValueError):
+        return None

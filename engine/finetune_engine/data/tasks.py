@@ -1,0 +1,118 @@
+"""This module recognises the task that the examples teach, and gathers what is needed to perform that task later."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.reports import LabelCount
+from finetune_engine.contract.spec import Task
+from finetune_engine.data.examples import Examples
+from finetune_engine.data.render import Renderer
+from finetune_engine.data.replies import json_in, split_code_fence
+from finetune_engine.util.units import ceil_div
+
+_SAMPLED_REPLIES = 500
+_MIN_JSON_SHARE = 0.9
+_MAX_LABEL_CHARS = 100
+_MAX_LABELS = 2000
+_MIN_EXAMPLES_PER_LABEL = 3
+_MAX_SINGLETON_SHARE = 0.1
+"""The share of examples whose label occurs only once estimates how often a new example would need a new label."""
+_MAX_NUMERIC_LABELS = 12
+"""More distinct numbers than a rating scale has are taken as quantities, unless their column is named as a label."""
+
+
+class TaskFacts(BaseModel):
+    """Holds what `eval` and `predict` need to know of the training data. A run folder keeps it as task.json."""
+
+    task: Task
+    roles: dict[str, str]
+    """The training data's column for each role, such as the prompt."""
+    longest_reply: int
+    """The number of tokens in the longest reply."""
+    label_tokens: list[tuple[str, list[int]]] = []
+    """Each label with its reply's tokens, up to the end token. A label that was spaced in two ways is listed twice."""
+    json_type: str = "object"
+    """Whether an extractor's replies are of the JSON type "object" or "array"."""
+    code_fence: str = ""
+    """The opening of the Markdown code block around an extractor's replies, if they have one."""
+
+    @property
+    def reply_limit(self) -> int:
+        """The number of tokens after which `predict` takes a reply for one that will never end."""
+        return 2 * self.longest_reply + 64
+
+
+def recognise_task(examples: Examples, renderer: Renderer, requested: Task | None) -> Task:
+    """Return the requested task if the data can serve for it, or else the task that the replies suggest."""
+    is_text = examples.store.is_plain_text
+    if requested and (requested == "text") != is_text:
+        cause = f"It is {'plain text' if is_text else 'prompts with replies'}, and task is {requested}."
+        raise InputError("The data does not suit the task", cause, "Leave task unset, or name other columns.")
+    if requested or is_text:
+        return requested or "text"
+    sample = _sampled_replies(examples, renderer)
+    if sample and sum(json_in(reply) is not None for reply in sample) >= _MIN_JSON_SHARE * len(sample):
+        return "extraction"
+    are_short = all(len(reply) <= _MAX_LABEL_CHARS and "\n" not in reply for reply in sample)
+    has_label_column = examples.store.summary.format == "text_label"
+    if are_short and _look_like_labels(Counter(labels_of(examples, renderer)), has_label_column):
+        return "classification"
+    return "chat"
+
+
+def _look_like_labels(counts: Counter[str], has_label_column: bool) -> bool:
+    if not 2 <= len(counts) <= _MAX_LABELS:
+        return False
+    if has_label_column:
+        return len(counts) <= counts.total() * 3 / 4
+    if len(counts) > _MAX_NUMERIC_LABELS and all(re.fullmatch(r"[\W\d]+", label) for label in counts):
+        return False
+    singletons = sum(count == 1 for count in counts.values())
+    are_repeated = counts.total() >= _MIN_EXAMPLES_PER_LABEL * len(counts)
+    return are_repeated and singletons <= _MAX_SINGLETON_SHARE * counts.total()
+
+
+def labels_of(examples: Examples, renderer: Renderer) -> list[str]:
+    """Return each example's last reply, without the white space at its ends."""
+    replies = _reply_tokens(examples, range(len(examples)))
+    texts = {tokens: _reply_text(tokens, renderer) for tokens in set(replies)}
+    return [texts[tokens] for tokens in replies]
+
+
+def count_labels(examples: Examples, renderer: Renderer) -> list[LabelCount]:
+    """Return a classification task's labels, from the commonest to the rarest."""
+    counts = Counter(labels_of(examples, renderer))
+    if len(counts) > _MAX_LABELS:
+        cause = f"It has {len(counts):,} different replies, and a classifier may have {_MAX_LABELS:,} labels."
+        raise InputError("The data does not suit the task", cause, "Leave task unset, or name the labels' column.")
+    return [LabelCount(label=label, count=count) for label, count in counts.most_common()]
+
+
+def gather_task_facts(train: Examples, renderer: Renderer, task: Task) -> TaskFacts:
+    facts = TaskFacts(task=task, roles=train.store.summary.roles, longest_reply=int(train.index["trained"].max()))
+    if task == "classification":
+        distinct = sorted(set(_reply_tokens(train, range(len(train)))))
+        facts.label_tokens = [(_reply_text(tokens, renderer), list(tokens)) for tokens in distinct]
+    elif task == "extraction":
+        sample = _sampled_replies(train, renderer)
+        are_arrays = sum(isinstance(json_in(reply), list) for reply in sample) > len(sample) / 2
+        facts.json_type = "array" if are_arrays else "object"
+        [(facts.code_fence, _)] = Counter(split_code_fence(reply)[0] for reply in sample).most_common(1)
+    return facts
+
+
+def _sampled_replies(examples: Examples, renderer: Renderer) -> list[str]:
+    indices = range(0, len(examples), max(1, ceil_div(len(examples), _SAMPLED_REPLIES)))
+    return [_reply_text(tokens, renderer) for tokens in _reply_tokens(examples, indices)]
+
+
+def _reply_tokens(examples: Examples, indices: Sequence[int]) -> list[tuple[int, ...]]:
+    return [tuple(examples.eval_prompt(index).reference_ids) for index in indices]
+
+
+def _reply_text(tokens: tuple[int, ...], renderer: Renderer) -> str:
+    return renderer.reply_text(list(tokens), stop_ids=[tokens[-1]]).strip()

@@ -1,0 +1,220 @@
+"""The engines that compute the logits of many requests at once."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from finetune_engine.hardware.device import available_bytes, capabilities, release_cached_memory
+from finetune_engine.infer.generation.requests import Request
+from finetune_engine.model.batch import Continuation, MicroBatch
+from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.generate import generate, max_context
+from finetune_engine.model.ops.kv_cache import KvCache, Slots
+from finetune_engine.model.prefixes import prefix_order, shared_prefix_length
+from finetune_engine.util.units import GIB
+
+MAX_BATCH_ROWS = 128
+_TOKENS_PER_PASS = {"cpu": 1024, "cuda": 4096, "hpu": 4096}
+_CACHE_SHARE_OF_FREE_MEMORY = 0.4
+"""The cache may grow to one and a half times what it holds, and a pass needs room too."""
+_MAX_CACHE_BYTES_ON_A_CPU = 2 * GIB
+_PADDED_BATCH_PASSES = 8
+"""A padded batch may hold as many tokens as this many passes would compute."""
+
+
+def create_engine(model: CausalLM) -> "Engine":
+    """Return the fastest engine for the model's forward mode, which the probe has chosen."""
+    return ContinuousEngine(model) if model.mode.path == "packed" else StaticEngine(model)
+
+
+class Engine(ABC):
+    """Takes requests at any time between its steps, and starts them in the order in which they came."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self._model = model
+        self._waiting: deque[Request] = deque()
+        self._max_rows = MAX_BATCH_ROWS
+        self._tokens_per_pass = _TOKENS_PER_PASS[capabilities(model.device).kind]
+
+    def submit(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
+
+    @abstractmethod
+    def step(self, after_pass: Callable[[], None]) -> None:
+        """Advance a batch of the requests, and call `after_pass` after each forward pass.
+
+        If memory runs out, the batch goes back to waiting and later ones are smaller. A request that does not fit
+        alone raises the error.
+        """
+
+    def run(self, requests: Sequence[Request], on_progress: Callable[[float], None]) -> None:
+        """Finish all the requests, in the order in which they share the most of their prompts."""
+        self._waiting.extend(requests[index] for index in prefix_order([np.array(one.ids) for one in requests]))
+        while not self.is_idle:
+            self.step(lambda: on_progress(sum(request.is_finished for request in requests) / len(requests)))
+
+    def _retry_with_fewer_rows(self, batch: Sequence[Request]) -> None:
+        self._max_rows = len(batch) // 2
+        self._waiting.extendleft(reversed(batch))
+        release_cached_memory()
+
+
+@dataclass
+class _Sequence:
+    request: Request
+    slots: Slots
+    """The cache's slots for the tokens that have been computed."""
+
+
+class ContinuousEngine(Engine):
+    """Continuous batching: before each pass, finished requests leave the batch and waiting ones join it.
+
+    A pass is one packed row of every request's new tokens. A request shares the cached keys and values of the prefix
+    that its prompt has in common with the prompt before it.
+    """
+
+    def __init__(self, model: CausalLM) -> None:
+        super().__init__(model)
+        self._cache_bytes = int(available_bytes(model.device) * _CACHE_SHARE_OF_FREE_MEMORY)
+        if capabilities(model.device).is_cpu:
+            self._cache_bytes = min(self._cache_bytes, _MAX_CACHE_BYTES_ON_A_CPU)
+        self._clear()
+
+    def _clear(self) -> None:
+        self._cache = KvCache()
+        self._running: list[_Sequence] = []
+        self._last_prompt = np.empty(0, np.int64)
+        self._last_prompt_slots: Slots = np.empty(0, np.int64)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._running)
+
+    @torch.no_grad()
+    def step(self, after_pass: Callable[[], None]) -> None:
+        for sequence in self._running:
+            if sequence.request.is_finished:
+                self._cache.release(sequence.slots)
+        self._running = [sequence for sequence in self._running if not sequence.request.is_finished]
+        continuations = list(map(self._continue, self._running))
+        continuations += self._admit(self._tokens_per_pass - sum(len(one.new_ids) for one in continuations))
+        if not (batch := [sequence.request for sequence in self._running]):
+            return
+        logits = None
+        try:
+            logits = self._model.next_token_logits(
+                MicroBatch.continuing(continuations, self._cache, self._model.device)
+            )
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        if logits is None:  # This is outside the handler, whose traceback would keep the activations alive.
+            self._clear()
+            self._retry_with_fewer_rows(batch)
+            return
+        for request, row in zip(batch, logits, strict=True):
+            request.advance(row)
+        after_pass()
+
+    def _continue(self, sequence: _Sequence) -> Continuation:
+        """Give slots to the tokens of a sequence that have not been computed."""
+        new_ids = np.array(sequence.request.ids[len(sequence.slots) :])
+        sequence.slots = np.concatenate([sequence.slots, self._cache.allocate(len(new_ids))])
+        return Continuation(new_ids, sequence.slots)
+
+    def _admit(self, token_budget: int) -> list[Continuation]:
+        """Start as many waiting requests as the pass has room for, and as the cache could hold at their longest."""
+        bytes_per_slot = self._cache.bytes_per_slot
+        free_slots = self._cache_bytes // bytes_per_slot if bytes_per_slot else 0
+        free_slots -= sum(sequence.request.max_length for sequence in self._running)
+        admitted: list[Continuation] = []
+        while self._waiting and len(self._running) < self._max_rows:
+            request = self._waiting[0]
+            if request.is_finished:
+                self._waiting.popleft()
+                continue
+            ids = np.array(request.ids)
+            shared_length = shared_prefix_length(self._last_prompt, ids[:-1])  # The last token gives the logits.
+            new_tokens = len(ids) - shared_length
+            # A prompt that is longer than any pass's budget goes in as the only new one, and so is never starved.
+            if (admitted and new_tokens > token_budget) or (self._running and request.max_length > free_slots):
+                break
+            self._waiting.popleft()
+            token_budget -= new_tokens
+            free_slots -= request.max_length
+            # Each layer stores a pass's keys before it attends, so a prefix can be shared in the pass that computes it.
+            sequence = _Sequence(request, self._last_prompt_slots[:shared_length])
+            self._cache.retain(sequence.slots)
+            self._running.append(sequence)
+            admitted.append(self._continue(sequence))
+            self._cache.retain(sequence.slots)
+            self._cache.release(self._last_prompt_slots)
+            self._last_prompt = ids
+            self._last_prompt_slots = sequence.slots
+        return admitted
+
+
+class StaticEngine(Engine):
+    """Static batching through transformers' `generate`, for a model that cannot be packed.
+
+    A step takes one padded batch to its end.
+    """
+
+    def step(self, after_pass: Callable[[], None]) -> None:
+        if not (batch := self._take_batch()):
+            return
+        prompts = [request.ids for request in batch]
+        given_counts = [len(request.reply_ids) for request in batch]
+
+        def choose_tokens(logits: torch.Tensor) -> list[int]:
+            """Return each row's next token. If a request adds several at once, they are given over several passes."""
+            tokens = []
+            for row, request in enumerate(batch):
+                if not request.is_finished and given_counts[row] == len(request.reply_ids):
+                    request.advance(logits[row])
+                tokens.append(0 if request.is_finished else request.reply_ids[given_counts[row]])
+                given_counts[row] += 1
+            return tokens
+
+        def should_stop(_: bool) -> bool:
+            after_pass()
+            return all(request.is_finished for request in batch)
+
+        try:
+            generate(self._model, prompts, [], max(map(_tokens_left, batch)), should_stop, choose_tokens)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        else:
+            return
+        self._retry_with_fewer_rows(batch)
+
+    def _take_batch(self) -> list[Request]:
+        """Take the first waiting requests that fit the token budget and the context, once they are padded alike."""
+        batch: list[Request] = []
+        longest_prompt = 0
+        longest_reply = 0
+        while self._waiting and len(batch) < self._max_rows:
+            request = self._waiting[0]
+            if not request.is_finished:
+                longest_prompt = max(longest_prompt, len(request.ids))
+                longest_reply = max(longest_reply, _tokens_left(request))
+                length = longest_prompt + longest_reply
+                is_too_large = (len(batch) + 1) * length > _PADDED_BATCH_PASSES * self._tokens_per_pass
+                if batch and (is_too_large or length > max_context(self._model)):
+                    break
+                batch.append(request)
+            self._waiting.popleft()
+        return batch
+
+
+def _tokens_left(request: Request) -> int:
+    return request.max_new_tokens - len(request.reply_ids)

@@ -1,0 +1,57 @@
+"""Constrained decoding of JSON, through llguidance."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+import transformers
+
+from finetune_engine.contract.errors import InputError, summarise
+
+if TYPE_CHECKING:
+    import llguidance
+
+_WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+"""It is bounded, since a model that cannot write what it wants to would otherwise fill its reply with spaces."""
+
+
+class JsonMatcher:
+    """Follows one reply, and allows only the tokens that keep it the start of a valid value."""
+
+    def __init__(self, matcher: "llguidance.LLMatcher") -> None:
+        self._matcher = matcher
+
+    def constrain(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return the logits [vocab] with minus infinity for the tokens that may not come next."""
+        bias = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        return logits.masked_fill((bias[: len(logits)] == 0).to(logits.device), -torch.inf)
+
+    def consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+
+class JsonGrammars:
+    """Makes matchers for one tokenizer. Indexing its vocabulary takes about a second, and is done once."""
+
+    def __init__(self, tokenizer: "transformers.PreTrainedTokenizerBase", vocab_size: int, stop_ids: list[int]) -> None:
+        import llguidance.hf
+
+        try:
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, max(vocab_size, len(tokenizer)), stop_ids)
+        except ValueError as error:
+            next_step = "Ask for free text, as with --set task=chat."
+            raise InputError("This tokenizer cannot be held to JSON", summarise(error), next_step) from None
+
+    def matcher(self, schema: Mapping[str, object]) -> JsonMatcher:
+        """Return a matcher for one reply that must follow a JSON schema."""
+        from llguidance import LLMatcher
+
+        grammar = LLMatcher.grammar_from_json_schema(dict(schema), overrides={"whitespace_pattern": _WHITE_SPACE})
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        if matcher.is_error():
+            raise InputError("The JSON schema cannot be used", matcher.get_error()[:400], "Correct or simplify it.")
+        return JsonMatcher(matcher)

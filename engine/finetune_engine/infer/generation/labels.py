@@ -1,0 +1,72 @@
+"""Constrained decoding of a classifier's labels, along a trie of their tokens.
+
+The model is asked only where labels part. Tokens that all the remaining labels share go into one pass, and decoding
+ends as soon as one label is left.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from finetune_engine.infer.generation.requests import Request
+
+
+@dataclass
+class LabelTrie:
+    labels: set[str] = field(default_factory=set)
+    """The labels whose tokens start with the path to this node."""
+    children: dict[int, "LabelTrie"] = field(default_factory=dict)
+    height: int = 0
+    """The most tokens that any of those labels has left."""
+
+    @classmethod
+    def of(cls, label_tokens: Sequence[tuple[str, list[int]]]) -> Self:
+        root = cls()
+        for label, tokens in label_tokens:
+            node: LabelTrie = root
+            for depth, token in enumerate(tokens):
+                node.labels.add(label)
+                node.height = max(node.height, len(tokens) - depth)
+                node = node.children.setdefault(token, LabelTrie())
+            node.labels.add(label)
+        return root
+
+
+class LabelRequest(Request):
+    """Takes the likeliest of the allowed tokens at each branch of the trie."""
+
+    def __init__(self, prompt_ids: list[int], trie: LabelTrie) -> None:
+        super().__init__(prompt_ids, trie.height)
+        self._branch_logits: list[NDArray[np.float32]] = []
+        """The logits of the allowed tokens at each branch so far, less their maximum."""
+        self._descend(trie)
+
+    @property
+    def label(self) -> str:
+        (label,) = self._node.labels
+        return label
+
+    def confidence(self, temperature: float) -> float:
+        """Return the label's probability: the product over its branches of the chosen token's softmax probability."""
+        return float(np.prod([1 / np.exp(logits / temperature).sum() for logits in self._branch_logits]))
+
+    def advance(self, logits: torch.Tensor) -> None:
+        allowed = list(self._node.children)
+        allowed_logits = logits[allowed].float().cpu().numpy()
+        self._branch_logits.append(allowed_logits - allowed_logits.max())
+        token = allowed[int(allowed_logits.argmax())]
+        self.reply_ids.append(token)
+        self._descend(self._node.children[token])
+
+    def _descend(self, node: LabelTrie) -> None:
+        """Go to a node, and on from there to the next branch."""
+        while len(node.labels) > 1 and len(node.children) == 1:
+            [(token, node)] = node.children.items()
+            self.reply_ids.append(token)
+        self._node = node
+        if len(node.labels) == 1:
+            self.is_finished = True

@@ -1,0 +1,75 @@
+"""The journal keeps `predict`'s finished rows beside its output file, so that an interrupted call can go on.
+
+Its first line identifies the job. Each later line is one row's prediction, as a JSON array.
+"""
+
+import contextlib
+import fcntl
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple, Self
+
+import xxhash
+
+from finetune_engine.contract.errors import InputError
+from finetune_engine.data.table_files import unwritable
+
+
+class Prediction(NamedTuple):
+    """The fields are named as the columns that `predict` adds."""
+
+    prediction: str | None
+    confidence: float | None
+    problem: str | None
+
+
+class Journal:
+    def __init__(self, path: Path, file: IO[bytes], header: bytes) -> None:
+        """Keep the file's whole lines if it belongs to this job, and otherwise start it anew."""
+        self._path = path
+        self._file = file
+        self.rows = 0
+        file.seek(0)
+        if file.readline() != header:
+            file.truncate(0)
+            file.write(header)
+            file.flush()
+            return
+        end = file.tell()
+        for line in file:
+            if not line.endswith(b"\n"):  # The last call was killed in mid-line.
+                break
+            self.rows += 1
+            end += len(line)
+        file.truncate(end)
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, out: Path, job: object) -> Iterator[Self]:
+        """Yield the journal for the output file. `job` must change whenever the predictions would."""
+        path = out.with_name(f".{out.name}.journal")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                yield cls(path, file, f"{xxhash.xxh3_128_hexdigest(repr(job).encode())}\n".encode())
+        except BlockingIOError:
+            cause = f"Another `predict` is writing {out}."
+            raise InputError("The file is being written", cause, "Wait for it, or give --out a new name.") from None
+        except OSError as error:
+            raise unwritable(out, error) from None
+
+    def append(self, predictions: Sequence[Prediction]) -> None:
+        self._file.write("".join(f"{json.dumps(prediction)}\n" for prediction in predictions).encode())
+        self._file.flush()
+        self.rows += len(predictions)
+
+    def read(self) -> Iterator[Prediction]:
+        with self._path.open("rb") as file:
+            file.readline()
+            for line in file:
+                yield Prediction(*json.loads(line))
+
+    def delete(self) -> None:
+        self._path.unlink()

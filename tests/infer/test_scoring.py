@@ -1,0 +1,190 @@
+"""Each task's scores and the verdict, against arithmetic and scikit-learn."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sacrebleu import corpus_chrf
+from sklearn import metrics
+
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.infer.answers import Answer
+from finetune_engine.infer.calibration import Calibration
+from finetune_engine.infer.evaluate import evaluate
+from finetune_engine.infer.generation.labels import LabelRequest, LabelTrie
+from finetune_engine.infer.predict import predict
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.scoring.classification import expected_calibration_error
+from finetune_engine.infer.scoring.extraction import ExtractionScorer
+from finetune_engine.infer.scoring.verdict import compare
+from finetune_engine.runs.state import RunState
+from finetune_engine.util.progress import ignore_progress
+from support import tasks, tiny
+from support.helpers import inspect, train_here, trained_texts
+
+MISLABELLED = [(prompt, "card" if n % 7 == 0 else label) for n, (prompt, label) in enumerate(tasks.TICKETS)]
+
+
+def copy_of(run):
+    return RunFolder.at(shutil.copytree(run.path, "run"))
+
+
+def run_eval(folder, data=None, **options):
+    return evaluate(folder, data and str(data), None, None, ignore_progress, **options)
+
+
+def read_csv(name):
+    with Path(name).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_classifiers_scores_are_scikit_learns_on_the_predictions_file(tmp_path, classifier_run):
+    folder = copy_of(classifier_run)
+    data = tiny.write_csv(tmp_path / "test.csv", [*MISLABELLED, ("Who? " * 30, "unheard_of")], ("text", "label"))
+    report = run_eval(folder, data)
+    predict(folder, str(data), "out.csv", {}, None, ignore_progress)
+    truth, predicted, confidences = (
+        [row[key] for row in read_csv("out.csv")] for key in ("label", "prediction", "confidence")
+    )
+    tuned = report.tuned
+    assert (report.task, report.verdict, set(predicted)) == ("classification", "better", set(tasks.TOPICS))
+    assert 0.7 < tuned.accuracy == metrics.accuracy_score(truth, predicted) < 1
+    assert tuned.macro_f1 == pytest.approx(metrics.f1_score(truth, predicted, average="macro"))
+    expected = metrics.classification_report(truth, predicted, output_dict=True, zero_division=0)
+    for one in tuned.per_class:
+        assert {"precision": one.precision, "recall": one.recall, "support": one.support}.items() <= expected[
+            one.label
+        ].items()
+    matrix = metrics.confusion_matrix(truth, predicted)
+    assert tuned.confusions[0].count == (matrix - np.diag(matrix.diagonal())).max()
+    assert tuned.accuracy_interval[0] < tuned.accuracy < tuned.accuracy_interval[1] < tuned.accuracy + 0.07
+    assert [one.rows for one in tuned.by_confidence] == [
+        sum(float(c) >= one.confidence for c in confidences) for one in tuned.by_confidence
+    ]
+    assert report.base.invented_labels == 1
+    assert any("not trained on, and count as wrong" in notice for notice in report.notices)
+
+
+def test_the_held_out_examples_outlive_the_data_and_the_monitor_saw_their_accuracy(tmp_path, model):
+    folder = tasks.train_classifier(tmp_path, model)
+    (tmp_path / "tickets.csv").unlink()
+    report = run_eval(folder)
+    accuracies = [one.accuracy for one in RunState.read(folder).evals.values()]
+    assert (report.rows, [one.support for one in report.tuned.per_class]) == (24, [6] * 4)
+    assert accuracies[0] == 0 < accuracies[-1] == pytest.approx(report.tuned.exact_match)
+
+
+def test_on_a_large_set_each_score_says_how_many_examples_it_was_taken_on(tmp_path, classifier_run):
+    report = run_eval(copy_of(classifier_run), tiny.write_csv(tmp_path / "test.csv", tasks.TICKETS * 9))
+    sizes = {name: report.tuned.sample_sizes[name] for name in ("accuracy", "loss", "stop_rate")}
+    assert sizes == {"accuracy": 1080, "loss": 200, "stop_rate": 32}
+    assert report.base.sample_sizes["accuracy"] == report.comparison.rows == 200
+    assert "on 1,080 examples, against" in report.summary
+    assert "on 200 of them" in report.summary
+
+
+@pytest.mark.parametrize("name", ["wrong.csv", "wrong.jsonl", "wrong.xlsx"])
+def test_the_mistakes_can_be_trained_on(tmp_path, classifier_run, model, name):
+    report = run_eval(copy_of(classifier_run), tiny.write_csv(tmp_path / "test.csv", MISLABELLED), mistakes=name)
+    wrong = [(one.prompt, f"{one.reference}<|im_end|>") for one in report.examples if not one.is_right]
+    examples = inspect(model, tmp_path / name).examples
+    assert len(wrong) == round((1 - report.tuned.accuracy) * len(MISLABELLED)) > 0
+    assert [(one.messages[0]["content"], *trained_texts(one)) for one in examples] == wrong
+
+
+def test_an_extractor_is_scored_on_each_field(tmp_path, extractor_run):
+    rows = [(prompt, reply.replace("white", "grey")) for prompt, reply in tasks.RECORDS]
+    report = run_eval(copy_of(extractor_run), tiny.write_csv(tmp_path / "test.csv", rows))
+    assert (report.task, report.verdict, report.base.json_valid, report.tuned.json_valid) == (
+        "extraction",
+        "better",
+        0,
+        1,
+    )
+    assert report.tuned.field_accuracy == {"thing": 1, "is.colour": 0.8}
+    assert report.tuned.mean_field_accuracy == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [('{"b": 1.0, "a": true}', 1), ('{"a": 1, "b": 1}', 2 / 3), ('{"a": true, "b": 1, "d": 0}', 3 / 4), ("{", 0)],
+)
+def test_fields_are_compared_as_json(reply, score):
+    assert ExtractionScorer(['{"a": true, "b": 1, "c": null}']).row_score(0, Answer(reply, True)) == score
+
+
+def test_tool_calls_are_scored_by_function_and_by_arguments(tmp_path, tool_run, model):
+    calls = [("grass", "green"), ("snow", "white"), ("coal", "blue"), ("a lemon", "yellow", "draw")]
+    data = tiny.write_jsonl(tmp_path / "test.jsonl", [tasks.tool_conversation(*call) for call in calls])
+    report = run_eval(copy_of(tool_run), data, mistakes="wrong.csv")
+    assert (report.tuned.function_accuracy, report.tuned.call_accuracy, report.base.call_accuracy) == (0.75, 0.5, 0)
+    assert "too few rows" in report.summary
+    trained = {trained_texts(example)[0] for example in inspect(model, tmp_path / "wrong.csv").examples}
+    assert sorted(json.loads(text.splitlines()[1])["name"] for text in trained) == ["draw", "paint"]
+
+
+def test_a_worked_answer_is_scored_by_its_final_number_alone(tmp_path, model):
+    sums = [(f"{n} and {n}?", f"Add them: {2 * n}") for n in range(5)]
+    data = tiny.write_csv(tmp_path / "sums.csv", sums)
+    folder = train_here("run", model, data, method="full", learning_rate=5e-3, max_steps=60).folder
+    test = [(prompt, f"It is\n#### {reply[-1]}.0") for prompt, reply in sums[:4]] + [(sums[4][0], "It is 9")]
+    tuned = run_eval(folder, tiny.write_csv(tmp_path / "test.csv", test)).tuned
+    assert (tuned.final_number_accuracy, tuned.exact_match) == (0.8, 0)
+
+
+def test_free_text_gets_sacrebleus_chrf_and_a_verdict_by_its_loss(tmp_path, finished_run):
+    data = tiny.write_csv(tmp_path / "test.csv", [(prompt, f"{reply}ish") for prompt, reply in tiny.PAIRS])
+    report = run_eval(copy_of(finished_run), data, settings={"task": "chat"})
+    expected = corpus_chrf([one.tuned for one in report.examples], [[one.reference for one in report.examples]])
+    assert (report.tuned.chrf, report.tuned.accuracy) == (pytest.approx(expected.score), None)
+    assert (report.comparison.metric, report.comparison.tuned) == ("loss", pytest.approx(report.tuned.loss))
+
+
+@pytest.mark.parametrize(
+    ("wins", "losses", "ties", "verdict", "too_few"),
+    [
+        (6, 0, 4, "better", False),
+        (5, 0, 5, "same", True),
+        (2, 12, 86, "worse", False),
+        (8, 5, 87, "same", False),
+        (0, 0, 10, "same", True),
+        (0, 0, 40, "same", False),
+    ],
+)
+def test_the_verdict_is_mcnemars_test(wins, losses, ties, verdict, too_few):
+    base, tuned = np.array([(0, 1)] * wins + [(1, 0)] * losses + [(1, 1)] * ties, float).T
+    comparison = compare("accuracy", base, tuned)
+    assert (comparison.verdict, comparison.too_few_rows) == (verdict, too_few)
+    assert losses or comparison.p_value == pytest.approx(min(1, 2 / 2**wins))
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(0.8, "better"), (0.99, "same"), (1.1, "worse")])
+def test_a_loss_must_change_by_more_than_two_percent(factor, verdict):
+    base = np.linspace(1, 3, 50)
+    assert compare("loss", base, base * factor).verdict == verdict
+
+
+def test_calibration_finds_the_temperature_of_an_overconfident_model(classifier_run):
+    generator = np.random.default_rng(0)
+    trie = LabelTrie.of([(label, [token, 9]) for token, label in enumerate("abc")])
+    requests, references = [], []
+    for logits in torch.tensor(generator.normal(0, 1.5, (1000, 3))):
+        requests.append(LabelRequest([1], trie))
+        requests[-1].advance(3 * logits)
+        references.append(generator.choice(list("abc"), p=logits.softmax(0).numpy()))
+    models = RunModels(copy_of(classifier_run), None, ignore_progress)
+    calibration = Calibration.fit(models, requests, references)
+    assert calibration.temperature == pytest.approx(3, rel=0.15)
+    assert Calibration.saved(models) == calibration
+    models.note.write(models.folder.model_dir)
+    models.note.step += 1
+    assert Calibration.saved(models) is None, "it must not outlive the weights that it was fitted to"
+
+
+def test_the_calibration_error_weighs_each_bins_gap_by_its_rows():
+    error = expected_calibration_error(np.array([0.95, 0.95, 1, 0.25]), np.array([True, False, True, False]))
+    assert error == pytest.approx(0.75 * (2.9 / 3 - 2 / 3) + 0.25 * 0.25)

@@ -1,0 +1,60 @@
+"""Model-written examples of each task that a tiny model can learn, and runs that have learnt them."""
+
+import itertools
+import json
+
+from support import tiny
+from support.helpers import train_here
+
+TOPICS = {"card_lost": "grass", "card_fee": "snow", "card": "coal", "refund": "a lemon"}
+"""Each label, with the word that gives it away. The labels share tokens, and one is the start of two others."""
+OPENINGS = ("What is", "Tell me of", "So what of", "Colour of", "Call", "You would call")
+TICKETS = [
+    (f"{opening} {word}{ending}", label)
+    for opening, ending, (label, word) in itertools.product(OPENINGS, ("?", ".", " is?", " you?", "!"), TOPICS.items())
+]
+RECORDS = [
+    (f"{opening} {thing}?", json.dumps({"thing": thing, "is": {"colour": colour}}))
+    for opening, (thing, colour) in itertools.product(OPENINGS, tiny.COLOURS.items())
+]
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "paint",
+        "parameters": {
+            "type": "object",
+            "properties": {"in": {"enum": list(tiny.COLOURS.values())}},
+            "required": ["in"],
+            "additionalProperties": False,
+        },
+    },
+}
+
+
+def tool_conversation(thing, colour, name="paint"):
+    call = {"type": "function", "function": {"name": name, "arguments": {"in": colour}}}
+    messages = [
+        {"role": "user", "content": f"Call {thing}"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "ok"},
+        {"role": "assistant", "content": "Done."},
+    ]
+    return {"messages": messages, "tools": [TOOL]}
+
+
+def train_classifier(root, model):
+    data = tiny.write_csv(root / "tickets.csv", TICKETS, header=("text", "label"))
+    settings = {"method": "lora", "learning_rate": 1e-2, "max_steps": 60, "eval_fraction": 0.2, "eval_samples": 0}
+    return train_here(root / "run", model, data, system_prompt="Label it.", eval_every_steps=30, **settings).folder
+
+
+def train_extractor(root, model):
+    data = tiny.write_csv(root / "records.csv", RECORDS)
+    return train_here(root / "run", model, data, method="full", learning_rate=5e-3, max_steps=100).folder
+
+
+def train_tool_caller(root):
+    model = tiny.build_model(root / "model", max_position_embeddings=512)
+    data = tiny.write_jsonl(root / "calls.jsonl", [tool_conversation(*pair) for pair in tiny.COLOURS.items()])
+    settings = {"method": "full", "learning_rate": 5e-3, "max_steps": 150, "batch_size": 5}
+    return train_here(root / "run", model, data, **settings).folder

@@ -1,0 +1,72 @@
+"""The guide's last part scores the trained model, chats with it, and labels files with it."""
+
+from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.runs.conversation import Conversation
+from finetune_engine.worker.client import Worker
+from finetune_tui.draft import default_predictions_path, evaluate_run, predict_with_run
+from finetune_tui.guide.dialogue import ask, confirm, pick, progress_lines, say
+from finetune_tui.views.evaluation import predict_lines, score_rows
+
+_WEAKEST_SHOWN = 5
+
+
+def use_the_model(folder: RunFolder, has_held_out: bool) -> None:
+    """Offer an evaluation, and then take messages and commands until the user enters an empty line."""
+    conversation = Conversation()
+    is_chat_loaded = False
+    with Worker() as worker:
+        if has_held_out and confirm("Compare it with its base model on the held-out examples?", default=True):
+            _evaluate(folder, worker, None)
+        say("Type a message, or /predict FILE to label a file, or /eval FILE to test on one.")
+        while line := ask("You (an empty line ends the chat)"):
+            word, _, file = line.partition(" ")
+            try:
+                if command := {"/predict": _predict, "/eval": _evaluate}.get(word):
+                    is_chat_loaded = False  # Both commands free the chat's model.
+                    command(folder, worker, file.strip() or ask("Which file"))
+                    continue
+                if not is_chat_loaded:
+                    worker.load_chat(folder, progress=progress_lines())
+                    is_chat_loaded = True
+                _reply(worker, conversation, line)
+            except FinetuneError as error:
+                say(str(error))
+
+
+def _reply(worker: Worker, conversation: Conversation, prompt: str) -> None:
+    pieces: list[str] = []
+
+    def write(text: str) -> None:
+        pieces.append(text)
+        say(text, end="")
+
+    say("Model: ", end="")
+    say("", *worker.reply(conversation.messages_for(prompt, "tuned"), write).notices)
+    conversation.add(prompt, {"tuned": "".join(pieces)})
+
+
+def _evaluate(folder: RunFolder, worker: Worker, data: str | None) -> None:
+    report = evaluate_run(folder, worker, progress_lines(), data or None)
+    say(report.summary)
+    for name, base, tuned, examples in score_rows(report):
+        say(f"  {name}: {tuned}, against {base}" + (f" (examples: {examples})" if examples else ""))
+    scores = report.tuned
+    parts = [(one.recall, one.label, one.support) for one in scores.per_class or [] if one.support]
+    parts += [
+        (share, field, (scores.field_rows or {})[field]) for field, share in (scores.field_accuracy or {}).items()
+    ]
+    if weakest := [f"{name} ({round(share * rows)} of {rows})" for share, name, rows in sorted(parts) if share < 1]:
+        say(f"Weakest: {', '.join(weakest[:_WEAKEST_SHOWN])}")
+    for notice in report.notices:
+        say(notice)
+
+
+def _predict(folder: RunFolder, worker: Worker, data: str) -> None:
+    out = ask("Write the predictions to", default_predictions_path(data))
+    try:
+        report = predict_with_run(folder, worker, progress_lines(), data, out)
+    except ColumnChoiceError as error:
+        column = pick("Which column holds the prompts", {name: name for name in error.columns})
+        report = predict_with_run(folder, worker, progress_lines(), data, out, {"columns.prompt": column})
+    say(*predict_lines(report))
