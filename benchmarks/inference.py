@@ -37,7 +37,7 @@ Result = TypeVar("Result")
 BATCH_SIZES = (16, 32, 64, 128)
 ROWS_FOR_SEARCH = 256
 CLIENTS = 16
-_CONTINUOUS_BATCHING = transformers.ContinuousBatchingConfig(block_size=16, num_blocks=1024, max_batch_tokens=512)
+_CONTINUOUS_BATCHING = transformers.ContinuousBatchingConfig(page_size=16, num_blocks=1024, max_batch_tokens=512)
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:

@@ -53,6 +53,10 @@ WORKS = [
         for name, settings in _SET_UPS.items()
     ),
     *(
+        Probe(f"generation-{name}", "probes.training:batched_generation_matches", {"settings": _SET_UPS[name]})
+        for name in ("lora-bf16", "qlora-fp16")
+    ),
+    *(
         Probe(f"attention-{name}", "probes.attention:gradients_match", {"backend": name, "precision": precision})
         for name, precision in _ATTENTION_PRECISIONS.items()
     ),

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
 from finetune_engine.contract.run_folder import RunFolder
@@ -18,9 +19,12 @@ from finetune_engine.hardware.capabilities import Capabilities
 from finetune_engine.hardware.device import identify
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.infer.chat import reply
+from finetune_engine.infer.generation.engine import ContinuousEngine, create_engine
+from finetune_engine.infer.generation.requests import TextRequest
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.kernels import KERNEL_GROUPS
-from finetune_engine.model.probe import Probe
+from finetune_engine.model.probe import REFERENCE_MODE, Probe
 from finetune_engine.model.race import Race
 from finetune_engine.plan.memory import CONTEXT_BYTES
 from finetune_engine.plan.timing import step_seconds
@@ -168,3 +172,28 @@ def generate_one_token(run: Run) -> None:
     cancelled.set()
     models = RunModels(RunFolder.open(run.path), None, ignore_progress)
     reply(models, [{"role": "user", "content": "Hi"}], len, cancelled)
+
+
+class _RecordingRequest(TextRequest):
+    def __init__(self, prompt_ids: list[int], max_new_tokens: int) -> None:
+        super().__init__(prompt_ids, max_new_tokens, stop_ids=[])
+        self.logits: list[torch.Tensor] = []
+
+    def advance(self, logits: torch.Tensor) -> None:
+        self.logits.append(logits.float().clone())
+        super().advance(logits)
+
+
+def batched_and_plain_logits(run: Run, prompts: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the logits [tokens, vocab] of replies in one continuous batch, and those of each reply on the plain path."""
+    models = RunModels(RunFolder.open(run.path), None, ignore_progress)
+    requests = [_RecordingRequest(prompt, 2 + index) for index, prompt in enumerate(prompts)]
+    with models.using(base=False) as model:
+        generation = create_engine(model)
+        assert isinstance(generation, ContinuousEngine), f"It fell back to static batches: {models.notices}"
+        generation.run(requests, lambda _: None)
+        model.set_forward_mode(REFERENCE_MODE)
+        sequences = [np.array(request.ids) for request in requests]
+        plain = [model.next_token_logits(MicroBatch.padded([(ids, ids)], model.device)) for ids in sequences]
+    expected = [logits[-len(request.logits) :] for logits, request in zip(plain, requests, strict=True)]
+    return torch.stack([row for request in requests for row in request.logits]), torch.cat(expected).float()

@@ -27,6 +27,18 @@ def learns_and_replies(context: Context, settings: Settings) -> Metrics:
     return {"first_loss": round(steps[0].loss, 3), "last_loss": round(steps[-1].loss, 3), "notices": notices}
 
 
+def batched_generation_matches(context: Context, settings: Settings) -> Metrics:
+    """Check that continuous batching, with shared prefixes and the KV cache, gives the plain path's logits."""
+    model, data = inputs.tiny_model_and_data(context)
+    run = engine.plan(context.folder / "run", model, data, _SHORT_RUN | settings)
+    engine.train(run, context.device)
+    prompts = [[*range(10, 10 + shared), *range(100, 100 + own)] for shared in (0, 5, 12) for own in (1, 4, 20)]
+    actual, expected = engine.batched_and_plain_logits(run, prompts)
+    error = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+    assert error < 0.05, f"A token's logits differ by {error:.1%}."
+    return {"largest_relative_error": round(error, 5)}
+
+
 def fsdp_matches_one_process(context: Context, settings: Settings) -> Metrics:
     """Check that a real launch of FSDP on one rank gives the losses of a run without it."""
     model, data = inputs.tiny_model_and_data(context)
