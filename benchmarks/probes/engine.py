@@ -185,7 +185,7 @@ class _RecordingRequest(TextRequest):
 
 
 def batched_and_plain_logits(run: Run, prompts: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the logits [tokens, vocab] of replies in one continuous batch, and those of each reply on the plain path."""
+    """Return the logits [tokens, vocab] of replies in one continuous batch, and of each on the plain path."""
     models = RunModels(RunFolder.open(run.path), None, ignore_progress)
     requests = [_RecordingRequest(prompt, 2 + index) for index, prompt in enumerate(prompts)]
     with models.using(base=False) as model:
