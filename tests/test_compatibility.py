@@ -101,10 +101,13 @@ def test_chat_gives_the_same_greedy_reply_from_the_result_and_from_the_last_chec
 
 
 @every_run
-def test_evaluation_gives_the_same_report(released, name):
-    report = evaluate(RunFolder.open(name), None, None, None, ignore_progress).model_dump(mode="json")
-    for key in ("step", "rows", "base", "tuned", "examples"):
-        assert_holds(report[key], released[name]["evaluation"][key])
+@pytest.mark.parametrize("task", [None, "chat"])
+def test_evaluation_gives_the_same_report(released, name, task):
+    """These runs are classifiers, whose listed replies are now held to their labels unless the task is overruled."""
+    report = evaluate(RunFolder.open(name), None, None, None, ignore_progress, settings={"task": task})
+    assert report.task == (task or "classification")
+    for key in ("step", "rows", "generated_rows", "base", "tuned", *(["examples"] if task else [])):
+        assert_holds(report.model_dump(mode="json")[key], released[name]["evaluation"][key])
 
 
 @every_run
@@ -112,4 +115,4 @@ def test_the_exported_model_has_the_same_logits(released, name):
     export_run(RunFolder.open(name), "merged", "out", ignore_progress)
     logits = transformers.AutoModelForCausalLM.from_pretrained("out")(torch.tensor([TOKEN_IDS])).logits
     assert logits[0, -1].tolist() == pytest.approx(released[name]["last_logits"], abs=1e-5)
-    assert f"{released[name]['evaluation']['tuned']['loss']:.4f} |" in Path("out/README.md").read_text()
+    assert f"{released[name]['evaluation']['tuned']['loss']:.3f} |" in Path("out/README.md").read_text()

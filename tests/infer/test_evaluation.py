@@ -9,13 +9,14 @@ import transformers
 
 from finetune_engine.contract.chat import Sampling
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.evaluation import Comparison, EvalReport, Scores
+from finetune_engine.contract.evaluation import Comparison, Scores
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.evaluate import evaluate
 from finetune_engine.infer.evaluator import SampleSizes
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.scoring.summary import summarise_evaluation
 from finetune_engine.model.facts import describe_model
 from finetune_engine.model.placement import Placement
 from finetune_engine.util.progress import ignore_progress
@@ -145,17 +146,7 @@ def test_the_summary_owns_up_to_a_worse_model_that_rambles_and_forgets():
         Scores(loss=n, exact_match=None, stop_rate=1 / n, general_loss=2 * n, sample_sizes={"loss": 9}) for n in (1, 2)
     )
     comparison = Comparison(metric="loss", rows=9, base=1, tuned=2, p_value=0, verdict="worse", too_few_rows=False)
-    summary = EvalReport(
-        step=1,
-        data=None,
-        rows=1,
-        generated_rows=1,
-        base=base,
-        tuned=tuned,
-        comparison=comparison,
-        examples=[],
-        notices=[],
-    ).summary
+    summary = summarise_evaluation(base, tuned, comparison)
     assert all(words in summary for words in ("worse than", "Only 50% of its replies stop", "rose by 100%"))
 
 

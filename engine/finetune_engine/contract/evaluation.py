@@ -7,7 +7,6 @@ from pydantic import BaseModel, computed_field
 
 from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
 from finetune_engine.contract.spec import Task
-from finetune_engine.util.units import plural
 
 Metric = Literal["accuracy", "mean_field_accuracy", "call_accuracy", "final_number_accuracy", "exact_match", "loss"]
 """The scores that can decide a verdict. Each is a field of `Scores`."""
@@ -31,10 +30,6 @@ SCORE_LABELS = {
     "general_loss": ("Loss on general text", ".3f"),
 }
 """The name and the number format of each field of `Scores` that is one number, in the order to show them."""
-
-_FORGETTING = 0.15
-"""A larger relative rise in the loss on general text is reported as forgetting."""
-_MIN_STOP_RATE = 0.8
 
 
 class ClassScore(BaseModel):
@@ -152,6 +147,8 @@ class EvalReport(BaseModel):
     examples: list[EvalExample]
     """Some of the answered rows, from worst to best."""
     notices: list[str]
+    summary: str
+    """Says whether the tuning helped, by the task's main score, and what it has cost."""
 
     @classmethod
     def saved_in(cls, folder: RunFolder) -> Self | None:
@@ -166,44 +163,3 @@ class EvalReport(BaseModel):
     @property
     def verdict(self) -> Verdict | None:
         return self.comparison.verdict if self.comparison else None
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def summary(self) -> str:
-        """Say whether the tuning helped, by the task's main score, and what it has cost."""
-        comparison = self.comparison
-        if comparison is None:
-            if self.base.loss is None or self.tuned.loss is None:
-                return "A loss is not finite, so the models cannot be compared."
-            return f"The tuned model's loss is {self.tuned.loss:.2f}, against {self.base.loss:.2f} for its base."
-        finding = {
-            "better": "The tuned model is better than its base",
-            "worse": "The tuned model is worse than its base",
-            "same": "The tuned model is about the same as its base",
-        }[comparison.verdict]
-        if comparison.too_few_rows:
-            finding = "There are too few rows to tell the tuned model from its base"
-        return " ".join([f"{finding}. {self._evidence(comparison)}", *self._caveats()])
-
-    def _evidence(self, comparison: Comparison) -> str:
-        label, number_format = SCORE_LABELS[comparison.metric]
-        tuned = format(getattr(self.tuned, comparison.metric), number_format)
-        if interval := self.tuned.accuracy_interval:
-            tuned += f" ({interval[0]:.1%} to {interval[1]:.1%})"
-        rows = self.tuned.sample_sizes[comparison.metric]
-        base_rows = "" if comparison.rows == rows else f" on {comparison.rows:,} of them"
-        return f"{label}: {tuned} on {plural(rows, 'example')}, against {comparison.base:{number_format}}{base_rows}."
-
-    def _caveats(self) -> list[str]:
-        base = self.base
-        tuned = self.tuned
-        caveats = []
-        if tuned.stop_rate is not None and tuned.stop_rate < _MIN_STOP_RATE:
-            caveats.append(f"Only {tuned.stop_rate:.0%} of its replies stop in time.")
-        if tuned.invented_labels:
-            caveats.append(f"In chat, {tuned.invented_labels:.0%} of its replies are not labels.")
-        if base.general_loss and tuned.general_loss is None:
-            caveats.append("Its loss on general text is not finite.")
-        elif base.general_loss and tuned.general_loss and tuned.general_loss > base.general_loss * (1 + _FORGETTING):
-            caveats.append(f"Its loss on general text rose by {tuned.general_loss / base.general_loss - 1:.0%}.")
-        return caveats

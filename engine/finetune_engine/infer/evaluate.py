@@ -20,6 +20,7 @@ from finetune_engine.infer.evaluator import Evaluator, ModelResult, SampleSizes
 from finetune_engine.infer.mistakes import write_mistakes
 from finetune_engine.infer.run_data import TrainingRecord, check_usage_settings
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.scoring.summary import summarise_evaluation
 from finetune_engine.infer.scoring.verdict import compare
 from finetune_engine.model.card import write_card
 from finetune_engine.util.disk import replace_text
@@ -75,6 +76,7 @@ def evaluate(
         comparison=comparison,
         examples=[_listed_example(models, examples, index, base.result, tuned.result) for index in listed],
         notices=notices,
+        summary=summarise_evaluation(base.scores, tuned.scores, comparison),
     )
     if checkpoint is None:
         with contextlib.suppress(OSError):  # A run on read-only storage can be evaluated all the same.
