@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
+import torch
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.infer.server.running import RunningServer
@@ -63,6 +64,10 @@ def test_the_model_is_listed_and_replies_as_in_plain_transformers(client, extrac
     (choice,) = ask(client, PROMPT).choices
     assert (choice.message.content, choice.finish_reason) == (REPLY, "stop")
     assert REPLY.startswith(plain_reply(extractor_run, PROMPT))
+
+
+def test_a_running_server_leaves_gradients_on_in_the_thread_that_started_it(served):
+    assert torch.is_grad_enabled()
 
 
 def test_the_prompt_has_the_tokens_of_training_with_the_runs_system_prompt(tmp_path, classifier_run, model):

@@ -73,20 +73,28 @@ class RunModels:
             return self.renderer.text_ids(messages[-1]["content"])
         return self.renderer.prompt_ids(messages, system_prompt, tools)
 
+    def tuned(self) -> CausalLM:
+        """Return the tuned model, for a caller that never switches to the base."""
+        return self._prepare(base=False)
+
     @contextlib.contextmanager
     def using(self, base: bool) -> Iterator[CausalLM]:
         """Yield the base or the tuned model. An adapter's base is the same copy, with the adapter disabled."""
-        if base and self.spec.method == "full":
-            model = self._base = self._base or self._load(is_base=True)
-        else:
-            model = self._tuned = self._tuned or self._load(is_base=False)
-        set_merged(model, not base)
+        model = self._prepare(base)
         with model.model.disable_adapter() if base and model.has_adapter else contextlib.nullcontext(), torch.no_grad():
             yield model
 
     def unload(self) -> None:
         self._tuned = self._base = None
         release_cached_memory()
+
+    def _prepare(self, base: bool) -> CausalLM:
+        if base and self.spec.method == "full":
+            model = self._base = self._base or self._load(is_base=True)
+        else:
+            model = self._tuned = self._tuned or self._load(is_base=False)
+        set_merged(model, not base)
+        return model
 
     def _load(self, is_base: bool) -> CausalLM:
         if is_base:

@@ -29,7 +29,7 @@ class RunningServer:
             # The port is taken first, so that a mistake in it shows before the model has loaded.
             listener = stack.enter_context(_listen(host, port, has_key=bool(api_key)))
             models = RunModels(folder, checkpoint, progress)
-            model = stack.enter_context(models.using(base=False))
+            model = models.tuned()
             self._scheduler = Scheduler(model)
             self.routes = Routes(Completions(models, model, folder.path.name), self._scheduler, host, api_key)
             config = uvicorn.Config(
