@@ -38,7 +38,9 @@ def banking77(run: Path) -> None:
         f"{state.start.train_examples} examples; evaluating and saving took {1 - stepping:.1%} of the run", flush=True
     )
     outcome = timed("eval", run, "--data", DATA / "banking77_test.csv")
-    print(outcome["rows"], "rows", outcome["summary"], outcome["base"], outcome["tuned"], sep="\n")
+    print(outcome["summary"])
+    for name in ("accuracy", "macro_f1", "calibration_error", "invented_labels", "general_loss"):
+        print(f"{name}: {outcome['base'][name]:.3f} for the base, and {outcome['tuned'][name]:.3f} tuned")
 
 
 def wikitext(run: Path, rows: int = 32) -> None:
