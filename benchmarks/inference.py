@@ -90,7 +90,7 @@ def race_predict(run: RunFolder, scratch: Path, arguments: argparse.Namespace) -
 
 
 def race_eval(run: RunFolder, scratch: Path, arguments: argparse.Namespace) -> None:
-    """The whole `eval` command on the test rows, here and in the checkout that --against names."""
+    """The whole `eval` command on the test rows, here and in the checkout of 4fd690f that --against names."""
     copy = Path(shutil.copytree(run.path, scratch / "run"))
     (copy / "calibration.json").unlink(missing_ok=True)
     command = [*COMMAND, "eval", copy, "--data", test_file(), "--json"]
@@ -100,7 +100,7 @@ def race_eval(run: RunFolder, scratch: Path, arguments: argparse.Namespace) -> N
     if arguments.against:
         roots = [str(arguments.against / root) for root in ("tuiapp", "engine", "csrc", "presets")]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(roots)}
-        script = "from finetune_engine.contract.spec import Spec; print(*Spec.model_fields)"
+        script = "from finetune_engine.spec import Spec; print(*Spec.model_fields)"
         done = subprocess.run(
             [sys.executable, "-c", script], env=environment, check=True, capture_output=True, text=True
         )
@@ -161,7 +161,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=races)
     parser.add_argument("run", metavar="RUN", nargs="?", type=RunFolder.open, help="`memory` needs none.")
-    parser.add_argument("--against", type=Path, help="A checkout of another commit, whose `eval` is timed too.")
+    parser.add_argument("--against", type=Path, help="A checkout of 4fd690f, whose `eval` is timed too.")
     parser.add_argument("--stride", type=int, default=1, help="Time `generate` on only every so many of its batches.")
     parser.add_argument("--keep-predictions", type=Path, metavar="FILE", help="Keep `predict`'s file here.")
     parsed = parser.parse_args()
