@@ -13,7 +13,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.installation import explain_broken_installation, hide_outdated_libraries
 from finetune_engine.train.distributed.watchdogs import exit_when_the_run_fails
-from finetune_engine.util.processes import block_hub_kernels, collect_garbage_rarely, hide_bitsandbytes
+from finetune_engine.util.processes import block_hub_kernels, collect_garbage_rarely, hide_bitsandbytes, hide_scipy
 
 
 def main() -> None:
@@ -31,8 +31,11 @@ def main() -> None:
     block_hub_kernels()
     hide_outdated_libraries()
     with contextlib.suppress(FinetuneError):  # `train` reads the spec again, and records what is wrong with it.
-        if not folder.read_spec().needs_bitsandbytes:
+        spec = folder.read_spec()
+        if not spec.needs_bitsandbytes:
             hide_bitsandbytes()
+        if not spec.trust_remote_code:  # A model's own code may use it.
+            hide_scipy()
     try:
         from finetune_engine.train.process import train  # This takes seconds, and depends on the calls above.
     except Exception as error:

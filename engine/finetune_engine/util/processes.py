@@ -53,3 +53,8 @@ def block_hub_kernels() -> None:
 def hide_bitsandbytes() -> None:
     """Make bitsandbytes look absent. peft imports it wherever it is installed, and with it torch's compiler."""
     sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
+
+
+def hide_scipy() -> None:
+    """Make SciPy look absent. transformers imports it for the losses of object detection, which takes half a second."""
+    sys.modules["scipy"] = sys.modules["sklearn"] = None  # type: ignore[assignment]
