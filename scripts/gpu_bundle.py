@@ -31,6 +31,8 @@ ONLY_FOR_DOWNLOADS = {"hf-xet", "hf-transfer"}
 """The packages that a machine with no network never imports."""
 ONLY_FOR_USING_A_MODEL = {"llguidance", "sacrebleu", "scikit-learn", "scipy", "starlette", "uvicorn"}
 """The packages of `eval`, `predict` and `serve` that do not use the GPU, and for which the bundle has no room."""
+ONLY_FOR_DOCUMENTS = {"beautifulsoup4", "mammoth", "markdownify", "pypdf"}
+"""The readers of PDF, Word and HTML files, which no probe opens."""
 UNSLOTH = ["unsloth==2026.10.9", "unsloth-zoo==2026.12.13"]
 """The versions that benchmarks/probes/peers.py was checked against."""
 UNUSED_BY_UNSLOTH = {"diffusers", "json5", "structlog", "torchao", "torchvision", "tyro", "xformers"}
@@ -176,7 +178,7 @@ def trim_bitsandbytes(wheel: Path, cuda: str) -> None:
 def gather_ours(target: Target, folder: Path) -> None:
     """Fill a folder with what our engine and TRL need, at the pinned versions."""
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    left_out = ONLY_FOR_DOWNLOADS | ONLY_FOR_USING_A_MODEL
+    left_out = ONLY_FOR_DOWNLOADS | ONLY_FOR_USING_A_MODEL | ONLY_FOR_DOCUMENTS
     download_missing(target, [*declared, "trl"], folder, left_out, "--constraint", ROOT / "constraints.txt")
     trim_bitsandbytes(wheel_of("bitsandbytes", folder), target.cuda)
     # The probes import the checkout. This wheel supplies the package's metadata, such as its version.

@@ -44,7 +44,7 @@ def settings() -> Iterator[str]:
             yield from ("These never change what a step learns beyond rounding, so `resume --set` accepts them.", "")
         yield from ("| Key | Default | Meaning |", "|---|---|---|")
         for key, info in members.items():
-            default = "planned" if info.is_planned else as_text(defaults[key])
+            default = "planned" if info.is_planned else as_text(defaults.get(key))
             yield f"| `{key}` | {default} | {info.help} |"
         yield ""
 

@@ -66,7 +66,7 @@ def fake_nvml(monkeypatch, cards):
 def request_for(model, data=None, **settings):
     """A double underscore in a key stands for a dot."""
     keys = {key.replace("__", "."): value for key, value in settings.items()}
-    return make_request({"model": str(model), **({"data": str(data)} if data else {}), **keys})
+    return make_request({"model": str(model), **({"data": data} if data else {}), **keys})
 
 
 def inspect(model, data, show=1000, preview=False, **settings):

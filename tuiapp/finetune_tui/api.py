@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -17,10 +18,12 @@ from finetune_tui.guide.cell import notebook
 __all__ = ["FinetuneError", "chat", "evaluate", "notebook", "plan", "predict", "train"]
 
 StrPath = str | os.PathLike[str]
+Data = StrPath | Sequence[StrPath]
+"""One source, or several to mix."""
 
 
 def plan(
-    model: StrPath, data: StrPath | None = None, *, settings: Settings | None = None, hardware: str | None = None
+    model: StrPath, data: Data | None = None, *, settings: Settings | None = None, hardware: str | None = None
 ) -> dict[str, Any]:
     """Recommend a set-up, for this machine or for `hardware` such as "4xL4". `settings` are spec keys."""
     draft = Draft.from_arguments(_all_settings(model, data, settings), hardware=hardware or None)
@@ -29,7 +32,7 @@ def plan(
 
 
 def train(
-    model: StrPath, data: StrPath, *, out: StrPath | None = None, settings: Settings | None = None, wait: bool = True
+    model: StrPath, data: Data, *, out: StrPath | None = None, settings: Settings | None = None, wait: bool = True
 ) -> dict[str, Any]:
     """Plan and train. The run is detached, so interrupting the wait leaves it going."""
     draft = Draft.from_arguments(_all_settings(model, data, settings), os.fspath(out) if out else None)
@@ -83,8 +86,8 @@ def predict(
     return report.model_dump(mode="json")
 
 
-def _all_settings(model: StrPath, data: StrPath | None, settings: Settings | None) -> Settings:
-    paths = {"model": os.fspath(model)}
+def _all_settings(model: StrPath, data: Data | None, settings: Settings | None) -> Settings:
+    paths: dict[str, object] = {"model": os.fspath(model)}
     if data is not None:
-        paths["data"] = os.fspath(data)
+        paths["data"] = os.fspath(data) if isinstance(data, str | os.PathLike) else list(map(os.fspath, data))
     return {**paths, **(settings or {})}

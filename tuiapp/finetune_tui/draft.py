@@ -16,7 +16,7 @@ from finetune_engine.contract.inference import PredictReport
 from finetune_engine.contract.presets import Recipe
 from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import KEY_INFO, Spec, flatten
+from finetune_engine.contract.spec import KEY_INFO, SOURCE_KEYS, Spec, declared_key, flatten
 from finetune_engine.hardware import Machine, detect
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.hardware.host import detect_host
@@ -62,6 +62,8 @@ class Draft:
     """Prompts from the data, for the chat to suggest."""
     recipe_data_keys: frozenset[str] = frozenset()
     """The keys that describe a recipe's own dataset, which are unset when other data is chosen."""
+    earlier_sources: list[str] = field(default_factory=list)
+    """In the wizard, the sources that were chosen before the present one, to be mixed with it."""
 
     @classmethod
     def from_arguments(cls, settings: Settings, out: str | None = None, hardware: str | None = None) -> Self:
@@ -81,11 +83,41 @@ class Draft:
         """Return a draft with the model, the data and the user's own settings of an earlier run."""
         spec = folder.read_spec()
         values = spec.by_key()
-        return cls({key: values[key] for key in ("model", "data", *spec.set_by_user) if values.get(key) is not None})
+        settings = {key: values[key] for key in ("model", "data", *spec.set_by_user) if values.get(key) is not None}
+        return cls(settings, earlier_sources=list(spec.source_paths[:-1]))
 
     def text(self, key: str) -> str:
         """Return a setting as the user would type it, which is empty if it is unset."""
-        return as_text(self.settings.get(key))
+        return self.last_source if key == "data" else as_text(self.settings.get(self._stored_key(key)))
+
+    @property
+    def last_source(self) -> str:
+        """The source that is being chosen. The key `data`, and the keys that say how to read it, refer to this one."""
+        return "".join(self._sources[len(self.earlier_sources) :])
+
+    @property
+    def _sources(self) -> list[str]:
+        data = self.settings.get("data")
+        return list(data) if isinstance(data, list | tuple) else [str(data)] if data else []
+
+    def add_source(self) -> None:
+        """Keep the present source with its own keys, so that the next one chosen is mixed with it."""
+        self.earlier_sources = self._sources
+        number = len(self.earlier_sources)
+        own = {key: self.settings.pop(key) for key in SOURCE_KEYS if key in self.settings}
+        self.settings |= {f"sources.{number}.{key}": value for key, value in own.items()}
+        self.update({"data_weights": None, "task": None})
+
+    def remove_source(self) -> None:
+        """Forget the source that is being chosen, and go back to the one before it."""
+        self.update({"data": "", "data_weights": None})
+        self.earlier_sources = self.earlier_sources[:-1]
+        if not self.earlier_sources:
+            self.settings = {key.removeprefix("sources.1."): value for key, value in self.settings.items()}
+
+    def _stored_key(self, key: str) -> str:
+        has_own_keys = self.earlier_sources and key in SOURCE_KEYS
+        return f"sources.{len(self.earlier_sources) + 1}.{key}" if has_own_keys else key
 
     def request(self, changes: Settings | None = None) -> Spec:
         """Check the settings as they would be after `changes`, and return them as a spec."""
@@ -93,7 +125,7 @@ class Draft:
 
     def update(self, changes: Settings) -> None:
         """Apply `changes`. Choosing other data or another model unsets the keys that described the old one."""
-        if changes.get("data", self.settings.get("data")) != self.settings.get("data"):
+        if "data" in changes and changes["data"] != self.last_source:
             data_keys = [key for key, info in KEY_INFO.items() if info.resets_with_data]
             changes = {**dict.fromkeys((*data_keys, *self.recipe_data_keys)), **changes}
             self.recipe_data_keys = frozenset()
@@ -127,7 +159,7 @@ class Draft:
     def replan(self, earlier: Plan, changes: Settings) -> Plan | None:
         """Plan at once from an earlier plan's facts. Return None if the model or the data must be read again."""
         request = self.request(changes)
-        if any(KEY_INFO[key].needs_reread for key in changes):
+        if any(KEY_INFO[declared_key(key)].needs_reread for key in changes):
             return None
         return make_plan(request, earlier.machine, earlier.model, earlier.data)
 
@@ -147,7 +179,11 @@ class Draft:
     def _settings_after(self, changes: Settings) -> dict[str, object]:
         settings = dict(self.settings)
         for key, value in changes.items():
-            settings[key] = None if value == "" and not can_be_empty(key) else value
+            settings[self._stored_key(key)] = None if value == "" and not can_be_empty(key) else value
+        if self.earlier_sources and "data" in changes:
+            settings["data"] = [*self.earlier_sources, *filter(None, [changes["data"]])]
+            if not changes["data"]:
+                settings.pop("data_weights", None)
         return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -195,7 +231,7 @@ def default_predictions_path(data: str) -> str:
 
 def can_be_empty(key: str) -> bool:
     """Return whether an empty string is a value of this key. An empty context column means none, and not a guess."""
-    return key == "columns.context"
+    return key.endswith(("columns.context", "columns.is_good"))
 
 
 def model_warning(facts: ModelFacts) -> str | None:
@@ -220,7 +256,9 @@ def as_chosen(plan: Plan, option: Option) -> Option:
 def train_command(plan: Plan, option: Option) -> str:
     """Return the command line that repeats a run."""
     values = option.spec.by_key()
-    command = ["finetune-tui", "train", "--model", option.spec.model, "--data", option.spec.data or ""]
+    command = ["finetune-tui", "train", "--model", option.spec.model]
+    for source in option.spec.source_paths or [""]:
+        command += ["--data", source]
     for key in as_chosen(plan, option).spec.set_by_user:
         if key not in ("model", "data"):
             command += ["--set", f"{key}={as_text(values[key])}"]
@@ -232,5 +270,5 @@ def as_text(value: object) -> str:
     if value is None:
         return ""
     if isinstance(value, list | tuple):
-        return ",".join(value)
+        return ",".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -51,6 +51,13 @@ class InputError(FinetuneError):
 
     exit_status = 2
 
+    def name_source(self, name: str, number: int) -> None:
+        """Say which of several data sources the error is about, and how to change a key for that one alone."""
+        self.cause = f"In {name}: {self.cause}"
+        if "--" in self.next_step or "data_" in self.next_step:
+            self.next_step += f" To set a key for this source alone, use --set sources.{number}.KEY=VALUE."
+        self.args = (f"{self.title}: {self.cause} {self.next_step}",)
+
 
 class GatedModelError(InputError):
     """The model needs a Hub token. The wizard asks for one, and the commands say where one goes."""

@@ -92,6 +92,9 @@ class Scores(BaseModel):
     chrf: float | None = None
     """It runs from 0 to 100."""
 
+    source_losses: dict[str, float | None] = {}
+    """Where the data has several sources, the loss on each one's held-out examples."""
+
     sample_sizes: dict[str, int] = {}
     """The number of examples that each score was measured on, by the score's name."""
 

@@ -111,6 +111,8 @@ class Eval(_Event):
     loss: float | None
     accuracy: float | None = None
     """For classification and extraction, the share of examples whose greedy reply has just the reference's tokens."""
+    source_losses: dict[str, float | None] = {}
+    """Where the data has several sources, the loss on each one's held-out examples."""
 
 
 class Sample(_Event):
@@ -200,7 +202,9 @@ def describe(event: Event) -> str | None:
             return f"Step {event.step}  {numbers}  lr {event.learning_rate:.2e}{share}"
         case Eval():
             accuracy = "" if event.accuracy is None else f", accuracy {event.accuracy:.1%}"
-            return f"Held-out loss at step {event.step}: {format_number(event.loss)}{accuracy}"
+            sources = ", ".join(f"{name} {format_number(loss)}" for name, loss in event.source_losses.items())
+            by_source = f" ({sources})" if sources else ""
+            return f"Held-out loss at step {event.step}: {format_number(event.loss)}{by_source}{accuracy}"
         case Checkpoint():
             return f"Saved {event.path}"
         case Notice():

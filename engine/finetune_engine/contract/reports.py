@@ -110,6 +110,8 @@ class ShownExample(_Report):
     """Holds one example as the user previews it: its source, its tokens, and which of them are trained."""
 
     row: int
+    source: str | None = None
+    """The name of its source, if the data has several."""
     messages: list[dict[str, Any]] | None = None
     text: str | None = None
     input_ids: list[int]
@@ -129,6 +131,21 @@ class LabelCount(_Report):
     count: int
 
 
+class SourceReport(_Report):
+    """Describes how one of the data's sources was read."""
+
+    name: str
+    format: str
+    columns: list[str]
+    roles: dict[str, str]
+    encoding: str | None
+    rows_read: int
+    rows_used: int
+    example_count: int
+    weighted_count: int
+    """How many examples it gives to an epoch, after `data_weights` has repeated or sampled them."""
+
+
 class DataReport(_Report):
     """Describes how the data was read, and what would be trained on."""
 
@@ -139,6 +156,9 @@ class DataReport(_Report):
     complete: bool
     columns: list[str]
     roles: dict[str, str]
+    encoding: str | None = None
+    """The encoding of a single source's text files."""
+    sources: list[SourceReport] = []
     rows_read: int
     rows_used: int
     dropped: list[DroppedRow]
@@ -173,7 +193,7 @@ class DataReport(_Report):
             for example in self.examples
             if example.messages
         ]
-        return [prompt for prompt in dict.fromkeys(prompts) if prompt.isprintable() and len(prompt) < 500]
+        return [prompt for prompt in dict.fromkeys(prompts) if prompt.isprintable() and 0 < len(prompt) < 500]
 
     def notices(self) -> list[str]:
         """Return the warnings, led by a line for each of the commonest reasons that rows were dropped for."""

@@ -319,8 +319,15 @@ class ResultNote(BaseModel):
     end_ids: list[int] = []
     """The tokens that the trained replies end with."""
     is_final: bool = False
+    has_chat_template: bool = False
+    """Whether the base has a chat template of its own, and so still chats after training on plain text."""
     base_fingerprint: str | None = None
     data_fingerprint: str | None = None
+
+    @property
+    def continues_text(self) -> bool:
+        """Whether the model continues a text where another would reply to it."""
+        return self.data_format == "text" and not self.has_chat_template
 
     @classmethod
     def read(cls, folder: Path) -> Self:

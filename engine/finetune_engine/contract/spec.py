@@ -4,16 +4,31 @@ Each key is declared once, on its field, with a `KeyInfo`. The key lists, the wi
 all derived from those declarations.
 """
 
+import codecs
+import contextlib
 import datetime
 import difflib
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.util.units import ceil_div
+from finetune_engine.util.units import ceil_div, plural
 
 Method = Literal["full", "lora", "qlora"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
@@ -25,6 +40,11 @@ StrategyName = Literal["single", "ddp", "fsdp", "zero2"]
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
 STRATEGY_NAMES: dict[StrategyName, str] = {"single": "One device", "ddp": "DDP", "fsdp": "FSDP", "zero2": "ZeRO-2"}
+
+DEFAULT_MAX_LENGTH_LIMIT = 8192
+"""Unless the user sets it, `max_length` is at most this."""
+_OPEN_SECTIONS = ("sources", "template_kwargs")
+"""The user names the keys in these sections. Each is declared as "SECTION.*"."""
 
 
 Rule = tuple[bool, str, str]
@@ -91,6 +111,38 @@ def _names_or_none(value: object) -> object:
     return () if value in ("none", None) else _comma_separated(value)
 
 
+def _one_or_several(value: object) -> object:
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
+def _text_encoding(name: str | None) -> str | None:
+    try:
+        if not name:
+            return None
+        "a".encode(name)  # This refuses the codecs that are no text encodings, such as zip.
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError("it must be an encoding such as utf-8, cp1252 or shift_jis") from None
+
+
+def is_template_variable(name: str) -> bool:
+    """Return whether a chat template's variable may be set under this name. Rendering itself sets the others."""
+    reserved = ("messages", "tools", "add_generation_prompt", "true", "false", "none")
+    return name.isascii() and name.isidentifier() and name.lower() not in reserved
+
+
+def _template_variables(variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    """Read the values that were typed as JSON, such as false or 3. Anything else is text."""
+    parsed = dict(variables)
+    for name, value in variables.items():
+        if not is_template_variable(name):
+            raise ValueError(f"'{name}' cannot be a variable of a chat template")
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                parsed[name] = json.loads(value.lower() if value in ("True", "False") else value)
+    return parsed
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -114,6 +166,13 @@ class Columns(_Section):
     text_if_present: Annotated[
         str | None,
         _InputKey("As `columns.text`, where the data has this column and no other is named.", resets_with_data=True),
+    ] = None
+    is_good: Annotated[
+        str | None,
+        _InputKey(
+            "A column that marks each reply as good or bad. Bad ones are dropped. An empty value means none.",
+            resets_with_data=True,
+        ),
     ] = None
     header: Annotated[
         bool | None,
@@ -159,7 +218,30 @@ class Spec(_Section):
     ] = None
     trust_remote_code: Annotated[bool, _InputKey("Whether the model's own Python may run.")] = False
 
-    data: Annotated[str | None, _InputKey("A file, a folder or a Hub dataset.")] = None
+    data: Annotated[
+        str | Annotated[tuple[str, ...], Field(min_length=2)] | None,
+        BeforeValidator(_one_or_several),
+        _InputKey("A file, a folder or a Hub dataset, or a list of them to mix."),
+    ] = None
+    data_weights: Annotated[
+        tuple[PositiveFloat, ...] | None,
+        BeforeValidator(_comma_separated),
+        _InputKey(
+            "Each source's share of the examples, such as `3,1`. Unset, each example is used once.", on_data_screen=True
+        ),
+    ] = None
+    sources: Annotated[
+        dict[str, JsonValue],
+        _InputKey(
+            "A key for one of several sources, by its number: `sources.2.columns.prompt`. "
+            "It may be `columns.*`, `data_config`, `data_split` or `encoding`."
+        ),
+    ] = {}
+    encoding: Annotated[
+        str | None,
+        AfterValidator(_text_encoding),
+        _InputKey("A text file's encoding, where it was detected wrongly.", resets_with_data=True, on_data_screen=True),
+    ] = None
     data_config: Annotated[
         str | None, _InputKey("A Hub dataset's config, or an xlsx sheet.", resets_with_data=True, on_data_screen=True)
     ] = None
@@ -181,6 +263,11 @@ class Spec(_Section):
     template_date: Annotated[datetime.date, _InputKey("The date that a chat template sees.")] = Field(
         default_factory=datetime.date.today
     )
+    template_kwargs: Annotated[
+        dict[str, JsonValue],
+        AfterValidator(_template_variables),
+        _InputKey("A variable of the chat template, such as `template_kwargs.enable_thinking=false`."),
+    ] = {}
     max_length: Annotated[
         int | None, _InputKey("The most tokens in an example.", on_data_screen=True, is_planned=True)
     ] = Field(None, ge=2)
@@ -301,18 +388,56 @@ class Spec(_Section):
     @classmethod
     def from_keys(cls, settings: Mapping[str, Any], set_by_user: Iterable[str]) -> Self:
         """Check dotted keys and their values, and report every mistake at once."""
-        if unknown := [_describe_unknown_key(key) for key in settings if key not in KEYS]:
+        if unknown := [_describe_unknown_key(key) for key in settings if declared_key(key) not in KEYS]:
             raise InputError("Unknown setting", " ".join(unknown), "Correct the key; docs/settings.md lists them all.")
         nested: dict[str, Any] = {"set_by_user": tuple(dict.fromkeys(set_by_user))}
         for key, value in settings.items():
-            section, _, name = key.rpartition(".")
-            (nested.setdefault(section, {}) if section else nested)[name] = value
+            section, _, name = key.partition(".")
+            (nested.setdefault(section, {}) if name else nested)[name or section] = value
         try:
-            return cls.model_validate(nested)
+            spec = cls.model_validate(nested)
         except ValidationError as error:
             raise InputError(
                 "Invalid setting", _describe_invalid_values(error), "Correct the value and try again."
             ) from None
+        spec._check_sources()
+        return spec
+
+    def _check_sources(self) -> None:
+        count = len(self.source_paths)
+        if self.data_weights and len(self.data_weights) != count:
+            cause = f"data_weights has {len(self.data_weights)} numbers, and the data has {plural(count, 'source')}."
+            raise InputError("Invalid setting", cause, "Give one weight for each --data, as in data_weights=3,1.")
+        allowed = {f"{number}.{key}" for number in range(1, count + 1) for key in SOURCE_KEYS}
+        if refused := sorted(self.sources.keys() - allowed):
+            cause = f"There is no key 'sources.{refused[0]}'; the data has {plural(count, 'source')}."
+            raise InputError(
+                "Unknown setting", cause, f"Write sources.NUMBER.KEY, with one of {', '.join(SOURCE_KEYS)}."
+            )
+        if self.sources:
+            self.split_by_source()  # This checks their values.
+
+    @property
+    def source_paths(self) -> tuple[str, ...]:
+        return (self.data,) if isinstance(self.data, str) else self.data or ()
+
+    @property
+    def source_names(self) -> list[str]:
+        """Return a short name for each source. Sources with the same file name are told apart by their numbers."""
+        names = [PurePath(path).name for path in self.source_paths]
+        return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+
+    def with_only(self, data: str) -> Self:
+        """Return the spec with `data` as its one source."""
+        return self.model_copy(update={"data": data, "data_weights": None, "sources": {}})
+
+    def split_by_source(self) -> list[Self]:
+        """Return a spec for each source, with that source's own keys applied."""
+        specs = []
+        for number, path in enumerate(self.source_paths, 1):
+            own = {key: self.sources[f"{number}.{key}"] for key in SOURCE_KEYS if f"{number}.{key}" in self.sources}
+            specs.append(self.with_only(path).replace(own) if own else self.with_only(path))
+        return specs
 
     def by_key(self) -> dict[str, Any]:
         """Return every setting under its dotted key, as JSON values."""
@@ -431,6 +556,12 @@ def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def declared_key(key: str) -> str:
+    """Return the name under which a key is declared in `KEY_INFO`."""
+    section, _, name = key.partition(".")
+    return f"{section}.*" if section in _OPEN_SECTIONS and name else key
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     """Split `KEY=VALUE` pairs. Values stay text until the key's own type reads them, so a prompt "007" survives."""
     settings = {}
@@ -464,11 +595,14 @@ def _declared_keys(section: type[_Section], prefix: str = "") -> Iterator[tuple[
             yield from _declared_keys(type(field.default), f"{name}.")
         elif name != "set_by_user":
             (info,) = (item for item in field.metadata if isinstance(item, KeyInfo))
-            yield prefix + name, info
+            yield f"{name}.*" if name in _OPEN_SECTIONS else prefix + name, info
 
 
 KEY_INFO = dict(_declared_keys(Spec))
 KEYS = tuple(KEY_INFO)
+
+SOURCE_KEYS = tuple(key for key, info in KEY_INFO.items() if info.resets_with_data and key != "task")
+"""These keys say how one source is read."""
 
 LEARNING_KEYS = tuple(key for key, info in KEY_INFO.items() if info.on_resume == "compared")
 """Together with the data, these fix what a run learns, so they cannot change once it has a checkpoint."""

@@ -9,7 +9,7 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import xxhash
@@ -29,10 +29,11 @@ _MAX_CACHE_BYTES = 10 * GIB
 _EVICTION_INTERVAL_SECONDS = 600
 
 
-def cached_store(source: Source, spec: Spec, renderer: Renderer, progress: Progress) -> TokenStore:
-    """Return the source's tokens from the cache, after tokenising the source if they are not there."""
-    settings = (spec.data_config, spec.columns, spec.system_prompt, renderer.has_own_template)
-    key = repr((CODE_VERSION, source.fingerprint(), renderer.fingerprint(), settings))
+def cached_store(sources: Sequence[Source], spec: Spec, renderer: Renderer, progress: Progress) -> TokenStore:
+    """Return the sources' tokens from the cache, after tokenising them if they are not there."""
+    reading = [(own.data_config, own.columns, own.encoding) for own in spec.split_by_source()]
+    settings = (reading, spec.system_prompt, renderer.has_own_template)
+    key = repr((CODE_VERSION, [source.fingerprint() for source in sources], renderer.fingerprint(), settings))
     entry = cache_dir() / "tokens" / xxhash.xxh3_128_hexdigest(key.encode())
     entry.parent.mkdir(parents=True, exist_ok=True)
     with _locked(entry, wait=True):  # One process tokenises; the others wait, and then map its files.
@@ -40,7 +41,7 @@ def cached_store(source: Source, spec: Spec, renderer: Renderer, progress: Progr
         if not entry.exists():
             _evict_old_entries(entry.parent)
             with atomic_dir(entry) as staged:
-                write_store(staged, source, spec, renderer, progress)
+                write_store(staged, sources, spec, renderer, progress)
         return TokenStore.open(entry)
 
 

@@ -12,12 +12,15 @@ from pathlib import Path
 import xxhash
 
 TOKEN_CONSUMERS = frozenset(
-    {"cache", "code_version", "examples", "loading", "prepare", "report", "shuffle", "split"}
-    | {"eval_cases", "prompts", "replies", "table_files", "tasks", "tool_calls"}
+    {"cache", "code_version", "examples", "loading", "prepare", "report", "split"}
+    | {"eval_cases", "label_checks", "mixing", "prompts", "table_files", "tasks", "tool_calls"}
 )
 """These modules cannot change what is stored. Every other module counts, so a new one is safe by default."""
 
-_LIBRARIES = ("transformers", "tokenizers", "jinja2", "charset-normalizer", "openpyxl", "pyarrow", "datasets")
+_LIBRARIES = (
+    *("transformers", "tokenizers", "jinja2", "chardet", "openpyxl", "pyarrow", "datasets"),
+    *("beautifulsoup4", "mammoth", "markdownify", "pypdf"),
+)
 
 
 def token_producers(package: Path) -> list[Path]:
@@ -28,13 +31,20 @@ def token_producers(package: Path) -> list[Path]:
 
 def code_version(package: Path) -> str:
     """Return a hash of the package's token-producing code, and of the versions of Python and the libraries under it."""
-    versions = (sys.version_info[:2], [importlib.metadata.version(library) for library in _LIBRARIES])
+    versions = (sys.version_info[:2], list(map(_version, _LIBRARIES)))
     digest = xxhash.xxh3_128(repr(versions).encode())
     for path in token_producers(package):
         module = ast.parse(path.read_bytes())
         _strip_documentation(module)
         digest.update(f"{path.relative_to(package)}:{ast.dump(module)}".encode())
     return digest.hexdigest()
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:  # The GPU check's bundle has no readers of documents.
+        return None
 
 
 def _strip_documentation(node: ast.Module | ast.ClassDef | ast.FunctionDef) -> None:

@@ -30,6 +30,8 @@ class EvalCase(BaseModel):
     messages: list[Message] | None
     """The conversation up to the example's last reply, or None for plain text."""
     tools: Tools = None
+    source: str | None = None
+    """The name of the example's source, if the data has several."""
 
     def tokenized(self) -> tuple[TokenIds, TokenIds]:
         return np.array(self.input_ids, np.int64), np.array(self.labels, np.int64)
@@ -51,7 +53,9 @@ class EvalCase(BaseModel):
 
 def cases_of(source: PreparedSource, examples: Examples) -> list[EvalCase]:
     """Return some of a source's examples, each with its messages."""
-    rows = examples.store.sequences["row"][examples.index["sequence"]]
+    rows = examples.of_sequences("row")
+    names = source.spec.source_names
+    sources = examples.of_sequences("source")
     cases = []
     for index, conversation in enumerate(source.conversations(examples)):
         ids, labels = examples.tokens(index)
@@ -62,6 +66,7 @@ def cases_of(source: PreparedSource, examples: Examples) -> list[EvalCase]:
                 labels=labels.tolist(),
                 messages=conversation.messages if conversation else None,
                 tools=conversation.tools if conversation else None,
+                source=names[sources[index]] if len(names) > 1 else None,
             )
         )
     return cases

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX
-from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec import DEFAULT_MAX_LENGTH_LIMIT, Spec
 from finetune_engine.data.shuffle import splitmix64
 from finetune_engine.data.store import TokenStore, reply_ends
 from finetune_engine.util.units import ceil_div
@@ -21,7 +21,6 @@ EXAMPLE_DTYPE = np.dtype(
 
 _TEXT_WINDOW = 1024
 _ALWAYS_KEPT_LENGTH = 2048
-_MAX_DEFAULT_LENGTH = 8192
 _TEXT_PROMPT_TOKENS = 32
 
 
@@ -72,7 +71,12 @@ class Examples:
         return [self.tokens(index) for index in indices]
 
     def eval_prompt(self, index: int) -> EvalPrompt:
-        return split_before_last_reply(*self.tokens(index), self.store.is_plain_text)
+        is_text = self.store.sequences["is_text"][self.index["sequence"][index]]
+        return split_before_last_reply(*self.tokens(index), is_text)
+
+    def of_sequences(self, field: str) -> NDArray[Any]:
+        """Return one field of `SEQUENCE_DTYPE` for each example's sequence. Shape [examples, ...]."""
+        return np.asarray(self.store.sequences[field][self.index["sequence"]])
 
     def select(self, chosen: NDArray[np.intp] | NDArray[np.bool_]) -> Self:
         """Return the examples that these indices, or this mask, pick out."""
@@ -95,29 +99,25 @@ def choose_max_length(store: TokenStore, spec: Spec, model_limit: int | None) ->
     if spec.max_length is not None:
         return spec.max_length
     lengths = store.sequences["length"]
-    if not len(lengths):
-        wanted = _TEXT_WINDOW
-    elif store.is_plain_text:
-        wanted = min(int(lengths.max()), _TEXT_WINDOW)
-    else:
+    is_text = store.sequences["is_text"]
+    wanted = min(int(lengths[is_text].max(initial=0)), _TEXT_WINDOW)
+    if len(lengths := lengths[~is_text]):
         percentile_99 = int(np.quantile(lengths, 0.99, method="higher"))
-        wanted = min(int(lengths.max()), max(_ALWAYS_KEPT_LENGTH, percentile_99), _MAX_DEFAULT_LENGTH)
-    return min(ceil_div(wanted, 64) * 64, model_limit or _MAX_DEFAULT_LENGTH)
+        wanted = max(wanted, min(int(lengths.max()), max(_ALWAYS_KEPT_LENGTH, percentile_99), DEFAULT_MAX_LENGTH_LIMIT))
+    return min(ceil_div(wanted or _TEXT_WINDOW, 64) * 64, model_limit or DEFAULT_MAX_LENGTH_LIMIT)
 
 
 def cut_to_length(store: TokenStore, max_length: int) -> Examples:
     """Return the store's examples, none of which is longer than `max_length`."""
-    records = (
-        _split_into_windows(store, max_length) if store.is_plain_text else _truncate_conversations(store, max_length)
-    )
-    return Examples(store, records)
+    records = np.concatenate([_split_into_windows(store, max_length), _truncate_conversations(store, max_length)])
+    return Examples(store, records[np.argsort(records["sequence"], kind="stable")])
 
 
 def _split_into_windows(store: TokenStore, max_length: int) -> NDArray[np.void]:
     """Cut documents into windows that overlap by one token, so that every token is predicted exactly once."""
     sequences = store.sequences
     stride = max_length - 1
-    window_counts = np.ceil((sequences["length"] - 1) / stride).astype(np.int64)
+    window_counts = np.ceil((sequences["length"] - 1) / stride).astype(np.int64) * sequences["is_text"]
     sequence_indices = np.repeat(np.arange(len(sequences)), window_counts)
     first_windows = np.repeat(np.cumsum(window_counts) - window_counts, window_counts)
     offset = (np.arange(len(sequence_indices)) - first_windows) * stride
@@ -138,11 +138,11 @@ def _truncate_conversations(store: TokenStore, max_length: int) -> NDArray[np.vo
     records["group"] = sequences["prompt_hash"]
     for field in ("start", "length", "trained"):
         records[field] = sequences[field]
-    for index in np.flatnonzero(sequences["length"] > max_length):
+    for index in np.flatnonzero((sequences["length"] > max_length) & ~sequences["is_text"]):
         start = int(sequences["start"][index])
         trained = np.asarray(store.trained[start : start + max_length + 1])
         ends = reply_ends(trained)
         length = ends[ends <= max_length].max(initial=0)
         records["length"][index] = length
         records["trained"][index] = np.count_nonzero(trained[:length])
-    return records[records["length"] > 0]
+    return records[(records["length"] > 0) & ~sequences["is_text"]]

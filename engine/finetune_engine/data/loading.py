@@ -2,6 +2,7 @@
 
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data import split
+from finetune_engine.data.mixing import weighted
 from finetune_engine.data.prepare import RunData, prepare, prepare_eval_data
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.tasks import labels_of, recognise_task
@@ -14,8 +15,10 @@ from finetune_engine.util.units import plural
 def load_renderer(spec: Spec, progress: Progress) -> tuple[Renderer, int | None]:
     """Return the model's renderer, and its context length if its config states one."""
     files = fetch_tokenizer(spec, progress)
-    model_limit = context_length(load_config(spec, files))
-    return Renderer.load(files.path, spec), model_limit
+    config = load_config(spec, files)
+    renderer = Renderer.load(files.path, spec)
+    renderer.embedding_rows = getattr(config.get_text_config(), "vocab_size", None)
+    return renderer, context_length(config)
 
 
 def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
@@ -29,7 +32,8 @@ def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
     if spec.eval_data is None:
         # A run of format version 1 names no task, and so keeps the split that it was trained with.
         labels = labels_of(examples, renderer) if spec.task == "classification" else None
-        train, held_out = split.hold_out(examples, spec.eval_fraction, spec.seed, labels)
+        groups = split.near_duplicate_groups(examples) if spec.task else examples.index["group"]
+        train, held_out = split.hold_out(examples, groups, spec.eval_fraction, spec.seed, labels)
         eval_data = prepared
         if spec.eval_fraction and not len(held_out):
             notices.append("Nothing is held out: too few examples have a prompt of their own.")
@@ -41,4 +45,4 @@ def load_data(spec: Spec, progress: Progress) -> tuple[Renderer, RunData]:
             notices.append(f"eval_data loses {plural(len(dropped), 'row')}; {dropped[0].place} {dropped[0].reason}.")
         if overlap := len(eval_data.examples) - len(held_out):
             notices.append(f"eval_data loses {plural(overlap, 'example')} whose prompt is also trained on.")
-    return renderer, RunData(train, held_out, eval_data, task, notices)
+    return renderer, RunData(weighted(train, spec.data_weights, spec.seed), held_out, eval_data, task, notices)

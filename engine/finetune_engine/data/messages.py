@@ -1,74 +1,68 @@
-"""This module reads cells as text, and converts chat messages of many formats to that of transformers."""
+"""This module converts chat messages and tool schemas of many formats to that of transformers."""
 
-import json
-import math
 from typing import Any
 
+from finetune_engine.data.cells import as_flag, as_text, is_blank, parse_json
+from finetune_engine.data.content_parts import Content, are_parts
 from finetune_engine.data.records import Conversation, Message, RowError, Tools, WarningLog
 
 _MAX_MESSAGES = 2000
 """The limit is far above real use, and makes a malformed row fail quickly."""
+_CALLERS = ("function_call", "tool_call")
+"""In LLaMA-Factory and ms-swift, a message with this role is a tool call in JSON."""
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "chatbot", "bot", "model", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
-
-
-def is_blank(value: object) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
-
-
-def as_text(value: object) -> str:
-    """Return a cell as text. Lists and objects become JSON, which is what a model is then taught to write."""
-    if isinstance(value, bytes):
-        raise RowError("holds binary data")
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value)
-
-
-def parse_json(value: object) -> object:
-    """Return the list or object that a cell stores as JSON text, as in a CSV file. Any other cell is unchanged."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
-    return value
+_ROLE_KEYS = ("role", "from", "author", "speaker", "sender")
+_CONTENT_KEYS = ("content", "value", "parts", "text")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_LOSS_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")
+"""OpenAI, ms-swift, LLaMA-Factory and Axolotl each have their own way to say that a reply is not to be trained."""
+_KNOWN_KEYS = frozenset(
+    {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_LOSS_KEYS, "tool_calls", "function_call", "tool_call_id"}
+    | {"name", "id", "uuid", "timestamp", "created_at", "updated_at"}
+)
 
 
 def holds_messages(value: object) -> bool:
-    """Return whether a cell is a list of chat messages, in OpenAI's or ShareGPT's form."""
+    """Return whether a cell is a list of chat messages."""
     items = parse_json(value)
     if not (isinstance(items, list) and items and isinstance(items[0], dict)):
         return False
-    keys = {key.lower() for key in items[0]}
-    return {"role", "content"} <= keys or {"role", "tool_calls"} <= keys or {"from", "value"} <= keys
+    first = {key.lower(): inner for key, inner in items[0].items()}
+    if {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys():
+        return True
+    return _speaker(first) in _ROLES and not first.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls"))
 
 
-def as_messages(value: object) -> list[Message]:
-    """Return a cell's messages in transformers' form."""
+def as_messages(value: object, unknown_keys: set[str] | None = None) -> list[Message]:
+    """Return a cell's messages in transformers' form. The keys that were not understood are added to `unknown_keys`."""
     items = parse_json(value)
     if not isinstance(items, list):
         raise RowError("has no list of messages")
     if len(items) > _MAX_MESSAGES:
         raise RowError(f"has more than {_MAX_MESSAGES:,} messages")
-    messages = []
+    messages: list[Message] = []
     for item in items:
         if isinstance(item, list) and len(item) == 2:  # Alpaca's `history`.
-            messages += [
-                {"role": "user", "content": as_text(item[0])},
-                {"role": "assistant", "content": as_text(item[1])},
-            ]
-        elif isinstance(item, dict):
-            # Arrow gives every message the keys of all the others, filled with nulls.
-            messages.append(_message({key.lower(): value for key, value in item.items() if value is not None}))
-        else:
+            messages += _messages({"role": "user", "content": item[0]})
+            messages += _messages({"role": "assistant", "content": item[1]})
+            continue
+        if not isinstance(item, dict):
             raise RowError("has a message that is not an object")
+        item = {key.lower(): inner for key, inner in item.items() if inner is not None}
+        if unknown_keys is not None and not item.keys() <= _KNOWN_KEYS:
+            unknown_keys.update(key for key in item.keys() - _KNOWN_KEYS if item[key] not in ("", [], {}))
+        converted = _messages(item)
+        if _speaker(item) == "tool_call" and messages and messages[-1]["role"] == "assistant":
+            # ms-swift writes a reply's text and each of its parallel calls as messages of their own.
+            calls = messages[-1].get("tool_calls", []) + converted[0].get("tool_calls", [])
+            messages[-1] = converted[0] | messages[-1] | ({"tool_calls": calls} if calls else {})
+        else:
+            messages += converted
     return messages
 
 
@@ -78,8 +72,10 @@ def as_tools(value: object) -> Tools:
     schemas = [parse_json(schema) for schema in parsed] if isinstance(parsed, list) else [parsed]
     tools = []
     for schema in schemas:
-        if not isinstance(schema, dict):
+        if not isinstance(schema, dict) or not isinstance(schema.get("function", schema), dict):
             raise RowError("has tools that are not JSON objects")
+        if "input_schema" in schema:  # Anthropic's name for it.
+            schema = {"parameters" if key == "input_schema" else key: inner for key, inner in schema.items()}
         tools.append(schema if "function" in schema else {"type": "function", "function": schema})
     return tools or None
 
@@ -116,39 +112,52 @@ def with_system_prompt(messages: list[Message], system_prompt: str | None) -> li
     return [{"role": "system", "content": system_prompt}, *messages]
 
 
-def _message(item: dict[str, Any]) -> Message:
-    """Convert one message, whose keys are in lower case, to transformers' form."""
-    speaker = str(item.get("role", item.get("from", ""))).strip().lower()
+def _speaker(item: dict[str, Any]) -> str:
+    return str(_first_of(item, _ROLE_KEYS) or "").strip().lower()
+
+
+def _first_of(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        if key in item:
+            return item[key]
+    return None
+
+
+def _messages(item: dict[str, Any]) -> list[Message]:
+    """Convert one message, whose keys are in lower case. Any tool results among its parts come before it."""
+    speaker = _speaker(item)
     if speaker not in _ROLES:
         raise RowError(f"has the unknown role '{speaker[:40]}'")
-    message: Message = {"role": _ROLES[speaker], "content": _content(item.get("content", item.get("value")))}
-    if message["role"] == "tool":
-        return message | {key: str(item[key]) for key in ("name", "tool_call_id") if key in item}
-    if message["role"] != "assistant":
-        return message
-    calls = item.get("tool_calls") or item.get("function_call")
-    if speaker == "function_call":
-        calls = message["content"]
-        message["content"] = ""
-    if calls:
-        calls = parse_json(calls)
+    role = _ROLES[speaker]
+    value = _first_of(item, _CONTENT_KEYS)
+    if role in ("system", "user") and isinstance(value, dict | list) and not are_parts(value):
+        raise RowError(f"has a {role} message that is a list or an object, and not text")
+    content = Content.of(value)
+    if role == "assistant":
+        return [*content.results, _reply(item, content, is_call=speaker in _CALLERS)]
+    if content.calls:
+        raise RowError(f"has a tool call in a {role} message")
+    message: Message = {"role": role, "content": content.text}
+    if role == "tool":
+        message |= {key: str(item[key]) for key in ("name", "tool_call_id") if key in item}
+    return [*content.results, message] if content.text or not content.results else content.results
+
+
+def _reply(item: dict[str, Any], content: Content, is_call: bool) -> Message:
+    message: Message = {"role": "assistant", "content": "" if is_call else content.text}
+    calls = content.text if is_call else item.get("tool_calls") or item.get("function_call")
+    if calls := content.calls or parse_json(calls):
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if reasoning := item.get("reasoning_content") or item.get("thinking") or item.get("reasoning"):
+    if reasoning := next(filter(None, map(item.get, _REASONING_KEYS)), content.reasoning):
         message["reasoning_content"] = as_text(reasoning)
-    weight = item.get("weight", 1)
-    if weight not in (0, 1):
-        raise RowError(f"has the weight {weight!r}; only 0 and 1 have a meaning")
-    return message if weight else message | {"weight": 0}
-
-
-def _content(value: object) -> str:
-    """Return a message's content as text, joining it if it comes as a list of typed parts."""
-    if not (isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)):
-        return as_text(value)
-    for part in value:
-        if part["type"] not in ("text", "input_text", "output_text"):
-            raise RowError(f"has a part of type '{part['type']}', and only text can be trained on")
-    return "".join(as_text(part.get("text")) for part in value)
+    if item.get("train_detail") or item.get("training_detail"):
+        raise RowError("marks part of a reply as untrained, and only whole replies can be left out")
+    for key in _LOSS_KEYS:
+        if key in item and (is_trained := as_flag(item[key])) is not True:
+            if is_trained is None:
+                raise RowError(f"has the {key} {str(item[key])[:40]}; only 0 and 1 have a meaning")
+            message["weight"] = 0
+    return message
 
 
 def _tool_call(call: object) -> dict[str, Any]:
@@ -156,10 +165,11 @@ def _tool_call(call: object) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError("has a tool call that is not JSON with a name")
-    arguments = parse_json(function.get("arguments") or {})
+    arguments = parse_json(_first_of(function, ("arguments", "args", "input", "parameters")) or {})
     if not isinstance(arguments, dict):
         raise RowError("has a tool call whose arguments are not a JSON object")
-    given_id = {"id": str(call["id"])} if call.get("id") else {}
+    call_id = call.get("id") or call.get("toolUseId")
+    given_id = {"id": str(call_id)} if call_id else {}
     return given_id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
@@ -174,7 +184,9 @@ def link_tool_results(messages: list[Message]) -> None:
                 count += 1
                 call.setdefault("id", f"call{count:05}")
         elif message["role"] == "tool" and waiting:
-            call = next((call for call in waiting if call["id"] == message.get("tool_call_id")), waiting[0])
+            by_id = [call for call in waiting if call["id"] == message.get("tool_call_id")]
+            by_name = [call for call in waiting if call["function"]["name"] == message.get("name")]
+            call = (by_id or by_name or waiting)[0]
             waiting.remove(call)
             message.setdefault("tool_call_id", call["id"])
             message.setdefault("name", call["function"]["name"])

@@ -4,18 +4,31 @@ import re
 from functools import lru_cache
 
 CONVERSATION = frozenset({"messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns"})
-PROMPT = frozenset({"instruction", "prompt", "question", "query", "problem", "user", "human", "request", "q"})
+PROMPT = frozenset(
+    {"instruction", "prompt", "question", "query", "problem", "user", "human", "request", "q", "inputtext", "textinput"}
+)
 CONTEXT = frozenset({"input", "context", "passage"})
 """These columns hold what a prompt refers to. With no prompt column, such a column is the prompt."""
 RESPONSE = frozenset(
     {"response", "completion", "answer", "output", "reply", "assistant", "target", "solution", "summary", "a"}
+    | {"outputtext"}
 )
 TEXT = frozenset({"text", "content", "document", "body", "sentence", "review", "article", "source", "utterance"})
 LABEL = frozenset({"label", "labeltext", "labelname", "category", "class", "intent", "sentiment"})
 HISTORY = frozenset({"history", "chathistory"})
 SYSTEM = frozenset({"system", "systemprompt", "systemmessage"})
 TOOLS = frozenset({"tools", "functions"})
-PREFERENCE = frozenset({"chosen", "rejected"})
+CHOSEN = frozenset({"chosen", "chosenresponse"})
+REJECTED = frozenset({"rejected", "rejectedresponse", "rejectedmessages"})
+PREFERENCE = CHOSEN | REJECTED
+BAD_REPLY_WORDS = frozenset({"rejected", "wrong", "incorrect", "bad", "negative", "distractor", "non", "dispreferred"})
+"""A column with one of these words in its name holds replies that should not be learnt."""
+ID_WORDS = frozenset({"id", "idx", "uuid", "time", "date", "timestamp", "url", "count", "length", "tokens"})
+"""A column whose name ends in one of these words describes an example, and is no part of it."""
+IS_GOOD = frozenset({"label", "ktotag"})
+"""Beside a reply, such a column of true and false says whether the reply is a good one."""
+MEDIA = frozenset({"image", "video", "audio"})
+TEMPLATE_KWARGS = frozenset({"chattemplatekwargs", "templatekwargs"})
 METADATA = frozenset(
     {
         "id",
@@ -51,8 +64,11 @@ def is_among(name: str, names: frozenset[str]) -> bool:
 
 def mentions(name: str, names: frozenset[str]) -> bool:
     """Return whether one of these names is a word of the column's, as in "Best Answer"."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
-    return any(len(word) > 1 and is_among(word, names) for word in words)
+    return any(len(word) > 1 and is_among(word, names) for word in words_of(name))
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
 
 
 def is_known(cell: str) -> bool:

@@ -1,56 +1,77 @@
-"""This module prepares one data source: it gets the source's tokens, and cuts them into examples."""
+"""This module prepares a spec's data: it gets the sources' tokens, and cuts them into examples."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from finetune_engine.contract.errors import FinetuneError, summarise
+from finetune_engine.contract.errors import FinetuneError, InputError, summarise
 from finetune_engine.contract.reports import IGNORE_INDEX, DroppedRow, no_data, nothing_to_train_on
 from finetune_engine.contract.spec import Spec, Task
 from finetune_engine.data.cache import cached_store
 from finetune_engine.data.examples import Examples, choose_max_length, cut_to_length
 from finetune_engine.data.records import Conversation
 from finetune_engine.data.render import Renderer
-from finetune_engine.data.scan import Scan
 from finetune_engine.data.sources import Source, open_source
-from finetune_engine.data.store import preview_store, reply_ends
+from finetune_engine.data.store import preview_store, reply_ends, scans_of
 from finetune_engine.util.locations import cache_dir
 from finetune_engine.util.progress import Progress
 
 
 @dataclass(frozen=True)
 class PreparedSource:
-    """A tokenised source has all of its examples, before any sampling or split."""
+    """Tokenised data has all of its examples, before any sampling or split."""
 
-    source: Source
+    sources: Sequence[Source]
     spec: Spec
+    renderer: Renderer
     examples: Examples
     max_length: int
 
     @classmethod
-    def from_source(
-        cls, source: Source, spec: Spec, renderer: Renderer, model_limit: int | None, progress: Progress, preview: bool
+    def from_sources(
+        cls,
+        sources: Sequence[Source],
+        spec: Spec,
+        renderer: Renderer,
+        model_limit: int | None,
+        progress: Progress,
+        preview: bool,
     ) -> Self:
         try:
             if preview:
-                store = preview_store(source, spec, renderer, progress)
+                store = preview_store(sources, spec, renderer, progress)
             else:
-                store = cached_store(source, spec, renderer, progress)
+                store = cached_store(sources, spec, renderer, progress)
         except OSError as error:
             raise FinetuneError(
                 "Cannot write the token cache",
                 summarise(error),
                 f"Free some space in {cache_dir()}, or set FINETUNE_HOME to a folder on a larger disk.",
             ) from None
+        if renderer.embedding_rows and (highest_id := store.summary.highest_id) >= renderer.embedding_rows:
+            raise InputError(
+                "The model has no embedding for a token in the data",
+                f"{renderer.decode([highest_id])!r} is token {highest_id:,} of its tokenizer, and the model has "
+                f"embeddings for {renderer.embedding_rows:,}.",
+                "Remove it from the data, or save the model again after `resize_token_embeddings(len(tokenizer))`.",
+            )
         max_length = choose_max_length(store, spec, model_limit)
-        return cls(source, spec, cut_to_length(store, max_length), max_length)
+        return cls(sources, spec, renderer, cut_to_length(store, max_length), max_length)
 
     def dropped(self) -> list[DroppedRow]:
         """Return the rows that gave no example, in file order."""
+        names = self.examples.store.summary.table_names
+        return [
+            DroppedRow(row=row, reason=reason, file=names[table] if len(names) > 1 else None)
+            for table, row, reason in self.dropped_by_table()
+        ]
+
+    def dropped_by_table(self) -> list[tuple[int, int, str]]:
+        """Return each dropped row's table index, row number and reason."""
         store = self.examples.store
         row_keys = store.row_keys()
         starts_row = store.sequences["first_reply"] == 0
@@ -59,26 +80,23 @@ class PreparedSource:
         rows = list(store.summary.dropped)
         for sequence in store.sequences[starts_row & ~has_example]:
             rows.append((int(sequence["table"]), int(sequence["row"]), too_long))
-        names = store.summary.table_names
-        return [
-            DroppedRow(row=row, reason=reason, file=names[table] if len(names) > 1 else None)
-            for table, row, reason in sorted(rows)
-        ]
+        return sorted(rows)
 
     def conversations(self, examples: Examples) -> Iterator[Conversation | None]:
-        """Read the source again, and yield each example's conversation up to its last reply. Plain text has none."""
+        """Read the sources again, and yield each example's conversation up to its last reply. Plain text has none."""
         store = examples.store
-        rows = iter(Scan(self.source, self.spec, preview=not store.summary.complete))
+        scans = list(map(iter, scans_of(self.sources, self.spec)))
         table_and_row = None
-        conversation = None
+        item = None
         for index, sequence in enumerate(store.sequences[examples.index["sequence"]]):
-            if store.is_plain_text:
+            if sequence["is_text"]:
                 yield None
                 continue
             while table_and_row != (sequence["table"], sequence["row"]):
-                table, conversation = next(rows)
-                table_and_row = (table, conversation.number)
-            assert isinstance(conversation, Conversation)
+                table, item = next(scans[sequence["source"]])
+                table_and_row = (store.summary.sources[sequence["source"]].first_table + table, item.number)
+            assert isinstance(item, Conversation)
+            conversation = self.renderer.reshape(item)
             _, labels = examples.tokens(index)
             last_reply = sequence["first_reply"] + len(reply_ends(labels != IGNORE_INDEX)) - 1
             messages = conversation.messages[: conversation.trained_replies()[last_reply] + 1]
@@ -118,16 +136,21 @@ def prepare(
     if spec.data is None:
         raise no_data()
     progress("Reading the data", None)
-    source = open_source(spec.data, spec.data_config, spec.data_split, ["train"], preview)
-    return PreparedSource.from_source(source, spec, renderer, model_limit, progress, preview)
+    sources = [
+        open_source(str(own.data), own.data_config, own.data_split, ["train"], preview)
+        for own in spec.split_by_source()
+    ]
+    return PreparedSource.from_sources(sources, spec, renderer, model_limit, progress, preview)
 
 
 def prepare_eval_data(spec: Spec, renderer: Renderer, max_length: int, progress: Progress) -> PreparedSource:
     """Prepare `spec.eval_data`, cut to the training data's `max_length`."""
     assert spec.eval_data is not None
-    config = spec.data_config if spec.eval_data == spec.data else None
+    config, encoding = (spec.data_config, spec.encoding) if spec.eval_data == spec.data else (None, None)
     source = open_source(spec.eval_data, config, spec.eval_split, ["validation", "test"], preview=False)
-    eval_spec = spec.replace({"data_config": config, "max_length": max_length})
-    prepared = PreparedSource.from_source(source, eval_spec, renderer, None, progress, preview=False)
+    eval_spec = spec.with_only(spec.eval_data).replace(
+        {"data_config": config, "encoding": encoding, "max_length": max_length}
+    )
+    prepared = PreparedSource.from_sources([source], eval_spec, renderer, None, progress, preview=False)
     prepared.require_examples()
     return prepared

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from finetune_engine.contract.errors import ColumnChoiceError, InputError
 from finetune_engine.contract.spec import Columns, Spec
 from finetune_engine.data import names
-from finetune_engine.data.formats import DatasetFormat, TableColumns, join_names
+from finetune_engine.data.columns import TableColumns, join_names
+from finetune_engine.data.formats import REPLY_ROLES, DatasetFormat
 from finetune_engine.data.records import BadRow, Conversation, Document, Row, RowError, Table, WarningLog
 from finetune_engine.data.sources import Source
 from finetune_engine.data.sources.reading import ReadContext
 
 _SAMPLE_ROWS = 200
 _INPUT_ROLES = ("prompt", "messages", "text")
-_OPTIONAL_ROLES = {"system": names.SYSTEM, "tools": names.TOOLS}
+_OPTIONAL_ROLES = {"system": names.SYSTEM, "tools": names.TOOLS, "template_kwargs": names.TEMPLATE_KWARGS}
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,21 @@ class PromptTable:
 
     def rows(self, warnings: WarningLog) -> Iterator[tuple[dict[str, object], Conversation | BadRow]]:
         """Yield each row's cells, with the conversation to answer or the reason why there is none."""
-        context = ReadContext(self.spec.data_config, self.spec.columns.header, warnings=warnings, keeps_every_row=True)
+        spec = self.spec
+        context = ReadContext(spec.data_config, spec.columns.header, spec.encoding, warnings, keeps_every_row=True)
         for table in self.source.tables(context):
             rows = _table_rows(table)
             sample = list(itertools.islice(rows, _SAMPLE_ROWS))
             columns = TableColumns([Row(row.number, row.cells) for row in sample])
             roles = _choose_roles(columns, self.spec.columns, self.trained_roles, warnings) if sample else {}
-            dataset_format = DatasetFormat("prompts", roles)
+            dataset_format = DatasetFormat("prompts", roles, json_roles=self._json_roles(roles))
             for row in itertools.chain(sample, rows):
                 yield row.cells, row if isinstance(row, BadRow) else self._conversation(row, dataset_format)
+
+    def _json_roles(self, roles: dict[str, str]) -> frozenset[str]:
+        """Return the roles whose column the user has named, now or for training."""
+        named = {"prompt": self.spec.columns.prompt, "context": self.spec.columns.context}
+        return frozenset(role for role in named if named[role] or roles.get(role) == self.trained_roles.get(role))
 
     def _conversation(self, row: Row, dataset_format: DatasetFormat) -> Conversation | BadRow:
         try:
@@ -62,7 +69,7 @@ def _choose_roles(
     as_trained = {
         role: by_name[names.normalise(column)]
         for role, column in trained_roles.items()
-        if role != "response" and names.normalise(column) in by_name
+        if role not in REPLY_ROLES and names.normalise(column) in by_name
     }
     prompt = next((as_trained[role] for role in _INPUT_ROLES if role in as_trained), None)
     if requested.prompt:
@@ -76,7 +83,7 @@ def _choose_roles(
         roles["context"] = columns.find(requested.context)
     elif requested.context == "":
         roles.pop("context", None)
-    for role in trained_roles.keys() - roles.keys() - {*_INPUT_ROLES, "response"}:
+    for role in trained_roles.keys() - roles.keys() - {*_INPUT_ROLES, *REPLY_ROLES, "template_kwargs"}:
         warnings.add(f"The model was trained with the column '{trained_roles[role]}', which this data lacks.")
     return {"prompt": prompt} | {role: column for role, column in roles.items() if column != prompt}
 

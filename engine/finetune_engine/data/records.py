@@ -1,6 +1,6 @@
 """Records carry conversations and documents from a data source to chat templating and tokenization."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,10 @@ class Conversation:
     number: int
     messages: list[Message]
     tools: Tools = None
+    template_kwargs: Mapping[str, object] | None = None
+    """The variables that this row sets in the chat template, such as `enable_thinking`."""
+    rejected: list[Message] | None = None
+    """In a preference pair, the reply that was rejected in favour of the last one."""
 
     def trained_replies(self) -> list[int]:
         """Return the indices of the messages that the model learns to write."""
@@ -64,6 +68,8 @@ class Table:
     name: str
     rows: Iterator[Row | BadRow | Document]
     headerless: bool = False
+    is_document: bool = False
+    """Whether the file is one text, which has no columns."""
 
 
 class RowError(Exception):

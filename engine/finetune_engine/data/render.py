@@ -4,9 +4,9 @@ import contextlib
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -16,17 +16,20 @@ import xxhash
 from numpy.typing import NDArray
 
 from finetune_engine.contract.errors import InputError, summarise
-from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec import DEFAULT_MAX_LENGTH_LIMIT, Spec
 from finetune_engine.data.fallbacks import base_template
 from finetune_engine.data.messages import with_system_prompt
 from finetune_engine.data.records import BadRow, Conversation, Document, Message, RowError, Tools, WarningLog
 from finetune_engine.data.template import ChatTemplate
+from finetune_engine.data.template_source import with_variables
 from finetune_engine.data.turns import TrainedTurn, split_turns
 
 Ids = NDArray[np.uint32]
 Mask = NDArray[np.bool_]
 
 _CHARS_PER_CALL = 2**20
+_MAX_CHARS_PER_TOKEN = 16
+"""Real text has far fewer characters than this for each token."""
 _COMBINING_MARK = re.compile("[\u0300-\u036f\u3099\u309a\u1161-\u1175]")
 """Unicode's NFD form separates these accents, kana voicing marks and Hangul vowels from their letters."""
 
@@ -39,6 +42,8 @@ class TokenSequence:
     trained: Mask
     first_reply: int = 0
     """The sequence's first reply has this index among the conversation's trained replies."""
+    end_ids: Sequence[int] = ()
+    """The token that each of its replies ends with."""
 
 
 class _RenderedText(NamedTuple):
@@ -61,6 +66,13 @@ class Renderer:
         self.has_own_template = bool(tokenizer.chat_template)
         if not self.has_own_template:
             tokenizer.chat_template = base_template(with_bos=bool(self._bos))
+        if isinstance(templates := tokenizer.chat_template, dict):
+            tokenizer.chat_template = {key: with_variables(one, spec.template_kwargs) for key, one in templates.items()}
+        else:
+            tokenizer.chat_template = with_variables(templates, spec.template_kwargs)
+        self._template_with = lru_cache(maxsize=16)(self._create_template)
+        self.embedding_rows: int | None = None
+        """The number of tokens that the model has embeddings for, where its config has been read."""
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
@@ -73,6 +85,9 @@ class Renderer:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
         except Exception as error:  # Each kind of tokenizer fails in its own way.
             raise InputError(f"Cannot load the tokenizer of {spec.model}", summarise(error), next_step) from None
+        if not tokenizer.chat_template and (legacy := folder / "chat_template.json").is_file():
+            # transformers reads this file for a processor, but not for its tokenizer.
+            tokenizer.chat_template = json.loads(legacy.read_bytes()).get("chat_template")
         # Without files, transformers builds an empty tokenizer and says nothing.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 3:
             raise InputError(f"{spec.model} has no tokenizer", "No vocabulary was found among its files.", next_step)
@@ -80,8 +95,36 @@ class Renderer:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        stop_tokens = self.tokenizer.convert_ids_to_tokens(self.stop_ids)
-        return ChatTemplate(self.tokenizer, {token for token in stop_tokens if token}, self._spec.template_date)
+        return self._template_with("{}")
+
+    def _create_template(self, variables_as_json: str) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self._stop_tokens, self._spec.template_date, json.loads(variables_as_json))
+
+    @cached_property
+    def _stop_tokens(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.tokenizer.convert_ids_to_tokens(self.stop_ids)))
+
+    def _template_for(self, variables: Mapping[str, object] | None) -> ChatTemplate:
+        """Return the template as a row's own variables change it, or raise RowError if they break it."""
+        template = self.template  # A fault of the template itself is no row's.
+        try:
+            return self._template_with(json.dumps(variables, default=str)) if variables else template
+        except InputError:
+            raise RowError("has template_kwargs with which the model's chat template cannot be used") from None
+
+    @property
+    def length_limit(self) -> int:
+        """The most tokens that an example can have, whatever `max_length` the planner chooses."""
+        return max(self._spec.max_length or 0, DEFAULT_MAX_LENGTH_LIMIT)
+
+    def unused_template_kwargs(self) -> list[str]:
+        """Return the spec's template variables that the template never reads. Setting one names it three times."""
+        source = str(self.tokenizer.chat_template)
+        return [name for name in self._spec.template_kwargs if len(re.findall(rf"\b{name}\b", source)) <= 3]
+
+    def reshape(self, conversation: Conversation) -> Conversation:
+        """Return the conversation with the turns that it is trained with."""
+        return self._template_for(conversation.template_kwargs).reshape(conversation, WarningLog())
 
     def untrained_eos_ids(self, end_ids: list[int]) -> list[int]:
         """Return the data's end-of-reply tokens that are not yet among the model's stop tokens."""
@@ -93,20 +136,34 @@ class Renderer:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         vocabulary = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
         date = self._spec.template_date if "strftime_now" in str(tokenizer.chat_template) else None
-        settings = (tokenizer.chat_template, tokenizer.special_tokens_map, self.stop_ids, self._bos, date)
+        settings = (
+            tokenizer.chat_template,
+            tokenizer.special_tokens_map,
+            self.stop_ids,
+            self._bos,
+            date,
+            self.length_limit,
+        )
         digest = xxhash.xxh3_128(vocabulary.encode())
         digest.update(repr(settings).encode())
         return digest.hexdigest()
 
-    def prompt_ids(self, messages: list[Message], system_prompt: str | None = None, tools: Tools = None) -> list[int]:
+    def prompt_ids(
+        self,
+        messages: list[Message],
+        system_prompt: str | None = None,
+        tools: Tools = None,
+        template_kwargs: Mapping[str, object] | None = None,
+    ) -> list[int]:
         """Return the generation prompt for the next reply, or raise RowError if the conversation cannot be rendered.
 
         A `system_prompt` of None stands for the run's own.
         """
         system_prompt = self._spec.system_prompt if system_prompt is None else system_prompt
         conversation = Conversation(0, with_system_prompt(messages, system_prompt or None), tools)
-        adapted = self.template.adapt(conversation, WarningLog())
-        return self._encode_one(self.template.render(adapted.messages, adapted.tools, generation_prompt=True))
+        template = self._template_for(template_kwargs)
+        adapted = template.adapt(conversation, WarningLog())
+        return self._encode_one(template.render(adapted.messages, adapted.tools, generation_prompt=True))
 
     def reply_start_ids(self, text: str) -> list[int]:
         """Return the tokens of `text` as the start of a reply."""
@@ -169,10 +226,11 @@ class Renderer:
         try:
             if isinstance(item, Document):
                 turns = []
-                texts = [item.text]
+                texts = [item.text.rstrip() if item.is_last and self._has_end_token(item.text) else item.text]
                 contents = [item.text]
             else:
-                turns = split_turns(item, self.template, warnings)
+                item = self._without_end_tokens(item, warnings)
+                turns = self._turns_that_may_fit(split_turns(item, self._template_to_train(item, warnings), warnings))
                 texts = [text for turn in turns for text in (turn.context, turn.context + turn.reply)]
                 contents = [message["content"] for message in item.messages]
             for text in texts:
@@ -186,6 +244,54 @@ class Renderer:
         _warn_of_invisible_characters(contents, item.number, warnings)
         return _RenderedText(turns, texts)
 
+    def _has_end_token(self, text: str) -> bool:
+        return text.rstrip().endswith(self._stop_tokens)
+
+    def _without_end_tokens(self, conversation: Conversation, warnings: WarningLog) -> Conversation:
+        """Remove an end token that a reply was written with, since the template adds its own."""
+        for index, message in enumerate(conversation.messages):
+            if message["role"] == "assistant" and self._has_end_token(message["content"]):
+                content = re.sub(f"(?:{'|'.join(map(re.escape, self._stop_tokens))})$", "", message["content"].rstrip())
+                messages = conversation.messages.copy()
+                messages[index] = message | {"content": content}
+                conversation = replace(conversation, messages=messages)
+                warnings.add_for_row(
+                    "A reply ends in the model's end token, which is trained once", conversation.number
+                )
+        return conversation
+
+    def _template_to_train(self, conversation: Conversation, warnings: WarningLog) -> ChatTemplate:
+        """Return a conversation's template, with thinking switched on if its replies need that and nobody has said."""
+        variables = conversation.template_kwargs or {}
+        template = self._template_for(variables)
+        if not template.closes_reasoning_in_prompt or "enable_thinking" in {*variables, *self._spec.template_kwargs}:
+            return template
+        replies = [conversation.messages[index] for index in conversation.trained_replies()]
+        if not any("reasoning_content" in reply or "</think>" in reply["content"] for reply in replies):
+            return template
+        thinking = self._template_for({**variables, "enable_thinking": True})
+        if not thinking.closes_reasoning_in_prompt:
+            warning = (
+                "Reasoning is trained with thinking on. For chat too, add --set template_kwargs.enable_thinking=true"
+            )
+            warnings.add_for_row(warning, conversation.number)
+        return thinking
+
+    def _turns_that_may_fit(self, turns: list[TrainedTurn]) -> list[TrainedTurn]:
+        """Leave out a huge turn and those after it, once its beginning alone has proved too long to train on."""
+        beginning = self.length_limit * _MAX_CHARS_PER_TOKEN
+        for index, turn in enumerate(turns):
+            if len(turn.context) + len(turn.reply) <= max(beginning, _CHARS_PER_CALL):
+                continue
+            if (
+                len(self._encode_one((turn.context[:beginning] + turn.reply[:beginning])[:beginning]))
+                > self.length_limit
+            ):
+                if index == 0:
+                    raise RowError(f"has over {self.length_limit:,} tokens, and so does not fit max_length")
+                return turns[:index]
+        return turns
+
     def _document_tokens(self, document: Document, ids: list[int]) -> TokenSequence:
         """Return a piece of a document, with BOS if it is the first and EOS if it is the last."""
         if not document.is_first and self.decode(ids[:8])[:1] != document.text[:1]:
@@ -193,7 +299,7 @@ class Renderer:
         if document.is_first and ids[:1] != self._bos:
             ids = self._bos + ids
         end = self.tokenizer.eos_token_id
-        if document.is_last and end is not None and ids[-1:] != [end]:
+        if document.is_last and end is not None and not set(ids[-1:]) & set(self.stop_ids):
             ids = [*ids, end]
         if document.is_first and document.is_last and len(ids) < 2:
             raise RowError("is a single token, so there is nothing to predict")
@@ -201,7 +307,7 @@ class Renderer:
 
     def _join_turns(self, turns: list[TrainedTurn], encoded: list[list[int]]) -> list[TokenSequence]:
         """Join tokenised turns into sequences. `encoded` has the ids of `_RenderedText.texts`."""
-        sequences: list[tuple[list[int], list[bool], int]] = []
+        sequences: list[tuple[list[int], list[bool], int, list[int]]] = []
         for turn_index, (turn, context, whole) in enumerate(zip(turns, encoded[::2], encoded[1::2], strict=True)):
             # The prompt keeps the tokens that it has in chat, even if the tokenizer would merge its end with the reply.
             reply = whole[len(context) :] if whole[: len(context)] == context else self._encode_continuation(turn.reply)
@@ -212,13 +318,14 @@ class Renderer:
             if turn.extends_previous:
                 context = context[1:]
             else:
-                sequences.append(([], [], turn_index))
-            ids, trained, _ = sequences[-1]
+                sequences.append(([], [], turn_index, []))
+            ids, trained, _, end_ids = sequences[-1]
+            end_ids.append(reply[-1])
             ids += context + reply
             trained += [False] * len(context) + [True] * len(reply)
         return [
-            TokenSequence(np.array(ids, np.uint32), np.array(trained, np.bool_), first_reply)
-            for ids, trained, first_reply in sequences
+            TokenSequence(np.array(ids, np.uint32), np.array(trained, np.bool_), first_reply, end_ids)
+            for ids, trained, first_reply, end_ids in sequences
         ]
 
     def _encode_continuation(self, text: str) -> list[int] | None:

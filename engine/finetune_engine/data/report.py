@@ -1,20 +1,24 @@
 """This module builds the report of what would be trained on, for `inspect`, the wizard and the planner."""
 
+import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin, ShownExample, Span
+from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin, ShownExample, SourceReport, Span
 from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
+from finetune_engine.data.label_checks import label_warnings
+from finetune_engine.data.mixing import weighted
 from finetune_engine.data.prepare import PreparedSource
 from finetune_engine.data.records import warning_with_rows
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.data.tasks import count_labels, recognise_task
+from finetune_engine.data.tasks import count_labels, labels_of, recognise_task
 from finetune_engine.model.prefixes import shared_tokens
 from finetune_engine.util.units import ceil_div
 
@@ -23,42 +27,82 @@ _SAMPLED_STEPS = 8
 
 
 def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int) -> DataReport:
-    """Return the report on the prepared data, with its first `show` examples in full."""
+    """Return the report on the prepared data, with the first `show` examples of each source in full."""
     examples = prepared.examples
     summary = examples.store.summary
     dropped = prepared.dropped()
-    warnings = list(summary.warnings)
     duplicates = _duplicate_rows(examples)
-    shortened = np.empty(0, np.int64) if examples.store.is_plain_text else _shortened_rows(examples)
+    task = recognise_task(examples, renderer, spec.task)
+    labels = labels_of(examples, renderer) if task == "classification" else []
+    label_counts = count_labels(labels)
+    warnings = list(_warnings(prepared, duplicates))
+    if task == "classification" and summary.complete:
+        warnings += label_warnings(examples, labels)
+    # The sizes are those of an epoch, which the planner works from.
+    mixed = weighted(examples, spec.data_weights, spec.seed)
+    sources = list(_source_reports(prepared, mixed))
+    return DataReport(
+        format=summary.format,
+        task=task,
+        labels=label_counts if task == "classification" else None,
+        complete=summary.complete,
+        columns=sources[0].columns,
+        roles=summary.roles,
+        encoding=sources[0].encoding if len(sources) == 1 else None,
+        sources=sources,
+        rows_read=sum(source.rows_read for source in sources),
+        rows_used=sum(source.rows_used for source in sources),
+        dropped=dropped,
+        duplicates=len(duplicates),
+        warnings=warnings,
+        example_count=len(mixed),
+        tokens=int(mixed.lengths.sum(dtype=np.int64)),
+        trained_tokens=int(mixed.index["trained"].sum(dtype=np.int64)),
+        shared_fraction=_shared_fraction(mixed, spec),
+        longest=int(examples.lengths.max(initial=0)),
+        length_deviation=float(mixed.lengths.std()) if len(mixed) else 0,
+        max_length=prepared.max_length,
+        histogram=_histogram(examples, prepared.max_length),
+        examples=list(_shown_examples(prepared, renderer, show)),
+    )
+
+
+def _warnings(prepared: PreparedSource, duplicates: NDArray[np.int64]) -> Iterator[str]:
+    summary = prepared.examples.store.summary
+    for name, source in zip(prepared.spec.source_names, summary.sources, strict=True):
+        yield from (f"{name}: {warning}" if len(summary.sources) > 1 else warning for warning in source.warnings)
+    if summary.format == "text":
+        yield (
+            "Training on documents teaches a model to continue text like them, and not to answer questions about them. "
+            "For answers, add a source of questions and answers."
+        )
+    for name in prepared.renderer.unused_template_kwargs():
+        yield f"The model's chat template has no variable '{name}', so template_kwargs.{name} changes nothing."
+    shortened = _shortened_rows(prepared.examples)
     for warning, rows in (
         ("Exact repeats of an earlier row are kept, and count that much more", duplicates),
         (f"Conversations over max_length {prepared.max_length:,} keep only their leading exchanges", shortened),
     ):
         if len(rows):
-            warnings.append(warning_with_rows(warning, len(rows), [int(row) for row in rows[:5]]))
-    task = recognise_task(examples, renderer, spec.task)
-    return DataReport(
-        format=summary.format,
-        task=task,
-        labels=count_labels(examples, renderer) if task == "classification" else None,
-        complete=summary.complete,
-        columns=summary.columns,
-        roles=summary.roles,
-        rows_read=summary.rows_read,
-        rows_used=summary.rows_read - len(dropped),
-        dropped=dropped,
-        duplicates=len(duplicates),
-        warnings=warnings,
-        example_count=len(examples),
-        tokens=int(examples.lengths.sum(dtype=np.int64)),
-        trained_tokens=int(examples.index["trained"].sum(dtype=np.int64)),
-        shared_fraction=_shared_fraction(examples, spec),
-        longest=int(examples.lengths.max(initial=0)),
-        length_deviation=float(examples.lengths.std()) if len(examples) else 0,
-        max_length=prepared.max_length,
-        histogram=_histogram(examples, prepared.max_length),
-        examples=list(_shown_examples(prepared, renderer, show)),
-    )
+            yield warning_with_rows(warning, len(rows), [int(row) for row in rows[:5]])
+
+
+def _source_reports(prepared: PreparedSource, mixed: Examples) -> Iterator[SourceReport]:
+    sources = prepared.examples.store.summary.sources
+    first_tables = [source.first_table for source in sources]
+    dropped = Counter(bisect.bisect(first_tables, table) - 1 for table, _, _ in prepared.dropped_by_table())
+    for index, (name, source) in enumerate(zip(prepared.spec.source_names, sources, strict=True)):
+        yield SourceReport(
+            name=name,
+            format=source.format,
+            columns=source.columns,
+            roles=source.roles,
+            encoding=source.encoding,
+            rows_read=source.rows_read,
+            rows_used=source.rows_read - dropped[index],
+            example_count=int(np.count_nonzero(prepared.examples.of_sequences("source") == index)),
+            weighted_count=int(np.count_nonzero(mixed.of_sequences("source") == index)),
+        )
 
 
 def _shared_fraction(examples: Examples, spec: Spec) -> float:
@@ -85,13 +129,15 @@ def _shortened_rows(examples: Examples) -> NDArray[np.int64]:
     keys = examples.store.row_keys()
     kept_lengths = np.zeros(len(sequences), np.int64)
     kept_lengths[examples.index["sequence"]] = examples.lengths
-    cut_short = (kept_lengths < sequences["length"]) & np.isin(keys, keys[kept_lengths > 0])
+    cut_short = (kept_lengths < sequences["length"]) & np.isin(keys, keys[kept_lengths > 0]) & ~sequences["is_text"]
     return np.asarray(sequences["row"][cut_short][np.unique(keys[cut_short], return_index=True)[1]])
 
 
 def _histogram(examples: Examples, max_length: int) -> list[LengthBin]:
     """Return equal bins up to `max_length`, and one more for everything past it. Plain text counts its windows."""
-    lengths = examples.lengths if examples.store.is_plain_text else examples.store.sequences["length"]
+    sequences = examples.store.sequences
+    windows = examples.lengths[examples.of_sequences("is_text")]
+    lengths = np.concatenate([windows, sequences["length"][~sequences["is_text"]]])
     edges = sorted({ceil_div(max_length * step, _BINS) for step in range(1, _BINS + 1)})
     if (longest := int(lengths.max(initial=0))) > max_length:
         edges.append(longest)
@@ -101,11 +147,15 @@ def _histogram(examples: Examples, max_length: int) -> list[LengthBin]:
 
 def _shown_examples(prepared: PreparedSource, renderer: Renderer, show: int) -> Iterator[ShownExample]:
     """Yield the first examples. Their tokens come from the store, as in training; only messages are read again."""
-    examples = prepared.examples.select(np.arange(min(show, len(prepared.examples))))
+    sources = prepared.examples.of_sequences("source")
+    is_shown = np.arange(len(sources)) - np.searchsorted(sources, sources) < show
+    examples = prepared.examples.select(is_shown)
+    names = prepared.spec.source_names
     for index, conversation in enumerate(prepared.conversations(examples)):
         ids, labels = examples.tokens(index)
         yield ShownExample(
             row=int(examples.store.sequences["row"][examples.index["sequence"][index]]),
+            source=names[sources[is_shown][index]] if len(names) > 1 else None,
             messages=conversation.messages if conversation else None,
             text=None if conversation else renderer.decode(ids.tolist(), skip_special=True),
             input_ids=ids.tolist(),

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune_engine.data.examples import Examples
+from finetune_engine.data.near_duplicates import group_near_duplicates
 from finetune_engine.data.shuffle import shuffled
 
 # Each epoch's shuffle uses the epoch as its random stream, so these are taken from the other end of the range.
@@ -27,15 +28,38 @@ def sample_indices(total: int, count: int, seed: int) -> NDArray[np.intp]:
 
 
 def hold_out(
-    examples: Examples, fraction: float, seed: int, labels: Sequence[str] | None = None
+    examples: Examples, groups: NDArray[np.uint64], fraction: float, seed: int, labels: Sequence[str] | None = None
 ) -> tuple[Examples, Examples]:
     """Return the training and the held-out examples.
 
-    Examples with the same prompt move together, and at least one example is left to train on. With each example's
-    label, the split is stratified, and every label keeps an example to train on.
+    Examples of one group move together; `groups` is [examples]. Each source gives its share, and keeps an example to
+    train on. With each example's label, the split is stratified, and every label keeps an example to train on.
     """
-    remaining = min(max(1, round(len(examples) * fraction)), len(examples) - 1) if fraction else 0
-    groups, group_indices, sizes = np.unique(examples.index["group"], return_inverse=True, return_counts=True)
+    sources = examples.of_sequences("source")
+    is_held = np.zeros(len(examples), np.bool_)
+    for source in np.unique(sources):
+        own = np.flatnonzero((sources == source) & ~is_held)
+        wanted = max(1, round(np.count_nonzero(sources == source) * fraction)) if fraction else 0
+        count = min(wanted - np.count_nonzero(is_held[sources == source]), len(own) - 1)
+        own_labels = None if labels is None else [labels[index] for index in own]
+        is_held |= np.isin(groups, _choose_groups(groups[own], max(0, int(count)), seed, own_labels))
+    return examples.select(~is_held), examples.select(is_held)
+
+
+def near_duplicate_groups(examples: Examples) -> NDArray[np.uint64]:
+    """Return a group for each example, which it shares with its near duplicates. Shape [examples]."""
+    groups: NDArray[np.uint64] = examples.index["group"].copy()
+    has_prompt = ~examples.of_sequences("is_text")
+    fields = map(examples.select(has_prompt).of_sequences, ("letters_hash", "reply_hash", "signature"))
+    groups[has_prompt] = group_near_duplicates(*fields)
+    return groups
+
+
+def _choose_groups(
+    example_groups: NDArray[np.uint64], remaining: int, seed: int, labels: Sequence[str] | None
+) -> NDArray[np.uint64]:
+    """Return random groups that have at most `remaining` examples between them."""
+    groups, group_indices, sizes = np.unique(example_groups, return_inverse=True, return_counts=True)
     order = shuffled(groups, seed, _HELD_OUT_STREAM)
     if labels is not None:
         order = _stratified(order, group_indices, labels)
@@ -46,8 +70,7 @@ def hold_out(
         if sizes[index] <= remaining:
             held_groups.append(groups[index])
             remaining -= sizes[index]
-    is_held = np.isin(examples.index["group"], np.array(held_groups, np.uint64))
-    return examples.select(~is_held), examples.select(is_held)
+    return np.array(held_groups, np.uint64)
 
 
 def _stratified(order: NDArray[np.intp], group_indices: NDArray[np.intp], labels: Sequence[str]) -> NDArray[np.intp]:

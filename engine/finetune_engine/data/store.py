@@ -5,9 +5,10 @@ Sequences are stored uncut, so that changing `max_length` or the split never tok
 
 import fcntl
 import itertools
+import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self, TypeVar
@@ -19,8 +20,10 @@ from pydantic import BaseModel
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
+from finetune_engine.data.near_duplicates import SIGNATURE_LENGTH, letters_of, signature
 from finetune_engine.data.records import BadRow, Conversation, Document
 from finetune_engine.data.render import Ids, Mask, Renderer, TokenSequence
+from finetune_engine.data.row_checks import RowChecks
 from finetune_engine.data.scan import Scan, ScanItem
 from finetune_engine.data.sources import Source
 from finetune_engine.util.progress import Progress
@@ -35,6 +38,11 @@ SEQUENCE_DTYPE = np.dtype(
         ("first_reply", "<i2"),  # See `TokenSequence.first_reply`.
         ("prompt_hash", "<u8"),  # A hash of the first user message, ignoring case and spacing.
         ("row_hash", "<u8"),  # A hash of the whole row, which finds duplicates.
+        ("source", "<i2"),  # An index into `StoreSummary.sources`.
+        ("is_text", "?"),  # Whether it is a document, and not a conversation.
+        ("letters_hash", "<u8"),  # A hash of the first user message's letters and digits.
+        ("reply_hash", "<u8"),  # The same of the last reply.
+        ("signature", "<u4", SIGNATURE_LENGTH),  # The first user message's MinHash signature.
     ]
 )
 """This record describes one stored sequence. A row gives several where the chat template rewrites earlier turns."""
@@ -43,29 +51,50 @@ _Scalar = TypeVar("_Scalar", bound=np.generic)
 
 _BATCH_CHARS = 2**19
 _BATCH_ROWS = 2048
+_COMPARED_REPLY_CHARS = 200
 _PREVIEW_BATCH_DIVISOR = 16
 _PREVIEW_SECONDS = 0.4
+
+
+class SourceSummary(BaseModel):
+    """Records how one source was read."""
+
+    format: str
+    columns: list[str]
+    roles: dict[str, str]
+    encoding: str | None
+    first_table: int
+    """The index of its first table among those of all the sources."""
+    rows_read: int
+    warnings: list[str]
 
 
 class StoreSummary(BaseModel):
     """The summary records what was learnt about the data while it was tokenised."""
 
-    format: str
-    columns: list[str]
-    roles: dict[str, str]
+    sources: list[SourceSummary]
     table_names: list[str]
     complete: bool
-    rows_read: int
     dropped: list[tuple[int, int, str]]
     """Each dropped row has its table's index, its row number and the reason."""
-    warnings: list[str]
     end_ids: list[int]
     """The replies end with these tokens."""
+    highest_id: int
+
+    @property
+    def format(self) -> str:
+        formats = {source.format for source in self.sources}
+        return formats.pop() if len(formats) == 1 else "mixed"
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The columns of the first source that has prompts, which `predict` looks for in its input."""
+        return next((source for source in self.sources if source.format != "text"), self.sources[0]).roles
 
 
 @dataclass(frozen=True)
 class TokenStore:
-    """A store holds all of a source's sequences, end to end."""
+    """A store holds the sequences of all of a spec's sources, end to end."""
 
     summary: StoreSummary
     sequences: NDArray[np.void]
@@ -115,51 +144,85 @@ def is_open(folder: Path) -> bool:
     return False
 
 
-def preview_store(source: Source, spec: Spec, renderer: Renderer, progress: Progress) -> TokenStore:
-    """Return a temporary store of the source's first rows."""
+def preview_store(sources: Sequence[Source], spec: Spec, renderer: Renderer, progress: Progress) -> TokenStore:
+    """Return a temporary store of each source's first rows."""
     with tempfile.TemporaryDirectory() as folder:  # Mapped files outlive their names.
-        write_store(Path(folder), source, spec, renderer, progress, preview=True)
+        write_store(Path(folder), sources, spec, renderer, progress, preview=True)
         return TokenStore.open(Path(folder))
 
 
+def scans_of(sources: Sequence[Source], spec: Spec) -> list[Scan]:
+    """Return a scan of each source, with that source's own settings."""
+    specs = spec.split_by_source()
+    return [
+        Scan(source, own, shares_columns=len(sources) > 1 and own.columns == spec.columns)
+        for source, own in zip(sources, specs, strict=True)
+    ]
+
+
 def write_store(
-    folder: Path, source: Source, spec: Spec, renderer: Renderer, progress: Progress, *, preview: bool = False
+    folder: Path,
+    sources: Sequence[Source],
+    spec: Spec,
+    renderer: Renderer,
+    progress: Progress,
+    *,
+    preview: bool = False,
 ) -> None:
     """Tokenise every row into `folder`. A preview stops after a fraction of a second."""
-    scan = Scan(source, spec, preview)
-    deadline = time.monotonic() + _PREVIEW_SECONDS
-    complete = True
+    scans = scans_of(sources, spec)
     with (
         (folder / "ids").open("wb") as ids,
         (folder / "trained").open("wb") as trained,
         (folder / "sequences").open("wb") as sequences,
     ):
         writer = _Writer(ids, trained, sequences)
-        for batch in _batches(iter(scan), divisor=_PREVIEW_BATCH_DIVISOR if preview else 1):
-            if preview and writer.rows_read and time.monotonic() > deadline:
-                complete = False
-                break
-            rendered = iter(renderer.render([item for _, item in batch if not isinstance(item, BadRow)], scan.warnings))
-            for table, item in batch:
-                writer.add(table, item, item if isinstance(item, BadRow) else next(rendered))
-            progress("Tokenising", scan.progress())
-        writer.finish_document()
+        for scan, name in zip(scans, spec.source_names, strict=True):
+            try:
+                _write_source(writer, scan, renderer, progress, _PREVIEW_SECONDS / len(scans) if preview else None)
+            except InputError as error:
+                if len(scans) > 1:
+                    error.name_source(name, len(writer.summary.sources) + 1)
+                raise
+    if (missing_column := scans[0].missing_column) and all(scan.missing_column for scan in scans):
+        raise missing_column
+    (folder / "summary.json").write_text(writer.summary.model_dump_json(), encoding="utf-8")
+
+
+def _write_source(writer: "_Writer", scan: Scan, renderer: Renderer, progress: Progress, seconds: float | None) -> None:
+    """Tokenise one source or, given a time in `seconds`, as much of it as that allows."""
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    summary = writer.summary
+    first_table = len(summary.table_names)
+    checks = RowChecks()
+    rows_read = 0
+    for batch in _batches(iter(scan), divisor=1 if seconds is None else _PREVIEW_BATCH_DIVISOR):
+        if rows_read and time.monotonic() > deadline:
+            summary.complete = False
+            break
+        rendered = iter(renderer.render([item for _, item in batch if not isinstance(item, BadRow)], scan.warnings))
+        for table, item in batch:
+            rows_read += not isinstance(item, Document) or item.is_first
+            writer.add(first_table + table, item, item if isinstance(item, BadRow) else next(rendered))
+            if isinstance(item, Conversation):
+                checks.check(item)
+        progress("Tokenising", scan.progress())
+    writer.finish_document()
     if scan.format is None:
         raise InputError("The data is empty", " ".join(scan.warnings.messages()), "Choose a file that holds examples.")
     if scan.format.name != "text" and not renderer.has_own_template:
         scan.warnings.add("The model has no chat template, so it gets a plain one, which is saved with the result.")
-    summary = StoreSummary(
+    summary.table_names += map(_without_surrogates, scan.table_names)
+    source = SourceSummary(
         format=scan.format.name,
         columns=[_without_surrogates(column) for column in scan.columns],
         roles={role: _without_surrogates(column) for role, column in scan.format.roles.items()},
-        table_names=[_without_surrogates(name) for name in scan.table_names],
-        complete=complete,
-        rows_read=writer.rows_read,
-        dropped=writer.dropped,
-        warnings=[_without_surrogates(warning) for warning in scan.warnings.messages()],
-        end_ids=sorted(writer.end_ids),
+        encoding=scan.encoding,
+        first_table=first_table,
+        rows_read=rows_read,
+        warnings=[_without_surrogates(warning) for warning in (*scan.warnings.messages(), *checks.warnings())],
     )
-    (folder / "summary.json").write_text(summary.model_dump_json(), encoding="utf-8")
+    summary.sources.append(source)
 
 
 def _without_surrogates(text: str) -> str:
@@ -204,44 +267,53 @@ class _Writer:
         self._sequences = sequences
         self._token_count = 0
         self._document: _OpenDocument | None = None
-        self.rows_read = 0
-        self.dropped: list[tuple[int, int, str]] = []
-        self.end_ids: set[int] = set()
+        self.summary = StoreSummary(sources=[], table_names=[], complete=True, dropped=[], end_ids=[], highest_id=0)
 
     def add(self, table: int, item: ScanItem, rendered: list[TokenSequence] | BadRow) -> None:
-        if not isinstance(item, Document) or item.is_first:
-            self.rows_read += 1
+        """Append a row of the source that follows those in the summary."""
         if isinstance(rendered, BadRow):
-            self.dropped.append((table, rendered.number, _without_surrogates(rendered.reason)))
+            self.summary.dropped.append((table, rendered.number, _without_surrogates(rendered.reason)))
         elif isinstance(item, Document):
+            if item.is_first:
+                self.finish_document()  # The last piece of the one before may have been dropped.
             self._document = self._document or _OpenDocument(self._token_count, table, item.number, xxhash.xxh3_64())
             self._document.digest.update(item.text.encode())
             self._write_tokens(rendered[0])
             if item.is_last:
                 self.finish_document()
         elif isinstance(item, Conversation):
-            prompt = next(message["content"] for message in item.messages if message["role"] == "user")
-            prompt_hash = xxhash.xxh3_64_intdigest(" ".join(prompt.casefold().split()).encode())
-            row_hash = xxhash.xxh3_64_intdigest(b"".join(tokens.ids.tobytes() for tokens in rendered))
-            for tokens in rendered:
-                extent = (self._token_count, len(tokens.ids), int(np.count_nonzero(tokens.trained)))
-                self._write_record(*extent, table, item.number, tokens.first_reply, prompt_hash, row_hash)
-                self._write_tokens(tokens)
-                self.end_ids.update(tokens.ids[reply_ends(tokens.trained) - 1].tolist())
+            self._add_conversation(table, item, rendered)
+
+    def _add_conversation(self, table: int, conversation: Conversation, rendered: list[TokenSequence]) -> None:
+        prompt = next(message["content"] for message in conversation.messages if message["role"] == "user")
+        letters = letters_of(prompt)
+        reply = letters_of(_without_surrogates(conversation.messages[-1]["content"][:_COMPARED_REPLY_CHARS]))
+        prompt_hash = xxhash.xxh3_64_intdigest(" ".join(prompt.casefold().split()).encode())
+        row_hash = xxhash.xxh3_64_intdigest(b"".join(tokens.ids.tobytes() for tokens in rendered))
+        likeness = (xxhash.xxh3_64_intdigest(letters), xxhash.xxh3_64_intdigest(reply), signature(letters))
+        for tokens in rendered:
+            extent = (self._token_count, len(tokens.ids), int(np.count_nonzero(tokens.trained)))
+            origin = (table, conversation.number, tokens.first_reply)
+            self._write_record(*extent, *origin, prompt_hash, row_hash, len(self.summary.sources), False, *likeness)
+            self._write_tokens(tokens)
+            if new_end_ids := set(tokens.end_ids).difference(self.summary.end_ids):
+                self.summary.end_ids = sorted([*self.summary.end_ids, *new_end_ids])
 
     def finish_document(self) -> None:
         if document := self._document:
             length = self._token_count - document.start
             digest = document.digest.intdigest()
-            self._write_record(document.start, length, length - 1, document.table, document.row, 0, digest, digest)
+            place = (document.start, length, length - 1, document.table, document.row, 0)
+            self._write_record(*place, digest, digest, len(self.summary.sources), True, digest, digest, 0)
             self._document = None
 
     def _write_tokens(self, tokens: TokenSequence) -> None:
         self._ids.write(tokens.ids.tobytes())
         self._trained.write(tokens.trained.tobytes())
         self._token_count += len(tokens.ids)
+        self.summary.highest_id = max(self.summary.highest_id, int(tokens.ids.max(initial=0)))
 
-    def _write_record(self, *fields: int) -> None:
+    def _write_record(self, *fields: object) -> None:
         """Write one sequence's record, given its fields in the order of `SEQUENCE_DTYPE`."""
         self._sequences.write(np.array(fields, SEQUENCE_DTYPE).tobytes())
 

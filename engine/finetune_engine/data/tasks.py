@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 from pydantic import BaseModel
 
@@ -52,8 +53,12 @@ def recognise_task(examples: Examples, renderer: Renderer, requested: Task | Non
     if requested and (requested == "text") != is_text:
         cause = f"It is {'plain text' if is_text else 'prompts with replies'}, and task is {requested}."
         raise InputError("The data does not suit the task", cause, "Leave task unset, or name other columns.")
-    if requested or is_text:
-        return requested or "text"
+    has_text = any(source.format == "text" for source in examples.store.summary.sources)
+    if has_text and requested in ("classification", "extraction"):
+        cause = f"One of its sources is plain text, and task is {requested}."
+        raise InputError("The data does not suit the task", cause, "Leave task unset, or leave that source out.")
+    if requested or has_text:
+        return requested or ("text" if is_text else "chat")
     sample = _sampled_replies(examples, renderer)
     if sample and sum(json_in(reply) is not None for reply in sample) >= _MIN_JSON_SHARE * len(sample):
         return "extraction"
@@ -78,14 +83,13 @@ def _look_like_labels(counts: Counter[str], has_label_column: bool) -> bool:
 
 def labels_of(examples: Examples, renderer: Renderer) -> list[str]:
     """Return each example's last reply, without the white space at its ends."""
-    replies = _reply_tokens(examples, range(len(examples)))
-    texts = {tokens: _reply_text(tokens, renderer) for tokens in set(replies)}
-    return [texts[tokens] for tokens in replies]
+    as_text = cache(partial(_reply_text, renderer=renderer))
+    return list(map(as_text, _reply_tokens(examples, range(len(examples)))))
 
 
-def count_labels(examples: Examples, renderer: Renderer) -> list[LabelCount]:
+def count_labels(labels: Sequence[str]) -> list[LabelCount]:
     """Return a classification task's labels, from the commonest to the rarest."""
-    counts = Counter(labels_of(examples, renderer))
+    counts = Counter(labels)
     if len(counts) > _MAX_LABELS:
         cause = f"It has {len(counts):,} different replies, and a classifier may have {_MAX_LABELS:,} labels."
         raise InputError("The data does not suit the task", cause, "Leave task unset, or name the labels' column.")
@@ -110,8 +114,8 @@ def _sampled_replies(examples: Examples, renderer: Renderer) -> list[str]:
     return [_reply_text(tokens, renderer) for tokens in _reply_tokens(examples, indices)]
 
 
-def _reply_tokens(examples: Examples, indices: Sequence[int]) -> list[tuple[int, ...]]:
-    return [tuple(examples.eval_prompt(index).reference_ids) for index in indices]
+def _reply_tokens(examples: Examples, indices: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    return (tuple(examples.eval_prompt(index).reference_ids) for index in indices)
 
 
 def _reply_text(tokens: tuple[int, ...], renderer: Renderer) -> str:

@@ -4,21 +4,35 @@ import datetime
 import json
 import os.path
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
 import transformers
 
 from finetune_engine.contract.errors import InputError, summarise
+from finetune_engine.data import reshaping
 from finetune_engine.data.fallbacks import fold_system, tools_as_text
 from finetune_engine.data.records import Conversation, Message, RowError, Tools, WarningLog
+from finetune_engine.data.template_source import with_frozen_date, with_variables
 
 # The probes' words are made up, so that no template contains them by itself.
 _USER = {"role": "user", "content": "Xquestion"}
 _REPLY = {"role": "assistant", "content": "Zanswer"}
 _LATER = {"role": "user", "content": "Xlater"}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": "f", "description": "Xschema", "parameters": _PARAMETERS}}]
+
+
+def _tool_exchange(*arguments: str, text: str = "") -> list[Message]:
+    """Return a question, a reply with one call for each of the arguments, and the calls' results."""
+    calls = [
+        {"id": f"call_{number}", "type": "function", "function": {"name": "f", "arguments": {"x": argument}}}
+        for number, argument in enumerate(arguments, 1)
+    ]
+    results = [{"role": "tool", "name": "f", "tool_call_id": call["id"], "content": "Xresult"} for call in calls]
+    return [_USER, {"role": "assistant", "content": text, "tool_calls": calls}, *results]
 
 
 @dataclass(frozen=True)
@@ -64,10 +78,18 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, tokenizer: "transformers.PreTrainedTokenizerBase", stop_tokens: Collection[str], date: datetime.date
+        self,
+        tokenizer: "transformers.PreTrainedTokenizerBase",
+        stop_tokens: Collection[str],
+        date: datetime.date,
+        variables: Mapping[str, object],
     ) -> None:
+        self._sources = [
+            with_frozen_date(with_variables(tokenizer.get_chat_template(tools=tools), variables), date)
+            for tools in (None, _TOOLS)
+        ]
+        """A tokenizer may have a second template for conversations with tools."""
         self._tokenizer = tokenizer
-        self._date = date
         added_tokens = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._added_tokens: tuple[str, ...] = tuple(added_tokens)
         self._message_format = _MessageFormat()
@@ -98,7 +120,7 @@ class ChatTemplate:
             text: str = self._tokenizer.apply_chat_template(
                 [self._message_format.write(message) for message in messages],
                 tools=tools,
-                chat_template=_with_frozen_date(self._tokenizer.get_chat_template(tools=tools), self._date),
+                chat_template=self._sources[tools is not None],
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
             )
@@ -106,9 +128,50 @@ class ChatTemplate:
             raise RowError(f"is refused by the model's chat template: {summarise(error)[:160]}") from None
         return text
 
+    def reshape(self, conversation: Conversation, warnings: WarningLog) -> Conversation:
+        """Return the conversation with its turns rearranged, where the template would refuse or misread them."""
+        messages = conversation.messages
+        if len(messages) == 2 and messages[0]["role"] == "user" != messages[1]["role"]:
+            return conversation
+        for rearrange, warning in self._reshapings:
+            if (reshaped := rearrange(messages)) != messages:
+                warnings.add_for_row(f"The model's chat template {warning}", conversation.number)
+                messages = reshaped
+        return replace(conversation, messages=messages)
+
+    @cached_property
+    def _reshapings(self) -> list[tuple[Callable[[list[Message]], list[Message]], str]]:
+        """The rearrangements that this template needs, each with the words that explain it."""
+        needed: list[tuple[Callable[[list[Message]], list[Message]], str]] = []
+        if self.supports_tools and not self._renders_all(_tool_exchange("Xone", "Xtwo"), _TOOLS, "Xone", "Xtwo"):
+            needed.append((reshaping.split_parallel_calls, "has no parallel tool calls, so they are made in turn"))
+        if self.supports_tools and self._closes_turn_after_text_beside_call():
+            needed.append(
+                (reshaping.drop_text_beside_calls, "ends the turn at text beside a tool call, so it is left out")
+            )
+        if not self._renders_all([_USER, _LATER], None, "Xquestion", "Xlater"):
+            needed.append((reshaping.join_doubled_turns, "needs alternating turns, so doubled ones are joined"))
+        if not self._renders_all([_REPLY, _USER], None, "Zanswer", "Xquestion"):
+            needed.append((reshaping.open_with_a_user_turn, "cannot open with a reply, so an empty prompt precedes it"))
+        return needed
+
+    def _closes_turn_after_text_beside_call(self) -> bool:
+        """Return whether such text makes the prompt after the tool's result end as a finished reply does."""
+        try:
+            bare, with_text = (self.render(_tool_exchange("Xone", text=text), _TOOLS, True) for text in ("", "Xtext"))
+        except RowError:
+            return False
+        return with_text.endswith(f"Xtext{self._after_last_reply}") and not bare.endswith(self._after_last_reply)
+
+    @cached_property
+    def closes_reasoning_in_prompt(self) -> bool:
+        """Whether the generation prompt ends in an empty reasoning block, so that a reply cannot have its own."""
+        prompt = self.render([_USER], None, generation_prompt=True)
+        return bool(re.search(r"(<think>\s*</think>|thought\s*<channel\|>)\s*$", prompt))
+
     def adapt(self, conversation: Conversation, warnings: WarningLog) -> Conversation:
         """Return the conversation with tools and system messages rewritten as text, if the template lacks them."""
-        messages = conversation.messages
+        messages = self.reshape(conversation, warnings).messages
         tools = conversation.tools
         if not self.supports_tools and (tools or any(map(_involves_tools, messages))):
             warnings.add("The model's chat template has no tools, so schemas, calls and results are written as text.")
@@ -119,7 +182,7 @@ class ChatTemplate:
                 "The model's chat template has no system role, so the system message leads the first user turn."
             )
             messages = fold_system(messages)
-        return Conversation(conversation.number, messages, tools)
+        return replace(conversation, messages=messages, tools=tools)
 
     def end_at_stop_token(self, written: str, is_call: bool) -> str:
         """Return a rendered reply, cut or extended so that its end token comes last."""
@@ -145,20 +208,13 @@ class ChatTemplate:
 
     def _find_tool_format(self) -> bool:
         """Switch to the first message format in which the template writes tools, and return whether there is one."""
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        tools = [{"type": "function", "function": {"name": "f", "description": "Xschema", "parameters": parameters}}]
-        call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"x": "Xargument"}}}
-        messages: list[Message] = [
-            _USER,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "name": "f", "tool_call_id": "call_1", "content": "Xresult"},
-        ]
+        messages = _tool_exchange("Xargument")
         plain = self._message_format
         for as_text, short_ids in ((False, False), (False, True), (True, False), (True, True)):
             self._message_format = replace(plain, arguments_as_text=as_text, short_call_ids=short_ids)
             # Single quotes would be Python's rendering of a dict, where the template expected JSON text.
-            if self._renders_all(messages, tools, "Xschema", "Xargument", "Xresult") and not self._renders_all(
-                messages, tools, "{'x'"
+            if self._renders_all(messages, _TOOLS, "Xschema", "Xargument", "Xresult") and not self._renders_all(
+                messages, _TOOLS, "{'x'"
             ):
                 return True
         self._message_format = plain
@@ -187,19 +243,6 @@ class ChatTemplate:
 
 def _involves_tools(message: Message) -> bool:
     return message["role"] == "tool" or "tool_calls" in message
-
-
-@lru_cache(maxsize=4)
-def _with_frozen_date(template: str, date: datetime.date) -> str:
-    """Return the template with `strftime_now` fixed to `date`.
-
-    transformers passes no function into a template, so a macro takes the place of its clock.
-    """
-    if "strftime_now" not in template:
-        return template
-    codes = dict.fromkeys(re.findall(r"%-?[A-Za-z]", template))
-    filters = "".join(f" | replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
 def _template_error(cause: str) -> InputError:

@@ -1,6 +1,8 @@
 """This module splits a conversation into turns: the text that the model is given, and the text that it must write."""
 
+import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from finetune_engine.data.records import Conversation, Message, RowError, Tools, WarningLog
@@ -36,8 +38,7 @@ def split_turns(conversation: Conversation, template: ChatTemplate, warnings: Wa
         history = adapted.messages[:index]
         prompt = template.render(history, adapted.tools, generation_prompt=True)
         for message in history[checked_count:]:
-            if message["role"] in ("system", "user") and not _is_rendered_in(message["content"], prompt):
-                raise RowError(f"has a {message['role']} message that the model's chat template leaves out")
+            _require_in_prompt(message, prompt)
         reply = _reply_text(adapted, index, prompt, template, warnings)
         end_token = template.final_marker(reply)
         assert end_token is not None
@@ -52,8 +53,44 @@ def split_turns(conversation: Conversation, template: ChatTemplate, warnings: Wa
                 )
             turns.append(TrainedTurn(prompt, reply, end_token, extends_previous=False))
         text_so_far = prompt + reply
-        checked_count = index
+        checked_count = index + 1
     return turns
+
+
+def _require_in_prompt(message: Message, prompt: str) -> None:
+    """Raise RowError unless an untrained message is in the prompt. An earlier reply's reasoning may be left out."""
+    content = message["content"]
+    if "tool_calls" in message:
+        _require_calls_in(message, prompt)
+    elif not _is_written_in(content.rpartition(_END_THINK)[2] if message["role"] == "assistant" else content, prompt):
+        kind = "an assistant" if message["role"] == "assistant" else f"a {message['role']}"
+        raise RowError(f"has {kind} message that the model's chat template leaves out")
+
+
+def _require_calls_in(message: Message, text: str) -> None:
+    for call in message["tool_calls"]:
+        if call["function"]["name"] not in text:
+            raise RowError("has a tool call that the model's chat template leaves out")
+        if not all(_is_written_in(piece, text) for piece in _keys_and_values(call["function"]["arguments"])):
+            raise RowError("has a tool call's argument that the model's chat template leaves out")
+
+
+def _keys_and_values(value: object) -> Iterator[str]:
+    """Yield the keys, strings and whole numbers in a JSON value. Templates differ in how they spell the rest."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        for inner in value:
+            yield from _keys_and_values(inner)
+    elif isinstance(value, str | int) and not isinstance(value, bool):
+        yield str(value)
+
+
+def _is_written_in(part: str, text: str) -> bool:
+    """Return whether `part` is in `text`, as it is or escaped as a string in JSON or in Python."""
+    if _is_rendered_in(part, text):
+        return True
+    return any(quoted[1:-1] in text for quoted in (json.dumps(part, ensure_ascii=False), json.dumps(part), repr(part)))
 
 
 def _reply_text(
@@ -65,11 +102,12 @@ def _reply_text(
     content = message["content"]
     reasoning = message.get("reasoning_content", "")
     prompt_opens_think = prompt.rstrip().endswith(_THINK)
+    if reasoning and template.closes_reasoning_in_prompt:  # A second block would follow the prompt's empty one.
+        message = {key: value for key, value in message.items() if key != "reasoning_content"}
     reply = _render_reply(conversation.messages[:index], message, conversation.tools, prompt, template)
 
     if "tool_calls" in message:
-        if not all(call["function"]["name"] in reply for call in message["tool_calls"]):
-            raise RowError("has a tool call that the model's chat template leaves out")
+        _require_calls_in(message, reply)
         if not _is_rendered_in(content, reply):
             warnings.add_for_row("The model's chat template leaves out the text beside a tool call", row_number)
     else:

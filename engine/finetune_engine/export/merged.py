@@ -11,6 +11,8 @@ from finetune_engine.export import destination, weights
 from finetune_engine.export.drift import drift_notices
 from finetune_engine.export.result import ExportResult, files_in
 from finetune_engine.model.card import write_card
+from finetune_engine.model.facts import auto_class, load_config
+from finetune_engine.model.files import ModelFiles
 from finetune_engine.model.load import load_model
 from finetune_engine.model.ops.trainable_tokens import stored_weight
 from finetune_engine.model.placement import MEMORY_MAPPED
@@ -24,7 +26,8 @@ def export_merged(folder: RunFolder, out: str, progress: Progress) -> ExportResu
     target = destination.resolve(folder, out)
     destination.require_unused_folder(target)
     notices = write_merged(folder, target, progress)
-    next_step = f"Load it with `transformers.AutoModelForCausalLM.from_pretrained({str(target)!r})`."
+    loader = auto_class(load_config(folder.read_spec(), ModelFiles(target, None))).__name__
+    next_step = f"Load it with `transformers.{loader}.from_pretrained({str(target)!r})`."
     return ExportResult.of(str(target), files_in(target), notices, next_step)
 
 

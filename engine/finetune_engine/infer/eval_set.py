@@ -26,8 +26,16 @@ _SAMPLE_STREAM = 2**32 - 3
 class EvalSet:
     def __init__(self, models: RunModels, facts: TaskFacts, cases: Sequence[EvalCase]) -> None:
         self.facts = facts
-        self.cases = cases
         self.notices: list[str] = []
+        self.by_source: dict[str, list[EvalCase]] = {}
+        """The cases of each source, if the data has several."""
+        for case in cases:
+            if case.source:
+                self.by_source.setdefault(case.source, []).append(case)
+        if 0 < len(with_replies := [case for case in cases if case.messages]) < len(cases):
+            self.notices.append("Plain text has no replies to score, so it counts only in its own source's loss.")
+            cases = with_replies
+        self.cases = cases
         self._order = shuffled(np.arange(len(cases)), models.spec.seed, _SAMPLE_STREAM).tolist()
 
         call_format = self._tool_call_format(models) if facts.task == "chat" else None

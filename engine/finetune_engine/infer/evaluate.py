@@ -49,7 +49,7 @@ def evaluate(
     check_usage_settings(settings)
     mistakes_path = None if mistakes is None else new_table_path(mistakes, "--mistakes")
     models = RunModels(folder, checkpoint, progress)
-    if mistakes_path and models.continues_text:
+    if mistakes_path and models.is_trained_on_text:
         raise InputError("Plain text has no mistakes", "It has no replies to get wrong.", "Leave out --mistakes.")
     record = TrainingRecord(models, progress)
     selection = _Selection(models, record, max_rows, [])
@@ -110,11 +110,11 @@ class _Selection:
         """Return the examples in the user's test data, with notices of rows that are unusable or were trained on."""
         spec = self.models.spec
         eval_split = settings.get("data_split", spec.eval_split if data == spec.eval_data else None)
-        eval_spec = spec.replace({**settings, "eval_data": data, "eval_split": eval_split})
-        if "data_config" in settings:  # Evaluation data takes the config only if it is the training data too.
-            eval_spec = eval_spec.replace({"data": data})
+        # `prepare_eval_data` applies the config and the encoding only to the data that they were set for.
+        inherited = {} if data == spec.data else {"data_config": None, "encoding": None}
+        eval_spec = spec.with_only(data).replace({**inherited, **settings, "eval_data": data, "eval_split": eval_split})
         prepared = prepare_eval_data(eval_spec, self.models.renderer, self._max_length(), progress)
-        if prepared.examples.store.is_plain_text != self.models.continues_text:
+        if prepared.examples.store.is_plain_text != self.models.is_trained_on_text:
             cause = "One of it and the training data is plain text, and the other has prompts and replies."
             raise InputError("The data does not suit the model", cause, "To answer prompts alone, use `predict`.")
         if dropped := prepared.dropped():
@@ -135,12 +135,12 @@ class _Selection:
             if "task" in settings:
                 raise
         self.notices.append("The training data is gone or has changed, so the replies are scored as free text.")
-        return self.record.task_facts({"task": "text" if self.models.continues_text else "chat"})
+        return self.record.task_facts({"task": "text" if self.models.is_trained_on_text else "chat"})
 
     def _max_length(self) -> int:
         """Return the longest example to evaluate. A planned `max_length` fits the training data, and not all data."""
         spec = self.models.spec
-        if spec.max_length and (self.models.continues_text or "max_length" in spec.set_by_user):
+        if spec.max_length and (self.models.is_trained_on_text or "max_length" in spec.set_by_user):
             return spec.max_length
         wanted = max(spec.max_length or 0, _DEFAULT_MAX_LENGTH)
         return min(wanted, self.models.context_length or wanted)

@@ -66,6 +66,7 @@ class ModelResult:
     answers: dict[int, Answer] = field(default_factory=dict)
     """The answers that `predict` would give: held to the labels or to JSON, if the task has those."""
     general_loss: float | None = None
+    source_losses: dict[str, float | None] = field(default_factory=dict)
 
     def loss(self, index: int) -> float | None:
         one = self.teacher_forced.get(index)
@@ -96,11 +97,14 @@ class Evaluator:
         result = self.result
         indices = examples.sample(sizes.teacher_forced)
         tokenized = [examples.cases[index].tokenized() for index in indices] + self._general_examples()
-        spec = self._models.spec  # A device that needs fixed shapes pads to at most its `max_length`.
-        spec = spec.replace({"max_length": max(spec.max_length or 0, *(len(ids) for ids, _ in tokenized))})
-        scores = score(self._model, spec, tokenized, partial(self._progress, f"Scoring {self._name}"))
+        scores = self._score(tokenized)
         result.teacher_forced = dict(zip(indices, scores, strict=False))
         result.general_loss = _finite_or_none(mean_token_loss(scores[len(indices) :]))
+        known = {id(examples.cases[index]): one for index, one in result.teacher_forced.items()}
+        for name, cases in examples.by_source.items():
+            unscored = [case.tokenized() for case in cases if id(case) not in known]
+            own = [known[id(case)] for case in cases if id(case) in known] + (self._score(unscored) if unscored else [])
+            result.source_losses[name] = _finite_or_none(mean_token_loss(own))
 
         exact = {index: self._is_exact_by_argmax(index) for index in indices} if examples.has_exact_match else {}
         undecided = [index for index, is_exact in exact.items() if is_exact is None]
@@ -109,6 +113,11 @@ class Evaluator:
             index: examples.is_exact(index, reply) if (reply := result.free_replies.get(index)) else bool(is_exact)
             for index, is_exact in exact.items()
         }
+
+    def _score(self, tokenized: list[TokenizedExample]) -> list[ExampleScore]:
+        spec = self._models.spec  # A device that needs fixed shapes pads to at most its `max_length`.
+        spec = spec.replace({"max_length": max(spec.max_length or 0, *(len(ids) for ids, _ in tokenized))})
+        return score(self._model, spec, tokenized, partial(self._progress, f"Scoring {self._name}"))
 
     def answer(self, indices: Iterable[int]) -> None:
         """Answer these examples as `predict` would."""
@@ -141,6 +150,8 @@ class Evaluator:
         values = {name: value for _, scores in by_sample for name, value in scores.items()}
         sample_sizes = {name: size for size, scores in by_sample for name in scores if scores[name] is not None}
         sample_sizes["loss"] = sample_sizes["perplexity"] = sizes.teacher_forced
+        sample_sizes |= {f"source_losses.{name}": len(cases) for name, cases in examples.by_source.items()}
+        values["source_losses"] = result.source_losses
         return Scores.model_validate(values | {"general_loss": result.general_loss, "sample_sizes": sample_sizes})
 
     def _free_reply_scores(self, indices: Sequence[int]) -> dict[str, object]:

@@ -135,7 +135,7 @@ class _Predictor:
         if isinstance(row, BadRow):
             return row.reason
         try:
-            ids = self.models.prompt_ids(row.messages, self.system_prompt, row.tools)
+            ids = self.models.prompt_ids(row.messages, self.system_prompt, row.tools, row.template_kwargs)
         except RowError as error:
             return str(error)
         if len(ids) > (limit := self.context_length - self.answerer.min_reply_room):

@@ -8,14 +8,14 @@ from finetune_engine.contract.spec import Columns, Spec
 from finetune_engine.data.eval_cases import EvalCase, cases_of, saved_held_out, saved_task_facts
 from finetune_engine.data.loading import load_data
 from finetune_engine.data.prepare import RunData
-from finetune_engine.data.tasks import TaskFacts, count_labels, gather_task_facts, recognise_task
+from finetune_engine.data.tasks import TaskFacts, count_labels, gather_task_facts, labels_of, recognise_task
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.util.progress import Progress
 
 _ASSUMED_LONGEST_REPLY = 512
 _USAGE_KEYS = (
     *(f"columns.{name}" for name in Columns.model_fields),
-    *("data_config", "data_split", "system_prompt", "task"),
+    *("data_config", "data_split", "encoding", "system_prompt", "task"),
 )
 """The keys that `eval` and `predict` take. They say how to read the new data, and how to answer it."""
 
@@ -43,13 +43,13 @@ class TrainingRecord:
         requested = Spec.from_keys({"model": self._models.spec.model, "task": settings.get("task")}, ()).task
         if (saved := saved_task_facts(self._models.folder)) and requested in (None, saved.task):
             return saved
-        if requested == ("text" if self._models.continues_text else "chat"):  # Free text can do without the data.
+        if requested == ("text" if self._models.is_trained_on_text else "chat"):  # Free text can do without the data.
             roles, longest_reply = (saved.roles, saved.longest_reply) if saved else ({}, _ASSUMED_LONGEST_REPLY)
             return TaskFacts(task=requested, roles=roles, longest_reply=longest_reply)
         renderer = self._models.renderer
         task = recognise_task(self.data.train, renderer, requested or self.data.task)
         if task == "classification":
-            count_labels(self.data.train, renderer)  # This raises if there are too many.
+            count_labels(labels_of(self.data.train, renderer))  # This raises if there are too many.
         return gather_task_facts(self.data.train, renderer, task)
 
     @cached_property
@@ -61,6 +61,6 @@ class TrainingRecord:
         except InputError as error:
             raise InputError("The training data cannot be read", error.cause, next_step) from None
         if self._models.note.data_fingerprint not in (None, data.fingerprint):
-            cause = f"{spec.data} is no longer what was trained on, so its labels and held-out examples are not known."
+            cause = f"{', '.join(spec.source_paths)} has changed, so its labels and held-out examples are not known."
             raise InputError("The data has changed", cause, next_step)
         return data

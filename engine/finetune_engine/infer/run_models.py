@@ -1,7 +1,7 @@
 """A run's tuned model and its base, each loaded when it is first needed, in a form that fits the GPUs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -47,9 +47,12 @@ class RunModels:
         self._base: CausalLM | None = None
 
     @property
-    def continues_text(self) -> bool:
-        """Whether the model was trained on plain text, and so continues a text where another would reply to it."""
+    def is_trained_on_text(self) -> bool:
         return self.note.data_format == "text"
+
+    @property
+    def continues_text(self) -> bool:
+        return self.note.continues_text
 
     @property
     def default_reply_tokens(self) -> int:
@@ -67,11 +70,17 @@ class RunModels:
         """A text that changes whenever the tuned model's weights are written anew."""
         return f"{self._trained.name} {self.note.step} {(self._trained / NOTE_FILE).stat().st_mtime_ns}"
 
-    def prompt_ids(self, messages: list[Message], system_prompt: str | None, tools: Tools) -> list[int]:
+    def prompt_ids(
+        self,
+        messages: list[Message],
+        system_prompt: str | None,
+        tools: Tools,
+        template_kwargs: Mapping[str, object] | None = None,
+    ) -> list[int]:
         """Return the prompt for a conversation as in training. A model of plain text continues the last message."""
         if self.continues_text:
             return self.renderer.text_ids(messages[-1]["content"])
-        return self.renderer.prompt_ids(messages, system_prompt, tools)
+        return self.renderer.prompt_ids(messages, system_prompt, tools, template_kwargs)
 
     def tuned(self) -> CausalLM:
         """Return the tuned model, for a caller that never switches to the base."""

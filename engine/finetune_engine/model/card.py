@@ -89,7 +89,7 @@ def write_card(folder: RunFolder, target: Path, form: ModelForm) -> None:
         "Data": _data_section(spec, plan.workload, start, note.data_format),
         "Settings": _settings_section(spec) if spec else "",
         "Results": _paragraphs(*results),
-        "How to load it": _loading_section(spec, form, is_adapter, is_text=note.data_format == "text"),
+        "How to load it": _loading_section(spec, form, is_adapter, is_text=note.continues_text),
     }
     method = f" ({METHOD_NAMES[spec.method]})" if spec else ""
     saved_as = {"result": "", "merged": ", as standalone weights", "gguf": ", as a GGUF file"}[form]
@@ -130,7 +130,7 @@ def _data_section(
     spec: Spec | None, workload: _PlannedWorkload, start: events.Start | None, data_format: str | None
 ) -> str:
     names = {
-        "Source": _public_name(spec.data) if spec and spec.data else None,
+        "Source": ", ".join(map(_public_name, spec.source_paths)) if spec else None,
         "Held-out source": _public_name(spec.eval_data) if spec and spec.eval_data else None,
         "Format": data_format,
     }

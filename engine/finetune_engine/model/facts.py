@@ -1,6 +1,7 @@
 """Describes a model for the planner from its config alone, without fetching any weights."""
 
 import json
+from typing import Any
 
 import torch
 import transformers
@@ -38,6 +39,14 @@ def context_length(config: PreTrainedConfig) -> int | None:
     """Return the most tokens that the model takes, or None if its config sets no limit."""
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """Return the Auto class that loads the model. Some that also see images have no causal class of their own."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def describe_model(spec: Spec) -> ModelFacts:
@@ -91,7 +100,7 @@ def _meta_model(spec: Spec, config: PreTrainedConfig) -> PreTrainedModel:
         )
     try:
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=spec.trust_remote_code)
+            return auto_class(config).from_config(config, trust_remote_code=spec.trust_remote_code)
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise _needs_remote_code(spec) from None

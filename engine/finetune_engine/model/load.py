@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
@@ -15,7 +14,7 @@ from finetune_engine.contract.run_folder import ResultNote
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import CPU
 from finetune_engine.model.causal_lm import CausalLM
-from finetune_engine.model.facts import load_config
+from finetune_engine.model.facts import auto_class, load_config
 from finetune_engine.model.files import ModelFiles, check_base, fetch_weights
 from finetune_engine.model.lora import add_new_adapter, add_saved_adapter
 from finetune_engine.model.placement import Placement
@@ -84,7 +83,7 @@ def _from_pretrained(
         config.dtype = None  # So that "auto" means the files' dtype, which a config may misstate.
     quant = None if is_mapped else placement.quantization
     with _progress_in_place_of_bar(progress):
-        model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading_info = auto_class(config).from_pretrained(
             str(files.path),
             config=config,
             dtype="auto" if is_mapped else placement.dtype,

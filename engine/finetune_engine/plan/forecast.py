@@ -23,7 +23,7 @@ class PlanFacts(BaseModel):
 
     model: ModelFacts
     workload: Workload
-    data: str | None
+    data: str | tuple[str, ...] | None
     kind: DeviceKind | None = None
     """The run was planned for this kind of device."""
     step_seconds: float | None = None

@@ -25,7 +25,12 @@ from finetune_engine.worker.client import Worker
 
 def make_request(settings: Mapping[str, object]) -> Spec:
     """Check the user's settings, and make their paths absolute so that the run works from any folder."""
-    paths = {key: absolute(str(settings[key])) for key in ("model", "data", "eval_data") if settings.get(key)}
+    paths: dict[str, object] = {}
+    for key in ("model", "data", "eval_data"):
+        if value := settings.get(key):
+            paths[key] = (
+                [absolute(str(one)) for one in value] if isinstance(value, list | tuple) else absolute(str(value))
+            )
     return Spec.request({**settings, **paths})
 
 
@@ -45,7 +50,7 @@ def plan_run(request: Spec, machine: Machine, worker: Worker, progress: Progress
 
 def default_folder(spec: Spec) -> RunFolder:
     """Return a folder under ./runs that is named after the model, the data and the time."""
-    words = [Path(spec.model).name, Path(spec.data or "").name.partition(".")[0]]
+    words = [Path(spec.model).name, *(name.partition(".")[0] for name in spec.source_names[:2])]
     name = re.sub(r"[^\w.]+", "-", "-".join(words).lower()).strip("-.")
     return RunFolder.at(Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"))
 

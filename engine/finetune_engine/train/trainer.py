@@ -17,6 +17,7 @@ from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.contract.sizes import MAX_BF16_ACCUMULATION_STEPS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.eval_cases import save_held_out
+from finetune_engine.data.examples import Examples
 from finetune_engine.data.loading import load_data
 from finetune_engine.hardware.device import allow_tf32, release_cached_memory, synchronize
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
@@ -74,7 +75,7 @@ class Trainer:
         self.model = load_model(spec, strategy.placement(spec), reporter.progress, untrained_eos_ids=untrained_eos_ids)
         set_activation_checkpointing(self.model, spec)
         if len(set(strategy.all_gather(self.data.fingerprint))) > 1:
-            cause = f"{spec.data} does not give the same examples on every machine."
+            cause = f"{', '.join(spec.source_paths)} does not give the same examples on every machine."
             raise FinetuneError("The machines have different data", cause, "Put the data on the shared storage.")
         strategy.distribute(self.model, spec, reporter.notice)
         self._choose_forward_mode()
@@ -83,6 +84,7 @@ class Trainer:
         note = ResultNote(
             step=0,
             data_format=summary.format,
+            has_chat_template=self.renderer.has_own_template,
             end_ids=summary.end_ids,
             base_fingerprint=str(self.state.learnt_from["the base model"]),
             data_fingerprint=self.data.fingerprint,
@@ -187,9 +189,25 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> events.Eval:
-        """Return the mean loss on the held-out examples, and the accuracy if the task has one right reply."""
+        """Return the mean loss on the held-out examples, also by source, and the accuracy if the task has one."""
         held_out = self.data.held_out
         has_accuracy = self.data.task in ("classification", "extraction")
+        names = self.data.held_out_source.spec.source_names
+        sources = held_out.of_sequences("source")
+        sums = {
+            names[source]: self._held_out_sums(held_out.select(sources == source), has_accuracy)
+            for source in np.unique(sources)
+        }
+        total_loss, normaliser, wrong_examples = map(sum, zip(*sums.values(), strict=True))
+        return events.Eval(
+            step=self.state.step,
+            loss=total_loss / normaliser,
+            accuracy=1 - wrong_examples / len(held_out) if has_accuracy else None,
+            source_losses={name: loss / count for name, (loss, count, _) in sums.items()} if len(names) > 1 else {},
+        )
+
+    def _held_out_sums(self, held_out: Examples, has_accuracy: bool) -> tuple[float, float, float]:
+        """Return the examples' summed loss, its normaliser, and the number of them that the model gets wrong."""
         by_length = np.argsort(held_out.lengths, kind="stable")
         total_loss = torch.zeros((), device=self.strategy.device)
         wrong_examples = torch.zeros((), device=self.strategy.device)
@@ -207,9 +225,7 @@ class Trainer:
                 else:
                     total_loss += self.micro_batch_loss(batch)
         self.model.train()
-        loss = self.strategy.all_reduce(total_loss).item() / normaliser
-        accuracy = 1 - self.strategy.all_reduce(wrong_examples).item() / len(held_out) if has_accuracy else None
-        return events.Eval(step=self.state.step, loss=loss, accuracy=accuracy)
+        return self.strategy.all_reduce(total_loss).item(), normaliser, self.strategy.all_reduce(wrong_examples).item()
 
     def memory_dry_run(self) -> float:
         """Reach the run's peak memory now, without changing a weight. Return the seconds of a typical step's passes."""

@@ -11,7 +11,9 @@ from finetune_tui.draft import Settings
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Model = Annotated[str | None, typer.Option("--model", help="A Hub id, or a folder.")]
-Data = Annotated[str | None, typer.Option("--data", help="A file, a folder, or a Hub dataset.")]
+Data = Annotated[
+    list[str] | None, typer.Option("--data", help="A file, a folder, or a Hub dataset. Repeat it to mix several.")
+]
 PromptColumn = Annotated[str | None, typer.Option("--prompt-column", help="The column that holds the prompts.")]
 ResponseColumn = Annotated[str | None, typer.Option("--response-column", help="The column that holds the replies.")]
 TextColumn = Annotated[str | None, typer.Option("--text-column", help="The column to train on as plain text.")]
@@ -21,7 +23,9 @@ Assignments = Annotated[
 UsageAssignments = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="KEY=VALUE", help="Set `columns.*`, `data_config`, `data_split`, `system_prompt` or `task`."
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set `columns.*`, `data_config`, `data_split`, `encoding`, `system_prompt` or `task`.",
     ),
 ]
 Preset = Annotated[str | None, typer.Option("--preset", help="A recipe, which the other options override.")]
@@ -38,15 +42,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on
 
 def settings_from(
     model: str | None,
-    data: str | None,
+    data: list[str] | None,
     columns: tuple[str | None, str | None, str | None],
     assignments: list[str] | None,
     preset: str | None = None,
 ) -> Settings:
     """Return the spec keys that the options set. `columns` are the prompt, response and text columns."""
     keys = ("model", "data", "columns.prompt", "columns.response", "columns.text")
-    flags = {key: value for key, value in zip(keys, (model, data, *columns), strict=True) if value is not None}
-    settings: Settings = flags | parse_assignments(assignments or [])
+    sources = data[0] if data and len(data) == 1 else data or None
+    flags = {key: value for key, value in zip(keys, (model, sources, *columns), strict=True) if value is not None}
+    settings: Settings = {**flags, **parse_assignments(assignments or [])}
     if preset is not None:
         settings = recipe(preset).with_overrides(settings)
     if "model" not in settings:

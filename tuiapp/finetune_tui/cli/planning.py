@@ -12,9 +12,12 @@ from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import has_terminal, print_json, progress_display, say, show
 from finetune_tui.draft import Draft
-from finetune_tui.views.data import example_view, histogram_view, notices_view, summary_view
+from finetune_tui.text import literal
+from finetune_tui.views.data import example_view, histogram_view, labels_view, notices_view, summary_view
 from finetune_tui.views.hardware import hardware_view
 from finetune_tui.views.plan import option_view, settings_view
+
+_MAX_SHOWN_LABELS = 20
 
 
 def hardware(as_json: options.AsJson = False) -> None:
@@ -27,26 +30,29 @@ def hardware(as_json: options.AsJson = False) -> None:
 
 
 def inspect(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder, or a Hub dataset.")],
+    paths: Annotated[list[str] | None, typer.Argument(metavar="[DATA]...", help="The same as --data.")] = None,
     model: options.Model = None,
+    data: options.Data = None,
     prompt_column: options.PromptColumn = None,
     response_column: options.ResponseColumn = None,
     text_column: options.TextColumn = None,
     assignments: options.Assignments = None,
-    count: Annotated[int, typer.Option("--show", min=0, help="How many examples to show.")] = 3,
+    count: Annotated[int, typer.Option("--show", min=0, help="How many examples of each source to show.")] = 3,
     as_json: options.AsJson = False,
 ) -> None:
     """Show exactly what would be trained on."""
     columns = (prompt_column, response_column, text_column)
-    draft = Draft.from_arguments(options.settings_from(model, data, columns, assignments))
+    draft = Draft.from_arguments(options.settings_from(model, [*(paths or []), *(data or [])], columns, assignments))
     with Worker() as worker, progress_display() as progress:
         report = draft.read_data(worker, progress, count)
     if as_json:
         print_json(report.as_json())
         return
     show(summary_view(report), Rule("Lengths in tokens"), histogram_view(report))
+    if report.labels:
+        show(Rule("Labels"), labels_view(report.labels, _MAX_SHOWN_LABELS))
     for example in report.examples:
-        show(Rule(f"Row {example.row}"))
+        show(Rule(literal(f"{example.source}, row {example.row}" if example.source else f"Row {example.row}")))
         show(example_view(example, brackets=not has_terminal()), wrap=False)
     if notices := report.notices():
         show("", notices_view(notices), wrap=False)

@@ -12,14 +12,14 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.spec import KEY_INFO, KEYS
+from finetune_engine.contract.spec import KEY_INFO, KEYS, declared_key
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_tui.draft import NO_COLUMNS, Draft, as_text, can_be_empty
 from finetune_tui.text import literal
 from finetune_tui.views.plan import option_view
 
-_ASKED_ON_OTHER_SCREENS = ("model", "data", "system_prompt", *NO_COLUMNS)
+_ASKED_ON_OTHER_SCREENS = ("model", "data", "sources.*", "system_prompt", *NO_COLUMNS)
 _MOST_USED = ("learning_rate", "epochs", "max_steps", "batch_size", "max_length", "method", "lora.rank", "precision")
 
 
@@ -47,7 +47,8 @@ class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
         self._option = option
         self._values = (option.spec if option else draft.request()).by_key()
         self._reasons = option.choices if option else {}
-        self._keys = [key for key in dict.fromkeys((*first, *KEYS)) if key not in _ASKED_ON_OTHER_SCREENS]
+        variables = [key for key in draft.settings if key.startswith("template_kwargs.")]
+        self._keys = [key for key in dict.fromkeys((*first, *KEYS, *variables)) if key not in _ASKED_ON_OTHER_SCREENS]
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog") as frame:
@@ -74,6 +75,8 @@ class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
         key = self._keys[event.option_index]
         self.field.border_title = key
         self.field.placeholder = "Empty: none. Ctrl+R: automatic" if can_be_empty(key) else "Empty: the planner chooses"
+        if key.endswith("*"):
+            self.field.placeholder = "NAME=VALUE"
         self.field.value = self._draft.text(key)
         self.field.select_all()
         self._preview()
@@ -90,6 +93,9 @@ class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
         key = self._highlighted_key
         value = self.field.value.strip()
         change: dict[str, str | None] = {key: value}
+        if key.endswith("*"):
+            name, _, given = value.partition("=")
+            change = {key.removesuffix("*") + (name.strip() or "*"): given.strip()}
         try:
             self._draft.request(change)
             plan = self._plan and (self._draft.replan(self._plan, change) or self._plan)
@@ -97,12 +103,13 @@ class SettingsDialog(ModalScreen[dict[str, str | None] | None]):
             self.reason.update(literal(error.cause, "red"))
             return None
         why = f" Chosen for you: {self._reasons[key]}" if key in self._reasons and not value else ""
-        self.reason.update(Text.assemble(KEY_INFO[key].help.replace("`", ""), literal(why, "dim")))
+        self.reason.update(Text.assemble(KEY_INFO[declared_key(key)].help.replace("`", ""), literal(why, "dim")))
         if plan and self._option:
             self.query_one("#preview", Static).update(option_view(plan, plan.counterpart(self._option), is_brief=True))
         return change
 
     def _label(self, key: str) -> Text:
-        shown = as_text(self._values[key]) if self._option or key in self._draft.settings else ""
-        note = "  set by you" if key in self._draft.settings else ""
+        shown = as_text(self._values.get(key)) if self._option or key in self._draft.settings else ""
+        shown = shown or self._draft.text(key)  # A key may be set for the last of several sources alone.
+        note = "  set by you" if key in self._draft.settings or self._draft.text(key) else ""
         return Text.assemble(f"{key:26}", literal(shown), (note, "dim"))

@@ -8,7 +8,7 @@ from pathlib import Path
 from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, GatedModelError, RemoteCodeError
 from finetune_engine.contract.presets import catalogue, default_model
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import KEYS, parse_assignments
+from finetune_engine.contract.spec import KEYS, declared_key, parse_assignments
 from finetune_engine.plan.catalogue import best_fit
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.state import RunState
@@ -24,7 +24,7 @@ from finetune_tui.views.plan import option_line, settings_rows
 Watch = Callable[[RunState], None]
 """A function that shows a run until it is no longer running."""
 
-_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".txt")
+_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".txt", ".pdf", ".docx")
 _MAX_FILES_OFFERED = 15
 
 
@@ -117,7 +117,7 @@ def _choose_data(draft: Draft, worker: Worker, attached: Sequence[Path]) -> None
     or_a_setting = ", or KEY=VALUE for the last one" if "data" in draft.settings else ""
     answer = pick_or_type(f"Data (a number, path or Hub dataset{or_a_setting})", labels, "1" if len(files) == 1 else "")
     key, equals, value = answer.partition("=")
-    changes = {key: value} if equals and key in KEYS else {"data": answer, **NO_COLUMNS}
+    changes = {key: value} if equals and declared_key(key) in KEYS else {"data": answer, **NO_COLUMNS}
     draft.request(changes)  # An invalid value raises here, and so is not kept.
     draft.update(changes)
     try:

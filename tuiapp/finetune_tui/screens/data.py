@@ -18,6 +18,7 @@ from finetune_tui.dialogs.columns import ask_for_columns
 from finetune_tui.dialogs.settings import SettingsDialog
 from finetune_tui.draft import Draft
 from finetune_tui.screens.base import WizardScreen
+from finetune_tui.text import literal
 from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.data_report import DataReportPanel
 from finetune_tui.widgets.field import Field
@@ -25,7 +26,7 @@ from finetune_tui.widgets.field import Field
 _EXAMPLES_TO_BROWSE = 50
 _DATA_KEYS = [key for key, info in KEY_INFO.items() if info.on_data_screen]
 _HELP = """\
-Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, a folder of files, or a Hub dataset.
+Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, PDF, Word, HTML, a folder of files, or a Hub dataset.
 
 Pairs such as question and answer, chat messages and plain text are all recognised. \
 You will see what is trained before anything starts."""
@@ -42,6 +43,8 @@ class DataScreen(WizardScreen):
         Binding("ctrl+o", "browse", "Open", tooltip="Open a file"),
         Binding("f2", "columns", "Columns", tooltip="Choose the columns"),
         Binding("f3", "settings", "Settings", tooltip="Set the split, the sheet, the length limit and more"),
+        Binding("f4", "add_source", "Add", tooltip="Mix another source with this one"),
+        Binding("f5", "remove_source", "Remove", tooltip="Take the last source out of the mix"),
     ]
 
     path = getters.query_one("#path", Input)
@@ -54,6 +57,7 @@ class DataScreen(WizardScreen):
         self._continue_when_read = False
 
     def compose_body(self) -> ComposeResult:
+        yield Static(id="earlier-sources", classes="hint")
         with HorizontalGroup(classes="field"):
             yield Label("Data")
             yield Field(
@@ -67,7 +71,7 @@ class DataScreen(WizardScreen):
         yield DataReportPanel()
 
     def on_mount(self) -> None:
-        self._show(None)
+        self._show_sources()
         self._read()
 
     def on_input_changed(self, event: Input.Changed) -> None:
@@ -106,9 +110,29 @@ class DataScreen(WizardScreen):
 
     def action_columns(self) -> None:
         if report := self.panel.report:
-            prompts = [report.roles["prompt"]] if "prompt" in report.roles else []
-            responses = [report.roles["response"]] if "response" in report.roles else []
-            ask_for_columns(self.app, report.columns, prompts, responses, self._apply)
+            source = report.sources[-1]
+            prompts = [source.roles["prompt"]] if "prompt" in source.roles else []
+            responses = [source.roles["response"]] if "response" in source.roles else []
+            ask_for_columns(self.app, source.columns, prompts, responses, self._apply)
+
+    def action_add_source(self) -> None:
+        self._draft.add_source()
+        self._show_sources()
+        self.path.focus()
+
+    def action_remove_source(self) -> None:
+        self._draft.remove_source()
+        self._show_sources()
+        self._read()
+
+    def _show_sources(self) -> None:
+        """Show the draft's sources: the last in the field, and those before it above."""
+        self.abandon_request()
+        earlier = self.query_one("#earlier-sources", Static)
+        earlier.update(literal(f"Mixed with {', '.join(Path(one).name for one in self._draft.earlier_sources)}"))
+        earlier.display = bool(self._draft.earlier_sources)
+        self.path.value = self._draft.last_source
+        self._show(None)
 
     def action_settings(self) -> None:
         dialog = SettingsDialog(self._draft, None, None, first=_DATA_KEYS)
@@ -116,8 +140,13 @@ class DataScreen(WizardScreen):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "settings":
-            return "data" in self._draft.settings
-        return action != "columns" or bool(self.panel.report and self.panel.report.columns)
+            return bool(self._draft.last_source)
+        if action == "remove_source":
+            return bool(self._draft.earlier_sources)
+        report = self.panel.report
+        if action == "add_source":
+            return report is not None
+        return action != "columns" or bool(report and report.sources[-1].columns and self._draft.last_source)
 
     def _apply(self, answers: Mapping[str, str | None]) -> None:
         self._draft.update(answers)

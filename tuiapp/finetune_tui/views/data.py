@@ -3,7 +3,7 @@
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.contract.reports import DataReport, ShownExample
+from finetune_engine.contract.reports import DataReport, LabelCount, ShownExample, SourceReport
 from finetune_engine.util.units import plural
 from finetune_tui.text import escape_controls, literal
 from finetune_tui.views.bars import bar
@@ -15,13 +15,12 @@ _MAX_SHOWN_CHARS = 20_000
 
 def summary_rows(report: DataReport) -> list[tuple[str, str]]:
     """Return the name and the text of each line of the summary."""
-    roles = ", ".join(f"{role} ← {column}" for role, column in report.roles.items())
     rows = f"{report.rows_read:,} read, {report.rows_used:,} used, {len(report.dropped):,} dropped"
     share = report.trained_tokens / max(1, report.tokens)
     amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}, {share:.0%} trained"
     so_far = "" if report.complete else " so far"
     lines = [
-        ("Format", f"{report.format}: {roles}" if roles else report.format),
+        *_source_rows(report),
         ("Task", _task_text(report)),
         ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}{so_far}"),
         ("Tokens", f"{amounts}, longest {report.longest:,}"),
@@ -29,6 +28,39 @@ def summary_rows(report: DataReport) -> list[tuple[str, str]]:
     if report.shared_fraction >= 0.01:
         lines.append(("Shared", f"{report.shared_fraction:.0%} of the tokens repeat a prefix, which is computed once"))
     return lines
+
+
+def _source_rows(report: DataReport) -> list[tuple[str, str]]:
+    if len(report.sources) == 1:
+        return [("Format", _format_text(report.sources[0]))]
+    rows = []
+    for number, source in enumerate(report.sources, 1):
+        amount = f"{source.rows_used:,} of {plural(source.rows_read, 'row')}"
+        share = f"{source.weighted_count / max(1, report.example_count):.0%} of the mix"
+        if source.weighted_count != source.example_count:
+            share += f", each example {source.weighted_count / source.example_count:.2g} times"
+        rows.append((f"Source {number}", f"{source.name}: {amount}, {share}; {_format_text(source)}"))
+    return rows
+
+
+def _format_text(source: SourceReport) -> str:
+    roles = ", ".join(f"{role} ← {column}" for role, column in source.roles.items())
+    return source.format + (f": {roles}" if roles else "") + (f" ({source.encoding})" if source.encoding else "")
+
+
+def labels_view(labels: list[LabelCount], limit: int) -> Table:
+    """Return a bar for each label's count. Of more than `limit` labels, the commonest and the rarest are shown."""
+    table = Table.grid(padding=(0, 1))
+    table.add_column(justify="right", no_wrap=True, max_width=34)
+    table.add_column()
+    table.add_column(justify="right")
+    hidden = range(limit // 2, len(labels) - limit // 2)
+    for index, label in enumerate(labels):
+        if index not in hidden:
+            table.add_row(literal(label.label), bar(label.count, labels[0].count, "cyan", 32), f"{label.count:,}")
+        elif index == hidden.start:
+            table.add_row(Text(f"{len(hidden):,} more", "dim"))
+    return table
 
 
 def _task_text(report: DataReport) -> str:

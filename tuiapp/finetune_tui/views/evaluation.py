@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from finetune_engine.contract.evaluation import SCORE_LABELS, EvalExample, EvalReport
+from finetune_engine.contract.events import format_number
 from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.util.units import plural
 from finetune_tui.text import literal
@@ -24,6 +25,9 @@ def score_rows(report: EvalReport) -> list[tuple[str, str, str, str]]:
             base, tuned = ("not finite" if value is None else format(value, number_format) for value in values)
             sizes = dict.fromkeys(f"{scores.sample_sizes[field]:,}" for scores in both if field in scores.sample_sizes)
             rows.append((label, base, tuned, " and ".join(sizes)))
+    for name in report.tuned.source_losses:
+        base, tuned = (format_number(scores.source_losses[name]) for scores in both)
+        rows.append((f"Loss on {name}", base, tuned, f"{report.tuned.sample_sizes[f'source_losses.{name}']:,}"))
     return rows
 
 
@@ -36,7 +40,7 @@ def scores_view(report: EvalReport) -> Group:
     table.add_column("Tuned", justify="right", min_width=10, style="bold")
     table.add_column("Examples", justify="right", style="dim")
     for row in score_rows(report):
-        table.add_row(*row)
+        table.add_row(*map(literal, row))
     return Group(table, *(literal(f"! {notice}", "yellow") for notice in report.notices))
 
 

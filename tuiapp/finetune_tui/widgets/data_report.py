@@ -11,10 +11,9 @@ from textual.widgets import Static
 
 from finetune_engine.contract.reports import DataReport
 from finetune_engine.util.units import plural
-from finetune_tui.text import literal
-from finetune_tui.views.data import TRAINED_STYLE, example_view, histogram_view, notices_view, summary_view
+from finetune_tui.text import escape_controls, literal
+from finetune_tui.views.data import TRAINED_STYLE, example_view, histogram_view, labels_view, notices_view, summary_view
 
-_PAGES = ("examples", "lengths", "notices")
 _MAX_LISTED_ROWS = 500
 
 
@@ -24,7 +23,7 @@ class ReportPage(VerticalScroll):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "browse(-1)", "Previous example", show=False),
         Binding("right", "browse(1)", "Browse", key_display="←→", tooltip="Next example"),
-        Binding("space", "next_page", "View", tooltip="Switch between examples, lengths and notices"),
+        Binding("space", "next_page", "View", tooltip="Switch between examples, lengths, labels and notices"),
     ]
 
     def action_browse(self, offset: int) -> None:
@@ -35,7 +34,7 @@ class ReportPage(VerticalScroll):
 
 
 class DataReportPanel(Vertical):
-    """Shows a summary, above one of three pages: the examples, their lengths, or the notices."""
+    """Shows a summary, above one page: the examples, their lengths, their labels if they have any, or the notices."""
 
     report: DataReport | None = None
     _page_index = 0
@@ -64,7 +63,7 @@ class DataReportPanel(Vertical):
         self._draw()
 
     def next_page(self) -> None:
-        self._page_index = (self._page_index + 1) % len(_PAGES)
+        self._page_index = self._page_index + 1
         self._draw()
 
     def _draw(self) -> None:
@@ -73,18 +72,23 @@ class DataReportPanel(Vertical):
         frame = self.query_one(ReportPage)
         content = self.query_one("#page", Static)
         notices = report.notices()
-        names = ["Examples", "Lengths", plural(len(notices), "notice")]
-        styles = ["", "", "yellow" if notices else ""]
+        names = ["Examples", "Lengths", *(["Labels"] if report.labels else []), plural(len(notices), "notice")]
+        self._page_index %= len(names)
+        page = names[self._page_index]
+        styles = [""] * (len(names) - 1) + ["yellow" if notices else ""]
         styles[self._page_index] += " bold reverse"
         tabs = [Text(f" {name} ", style.strip()) for name, style in zip(names, styles, strict=True)]
         frame.border_title = Text("│").join(tabs)
         frame.border_subtitle = ""
-        if _PAGES[self._page_index] == "lengths":
+        if page == "Lengths":
             content.update(histogram_view(report))
-        elif _PAGES[self._page_index] == "examples" and report.examples:
+        elif page == "Labels" and report.labels:
+            content.update(labels_view(report.labels, _MAX_LISTED_ROWS))
+        elif page == "Examples" and report.examples:
             index = self._example_index % len(report.examples)
             content.update(example_view(report.examples[index]))
-            position = f" · row {report.examples[index].row} · {index + 1} of the first {len(report.examples)}"
+            source = f" · {escape_controls(name)}" if (name := report.examples[index].source) else ""
+            position = f"{source} · row {report.examples[index].row} · {index + 1} of the first {len(report.examples)}"
             frame.border_subtitle = Text.assemble(("trained", TRAINED_STYLE), " ", ("context", "dim"), position)
         else:
             rows = [literal(f"{row.place} {row.reason}") for row in report.dropped[:_MAX_LISTED_ROWS]]

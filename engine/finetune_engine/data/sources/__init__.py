@@ -12,10 +12,10 @@ import xxhash
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Table
-from finetune_engine.data.sources import arrow
+from finetune_engine.data.sources import arrow, documents
 from finetune_engine.data.sources.delimited import read_delimited
 from finetune_engine.data.sources.json_files import read_json
-from finetune_engine.data.sources.plain import read_plain
+from finetune_engine.data.sources.plain import read_plain, read_text_or_table
 from finetune_engine.data.sources.reading import ReadContext, unreadable
 from finetune_engine.data.sources.workbook import read_workbook
 from finetune_engine.util.locations import expand_home
@@ -25,10 +25,17 @@ if TYPE_CHECKING:
 
 Reader = Callable[[Path, ReadContext], Table]
 
+_DOCUMENT_READERS: dict[str, Reader] = {
+    **dict.fromkeys((".txt", ".text"), read_text_or_table),
+    **dict.fromkeys((".md", ".markdown"), read_plain),
+    **dict.fromkeys((".html", ".htm"), documents.read_html),
+    ".docx": documents.read_docx,
+    ".pdf": documents.read_pdf,
+}
 _READERS: dict[str, Reader] = {
+    **_DOCUMENT_READERS,
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), read_delimited),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
-    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), read_plain),
     **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
     ".parquet": arrow.read_parquet,
 }
@@ -149,7 +156,7 @@ def _reader_by_content(path: Path, context: ReadContext) -> Reader:
         return read_json
     raise InputError(
         f"Cannot tell what kind of file {path.name} is",
-        "Its name does not end in .csv, .tsv, .json, .jsonl, .parquet, .xlsx, .txt or .md (each may add .gz).",
+        "Its name does not end in .csv, .tsv, .json, .jsonl, .parquet, .xlsx, .txt, .md, .html, .docx or .pdf.",
         "Rename it, or save it in one of those formats.",
     )
 
@@ -162,8 +169,8 @@ def _open_folder(root: Path, split: str | None, preferred: Sequence[str]) -> _Fi
         if path.is_file() and not any(part.startswith((".", "~$")) for part in path.relative_to(root).parts)
     ]
     files = [path for path in visible if _suffix(path) in _READERS and not _DOCUMENTATION_FILE.match(path.name)]
-    # Text files beside tables are not examples. A name such as "test" marks a split among texts only if all have one.
-    tables = [path for path in files if _READERS[_suffix(path)] is not read_plain]
+    # Documents beside tables are not examples. A name such as "test" marks a split among texts only if all have one.
+    tables = [path for path in files if _suffix(path) not in _DOCUMENT_READERS]
     files = tables or files
     if not files:
         raise InputError("No data in the folder", f"{root} holds no file that can be read.", "Choose a data file.")

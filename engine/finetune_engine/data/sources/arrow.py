@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune_engine.contract.errors import InputError, summarise
+from finetune_engine.data.names import RESPONSE, is_among
 from finetune_engine.data.records import Row, Table
 from finetune_engine.data.sources.reading import ReadContext, unreadable
 
@@ -115,4 +116,16 @@ def _numbered_rows(
     }
     for number, record in enumerate(records, 1):
         context.fraction = number / total if total else None
-        yield Row(number, record | {column: names.get(record[column]) for column, names in classes.items()})
+        # A reply that is an object keeps its nulls, which are as likely to be answers as to be padding.
+        cells = {
+            column: value if isinstance(value, dict) and is_among(column, RESPONSE) else _without_nulls(value)
+            for column, value in record.items()
+        }
+        yield Row(number, cells | {column: names.get(record[column]) for column, names in classes.items()})
+
+
+def _without_nulls(value: object) -> object:
+    """Undo Arrow's padding: it gives every object in a column the keys of all the others, filled with nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -10,30 +10,85 @@ from pathlib import Path
 from finetune_engine.data.names import is_known
 from finetune_engine.data.records import Table
 from finetune_engine.data.sources.grid import Line, table_from_grid
-from finetune_engine.data.sources.reading import MAX_ROW_CHARS, ReadContext, bounded_lines
+from finetune_engine.data.sources.reading import MAX_ROW_CHARS, ReadContext, bounded_lines, row_too_large
 
 _DELIMITERS = "\t,;|"
 _SAMPLE_LINES = 300
 _NO_DELIMITER = "\x1f"
 """This character does not occur in text, so choosing it reads the file as a single column."""
+_MIN_REGULAR_SHARE = 0.9
+_DECLARED_DELIMITER = re.compile(r"sep=(.)\s*")
+"""Excel's own hint, on the first line."""
+
+
+class _RecordTooLargeError(Exception):
+    """The record that starts on the line given has grown past the limit."""
 
 
 def read_delimited(path: Path, context: ReadContext) -> Table:
     return table_from_grid(path.name, _grid(path, context), context)
 
 
+def is_table(lines: list[str]) -> bool:
+    """Return whether a text's first lines are a table: regular rows, with tabs or under known column names."""
+    delimiter = _choose_delimiter(lines)
+    rows = [cells for _, cells in _parse(iter(lines), delimiter, spaced=True) if any(cells)]
+    if len(rows) < 2:
+        return False
+    column_count = Counter(map(len, reversed(rows))).most_common(1)[0][0]
+    # Indented prose and code have tabs too, but nothing before the first one.
+    regular_rows = sum(len(cells) == column_count and bool(cells[0].strip()) for cells in rows)
+    has_known_header = any(
+        len(cells) == column_count and sum(map(is_known, cells)) >= max(2, column_count / 3) for cells in rows[:4]
+    )
+    if has_known_header and delimiter == "\t":
+        return True
+    is_regular = column_count > 1 and regular_rows >= _MIN_REGULAR_SHARE * len(rows)
+    # A Markdown table has nothing before its first bar either, and so is not regular.
+    return is_regular and (delimiter == "\t" or has_known_header)
+
+
 def _grid(path: Path, context: ReadContext) -> Iterator[Line]:
     """Yield the file's records as lists of cells."""
-    csv.field_size_limit(MAX_ROW_CHARS)
     with context.open_text(path) as file:
         lines = bounded_lines(file, path.name)
         sample = list(itertools.islice(lines, _SAMPLE_LINES))
-        if sample and (declared := re.fullmatch(r"sep=(.)\s*", sample[0])):  # Excel's own hint.
-            delimiter = declared[1]
-            sample[0] = "\n"
-        else:
-            delimiter = _choose_delimiter(sample)
-        yield from _parse(itertools.chain(sample, lines), delimiter, _has_space_after_delimiter(sample, delimiter))
+        try:
+            if sample and (declared := _DECLARED_DELIMITER.fullmatch(sample[0])):
+                delimiter = declared[1]
+                sample[0] = "\n"
+            else:
+                delimiter = _choose_delimiter(sample)
+            all_lines = itertools.chain(sample, lines)
+            if delimiter == "\t" and _is_unquoted_tsv(sample):
+                yield from enumerate((line.rstrip("\n").split("\t") for line in all_lines), 1)
+                return
+            for number, cells in _parse(all_lines, delimiter, _has_space_after_delimiter(sample, delimiter)):
+                if _may_hold_several_rows(cells, delimiter):
+                    warning = "A quoted cell spans lines that look like rows; check for a stray quote"
+                    context.warnings.add_for_row(warning, number)
+                yield number, cells
+        except _RecordTooLargeError as error:
+            raise row_too_large(path.name, error.args[0], ", or opens a quote that is never closed") from None
+
+
+def _is_unquoted_tsv(sample: list[str]) -> bool:
+    """Return whether quotes are ordinary text: every line has the same number of tabs, and a quote is malformed."""
+    if len({line.count("\t") for line in sample if line.strip()}) > 1:
+        return False
+    try:
+        deque(csv.reader(sample, delimiter="\t", strict=True), maxlen=0)
+    except csv.Error:
+        return True
+    return False
+
+
+def _may_hold_several_rows(cells: list[str], delimiter: str) -> bool:
+    """Return whether each line of a record has a whole row's delimiters. Prose has commas by chance, so they pass."""
+    if delimiter == "," or len(cells) < 2:
+        return False
+    lines = delimiter.join(cells).split("\n")
+    return len(lines) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in lines)
 
 
 def _choose_delimiter(sample: list[str]) -> str:
@@ -72,13 +127,18 @@ def _parse(lines: Iterator[str], delimiter: str, spaced: bool) -> Iterator[Line]
     """
     lines_to_reread: deque[str] = deque()
     record_lines: list[str] = []
+    line_number = 1
 
     def feed() -> Iterator[str]:
+        record_chars = 0
         while (line := lines_to_reread.popleft() if lines_to_reread else next(lines, None)) is not None:
+            record_chars = record_chars + len(line) if record_lines else len(line)
+            if record_chars > MAX_ROW_CHARS:
+                raise _RecordTooLargeError(line_number)
             record_lines.append(line)
             yield line
 
-    line_number = 1
+    csv.field_size_limit(MAX_ROW_CHARS)
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True):

@@ -33,8 +33,7 @@ def table_from_grid(name: str, lines: Iterator[Line], context: ReadContext) -> T
     header_index = _find_header(sample, context.header)
     if header_index is None:
         header = None
-        column_counts = Counter(len(_without_trailing_blanks(cells)) for _, cells in sample)
-        names = [str(index + 1) for index in range(max(column_counts, key=lambda count: (column_counts[count], count)))]
+        names = [str(index + 1) for index in range(_column_count(sample))]
         context.warnings.add(
             f"{name} has no header, so its columns go by number. If it has one, add --set columns.header=true."
         )
@@ -50,6 +49,13 @@ def table_from_grid(name: str, lines: Iterator[Line], context: ReadContext) -> T
             context.warnings.add(f"The header of {name} is on line {header_line}; the lines above it were skipped.")
     body = itertools.chain(first_lines if header_index is None else first_lines[header_index + 1 :], filled)
     return Table(name, _rows(body, names, header, context.keeps_every_row), headerless=header is None)
+
+
+def _column_count(sample: list[Line]) -> int:
+    """Return the usual number of cells in a line, without the columns at the end that are always blank."""
+    counts = Counter(len(cells) for _, cells in sample)
+    usual = max(counts, key=lambda count: (counts[count], count))
+    return max(len(_without_trailing_blanks(cells)) for _, cells in sample if len(cells) == usual)
 
 
 def _filled_lines(lines: Iterator[Line]) -> Iterator[_FilledLine]:

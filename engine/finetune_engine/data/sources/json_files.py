@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Self, TextIO
 
-from finetune_engine.contract.errors import InputError
-from finetune_engine.data.names import CONVERSATION, normalise
+from finetune_engine.contract.errors import InputError, summarise
+from finetune_engine.data.names import CONVERSATION, is_known, normalise
 from finetune_engine.data.records import BadRow, Row, Table
 from finetune_engine.data.sources.reading import MAX_ROW_CHARS, ReadContext, bounded_lines, row_too_large
 
@@ -16,7 +16,9 @@ _MAX_NESTING = 64
 """The limit is far above real use, and makes a malformed file fail quickly."""
 _CHUNK = 2**18
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
-_WRAPPED_LIST = re.compile(r'\s*\{\s*"(?:data|examples|rows|records|items|instances|train)"\s*:\s*\[')
+_WRAPPED_LIST = re.compile(
+    r'\s*\{\s*(?:"version"\s*:\s*(?:"[^"]*"|[\d.]+)\s*,\s*)?"(?:data|examples|rows|records|items|instances|train)"\s*:\s*\['
+)
 
 
 class WrittenNumber(float):
@@ -39,6 +41,12 @@ _DECODER = json.JSONDecoder(parse_float=WrittenNumber, parse_constant=lambda _: 
 
 def read_json(path: Path, context: ReadContext) -> Table:
     return Table(path.name, _rows(path, context))
+
+
+def is_jsonl(lines: list[str]) -> bool:
+    """Return whether a text's first lines each start like a JSON object."""
+    filled = [line for line in lines if line.strip()][:20]
+    return bool(filled) and all(re.match(r'\{\s*"[^"]+"\s*:', line) for line in filled)
 
 
 def _rows(path: Path, context: ReadContext) -> Iterator[Row | BadRow]:
@@ -118,6 +126,8 @@ def _values(file: TextIO, name: str, first_line: int, in_list: bool) -> Generato
                     f"{_syntax_error_cause(error)} on line {line + error.lineno - 1}, in record {count + 1}.",
                     "Mend the file there. In JSONL, a broken line would cost only that line.",
                 ) from None
+        except ValueError as error:  # An integer has more digits than Python will convert.
+            raise InputError(f"{name} is not valid JSON", summarise(error), f"Mend record {count + 1}.") from None
         except RecursionError:
             raise _nested_too_deeply(name, count + 1) from None
         if len(buffer) - offset > MAX_ROW_CHARS:
@@ -145,15 +155,20 @@ def _syntax_error_cause(error: json.JSONDecodeError) -> str:
 def _unwrap(value: object) -> list[object]:
     """Return the records of a file that is one object.
 
-    They may lie under a key, or by column or by index as pandas saves them. Otherwise the object is the one record.
+    They may lie under a key, or in one of the orientations of pandas. Otherwise the object is the one record.
     """
     if not isinstance(value, dict) or not value:
         return [value]
     parts = list(value.values())
     if any(normalise(key) in CONVERSATION and _is_conversation(part) for key, part in value.items()):
         return [value]
+    if "mapping" in value or "contents" in value:  # One conversation of ChatGPT's or of Gemini's.
+        return [value]
+    if isinstance(columns := value.get("columns"), list) and isinstance(rows := value.get("data"), list):
+        return [dict(zip(map(str, columns), row, strict=False)) if isinstance(row, list) else row for row in rows]
     if all(isinstance(part, dict) for part in parts):
-        if all(key.isdecimal() for key in parts[0]):
+        # The outer keys are columns if the inner ones are row numbers, or if only the outer ones are known names.
+        if all(key.isdecimal() for key in parts[0]) or (any(map(is_known, value)) and not any(map(is_known, parts[0]))):
             return [{column: cells.get(index) for column, cells in value.items()} for index in parts[0]]
         return parts
     lists = [part for part in parts if isinstance(part, list)]
@@ -172,7 +187,7 @@ def _is_conversation(value: object) -> bool:
 
 
 def _row(number: int, value: object, name: str) -> Row | BadRow:
-    """Return a JSON value as a row. A bare string is a text, and a bare list of messages is a conversation."""
+    """Return a JSON value as a row. A bare string is a text, and a bare list is a conversation or a row of cells."""
     if _is_too_deep(value):
         raise _nested_too_deeply(name, number)
     if isinstance(value, dict):
@@ -181,6 +196,8 @@ def _row(number: int, value: object, name: str) -> Row | BadRow:
         return Row(number, {"text": value})
     if _is_conversation(value):
         return Row(number, {"messages": value})
+    if isinstance(value, list) and not any(isinstance(cell, dict | list) for cell in value):
+        return Row(number, {str(index): cell for index, cell in enumerate(value, 1)})
     return BadRow(number, "is not a JSON object")
 
 

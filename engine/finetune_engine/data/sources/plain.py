@@ -1,43 +1,53 @@
-"""This module reads a text or Markdown file as one document."""
+"""This module reads a text or Markdown file as one document, unless a table was saved under that name."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
-from finetune_engine.contract.errors import InputError
 from finetune_engine.data.records import Document, Table
+from finetune_engine.data.sources.delimited import is_table, read_delimited
+from finetune_engine.data.sources.json_files import is_jsonl, read_json
 from finetune_engine.data.sources.reading import ReadContext
 
 _PIECE_CHARS = 2**15
 
 
 def read_plain(path: Path, context: ReadContext) -> Table:
-    return Table(path.name, _pieces(path, context))
+    def pieces() -> Iterator[Document]:
+        with context.open_text(path) as file:
+            yield from _pieces(file, 1)
+
+    return Table(path.name, pieces(), is_document=True)
 
 
-def _pieces(path: Path, context: ReadContext) -> Iterator[Document]:
-    """Yield the document in pieces, so that a large file is never in memory at once."""
+def read_text_or_table(path: Path, context: ReadContext) -> Table:
+    """Read a .txt file. Excel gives that suffix to its tab-separated saves, and Notepad to everything."""
     with context.open_text(path) as file:
-        pending = _require_decoded(file.read(_PIECE_CHARS), path)
-        is_first = True
-        while following := _require_decoded(file.read(_PIECE_CHARS), path):
-            # Cut where a word ends, since no token spans that place.
-            space = pending.rfind("\n") if "\n" in pending.strip() else pending.rfind(" ")
-            cut = len(pending[:space].rstrip()) if space > 0 else 0
-            cut = cut or len(pending)
-            yield Document(1, pending[:cut], is_first, is_last=False)
-            pending = pending[cut:] + following
-            is_first = False
-        if pending.strip() or not is_first:
-            yield Document(1, pending, is_first)
+        lines = io.StringIO(file.read(_PIECE_CHARS) + file.readline(_PIECE_CHARS)).readlines()
+    if is_jsonl(lines):
+        return read_json(path, context)
+    if is_table(lines):
+        context.warnings.add(f"{path.name} is read as a table. To train on it as one text, give it the suffix .md.")
+        return read_delimited(path, context)
+    return read_plain(path, context)
 
 
-def _require_decoded(text: str, path: Path) -> str:
-    """Return the text, or raise an error if some of its bytes could not be decoded."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        before = text[max(0, error.start - 30) : error.start]
-        raise InputError(
-            f"{path.name} is damaged", f"The bytes after {before!r} are not text.", "Save the file again as UTF-8."
-        ) from None
-    return text
+def split_document(text: str, number: int) -> Iterator[Document]:
+    """Yield a text in pieces, since the tokenizer needs over a hundred bytes for each character that it is given."""
+    return _pieces(io.StringIO(text), number)
+
+
+def _pieces(file: TextIO, number: int) -> Iterator[Document]:
+    pending = file.read(_PIECE_CHARS)
+    is_first = True
+    while following := file.read(_PIECE_CHARS):
+        # Cut where a word ends, since no token spans that place.
+        space = pending.rfind("\n") if "\n" in pending.strip() else pending.rfind(" ")
+        cut = len(pending[:space].rstrip()) if space > 0 else 0
+        cut = cut or len(pending)
+        yield Document(number, pending[:cut], is_first, is_last=False)
+        pending = pending[cut:] + following
+        is_first = False
+    if pending.strip() or not is_first:
+        yield Document(number, pending, is_first)

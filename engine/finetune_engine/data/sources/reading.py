@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TextIO, cast
 
-import charset_normalizer
+import chardet
 
 from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.data.records import WarningLog
@@ -18,16 +18,10 @@ from finetune_engine.data.records import WarningLog
 MAX_ROW_CHARS = 16 * 2**20
 """The limit is far above real use, and makes a malformed file fail quickly."""
 
-_BLOCK = 2**16
-_PREVIEW_BLOCKS = 64
-_BOMS = [
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_BINARY_CONTROLS = frozenset(map(chr, (*range(7), *range(14, 26))))
+_DETECTED_BYTES = 2**24
+_ESCAPE_ENCODINGS = ("utf-7", "hz")
+"""Ordinary ASCII text can pass for these, and nobody saves data in them."""
+_SET_ENCODING = "name its encoding, as in --set encoding=cp1252"
 
 
 @dataclass
@@ -36,12 +30,15 @@ class ReadContext:
 
     config: str | None = None
     header: bool | None = None
-    preview: bool = False
+    encoding: str | None = None
+    """The encoding that the user named. Without one, each file's is detected."""
     warnings: WarningLog = field(default_factory=WarningLog)
     keeps_every_row: bool = False
     """Whether blank rows between others are yielded too, as `predict` needs."""
     fraction: float | None = None
     """Readers that count rows set this to the fraction of the current table that they have read."""
+    encodings: dict[Path, str] = field(default_factory=dict)
+    """The encoding in which each text file was read."""
     _file: IO[bytes] | None = None
     _file_bytes: int = 1
 
@@ -64,43 +61,43 @@ class ReadContext:
 
     @contextmanager
     def open_text(self, path: Path) -> Iterator[TextIO]:
-        """Open a text file with universal newlines.
-
-        Undecodable bytes become lone surrogates, so that only their rows are lost.
-        """
+        """Open a text file with universal newlines. Bytes that do not decode raise an error that names their line."""
         with self.open_binary(path) as binary:
-            encoding = self._encoding(path, binary)
+            if path not in self.encodings:
+                self.encodings[path] = self.encoding or self._detect_encoding(path, binary)
+            encoding = self.encodings[path]
             binary.seek(0)
-            with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as text:
-                head = text.read(_BLOCK)
-                if sum(char in _BINARY_CONTROLS for char in head) > len(head) / 50:
-                    raise _not_text(path)
-                text.seek(0)
-                yield text
+            with io.TextIOWrapper(binary, "utf-8-sig" if encoding == "utf-8" else encoding) as text:
+                try:
+                    yield text
+                except UnicodeDecodeError:
+                    cause = f"Line {_first_undecodable_line(binary, encoding):,} has bytes that are not {encoding}."
+                    raise InputError(f"Cannot decode {path.name}", cause, f"Mend it, or {_SET_ENCODING}.") from None
 
-    def _encoding(self, path: Path, binary: IO[bytes]) -> str:
-        """Return the encoding that the file's byte order mark or its content indicates."""
-        sample = binary.read(_BLOCK)
-        for mark, encoding in _BOMS:
-            if sample.startswith(mark):
-                return encoding
-        if sample.count(0) > len(sample) / 4:
-            return "utf-16-le" if sample[1::2].count(0) > sample[::2].count(0) else "utf-16-be"
-        # ASCII says nothing about the encoding, and the first accent may come late.
-        blocks = 0
-        while sample and sample.isascii() and not (self.preview and blocks > _PREVIEW_BLOCKS):
-            sample = binary.read(_BLOCK)
-            blocks += 1
-        text = codecs.getincrementaldecoder("utf-8")("replace").decode(sample + binary.readline(_BLOCK))
-        # Other encodings almost never form valid UTF-8, so a few bad bytes among good ones are damage.
-        if 2 * text.count("\ufffd") <= sum(not char.isascii() for char in text):
+    def _detect_encoding(self, path: Path, binary: IO[bytes]) -> str:
+        sample = binary.read(_DETECTED_BYTES)
+        name = chardet.detect(sample, max_bytes=_DETECTED_BYTES, exclude_encodings=_ESCAPE_ENCODINGS)["encoding"]
+        if name is None:
+            next_step = f"Save the examples as CSV, JSONL, Parquet or xlsx. If it is text, {_SET_ENCODING}."
+            raise InputError(f"{path.name} is not a text file", "Its bytes look binary.", next_step)
+        encoding = codecs.lookup(name).name
+        if encoding in ("ascii", "utf-8-sig"):
             return "utf-8"
-        if not charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"], threshold=0.5).best():
-            raise _not_text(path)
-        self.warnings.add(
-            f"{path.name} is not UTF-8 and was read as Windows-1252. If accents look wrong, save it as UTF-8."
-        )
-        return "cp1252"
+        if not encoding.startswith("utf"):
+            self.warnings.add(f"{path.name} was read as {encoding}. If letters look wrong, add --set encoding=NAME.")
+        return encoding
+
+
+def _first_undecodable_line(binary: IO[bytes], encoding: str) -> int:
+    binary.seek(0)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
+    try:
+        while block := binary.read(2**16):
+            line += decoder.decode(block).count("\n")
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+    return line
 
 
 def bounded_lines(text: TextIO, name: str) -> Iterator[str]:
@@ -113,21 +110,13 @@ def bounded_lines(text: TextIO, name: str) -> Iterator[str]:
         yield line
 
 
-def row_too_large(name: str, row: int) -> InputError:
+def row_too_large(name: str, row: int, alternative: str = "") -> InputError:
     return InputError(
         "A row is too large",
-        f"Row {row} of {name} is over {MAX_ROW_CHARS // 2**20} million characters.",
+        f"Row {row} of {name} is over {MAX_ROW_CHARS // 2**20} million characters{alternative}.",
         "Save the data with one example a line (JSONL), or as a .txt file if it is one long text.",
     )
 
 
 def unreadable(path: Path, error: Exception) -> InputError:
     return InputError(f"Cannot read {path.name}", summarise(error), "Check that the file is whole and readable.")
-
-
-def _not_text(path: Path) -> InputError:
-    return InputError(
-        f"{path.name} is not a text file",
-        "Its bytes are binary, or text in an encoding other than UTF-8, UTF-16 and Windows-1252.",
-        "Save the examples as UTF-8 CSV or JSONL, or as Parquet or xlsx.",
-    )

@@ -44,7 +44,7 @@ def export_gguf(folder: RunFolder, out: str, quantisation: Quantisation, progres
     architecture = Architecture.of(weights.result_config(folder, spec))
     renderer = Renderer.load(folder.model_dir, spec)
     vocabulary = Vocabulary.of(renderer.tokenizer, architecture.config.vocab_size)
-    is_text = ResultNote.read(folder.model_dir).data_format == "text"
+    is_text = ResultNote.read(folder.model_dir).continues_text
     prompting = Prompting.of(renderer, is_text, vocabulary.is_sentencepiece)
     modelfile_text, notices = modelfile(file.name, renderer, prompting, spec.system_prompt)
 

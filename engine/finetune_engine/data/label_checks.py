@@ -1,0 +1,64 @@
+"""These checks find what would keep a classifier from learning its labels."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from finetune_engine.data.columns import join_names
+from finetune_engine.data.examples import Examples
+from finetune_engine.data.records import warning_with_rows
+from finetune_engine.util.units import plural
+
+_MIN_EXAMPLES_PER_LABEL = 5
+_MAX_LISTED_LABELS = 5
+_MIN_TYPO_SIMILARITY = 0.9
+
+
+def label_warnings(examples: Examples, labels: Sequence[str]) -> Iterator[str]:
+    """Yield the warnings on a classification task's examples. `labels` has each example's label."""
+    counts = Counter(labels)
+    spellings = _spellings(counts)
+    several = [variants for variants in spellings if len(variants) > 1]
+    for variants in several[:_MAX_LISTED_LABELS]:
+        yield f"The labels {join_names(variants)} differ only in spelling, and are trained as different labels."
+    if unlisted := len(several[_MAX_LISTED_LABELS:]):
+        yield f"{plural(unlisted, 'more label')} also come in several spellings."
+
+    classes = {label: index for index, variants in enumerate(spellings) for label in variants}
+    if rows := _rows_with_conflicting_labels(examples, [classes[label] for label in labels]):
+        yield warning_with_rows("The same prompt has different labels", len(rows), rows[:5])
+
+    sizes = {variants[0]: sum(counts[label] for label in variants) for variants in spellings}
+    if small := sorted((label for label in sizes if sizes[label] < _MIN_EXAMPLES_PER_LABEL), key=sizes.__getitem__):
+        listed = ", ".join(f"'{label[:60]}' ({sizes[label]})" for label in small[:_MAX_LISTED_LABELS])
+        more = ", …" if len(small) > _MAX_LISTED_LABELS else ""
+        yield f"A class with fewer than {_MIN_EXAMPLES_PER_LABEL} examples is too small to learn: {listed}{more}."
+
+
+def _spellings(counts: Counter[str]) -> list[list[str]]:
+    """Group the labels that differ in case, in spacing, or by a slip of the keyboard. The commonest of each is first."""
+    groups: dict[str, list[str]] = {}
+    common: list[str] = []
+    for label, count in counts.most_common():
+        # A sign that is not between letters has a meaning, as in "A-", "-1" and "C++".
+        key = re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)|[.!]$", "", label.casefold())
+        if count >= _MIN_EXAMPLES_PER_LABEL:
+            common.append(key)
+        elif key not in groups and not re.search(r"\d", key):
+            key = next(iter(difflib.get_close_matches(key, common, 1, _MIN_TYPO_SIMILARITY)), key)
+        groups.setdefault(key, []).append(label)
+    return list(groups.values())
+
+
+def _rows_with_conflicting_labels(examples: Examples, classes: list[int]) -> list[int]:
+    _, first_examples, groups = np.unique(examples.index["group"], return_index=True, return_inverse=True)
+    conflicting_groups = groups[np.array(classes) != np.array(classes)[first_examples[groups]]]
+    # A group has one first message, but its examples may still differ in their system prompts or in later turns.
+    by_prompt: dict[tuple[int, str], list[int]] = {}
+    for index in np.flatnonzero(np.isin(groups, conflicting_groups)).tolist():
+        by_prompt.setdefault((groups[index], str(examples.eval_prompt(index).prompt_ids)), []).append(index)
+    conflicts = [same for same in by_prompt.values() if len({classes[index] for index in same}) > 1]
+    return sorted(int(examples.of_sequences("row")[index]) for same in conflicts for index in same)
