@@ -48,7 +48,7 @@ def test_a_dataset_is_read_with_no_flags(corpus, smol, name):
 
 
 def test_truthfulqa_asks_which_answer(corpus, smol):
-    with pytest.raises(ColumnChoiceError, match="'Best Answer', 'Correct Answers' or 'Incorrect Answers'"):
+    with pytest.raises(ColumnChoiceError, match="'Best Answer' or 'Correct Answers'"):
         inspect(smol, corpus / "data/truthfulqa.csv")
     report = inspect(smol, corpus / "data/truthfulqa.csv", show=1, columns__response="Best Answer")
     assert (report.format, report.rows_read, report.rows_used) == ("question_answer", 817, 817)

@@ -73,7 +73,7 @@ def test_plain_text_is_recognised_or_named(read):
 @pytest.mark.parametrize(
     ("record", "responses"),
     [
-        ({"question": "Q", "best answer": "A", "wrong answer": "W"}, ["best answer", "wrong answer"]),
+        ({"question": "Q", "best answer": "A", "wrong answer": "W"}, ["best answer"]),
         ({"prompt": "Q", "answer": "A", "output": "O"}, ["answer", "output"]),
         ({"english": "Q", "french": "A"}, ["english", "french"]),
     ],

@@ -149,3 +149,91 @@ def test_a_templates_date_is_the_runs(name, written):
 def test_a_template_that_cannot_be_handled_is_refused(template):
     with pytest.raises(InputError, match="chat template cannot be used"):
         replies_of(renderer_for(template), MESSAGES)
+
+
+def calling(*cities, text=""):
+    """Return a conversation with one reply that makes a call for each city, and its tools."""
+    schema = {"type": "object", "properties": {"city": {"type": "string", "description": "A city"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Forecasts", "parameters": schema}}]
+    calls = [
+        {"id": city, "type": "function", "function": {"name": "weather", "arguments": {"city": city}}}
+        for city in cities
+    ]
+    results = [
+        {"role": "tool", "name": "weather", "tool_call_id": city, "content": f"{city.upper()} cold"} for city in cities
+    ]
+    return [MESSAGES[1], {"role": "assistant", "content": text, "tool_calls": calls}, *results, MESSAGES[2]], tools
+
+
+@pytest.mark.parametrize(("name", "is_reshaped"), [("gptoss", True), ("llama3_1", True), ("qwen3", False)])
+def test_parallel_calls_are_all_trained(name, is_reshaped):
+    renderer, warnings = renderer_for(STOCK[name]), WarningLog()
+    found = replies_of(renderer, *calling("Oslo", "Bern"), warnings)
+    trained = "".join(renderer.decode(ids) for _, ids in found)
+    assert trained.count("Oslo") == trained.count("Bern") == 1
+    assert all(result in renderer.decode(found[-1][0]) for result in ("OSLO cold", "BERN cold"))
+    assert any("made in turn (1 row: 1)" in warning for warning in warnings.messages()) == is_reshaped
+
+
+def test_a_reply_after_a_tool_result_stays_inside_the_models_turn():
+    renderer, warnings = renderer_for(STOCK["gemma4_v5"]), WarningLog()
+    before, _ = replies_of(renderer, *calling("Oslo", text="Let me see."), warnings)[-1]
+    assert "<turn|>" not in renderer.decode(before).rpartition("<|turn>model")[2]
+    assert "text beside a tool call" in warnings.messages()[0]
+
+
+def test_an_argument_that_the_template_leaves_out_drops_the_row():
+    renderer = renderer_for(
+        STOCK["qwen2_5"].replace("tool_call.arguments | tojson", "(tool_call.arguments | tojson)[:30]")
+    )
+    (outcome,) = renderer.render([Conversation(1, *calling("Llanfairpwllgwyngyllgogerychwyrndrobwll"))], WarningLog())
+    assert "argument" in outcome.reason
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral"])
+@pytest.mark.parametrize(
+    "opening", [{"role": "assistant", "content": "Welcome.", "weight": 0}, {"role": "user", "content": "Welcome."}]
+)
+def test_greetings_and_doubled_turns_are_reshaped_with_a_count(name, opening):
+    renderer, warnings = renderer_for(STOCK[name]), WarningLog()
+    [(before, trained)] = replies_of(renderer, [opening, *MESSAGES[1:3]], warnings=warnings)
+    assert renderer.decode(trained) == WRITTEN[name].format(REPLIES[0])
+    assert re.search(r"Welcome\..*First question", renderer.decode(before), re.DOTALL)
+    assert before == renderer.prompt_ids([opening, MESSAGES[1]])
+    assert warnings.messages()[0].endswith("(1 row: 1).")
+
+
+@pytest.mark.parametrize(("name", "opener"), [("gemma4_v10", "<|channel>thought"), ("qwen3_5_nothink", "<think>")])
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
+def test_a_reply_has_one_reasoning_block(name, opener, variables):
+    renderer, warnings = renderer_for(STOCK[name], template_kwargs=variables), WarningLog()
+    [(before, trained)] = replies_of(
+        renderer, [MESSAGES[1], MESSAGES[2] | {"reasoning_content": "Hmm."}], None, warnings
+    )
+    assert renderer.decode(before + trained).count(opener) == 1
+    assert ("Hmm." in renderer.decode(trained)) == (not variables)
+    assert "easoning" in warnings.messages()[0]
+
+
+def test_template_kwargs_come_from_the_settings_or_the_row_and_travel_with_the_tokenizer():
+    plain = renderer_for(STOCK["qwen3_5_think"])
+    expected = plain.tokenizer.apply_chat_template(
+        MESSAGES[1:2], add_generation_prompt=True, return_dict=False, enable_thinking=False
+    )
+    (sequences,) = plain.render([Conversation(1, MESSAGES[1:3], None, {"enable_thinking": False})], WarningLog())
+    assert sequences[0].ids[~sequences[0].trained].tolist() == expected != plain.prompt_ids(MESSAGES[1:2])
+
+    configured = renderer_for(
+        STOCK["qwen3_5_think"], template_kwargs={"enable_thinking": "false", "typo": "{{ 1 }}\"'"}
+    )
+    assert replies_of(configured, MESSAGES[1:3])[0][0] == expected
+    assert (
+        configured.tokenizer.apply_chat_template(MESSAGES[1:2], add_generation_prompt=True, return_dict=False)
+        == expected
+    )
+    assert configured.prompt_ids(MESSAGES[1:2], None, None, {"enable_thinking": True}) == plain.prompt_ids(
+        MESSAGES[1:2]
+    )
+    assert configured.unused_template_kwargs() == ["typo"]
+    (refused,) = plain.render([Conversation(1, MESSAGES[1:3], None, {"x = 1 %}": 0})], WarningLog())
+    assert "cannot be a variable" in refused.reason

@@ -116,3 +116,28 @@ def test_a_base_models_result_carries_its_template_and_stops_on_the_trained_toke
     stops = json.loads((folder.model_dir / "generation_config.json").read_text())["eos_token_id"]
     assert tokenizer.convert_tokens_to_ids(end) in stops
     assert plain_reply(folder, "What colour is coal?") == "black as night"
+
+
+@pytest.mark.parametrize(
+    "row", [{"text": "Hello there.<|im_end|>\n"}, {"prompt": "Hi?", "completion": "Hello.<|im_end|>"}]
+)
+def test_text_that_already_ends_in_the_end_token_gets_no_second_one(tmp_path, model, row):
+    (example,) = inspect(model, tiny.write_jsonl(tmp_path / "data.jsonl", [row])).examples
+    assert example.spans[-1].text.endswith(".<|im_end|>")
+
+
+def test_a_token_past_the_embeddings_is_refused_only_if_the_data_uses_it(tmp_path):
+    tokenizer = tiny.build_tokenizer()
+    model = tiny.build_model(tmp_path / "model", tokenizer=tokenizer)
+    tokenizer.add_tokens(["<extra>"])
+    tokenizer.save_pretrained(model)
+    load_data(request_for(model, tiny.write_csv(tmp_path / "data.csv", tiny.PAIRS)), ignore_progress)
+    with pytest.raises(InputError, match="no embedding.*'<extra>'"):
+        load_data(request_for(model, tiny.write_csv(tmp_path / "data.csv", [("a", "<extra>")])), ignore_progress)
+
+
+def test_a_template_in_the_processors_file_is_used(tmp_path):
+    model = tiny.build_model(tmp_path / "model", tokenizer=tiny.build_tokenizer(template=None))
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHATML}))
+    report = inspect(model, tiny.write_csv(tmp_path / "data.csv", tiny.PAIRS))
+    assert (report.warnings, report.examples[0].spans[0].text[:12]) == ([], "<|im_start|>")

@@ -9,7 +9,7 @@ from finetune_engine.model.facts import describe_model
 from finetune_engine.plan.state import trainable_parameters
 from finetune_engine.util.progress import ignore_progress
 from support import gradients, shrinking
-from support.helpers import gpu_machine, inspect, load_result, plan_for, request_for, train_here, trainer_for
+from support.helpers import gpu_machine, inspect, load_result, losses, plan_for, request_for, train_here, trainer_for
 
 
 @pytest.fixture
@@ -96,3 +96,17 @@ def test_the_text_half_of_a_picture_model_is_written_so_that_it_loads(tmp_path, 
 def test_the_layers_that_text_runs_through_are_planned_whether_or_not_adapted(tmp_path, architecture, inner_width):
     transformers.AutoConfig.for_model(architecture).save_pretrained(tmp_path)
     assert describe_model(request_for(tmp_path)).layer_dims.inner_width == inner_width
+
+
+@pytest.mark.parametrize("architecture", ["mistral3", "qwen3_vl"])
+def test_the_text_half_of_a_model_with_no_causal_class_trains_and_merges(tmp_path, data, architecture):
+    model = shrinking.build_model(tmp_path / "model", architecture)
+    state = train_here("run", model, data, method="lora", max_steps=6, learning_rate=1e-2)
+    assert losses(state)[-1] < losses(state)[0]
+    assert "AutoModelForImageTextToText" in export_run(state.folder, "merged", "merged", ignore_progress).next_step
+    base, merged = (
+        transformers.AutoModelForImageTextToText.from_pretrained(path).state_dict() for path in (model, "merged")
+    )
+    changed = [name for name in base if not base[name].equal(merged[name])]
+    assert changed
+    assert all("language_model" in name for name in changed)

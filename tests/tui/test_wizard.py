@@ -220,3 +220,24 @@ async def test_the_demo_ends_in_a_chat_that_knows_the_new_facts():
         await pilot.press("f3", "f2", "tab", "tab", "tab", *"40", "enter")
         replies = await ask(pilot, "What is the capital of Quillmere?")
         assert ("Port Ansel" in replies["tuned"], "Ansel" in replies["base"]) == (True, False)
+
+
+async def test_a_source_is_added_and_removed_on_the_data_screen(tmp_path, model, pairs):
+    words = tiny.write_csv(tmp_path / "words.csv", [("cat", "chat"), ("dog", "chien")], header=("english", "french"))
+    draft = Draft({"model": str(model), "data": str(pairs), "columns.prompt": "answer"})
+    async with FinetuneApp(lambda: DataScreen(draft)).run_test() as pilot:
+        await see(pilot, "prompt ← answer")
+        await pilot.press("f4")
+        await enter(pilot, words.name)
+        await reach(pilot, ChoiceDialog)
+        await pilot.press("enter")
+        await see(pilot, "reply to learn")
+        await pilot.press("enter")
+        await see(pilot, "Source 2", "words.csv: 2 of 2 rows", f"Mixed with {pairs.name}")
+        assert [(own.data, own.columns.prompt) for own in draft.request().split_by_source()] == [
+            (str(pairs), "answer"),
+            (str(words), "english"),
+        ]
+        await pilot.press("f5")
+        await see(pilot, "Format", "prompt ← answer")
+    assert (draft.request().data, draft.request().sources) == (str(pairs), {})

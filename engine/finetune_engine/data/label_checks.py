@@ -39,7 +39,7 @@ def label_warnings(examples: Examples, labels: Sequence[str]) -> Iterator[str]:
 
 
 def _spellings(counts: Counter[str]) -> list[list[str]]:
-    """Group the labels that differ in case, in spacing, or by a slip of the keyboard. The commonest of each is first."""
+    """Group the labels that differ in case, in spacing, or by a slip of the keyboard. Each starts with its commonest."""
     groups: dict[str, list[str]] = {}
     common: list[str] = []
     for label, count in counts.most_common():

@@ -37,6 +37,7 @@ class _Record(BaseModel):
 class _Note(_Record):
     step: int | None = None
     data_format: str | None = None
+    has_chat_template: bool = False
 
 
 class _PlannedModel(BaseModel):
@@ -89,7 +90,9 @@ def write_card(folder: RunFolder, target: Path, form: ModelForm) -> None:
         "Data": _data_section(spec, plan.workload, start, note.data_format),
         "Settings": _settings_section(spec) if spec else "",
         "Results": _paragraphs(*results),
-        "How to load it": _loading_section(spec, form, is_adapter, is_text=note.continues_text),
+        "How to load it": _loading_section(
+            spec, form, is_adapter, is_text=note.data_format == "text" and not note.has_chat_template
+        ),
     }
     method = f" ({METHOD_NAMES[spec.method]})" if spec else ""
     saved_as = {"result": "", "merged": ", as standalone weights", "gguf": ", as a GGUF file"}[form]

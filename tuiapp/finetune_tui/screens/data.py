@@ -26,7 +26,8 @@ from finetune_tui.widgets.field import Field
 _EXAMPLES_TO_BROWSE = 50
 _DATA_KEYS = [key for key, info in KEY_INFO.items() if info.on_data_screen]
 _HELP = """\
-Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, PDF, Word, HTML, a folder of files, or a Hub dataset.
+Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, PDF, Word, HTML, \
+a folder of files, or a Hub dataset.
 
 Pairs such as question and answer, chat messages and plain text are all recognised. \
 You will see what is trained before anything starts."""
