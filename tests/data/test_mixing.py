@@ -109,9 +109,10 @@ def test_faults_in_the_labels_are_named(tmp_path, model):
     rows += [(f"Other {n}", "refund") for n in range(6)] + [("Ticket 0", "refund")]
     warnings = inspect(model, tiny.write_csv(tmp_path / "labels.csv", rows, header=("text", "label"))).warnings
     assert warnings == [
-        "The labels 'lost_card', 'Lost card' and 'lost_cards' differ only in spelling, and are trained as different labels.",
+        "The labels 'lost_card', 'Lost card' and 'lost_cards' differ only in spelling, "
+        "and are trained as different labels.",
         "The same prompt has different labels (2 rows: 2, 18).",
-        "A class with fewer than 5 examples is too small to learn: 'A+' (1), 'A-' (1).",
+        "A class with fewer than 3 examples is too small to learn: 'A+' (1), 'A-' (1).",
     ]
 
 

@@ -272,7 +272,7 @@ def test_an_unknown_key_of_a_message_is_named(read):
 
 def test_a_nested_column_joins_the_prompt_only_when_it_is_named(read):
     row = {"question": "Q", "context": {"page": 7}, "answer": "A"}
-    with pytest.raises(InputError, match="columns.context=context"):
+    with pytest.raises(InputError, match=r"columns\.context=context"):
         read(row)
     assert read(row, columns__context="context").examples[0].messages[0]["content"] == 'Q\n\n{"page": 7}'
     assert read(row, columns__context="").examples[0].messages == [Q, A]

@@ -132,7 +132,7 @@ def test_a_token_past_the_embeddings_is_refused_only_if_the_data_uses_it(tmp_pat
     tokenizer.add_tokens(["<extra>"])
     tokenizer.save_pretrained(model)
     load_data(request_for(model, tiny.write_csv(tmp_path / "data.csv", tiny.PAIRS)), ignore_progress)
-    with pytest.raises(InputError, match="no embedding.*'<extra>'"):
+    with pytest.raises(InputError, match=r"no embedding.*'<extra>'"):
         load_data(request_for(model, tiny.write_csv(tmp_path / "data.csv", [("a", "<extra>")])), ignore_progress)
 
 

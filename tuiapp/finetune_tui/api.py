@@ -89,5 +89,5 @@ def predict(
 def _all_settings(model: StrPath, data: Data | None, settings: Settings | None) -> Settings:
     paths: dict[str, object] = {"model": os.fspath(model)}
     if data is not None:
-        paths["data"] = os.fspath(data) if isinstance(data, str | os.PathLike) else list(map(os.fspath, data))
+        paths["data"] = os.fspath(data) if isinstance(data, str | os.PathLike) else [os.fspath(one) for one in data]
     return {**paths, **(settings or {})}

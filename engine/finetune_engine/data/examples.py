@@ -145,4 +145,5 @@ def _truncate_conversations(store: TokenStore, max_length: int) -> NDArray[np.vo
         length = ends[ends <= max_length].max(initial=0)
         records["length"][index] = length
         records["trained"][index] = np.count_nonzero(trained[:length])
-    return records[(records["length"] > 0) & ~sequences["is_text"]]
+    is_kept: NDArray[np.bool_] = (records["length"] > 0) & ~sequences["is_text"]
+    return records[is_kept]

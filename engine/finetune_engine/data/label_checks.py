@@ -12,7 +12,7 @@ from finetune_engine.data.examples import Examples
 from finetune_engine.data.records import warning_with_rows
 from finetune_engine.util.units import plural
 
-_MIN_EXAMPLES_PER_LABEL = 5
+_MIN_EXAMPLES_PER_LABEL = 3
 _MAX_LISTED_LABELS = 5
 _MIN_TYPO_SIMILARITY = 0.9
 
@@ -39,7 +39,7 @@ def label_warnings(examples: Examples, labels: Sequence[str]) -> Iterator[str]:
 
 
 def _spellings(counts: Counter[str]) -> list[list[str]]:
-    """Group the labels that differ in case, in spacing, or by a slip of the keyboard. Each starts with its commonest."""
+    """Group the labels that differ in case, in spacing, or by a typing error. Each starts with its commonest."""
     groups: dict[str, list[str]] = {}
     common: list[str] = []
     for label, count in counts.most_common():

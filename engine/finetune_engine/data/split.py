@@ -40,9 +40,9 @@ def hold_out(
     for source in np.unique(sources):
         own = np.flatnonzero((sources == source) & ~is_held)
         wanted = max(1, round(np.count_nonzero(sources == source) * fraction)) if fraction else 0
-        count = min(wanted - np.count_nonzero(is_held[sources == source]), len(own) - 1)
-        own_labels = None if labels is None else [labels[index] for index in own]
-        is_held |= np.isin(groups, _choose_groups(groups[own], max(0, int(count)), seed, own_labels))
+        count = min(wanted - int(is_held[sources == source].sum()), len(own) - 1)
+        own_labels = None if labels is None else [labels[index] for index in own.tolist()]
+        is_held |= np.isin(groups, _choose_groups(groups[own], max(0, count), seed, own_labels))
     return examples.select(~is_held), examples.select(is_held)
 
 
@@ -50,7 +50,7 @@ def near_duplicate_groups(examples: Examples) -> NDArray[np.uint64]:
     """Return a group for each example, which it shares with its near duplicates. Shape [examples]."""
     groups: NDArray[np.uint64] = examples.index["group"].copy()
     has_prompt = ~examples.of_sequences("is_text")
-    fields = map(examples.select(has_prompt).of_sequences, ("letters_hash", "reply_hash", "signature"))
+    fields = map(examples.select(has_prompt).of_sequences, ("letters_hash", "match_hash", "signature"))
     groups[has_prompt] = group_near_duplicates(*fields)
     return groups
 

@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.near_duplicates import SIGNATURE_LENGTH, letters_of, signature
+from finetune_engine.data.near_duplicates import SIGNATURE_LENGTH, letters_of, match_key, signature
 from finetune_engine.data.records import BadRow, Conversation, Document
 from finetune_engine.data.render import Ids, Mask, Renderer, TokenSequence
 from finetune_engine.data.row_checks import RowChecks
@@ -41,7 +41,7 @@ SEQUENCE_DTYPE = np.dtype(
         ("source", "<i2"),  # An index into `StoreSummary.sources`.
         ("is_text", "?"),  # Whether it is a document, and not a conversation.
         ("letters_hash", "<u8"),  # A hash of the first user message's letters and digits.
-        ("reply_hash", "<u8"),  # The same of the last reply.
+        ("match_hash", "<u8"),  # A hash of `near_duplicates.match_key`.
         ("signature", "<u4", SIGNATURE_LENGTH),  # The first user message's MinHash signature.
     ]
 )
@@ -51,7 +51,6 @@ _Scalar = TypeVar("_Scalar", bound=np.generic)
 
 _BATCH_CHARS = 2**19
 _BATCH_ROWS = 2048
-_COMPARED_REPLY_CHARS = 200
 _PREVIEW_BATCH_DIVISOR = 16
 _PREVIEW_SECONDS = 0.4
 
@@ -287,10 +286,10 @@ class _Writer:
     def _add_conversation(self, table: int, conversation: Conversation, rendered: list[TokenSequence]) -> None:
         prompt = next(message["content"] for message in conversation.messages if message["role"] == "user")
         letters = letters_of(prompt)
-        reply = letters_of(_without_surrogates(conversation.messages[-1]["content"][:_COMPARED_REPLY_CHARS]))
+        key = match_key(letters, conversation.messages[-1]["content"])
         prompt_hash = xxhash.xxh3_64_intdigest(" ".join(prompt.casefold().split()).encode())
         row_hash = xxhash.xxh3_64_intdigest(b"".join(tokens.ids.tobytes() for tokens in rendered))
-        likeness = (xxhash.xxh3_64_intdigest(letters), xxhash.xxh3_64_intdigest(reply), signature(letters))
+        likeness = (xxhash.xxh3_64_intdigest(letters), xxhash.xxh3_64_intdigest(key), signature(letters))
         for tokens in rendered:
             extent = (self._token_count, len(tokens.ids), int(np.count_nonzero(tokens.trained)))
             origin = (table, conversation.number, tokens.first_reply)
