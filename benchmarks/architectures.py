@@ -30,6 +30,7 @@ from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.export import export_run
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.causal_lm import REFERENCE_MODE
 from finetune_engine.model.facts import describe_model
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.progress import ignore_progress
@@ -96,6 +97,7 @@ def train_adapter(model: Path, data: Path, method: str) -> None:
         export_run(state.folder, "merged", "merged", ignore_progress)
         merged = transformers.AutoModelForCausalLM.from_pretrained("merged").eval()
         with models.using(base=False) as adapted:
+            adapted.set_forward_mode(REFERENCE_MODE)  # transformers' own `generate` cannot run packed attention.
             require_close("merged logits", logits_written_by(merged), logits_written_by(adapted.model))
 
 
