@@ -321,6 +321,7 @@ def test_an_export_gives_its_pairs(tmp_path, model, document, pairs):
         ),
         ({"title": "A chat", "create_time": 5, "nodes": {"a": 1}}, None),
         ({"question": "Q", "wrong_answer": "W"}, None),
+        ({"question": "Q", "answer_not_matching": "W"}, None),
         ({"a1": "x", "b1": "y", "c1": "z"}, None),
     ],
 )

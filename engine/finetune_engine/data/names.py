@@ -21,7 +21,7 @@ TOOLS = frozenset({"tools", "functions"})
 CHOSEN = frozenset({"chosen", "chosenresponse"})
 REJECTED = frozenset({"rejected", "rejectedresponse", "rejectedmessages"})
 PREFERENCE = CHOSEN | REJECTED
-BAD_REPLY_WORDS = frozenset({"rejected", "wrong", "incorrect", "bad", "negative", "distractor", "non", "dispreferred"})
+BAD_REPLY_WORDS = frozenset({"rejected", "wrong", "incorrect", "bad", "negative", "distractor", "non", "not"})
 """A column with one of these words in its name holds replies that should not be learnt."""
 ID_WORDS = frozenset({"id", "idx", "uuid", "time", "date", "timestamp", "url", "count", "length", "tokens"})
 """A column whose name ends in one of these words describes an example, and is no part of it."""

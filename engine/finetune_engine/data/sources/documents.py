@@ -10,7 +10,7 @@ from finetune_engine.data.records import BadRow, Document, Table
 from finetune_engine.data.sources.plain import split_document
 from finetune_engine.data.sources.reading import ReadContext, unreadable
 
-_NOT_CONTENT = ("head", "title", "script", "style", "noscript", "template", "nav", "footer", "svg", "img")
+_NOT_CONTENT = "head, title, script, style, noscript, template, svg, img, nav, footer, [role=navigation], [hidden]"
 
 
 def read_pdf(path: Path, context: ReadContext) -> Table:
@@ -53,13 +53,13 @@ def _as_markdown(html: str, path: Path) -> str:
     import markdownify
 
     page = bs4.BeautifulSoup(f"<div>{html}</div>", "html.parser")
-    for element in page.find_all(_NOT_CONTENT):
+    for element in page.select(_NOT_CONTENT):
         element.extract()
     converter = markdownify.MarkdownConverter(
         heading_style="atx", bullets="-", strip=["a"], escape_asterisks=False, escape_underscores=False
     )
     try:
-        return re.sub(r"\n{3,}", "\n\n", converter.convert_soup(page.find("main") or page)).strip()
+        return re.sub(r"\n{3,}", "\n\n", converter.convert_soup(page.select_one("main, [role=main]") or page)).strip()
     except RecursionError as error:
         raise unreadable(path, error) from None
 
