@@ -41,11 +41,11 @@ class DataScreen(WizardScreen):
     AUTO_FOCUS = "#path"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
-        Binding("ctrl+o", "browse", "Open", tooltip="Open a file"),
+        Binding("ctrl+o", "browse", "Open", show=False, tooltip="Open a file"),
         Binding("f2", "columns", "Columns", tooltip="Choose the columns"),
         Binding("f3", "settings", "Settings", tooltip="Set the split, the sheet, the length limit and more"),
         Binding("f4", "add_source", "Add", tooltip="Mix another source with this one"),
-        Binding("f5", "remove_source", "Remove", tooltip="Take the last source out of the mix"),
+        Binding("f5", "remove_source", "Remove", show=False, tooltip="Take the last source out of the mix"),
     ]
 
     path = getters.query_one("#path", Input)
@@ -62,7 +62,11 @@ class DataScreen(WizardScreen):
         with HorizontalGroup(classes="field"):
             yield Label("Data")
             yield Field(
-                self._draft.text("data"), "A path, or a Hub dataset", id="path", compact=True, suggester=Completion()
+                self._draft.text("data"),
+                "A path (Ctrl+O opens a file), or a Hub dataset",
+                id="path",
+                compact=True,
+                suggester=Completion(),
             )
         with HorizontalGroup(classes="field"):
             yield Label("System")
@@ -130,7 +134,8 @@ class DataScreen(WizardScreen):
         """Show the draft's sources: the last in the field, and those before it above."""
         self.abandon_request()
         earlier = self.query_one("#earlier-sources", Static)
-        earlier.update(literal(f"Mixed with {', '.join(Path(one).name for one in self._draft.earlier_sources)}"))
+        names = ", ".join(Path(source).name for source in self._draft.earlier_sources)
+        earlier.update(literal(f"Mixed with {names}. F5 takes this source out."))
         earlier.display = bool(self._draft.earlier_sources)
         self.path.value = self._draft.last_source
         self._show(None)
