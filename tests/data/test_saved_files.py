@@ -179,7 +179,8 @@ def test_pdf_word_and_html_files_are_documents_and_a_scan_says_so(tmp_path, mode
         body = "".join(f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>" for text in ("One a_b.", "Two."))
         namespace = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
         docx.writestr("word/document.xml", f'<w:document xmlns:w="{namespace}"><w:body>{body}</w:body></w:document>')
-    page = '<script>x()</script><nav>Menu</nav><p role="navigation">Next</p><h1>Tea</h1><p>Milk &amp; <a href="/s">sugar</a>.</p>'
+    page = '<script>x()</script><nav>Menu</nav><p role="navigation">Next</p>'
+    page += '<h1>Tea</h1><p>Milk &amp; <a href="/s">sugar</a>.</p>'
     (folder / "c.html").write_text(page)
     report = inspect(model, folder)
     assert [one.text for one in report.examples] == [

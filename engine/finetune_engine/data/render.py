@@ -347,10 +347,16 @@ class Renderer:
         for end, text in enumerate(texts, 1):
             size += len(text)
             if size >= _CHARS_PER_CALL or end == len(texts):
-                options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-                yield from self.tokenizer(texts[start:end], **options)["input_ids"]
+                yield from self._encode_batch(texts[start:end])
                 start = end
                 size = 0
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
+        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
+            # This skips the offsets, which take half the time. `__init__`'s call has switched truncation off.
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        ids: list[list[int]] = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids
 
 
 def _require_decoded(text: str) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
+import numpy as np
 from pydantic import BaseModel
 
 from finetune_engine.contract.errors import InputError
@@ -115,7 +116,11 @@ def _sampled_replies(examples: Examples, renderer: Renderer) -> list[str]:
 
 
 def _reply_tokens(examples: Examples, indices: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    return (tuple(examples.eval_prompt(index).reference_ids) for index in indices)
+    """Yield the tokens of each conversation's last reply, which follow its last untrained token."""
+    ids, trained = np.asarray(examples.store.ids), np.asarray(examples.store.trained)
+    chosen = examples.index[np.array(indices, np.intp)]
+    for start, end in zip(chosen["start"].tolist(), (chosen["start"] + chosen["length"]).tolist(), strict=True):
+        yield tuple(ids[end - int(trained[start:end][::-1].argmin()) : end].tolist())
 
 
 def _reply_text(tokens: tuple[int, ...], renderer: Renderer) -> str:
