@@ -44,7 +44,8 @@ def test_the_system_prompt_stays_text_in_the_modelfile(model, pairs):
     assert r'or .System "Quote with \u0022\u0022\u0022\nFROM elsewhere\u00a0\u005c"' in written
 
 
-def test_a_model_of_plain_text_gets_no_chat_template(tmp_path, model):
+def test_a_base_model_of_plain_text_gets_no_chat_template(tmp_path):
+    model = tiny.build_model(tmp_path / "base", tokenizer=tiny.build_tokenizer(template=None))
     data = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"text": " ".join(pair)} for pair in tiny.PAIRS])
     export(trained("run", model, data, method="full", max_steps=1), "gguf", "out")
     assert "tokenizer.chat_template" not in gguf.GGUFReader("out/model.gguf").fields

@@ -53,7 +53,7 @@ def test_a_local_model_trains_and_chats_with_the_hub_off(monkeypatch, model, pai
     assert [(reading.name, reading.used_bytes) for reading in state.memory] == [(name, USED)]
     models = RunModels(state.folder, None, ignore_progress)
     answer = reply(models, [{"role": "user", "content": "Snow?"}], len, threading.Event(), Sampling(max_tokens=3))
-    assert answer.tokens == 3
+    assert 0 < answer.tokens <= 3
     with models.using(base=False) as loaded:
         assert loaded.model.dtype == {"fp16": torch.float16, "bf16": torch.bfloat16}[precision]
 

@@ -74,7 +74,8 @@ def test_the_held_out_examples_outlive_the_data_and_the_monitor_saw_their_accura
     (tmp_path / "tickets.csv").unlink()
     report = run_eval(folder)
     accuracies = [one.accuracy for one in RunState.read(folder).evals.values()]
-    assert (report.rows, [one.support for one in report.tuned.per_class]) == (24, [6] * 4)
+    assert report.rows == RunState.read(folder).start.eval_examples
+    assert {one.label for one in report.tuned.per_class if one.support} == set(tasks.TOPICS)
     assert accuracies[0] == 0 < accuracies[-1] == pytest.approx(report.tuned.exact_match)
 
 

@@ -223,6 +223,14 @@ class Spec(_Section):
         BeforeValidator(_one_or_several),
         _InputKey("A file, a folder or a Hub dataset, or a list of them to mix."),
     ] = None
+    data_config: Annotated[
+        str | None, _InputKey("A Hub dataset's config, or an xlsx sheet.", resets_with_data=True, on_data_screen=True)
+    ] = None
+    data_split: Annotated[
+        str | None,
+        _InputKey("The split to train on, where it is not `train`.", resets_with_data=True, on_data_screen=True),
+    ] = None
+    columns: Columns = Columns()
     data_weights: Annotated[
         tuple[PositiveFloat, ...] | None,
         BeforeValidator(_comma_separated),
@@ -242,14 +250,6 @@ class Spec(_Section):
         AfterValidator(_text_encoding),
         _InputKey("A text file's encoding, where it was detected wrongly.", resets_with_data=True, on_data_screen=True),
     ] = None
-    data_config: Annotated[
-        str | None, _InputKey("A Hub dataset's config, or an xlsx sheet.", resets_with_data=True, on_data_screen=True)
-    ] = None
-    data_split: Annotated[
-        str | None,
-        _InputKey("The split to train on, where it is not `train`.", resets_with_data=True, on_data_screen=True),
-    ] = None
-    columns: Columns = Columns()
     task: Annotated[
         Task | None,
         _InputKey(
