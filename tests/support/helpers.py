@@ -32,6 +32,7 @@ from finetune_engine.util.progress import ignore_progress
 from finetune_engine.util.units import GIB
 
 COMMAND = [sys.executable, "-P", "-m", "finetune_tui"]
+PLAIN_REPLY_TOKENS = 30
 HOST = Host(name="machine", cores=2, ram_total_bytes=32 * GIB, ram_free_bytes=30 * GIB, disk_free_bytes=500 * GIB)
 CPU_MACHINE = Machine(gpus=[], host=HOST)
 
@@ -156,7 +157,9 @@ def plain_reply(folder, prompt):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.model_dir)
     asked = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    generation = transformers.GenerationConfig.from_pretrained(folder.model_dir, max_new_tokens=30, do_sample=False)
+    generation = transformers.GenerationConfig.from_pretrained(
+        folder.model_dir, max_new_tokens=PLAIN_REPLY_TOKENS, do_sample=False
+    )
     written = load_result(folder).generate(**inputs, generation_config=generation)
     return tokenizer.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 

@@ -1,10 +1,11 @@
 """These tests train a real model on real data, through the commands."""
 
 import pytest
+from transformers import AutoTokenizer
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.state import RunState
-from support.helpers import cli, losses, plain_reply
+from support.helpers import PLAIN_REPLY_TOKENS, cli, losses, plain_reply
 
 pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,7 +24,9 @@ def test_each_method_learns_banking77(corpus, method):
     assert "_" in reply, "a label, where the base model writes prose"
     assert "_" in plain
     if method != "qlora":  # Plain peft puts the adapter on the unquantised base.
-        assert plain == reply
+        # After so few steps the model may never stop, and `plain_reply` then ends sooner than `chat` does.
+        is_cut_off = len(AutoTokenizer.from_pretrained(MODEL).tokenize(plain)) >= PLAIN_REPLY_TOKENS
+        assert plain == (reply[: len(plain)] if is_cut_off else reply)
 
 
 def test_an_unknown_hub_model_is_bad_input(pairs):
