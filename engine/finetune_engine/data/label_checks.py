@@ -39,7 +39,7 @@ def label_warnings(examples: Examples, labels: Sequence[str]) -> Iterator[str]:
 
 
 def _spellings(counts: Counter[str]) -> list[list[str]]:
-    """Group the labels that differ in case, in spacing, or by a typing error. Each starts with its commonest."""
+    """Group the labels that differ in case, in spacing, or by a typing error. Each group's commonest is first."""
     groups: dict[str, list[str]] = {}
     common: list[str] = []
     for label, count in counts.most_common():
@@ -61,4 +61,5 @@ def _rows_with_conflicting_labels(examples: Examples, classes: list[int]) -> lis
     for index in np.flatnonzero(np.isin(groups, conflicting_groups)).tolist():
         by_prompt.setdefault((groups[index], str(examples.eval_prompt(index).prompt_ids)), []).append(index)
     conflicts = [same for same in by_prompt.values() if len({classes[index] for index in same}) > 1]
-    return sorted(int(examples.of_sequences("row")[index]) for same in conflicts for index in same)
+    rows = examples.of_sequences("row")
+    return sorted(int(rows[index]) for same in conflicts for index in same)

@@ -9,7 +9,7 @@ from finetune_engine.data.split import sample_indices
 
 
 def weighted(examples: Examples, weights: Sequence[float] | None, seed: int) -> Examples:
-    """Return as many examples as there were, in which no example of a source occurs twice more than another."""
+    """Resample the examples to the sources' weights, keeping their number. Repeats are spread evenly in a source."""
     if not weights or not len(examples):
         return examples
     sources = examples.of_sequences("source")
