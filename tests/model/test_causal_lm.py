@@ -133,7 +133,7 @@ def test_selective_recomputation_gives_the_very_same_gradients_from_less_memory(
     def run(recomputes):
         causal_lm.set_forward_mode(ForwardMode("packed", fused_lora=True, selective_recomputation=recomputes))
         with LiveTensors(causal_lm.parameters()) as live:
-            summed = trainer.micro_batch_loss(batch)
+            summed = trainer.stepper.micro_batch_loss(batch)[0]
         return live.peak, torch.autograd.grad(summed, parameters)
 
     (lean, got), (whole, expected) = run(True), run(False)

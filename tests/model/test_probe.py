@@ -73,7 +73,7 @@ def test_sound_operations_pass_in_every_precision_and_leave_the_model_as_it_was(
 def test_a_disabled_adapter_gives_the_base_model_and_the_plain_path_has_pefts_layers(tmp_path, model, monkeypatch):
     data = gradients.write_rows(tmp_path / "rows.jsonl")
     trainer = trainer_for("run", model, data, method="lora", **gradients.SETTINGS)
-    (batch, _), *_ = trainer.batcher.micro_batches(trainer.data.train.tokenized(range(3)))
+    (batch, _), *_ = trainer.stepper.batcher.micro_batches(trainer.data.train.tokenized(range(3)))
     base_logprobs = trainer.model.token_logprobs(batch)
     for parameter in trainer.model.trainable_parameters().values():
         torch.nn.init.normal_(parameter, std=0.1)

@@ -15,7 +15,7 @@ from finetune_engine.model.race import Race
 from finetune_engine.runs.state import RunState
 from finetune_engine.runs.supervisor import Supervisor
 from finetune_engine.train import kernel_choice
-from finetune_engine.train.trainer import Trainer
+from finetune_engine.train.stepper import Stepper
 from support.helpers import launch_of, losses, plan_folder, train_here
 
 SETTINGS = {"method": "full", "max_steps": 5, "save_every_steps": 2, "batch_size": 6, "eval_fraction": 0}
@@ -101,12 +101,13 @@ class IdleKernel(Kernel):
     ("title", "speedup"), [("Training diverged", 2), ("Unexpected error", 2), ("Unexpected error", 0.5)]
 )
 def test_without_a_supervisor_the_error_names_the_setting_if_a_kernel_won(model, pairs, monkeypatch, title, speedup):
-    def fail(trainer, batch, real=Trainer.micro_batch_loss):
-        return real(trainer, batch) * (torch.nan if title == "Training diverged" else 1 / 0)
+    def fail(stepper, batch, real=Stepper.micro_batch_loss):
+        loss, logprobs = real(stepper, batch)
+        return loss * (torch.nan if title == "Training diverged" else 1 / 0), logprobs
 
     monkeypatch.setattr(kernel_choice, "KERNEL_GROUPS", [(IdleKernel(),)])
     monkeypatch.setattr(Race, "_speedup", lambda *_: speedup)
-    monkeypatch.setattr(Trainer, "micro_batch_loss", fail)
+    monkeypatch.setattr(Stepper, "micro_batch_loss", fail)
     state = train_here("run", model, pairs, **SETTINGS)
     assert (state.status, state.failure().title) == ("failed", title)
     assert ("--set kernels=off" in state.failure().next_step) == (speedup > 1)

@@ -28,7 +28,7 @@ for path in sys.argv[1:]:
         results = [gradients.of_engine(trainer)]
         trainer.model.zero_grad()
         # An objective that does not know its tokens' weights makes the head run again in the backward pass.
-        with mock.patch.object(type(trainer.objective), "token_weights", return_value=None):
+        with mock.patch.object(type(trainer.stepper.objective), "token_weights", return_value=None):
             results.append(gradients.of_engine(trainer))
     torch.save((results, len(launches)), folder.path / f"rank-{strategy.rank}.pt")
 strategy.close()

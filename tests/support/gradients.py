@@ -51,7 +51,9 @@ def one_by_one(folder, examples):
 
 
 def of_engine(trainer):
-    loss = trainer.accumulate_gradients(trainer.data.train.tokenized(range(len(trainer.data.train)))).item()
+    loss = trainer.stepper.accumulate_gradients(
+        trainer.data.train.tokenized(range(len(trainer.data.train))), trainer.state.scaler.scale
+    )[0].item()
     gradients = {name: parameter.grad for name, parameter in trainer.optimizer.parameters.items()}
     return loss, {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in gradients.items()}
 

@@ -15,6 +15,7 @@ import transformers
 
 from finetune_engine.contract import events
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.data.loading import load_renderer
 from finetune_engine.data.prepare import prepare
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.report import describe
@@ -85,7 +86,7 @@ def plan_for(model, data=None, machine=CPU_MACHINE, **settings):
     facts = describe_model(request)
     if data is None:
         return make_plan(request, machine, facts, None)
-    renderer = Renderer.load(model, request)
+    renderer, _ = load_renderer(request, ignore_progress)
     report = describe(prepare(request, renderer, facts.context_length, ignore_progress), request, renderer, 0)
     return make_plan(request, machine, facts, report)
 

@@ -44,7 +44,7 @@ def step(trainer, mode):
     varlen_operators.calls.clear()
     graph_calls.clear()
     with triton_on_cpu.interpreted() as launches:
-        loss = trainer.accumulate_gradients(EXAMPLES).item()
+        loss = trainer.stepper.accumulate_gradients(EXAMPLES, trainer.state.scaler.scale)[0].item()
     trainer.model.set_forward_mode(REFERENCE_MODE)
     gradients = {name: parameter.grad for name, parameter in trainer.optimizer.parameters.items()}
     gradients = {name: g.full_tensor() if isinstance(g, DTensor) else g.clone() for name, g in gradients.items()}

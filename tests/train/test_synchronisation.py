@@ -44,7 +44,7 @@ def test_a_step_of_several_micro_batches_waits_for_the_device_once(tmp_path, arc
     data = gradients.write_rows(tmp_path / "rows.jsonl")
     settings = gradients.SETTINGS | {"micro_batch_tokens": 128, "max_steps": 2}
     trainer = trainer_for("run", model, data, method=method, precision=precision, **settings)
-    assert len(list(trainer.batcher.micro_batches(trainer.data.train.tokenized(range(6))))) > 1
+    assert len(list(trainer.stepper.batcher.micro_batches(trainer.data.train.tokenized(range(6))))) > 1
     trainer.train_step(1)  # In fp16, this finds the loss scale.
     with Waits() as waits:
         trainer.train_step(2)

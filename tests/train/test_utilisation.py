@@ -23,7 +23,7 @@ def test_the_count_is_that_of_torch_for_a_step_with_a_shared_prompt(model, pairs
     sequences = [np.array([*range(5, 15), *range(start, start + 4)]) for start in (20, 30, 40)]
     examples = [(ids, np.where(np.arange(14) < 11, IGNORE_INDEX, ids)) for ids in sequences]
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-        trainer.accumulate_gradients(examples)
+        trainer.stepper.accumulate_gradients(examples)
     counts = counter.get_flop_counts()["Global"]
     # torch counts attention's masked scores too, so its batched products are left out, and counted here by hand.
     linears = sum(flops for operator, flops in counts.items() if operator != torch.ops.aten.bmm)

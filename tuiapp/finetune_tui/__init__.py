@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-__all__ = ["FinetuneError", "chat", "evaluate", "notebook", "plan", "predict", "train"]
+__all__ = ["FinetuneError", "audit", "chat", "compare", "evaluate", "notebook", "plan", "predict", "train"]
 
 if TYPE_CHECKING:
-    from finetune_tui.api import FinetuneError, chat, evaluate, notebook, plan, predict, train
+    from finetune_tui.api import FinetuneError, audit, chat, compare, evaluate, notebook, plan, predict, train
 
 
 def __getattr__(name: str) -> object:

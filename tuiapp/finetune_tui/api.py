@@ -12,10 +12,10 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.progress import ignore_progress
 from finetune_engine.worker.client import Worker
-from finetune_tui.draft import Draft, Settings, evaluate_run, predict_with_run, start_run
+from finetune_tui.draft import Draft, Settings, compare_runs, evaluate_run, predict_with_run, start_run
 from finetune_tui.guide.cell import notebook
 
-__all__ = ["FinetuneError", "chat", "evaluate", "notebook", "plan", "predict", "train"]
+__all__ = ["FinetuneError", "audit", "chat", "compare", "evaluate", "notebook", "plan", "predict", "train"]
 
 StrPath = str | os.PathLike[str]
 Data = StrPath | Sequence[StrPath]
@@ -83,6 +83,22 @@ def predict(
     settings = {**(settings or {}), **({"columns.prompt": prompt_column} if prompt_column else {})}
     with Worker() as worker:
         report = predict_with_run(folder, worker, ignore_progress, os.fspath(data), os.fspath(out), settings)
+    return report.model_dump(mode="json")
+
+
+def compare(runs: Sequence[StrPath], data: StrPath | None = None, *, rows: int | None = None) -> dict[str, Any]:
+    """Rank runs on the same rows, none of which any of them trained on."""
+    folders = [RunFolder.open(os.fspath(run)) for run in runs]
+    with Worker() as worker:
+        report = compare_runs(folders, worker, ignore_progress, None if data is None else os.fspath(data), rows)
+    return report.model_dump(mode="json")
+
+
+def audit(run: StrPath, out: StrPath | None = None, *, rows: int | None = None) -> dict[str, Any]:
+    """List the rows of a run's data that are likeliest to be wrong."""
+    folder = RunFolder.open(os.fspath(run))
+    with Worker() as worker:
+        report = worker.audit(folder, rows, None if out is None else os.fspath(out), ignore_progress)
     return report.model_dump(mode="json")
 
 

@@ -105,6 +105,11 @@ class FinetuneApp(BaseApp):
 
         self.push_screen(ChatScreen(folder, checkpoint=checkpoint, prompts=prompts))
 
+    def open_audit(self, folder: "RunFolder") -> None:
+        from finetune_tui.screens.audit import AuditScreen
+
+        self.push_screen(AuditScreen(folder))
+
     def open_comparison(self, runs: "Sequence[RunState]") -> None:
         from finetune_tui.screens.compare import CompareScreen
 

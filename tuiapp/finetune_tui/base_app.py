@@ -83,6 +83,9 @@ class BaseApp(App[int]):
     def open_chat(self, folder: "RunFolder", prompts: Sequence[str], checkpoint: str | None = None) -> None: ...
 
     @abstractmethod
+    def open_audit(self, folder: "RunFolder") -> None: ...
+
+    @abstractmethod
     def open_comparison(self, runs: "Sequence[RunState]") -> None: ...
 
     @abstractmethod

@@ -6,11 +6,14 @@ end takes these steps on its own, so they cannot disagree.
 """
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from finetune_engine.contract.audit import CorrectionReport
+from finetune_engine.contract.comparison import CompareReport
+from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.inference import PredictReport
 from finetune_engine.contract.presets import Recipe
@@ -83,8 +86,22 @@ class Draft:
         """Return a draft with the model, the data and the user's own settings of an earlier run."""
         spec = folder.read_spec()
         values = spec.by_key()
-        settings = {key: values[key] for key in ("model", "data", *spec.set_by_user) if values.get(key) is not None}
+        keys = [key for key in ("data", *spec.set_by_user) if key != "parent" and values.get(key) is not None]
+        settings = {key: values[key] for key in keys} | {"model": spec.parent or spec.model}
         return cls(settings, earlier_sources=list(spec.source_paths[:-1]))
+
+    @classmethod
+    def going_on_from(cls, folder: RunFolder) -> Self:
+        """Return a draft that trains an earlier run's result further, on data that is still to be chosen."""
+        return cls({"model": str(folder.path)})
+
+    @classmethod
+    def with_corrected_data(cls, folder: RunFolder, corrected: CorrectionReport) -> Self:
+        """Return a draft that repeats a run on its corrected data. The run itself has memorised the wrong rows."""
+        settings = cls.cloned_from(folder).settings
+        outdated = ("data_", "encoding", "sources.", "columns.header" if corrected.keeps_columns else "columns.")
+        kept = {key: value for key, value in settings.items() if not key.startswith(outdated) or key == "data_fraction"}
+        return cls(kept | {"data": corrected.out})
 
     def text(self, key: str) -> str:
         """Return a setting as the user would type it, which is empty if it is unset."""
@@ -222,11 +239,30 @@ def predict_with_run(
     return worker.predict(folder, absolute(data), out, dict(settings or {}), checkpoint, progress)
 
 
+def compare_runs(
+    folders: Sequence[RunFolder], worker: Worker, progress: Progress, data: str | None = None, rows: int | None = None
+) -> CompareReport:
+    """Rank runs on `data` as the user typed it, or else on those of their held-out rows that none has trained on."""
+    if len(distinct := list(dict.fromkeys(folders))) < 2:
+        raise InputError("There is only one run", "A comparison takes two or more.", "Name another, or use `eval`.")
+    for folder in distinct:
+        folder.require_model()
+    return worker.compare(distinct, None if data is None else absolute(data), rows, progress)
+
+
 def default_predictions_path(data: str) -> str:
-    """Return a name for the predictions on `data`: in the working folder, and in the same format if it is written."""
+    return _derived_path(data, "predictions")
+
+
+def default_corrected_path(folder: RunFolder) -> str:
+    return _derived_path(folder.read_spec().source_paths[0], "corrected")
+
+
+def _derived_path(data: str, word: str) -> str:
+    """Return a name for a file made from `data`: in the working folder, and in the same format if that is written."""
     stem, _, suffix = Path(data).name.removesuffix(".gz").rpartition(".")
-    kept_suffix = suffix if suffix in ("tsv", "jsonl", "parquet", "xlsx") else "csv"
-    return f"{stem or suffix}-predictions.{kept_suffix}"
+    suffixes = {"json": "jsonl", **{kept: kept for kept in ("tsv", "jsonl", "parquet", "xlsx")}}
+    return f"{stem or suffix}-{word}.{suffixes.get(suffix, 'csv')}"
 
 
 def can_be_empty(key: str) -> bool:
@@ -256,11 +292,11 @@ def as_chosen(plan: Plan, option: Option) -> Option:
 def train_command(plan: Plan, option: Option) -> str:
     """Return the command line that repeats a run."""
     values = option.spec.by_key()
-    command = ["finetune-tui", "train", "--model", option.spec.model]
+    command = ["finetune-tui", "train", "--model", option.spec.parent or option.spec.model]
     for source in option.spec.source_paths or [""]:
         command += ["--data", source]
     for key in as_chosen(plan, option).spec.set_by_user:
-        if key not in ("model", "data"):
+        if key not in ("model", "parent", "data"):
             command += ["--set", f"{key}={as_text(values[key])}"]
     return shlex.join(command)
 

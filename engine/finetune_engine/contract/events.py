@@ -62,6 +62,19 @@ class Start(_Event):
     trainable_parameters: int
 
 
+class Trial(_Event):
+    """Reports one of the short runs that choose the learning rate."""
+
+    type: Literal["trial"] = "trial"
+    learning_rate: float
+    """The rate for the whole run that this trial stands for."""
+    trial_rate: float
+    """The rate that it ran at, which is higher, as a shorter run needs."""
+    steps: int
+    loss: float | None
+    """The loss on examples that it did not train on."""
+
+
 class Step(_Event):
     """Reports one optimizer step. Its `grad_norm` is None if the step was skipped."""
 
@@ -157,6 +170,15 @@ class Error(_Event):
         return FinetuneError(self.title, self.cause, self.next_step)
 
 
+class Outcome(_Event):
+    """Says which step's weights a finished run has for its result."""
+
+    type: Literal["outcome"] = "outcome"
+    step: int
+    warning: str | None = None
+    """If the run ended worse than it began, this says so, with the likely cause."""
+
+
 class End(_Event):
     """Reports how a launch ended. A resume may add more events after it."""
 
@@ -165,7 +187,22 @@ class End(_Event):
     peak_bytes: int | None = None
 
 
-Event = Phase | Forecast | Kernels | Start | Step | Memory | Eval | Sample | Checkpoint | Notice | Error | End
+Event = (
+    Phase
+    | Forecast
+    | Kernels
+    | Trial
+    | Start
+    | Step
+    | Memory
+    | Eval
+    | Sample
+    | Checkpoint
+    | Notice
+    | Error
+    | Outcome
+    | End
+)
 _ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 _CHUNK_BYTES = 2**20
 _MAX_BYTES_READ_IN_FULL = 2**22
@@ -190,6 +227,9 @@ def describe(event: Event) -> str | None:
             return f"The dry run peaked at {format_bytes(event.peak_bytes)}, and a step takes about {seconds:.2g} s"
         case Kernels():
             return f"Kernels: {', '.join(event.names) or 'none'}"
+        case Trial():
+            trial = f"{plural(event.steps, 'step')} at {event.trial_rate:.2g}"
+            return f"Trial for the learning rate {event.learning_rate:.2g} ({trial}): loss {format_number(event.loss)}"
         case Start():
             return (
                 f"Training {format_parameters(event.trainable_parameters)} parameters on "

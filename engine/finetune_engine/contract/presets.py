@@ -123,6 +123,22 @@ def general_text() -> str:
     return (_FOLDER / "general.txt").read_text(encoding="utf-8")
 
 
+class ReplayPrompts(NamedTuple):
+    questions: list[str]
+    openings: list[str]
+    """These are the first words of documents."""
+
+
+def replay_prompts() -> ReplayPrompts:
+    """Return the model-written prompts of `replay`: each form filled with each of its subjects."""
+    table = read_table("replay.toml")
+    questions, openings = (
+        [form.format(subject) for group in table.values() for form in group[kind] for subject in group["subjects"]]
+        for kind in ReplayPrompts._fields
+    )
+    return ReplayPrompts(questions, openings)
+
+
 def demo_settings() -> dict[str, Any]:
     settings = read_table("demo.toml")
     return settings | {"data": str(_FOLDER / settings["data"])}

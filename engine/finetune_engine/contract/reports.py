@@ -153,6 +153,8 @@ class DataReport(_Report):
     task: Task = "chat"
     labels: list[LabelCount] | None = None
     """A classification task's labels, from the commonest to the rarest."""
+    base_chats: bool = True
+    """Whether the base model already answers in its chat template, and so has such replies to forget."""
     complete: bool
     columns: list[str]
     roles: dict[str, str]

@@ -75,11 +75,14 @@ class RunFolder:
     def open(cls, path: str | Path) -> Self:
         """Return the run folder at `path`, or raise an error if there is no run there."""
         folder = cls.at(path)
-        if not folder.spec_file.is_file():
+        if not folder.holds_run():
             raise InputError(
                 "Not a run folder", f"There is no run.yaml in {folder.path}.", "`finetune-tui runs` lists your runs."
             )
         return folder
+
+    def holds_run(self) -> bool:
+        return os.path.isfile(self.spec_file)  # noqa: PTH113 - unlike pathlib's, it is false for an impossible name
 
     @property
     def spec_file(self) -> Path:
@@ -130,6 +133,31 @@ class RunFolder:
         return self.path / "calibration.json"
 
     @property
+    def score_file(self) -> Path:
+        return self.path / "score.json"
+
+    @property
+    def search_file(self) -> Path:
+        return self.path / "search.json"
+
+    @property
+    def budget_file(self) -> Path:
+        return self.path / "budget.json"
+
+    @property
+    def replay_file(self) -> Path:
+        return self.path / "replay.jsonl"
+
+    @property
+    def losses_dir(self) -> Path:
+        return self.path / "losses"
+
+    @property
+    def parent_dir(self) -> Path:
+        """Return the run's own copy of all that it inherits from the run that it goes on from."""
+        return self.path / "parent"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "engine.log"
 
@@ -148,6 +176,11 @@ class RunFolder:
     @property
     def best_checkpoint(self) -> Path:
         return self.checkpoints_dir / "best"
+
+    @property
+    def initial_checkpoint(self) -> Path:
+        """Return where the weights of step 0 wait, for as long as a search or the result may need them."""
+        return self.checkpoints_dir / "initial"
 
     def usable_checkpoints(self) -> list[str]:
         """Return the checkpoints' names: the best one, and then the others from newest to oldest."""
@@ -319,6 +352,8 @@ class ResultNote(BaseModel):
     end_ids: list[int] = []
     """The tokens that the trained replies end with."""
     is_final: bool = False
+    is_worse: bool = False
+    """Whether these weights are clearly worse than those that the run started from."""
     has_chat_template: bool = False
     """Whether the base has a chat template of its own, and so still chats after training on plain text."""
     base_fingerprint: str | None = None
@@ -336,8 +371,12 @@ class ResultNote(BaseModel):
     def write(self, folder: Path) -> None:
         (folder / NOTE_FILE).write_text(self.model_dump_json(indent=2) + "\n")
 
-    def staleness_notices(self, folder: RunFolder) -> list[str]:
-        """Return a notice if the run went on after this result was written, and has not finished since."""
+    def notices(self, folder: RunFolder) -> list[str]:
+        """Return a notice if this result is untrained, is worse for its training, or is older than a checkpoint."""
+        if self.is_worse:
+            return ["Training made this model worse than the one that the run started from."]
+        if self.is_final and self.step == 0:
+            return ["No step improved on the model that the run started from, so this is that model, unchanged."]
         latest = max((int(path.name.removeprefix("step-")) for path in folder.checkpoints()), default=0)
         if self.is_final or latest <= self.step:
             return []

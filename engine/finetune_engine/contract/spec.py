@@ -101,6 +101,10 @@ def _false_as_off(value: object) -> object:
     return "off" if value is False else value
 
 
+def _off_as_zero(value: object) -> object:
+    return 0 if value in ("off", "false") else value
+
+
 def _comma_separated(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -212,7 +216,10 @@ class Quant(_Section):
 class Spec(_Section):
     """Holds a run's settings. A request has the user's keys over the defaults, and the planner fills in the rest."""
 
-    model: Annotated[str, _InputKey("A Hub id or a folder.")] = Field(min_length=1)
+    model: Annotated[str, _InputKey("A Hub id, a model's folder, or a run to go on from.")] = Field(min_length=1)
+    parent: Annotated[
+        str | None, _InputKey("The run that was given as the model. `model` then names that run's base.")
+    ] = None
     revision: Annotated[
         str | None, _InputKey("A Hub branch, tag or commit. A run records the commit.", on_resume="compared")
     ] = None
@@ -289,6 +296,9 @@ class Spec(_Section):
     learning_rate: Annotated[float, _LearningKey("The size of an update, at its peak.", is_planned=True)] = Field(
         2e-4, gt=0
     )
+    search: Annotated[
+        bool, _LearningKey("Whether short trials choose `learning_rate`, unless you have set it.", is_planned=True)
+    ] = False
     schedule: Annotated[
         Literal["linear", "cosine", "constant"],
         _LearningKey("`linear`, `cosine` or `constant`. No step has a rate of zero."),
@@ -300,9 +310,18 @@ class Spec(_Section):
     max_steps: Annotated[int | None, _LearningKey("The number of steps. It overrides `epochs`.")] = Field(
         None, gt=0, le=10**9
     )
+    time_budget_minutes: Annotated[
+        float | None,
+        _LearningKey("The run takes fewer steps if it must, to end within this time. 0 means none.", is_planned=True),
+    ] = Field(None, ge=0, le=10**6)
     batch_size: Annotated[int, _LearningKey("Examples in an optimizer step, over all devices.", is_planned=True)] = (
         Field(16, gt=0, le=10**6)
     )
+    replay: Annotated[
+        float,
+        BeforeValidator(_off_as_zero),
+        _LearningKey("The share of general examples that is added to each step, against forgetting.", is_planned=True),
+    ] = Field(0, ge=0, le=0.9)
     seed: Annotated[int, _LearningKey("Fixes the samples, their order and the adapter's initial weights.")] = Field(
         0, ge=0, lt=2**32
     )
@@ -372,6 +391,10 @@ class Spec(_Section):
         PositiveInt | None,
         _ResumeKey("End after this many evaluations with no new best, and take the best as the result."),
     ] = None
+    result: Annotated[
+        Literal["best", "last"],
+        _ResumeKey("`last`, or `best`: the best evaluated step, if the last one is clearly worse.", is_planned=True),
+    ] = "last"
     report_to: Annotated[
         tuple[Literal["tensorboard", "wandb"], ...],
         BeforeValidator(_names_or_none),
@@ -510,6 +533,19 @@ class Spec(_Section):
     @property
     def has_held_out_data(self) -> bool:
         return bool(self.eval_fraction or self.eval_data)
+
+    @property
+    def may_return_to_best(self) -> bool:
+        """Whether the result may be an earlier step than the last."""
+        return self.result == "best" or (bool(self.early_stopping) and "result" not in self.set_by_user)
+
+    @property
+    def searches_learning_rate(self) -> bool:
+        return self.search and "learning_rate" not in self.set_by_user
+
+    def replay_examples(self, own_examples: int) -> int:
+        """Return how many general examples go with this many of the data's own."""
+        return round(own_examples * self.replay / (1 - self.replay))
 
     def check_max_length(self, model_limit: int | None) -> None:
         """Raise an error if `max_length` exceeds the model's context length."""

@@ -15,6 +15,7 @@ from finetune_engine.data.records import Conversation, Message, Tools
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.store import reply_ends
 from finetune_engine.data.tasks import TaskFacts, gather_task_facts
+from finetune_engine.data.trained_rows import TrainedRows, row_hashes, window_hashes
 from finetune_engine.model.prefixes import TokenIds
 from finetune_engine.util.disk import atomic_dir
 
@@ -32,6 +33,9 @@ class EvalCase(BaseModel):
     tools: Tools = None
     source: str | None = None
     """The name of the example's source, if the data has several."""
+    row_hash: int
+    window_hash: int
+    """By these two, `TrainedRows` tells whether a run has trained on the example."""
 
     def tokenized(self) -> tuple[TokenIds, TokenIds]:
         return np.array(self.input_ids, np.int64), np.array(self.labels, np.int64)
@@ -56,6 +60,7 @@ def cases_of(source: PreparedSource, examples: Examples) -> list[EvalCase]:
     rows = examples.of_sequences("row")
     names = source.spec.source_names
     sources = examples.of_sequences("source")
+    hashes = np.stack([row_hashes(examples), window_hashes(examples)], axis=1).tolist()
     cases = []
     for index, conversation in enumerate(source.conversations(examples)):
         ids, labels = examples.tokens(index)
@@ -67,21 +72,29 @@ def cases_of(source: PreparedSource, examples: Examples) -> list[EvalCase]:
                 messages=conversation.messages if conversation else None,
                 tools=conversation.tools if conversation else None,
                 source=names[sources[index]] if len(names) > 1 else None,
+                row_hash=hashes[index][0],
+                window_hash=hashes[index][1],
             )
         )
     return cases
 
 
 def save_held_out(folder: RunFolder, data: RunData, renderer: Renderer) -> None:
-    """Write the run's own copy of its held-out examples and of its task's facts, unless that is up to date."""
+    """Write the run's own copy of its held-out examples, its task's facts and its trained rows, if it is outdated."""
     fingerprint = f"{data.fingerprint} {data.held_out_fingerprint} {data.task}\n"
     saved_fingerprint = folder.held_out_dir / _FINGERPRINT_FILE
     if saved_fingerprint.is_file() and saved_fingerprint.read_text() == fingerprint:
         return
     with atomic_dir(folder.held_out_dir) as staged:
         _write_lines(staged / _CASES_FILE, cases_of(data.held_out_source, data.held_out))
-        _write_lines(staged / _TASK_FILE, [gather_task_facts(data.train, renderer, data.task)])
+        facts = gather_task_facts(data.train, renderer, data.task).following(saved_task_facts(folder.parent_dir))
+        save_task_facts(facts, staged)
+        TrainedRows.of(data.train, data.held_out).write(staged)
         (staged / _FINGERPRINT_FILE).write_text(fingerprint)
+
+
+def save_task_facts(facts: TaskFacts, folder: Path) -> None:
+    _write_lines(folder / _TASK_FILE, [facts])
 
 
 def _write_lines(path: Path, records: Iterable[BaseModel]) -> None:
@@ -97,9 +110,9 @@ def saved_held_out(folder: RunFolder) -> list[EvalCase] | None:
         return None
 
 
-def saved_task_facts(folder: RunFolder) -> TaskFacts | None:
-    """Return the facts that the run has kept of its task, or None if they are missing or damaged."""
+def saved_task_facts(folder: Path) -> TaskFacts | None:
+    """Return the facts that are kept in a folder, or None if they are missing or damaged."""
     try:
-        return TaskFacts.model_validate_json((folder.held_out_dir / _TASK_FILE).read_bytes())
+        return TaskFacts.model_validate_json((folder / _TASK_FILE).read_bytes())
     except (OSError, ValueError):
         return None

@@ -113,6 +113,7 @@ class PreparedSource:
 class RunData:
     """A run trains on one part of these examples, and is evaluated on the other."""
 
+    source: PreparedSource
     train: Examples
     held_out: Examples
     held_out_source: PreparedSource

@@ -130,6 +130,10 @@ class Renderer:
         """Return the data's end-of-reply tokens that are not yet among the model's stop tokens."""
         return [token for token in end_ids if token not in self.stop_ids]
 
+    def base_chats(self, end_ids: list[int]) -> bool:
+        """Return whether the base was trained to chat: it has a template, and stops where the data's replies end."""
+        return self.has_own_template and not self.untrained_eos_ids(end_ids)
+
     def fingerprint(self) -> str:
         """Return a hash of everything in the tokenizer and the template that affects tokenisation."""
         tokenizer = self.tokenizer

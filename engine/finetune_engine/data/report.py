@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin, ShownExample, SourceReport, Span
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH
 from finetune_engine.contract.spec import Spec
+from finetune_engine.data.eval_cases import saved_task_facts
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.label_checks import label_warnings
 from finetune_engine.data.mixing import weighted
@@ -32,12 +34,19 @@ def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int
     summary = examples.store.summary
     dropped = prepared.dropped()
     duplicates = _duplicate_rows(examples)
-    task = recognise_task(examples, renderer, spec.task)
+    earlier = saved_task_facts(RunFolder.at(spec.parent).held_out_dir) if spec.parent else None
+    known_labels = earlier.labels if earlier else set()
+    task = recognise_task(examples, renderer, spec.task, known_labels)
     labels = labels_of(examples, renderer) if task == "classification" else []
     label_counts = count_labels(labels)
     warnings = list(_warnings(prepared, duplicates))
     if task == "classification" and summary.complete:
         warnings += label_warnings(examples, labels)
+        if absent := known_labels.difference(labels):
+            warnings.append(
+                f"This data lacks {len(absent):,} of the earlier run's {len(known_labels):,} labels, which the model "
+                "may forget. To keep them, add that run's data as another source."
+            )
     # The sizes are those of an epoch, which the planner works from.
     mixed = weighted(examples, spec.data_weights, spec.seed)
     sources = list(_source_reports(prepared, mixed))
@@ -45,6 +54,7 @@ def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int
         format=summary.format,
         task=task,
         labels=label_counts if task == "classification" else None,
+        base_chats=renderer.base_chats(summary.end_ids),
         complete=summary.complete,
         columns=sources[0].columns,
         roles=summary.roles,

@@ -28,12 +28,18 @@ def sample_indices(total: int, count: int, seed: int) -> NDArray[np.intp]:
 
 
 def hold_out(
-    examples: Examples, groups: NDArray[np.uint64], fraction: float, seed: int, labels: Sequence[str] | None = None
+    examples: Examples,
+    groups: NDArray[np.uint64],
+    fraction: float,
+    seed: int,
+    labels: Sequence[str] | None = None,
+    barred_groups: NDArray[np.uint64] | None = None,
 ) -> tuple[Examples, Examples]:
     """Return the training and the held-out examples.
 
     Examples of one group move together; `groups` is [examples]. Each source gives its share, and keeps an example to
     train on. With each example's label, the split is stratified, and every label keeps an example to train on.
+    `barred_groups` are never held out.
     """
     sources = examples.of_sequences("source")
     is_held = np.zeros(len(examples), np.bool_)
@@ -42,7 +48,7 @@ def hold_out(
         wanted = max(1, round(np.count_nonzero(sources == source) * fraction)) if fraction else 0
         count = min(wanted - int(is_held[sources == source].sum()), len(own) - 1)
         own_labels = None if labels is None else [labels[index] for index in own.tolist()]
-        is_held |= np.isin(groups, _choose_groups(groups[own], max(0, count), seed, own_labels))
+        is_held |= np.isin(groups, _choose_groups(groups[own], max(0, count), seed, own_labels, barred_groups))
     return examples.select(~is_held), examples.select(is_held)
 
 
@@ -56,13 +62,19 @@ def near_duplicate_groups(examples: Examples) -> NDArray[np.uint64]:
 
 
 def _choose_groups(
-    example_groups: NDArray[np.uint64], remaining: int, seed: int, labels: Sequence[str] | None
+    example_groups: NDArray[np.uint64],
+    remaining: int,
+    seed: int,
+    labels: Sequence[str] | None,
+    barred_groups: NDArray[np.uint64] | None,
 ) -> NDArray[np.uint64]:
     """Return random groups that have at most `remaining` examples between them."""
     groups, group_indices, sizes = np.unique(example_groups, return_inverse=True, return_counts=True)
     order = shuffled(groups, seed, _HELD_OUT_STREAM)
     if labels is not None:
         order = _stratified(order, group_indices, labels)
+    if barred_groups is not None:
+        order = order[~np.isin(groups[order], barred_groups)]
     held_groups = []
     for index in order:
         if remaining == 0:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -47,9 +47,26 @@ class TaskFacts(BaseModel):
         """The number of tokens after which `predict` takes a reply for one that will never end."""
         return 2 * self.longest_reply + 64
 
+    @property
+    def labels(self) -> set[str]:
+        return {label for label, _ in self.label_tokens}
 
-def recognise_task(examples: Examples, renderer: Renderer, requested: Task | None) -> Task:
-    """Return the requested task if the data can serve for it, or else the task that the replies suggest."""
+    def following(self, earlier: "TaskFacts | None") -> "TaskFacts":
+        """Return the facts of a model that was trained for the same task before, and so knows those labels too."""
+        if earlier is None or earlier.task != self.task:
+            return self
+        label_tokens = self.label_tokens + [entry for entry in earlier.label_tokens if entry not in self.label_tokens]
+        longest_reply = max(self.longest_reply, earlier.longest_reply)
+        return self.model_copy(update={"label_tokens": label_tokens, "longest_reply": longest_reply})
+
+
+def recognise_task(
+    examples: Examples, renderer: Renderer, requested: Task | None, known_labels: Collection[str] = ()
+) -> Task:
+    """Return the requested task if the data can serve for it, or else the task that the replies suggest.
+
+    A few rows are enough to go on training a classifier, if most of their replies are among its `known_labels`.
+    """
     is_text = examples.store.is_plain_text
     if requested and (requested == "text") != is_text:
         cause = f"It is {'plain text' if is_text else 'prompts with replies'}, and task is {requested}."
@@ -61,6 +78,8 @@ def recognise_task(examples: Examples, renderer: Renderer, requested: Task | Non
     if requested or has_text:
         return requested or ("text" if is_text else "chat")
     sample = _sampled_replies(examples, renderer)
+    if sum(reply in known_labels for reply in sample) > len(sample) / 2:
+        return "classification"
     if sample and sum(json_in(reply) is not None for reply in sample) >= _MIN_JSON_SHARE * len(sample):
         return "extraction"
     are_short = all(len(reply) <= _MAX_LABEL_CHARS and "\n" not in reply for reply in sample)

@@ -50,7 +50,7 @@ def export_run(
         out=result.out,
         files=result.files,
         bytes=result.bytes,
-        notices=[*note.staleness_notices(folder), *result.notices],
+        notices=[*note.notices(folder), *result.notices],
         next_step=result.next_step,
     )
 

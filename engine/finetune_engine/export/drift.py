@@ -29,7 +29,7 @@ def drift_notices(merged: CausalLM, folder: RunFolder, spec: Spec, progress: Pro
         return []
     context = f"The adapter was trained on a {spec.quant.bits}-bit base and is merged into the unquantised one."
     try:
-        _, data = load_data(spec, progress)
+        _, data = load_data(spec, progress, folder)
         if not len(data.held_out):
             return [f"{context} The run holds nothing out, so the effect was not measured."]
         count = min(max(1, int(_MAX_TOKENS / data.held_out.lengths.mean())), len(data.held_out))

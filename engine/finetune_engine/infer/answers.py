@@ -62,6 +62,15 @@ class Answerer:
         self._engine.run(requests, on_progress)
         return requests
 
+    def as_other_labels(self, prompts: Prompts, labels: Sequence[str], on_progress: OnProgress) -> list[str]:
+        """Return each prompt's likeliest label other than the given one."""
+        firsts = zip(self.as_labels(prompts, on_progress), labels, strict=True)
+        requests = [
+            (request.runner_up() or request) if request.label == label else request for request, label in firsts
+        ]
+        self._engine.run(requests, on_progress)
+        return [request.label for request in requests]
+
     def _answer(self, requests: list[TextRequest], on_progress: OnProgress) -> list[Answer]:
         self._engine.run(requests, on_progress)
         reply_text = self._models.renderer.reply_text

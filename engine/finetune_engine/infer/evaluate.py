@@ -6,29 +6,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from finetune_engine.contract.errors import FinetuneError, InputError
-from finetune_engine.contract.evaluation import Comparison, EvalExample, EvalReport, Scores
+from finetune_engine.contract.comparison import RunScore
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.evaluation import Comparison, EvalExample, EvalReport, Metric, Scores
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.data import split
-from finetune_engine.data.eval_cases import EvalCase, cases_of
-from finetune_engine.data.prepare import prepare_eval_data
 from finetune_engine.data.table_files import new_table_path
-from finetune_engine.data.tasks import TaskFacts
+from finetune_engine.data.training_record import TrainingRecord
 from finetune_engine.infer.classifier import calibrate
 from finetune_engine.infer.eval_set import EvalSet
 from finetune_engine.infer.evaluator import Evaluator, ModelResult, SampleSizes
 from finetune_engine.infer.mistakes import write_mistakes
-from finetune_engine.infer.run_data import TrainingRecord, check_usage_settings
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.infer.scoring.summary import summarise_evaluation
 from finetune_engine.infer.scoring.verdict import compare
+from finetune_engine.infer.selection import Selection
+from finetune_engine.infer.usage_settings import WITHOUT_TRAINING_DATA, usage_spec
 from finetune_engine.model.card import write_card
 from finetune_engine.util.disk import replace_text
 from finetune_engine.util.progress import Progress
-from finetune_engine.util.units import plural
 
 MAX_LISTED_EXAMPLES = 200
-_DEFAULT_MAX_LENGTH = 2048
 _DECISIVE_P_VALUE = 0.001
 """The base classifier answers only a sample of a large set, if the sample's verdict is this clear."""
 _MIN_EXACT_MATCH = 0.2
@@ -46,15 +43,15 @@ def evaluate(
 ) -> EvalReport:
     """Evaluate on `data`, or else on the held-out examples. A result's report is saved, also in its model card."""
     settings = settings or {}
-    check_usage_settings(settings)
+    task = usage_spec(settings).task
     mistakes_path = None if mistakes is None else new_table_path(mistakes, "--mistakes")
     models = RunModels(folder, checkpoint, progress)
     if mistakes_path and models.is_trained_on_text:
         raise InputError("Plain text has no mistakes", "It has no replies to get wrong.", "Leave out --mistakes.")
-    record = TrainingRecord(models, progress)
-    selection = _Selection(models, record, max_rows, [])
+    record = TrainingRecord(folder, models.note, progress, WITHOUT_TRAINING_DATA)
+    selection = Selection(models, record, max_rows, [])
     cases = selection.held_out(settings) if data is None else selection.from_file(data, settings, progress)
-    examples = EvalSet(models, selection.task_facts(settings), cases)
+    examples = EvalSet(models, selection.task_facts(task), cases)
 
     tuned, sizes, worst_first = _run_tuned(models, record, examples, mistakes_path is not None, progress)
     listed = worst_first[:MAX_LISTED_EXAMPLES]
@@ -82,6 +79,8 @@ def evaluate(
         with contextlib.suppress(OSError):  # A run on read-only storage can be evaluated all the same.
             replace_text(folder.eval_file, report.model_dump_json())
             write_card(folder, folder.model_dir, "result")
+        if comparison:
+            _save_score(folder, report, comparison.metric)
     if mistakes_path:
         answers = tuned.result.answers
         wrong = {index: answers[index] for index in worst_first if examples.row_score(index, answers[index]) < 1}
@@ -89,67 +88,10 @@ def evaluate(
     return report
 
 
-@dataclass
-class _Selection:
-    """Chooses the examples to evaluate on, and collects what the user should know of them."""
-
-    models: RunModels
-    record: TrainingRecord
-    max_rows: int | None
-    notices: list[str]
-
-    def held_out(self, settings: Mapping[str, object]) -> list[EvalCase]:
-        if settings.keys() - {"task"}:
-            cause = "The held-out examples are kept as they were read, so only task can be set for them."
-            raise InputError("Invalid setting", cause, "Add --data, or leave out the other settings.")
-        if not (cases := self.record.held_out()):
-            raise InputError("Nothing was held out", "This run trained on all its examples.", "Give some with --data.")
-        return [cases[index] for index in self._sample(len(cases))]
-
-    def from_file(self, data: str, settings: Mapping[str, object], progress: Progress) -> list[EvalCase]:
-        """Return the examples in the user's test data, with notices of rows that are unusable or were trained on."""
-        spec = self.models.spec
-        eval_split = settings.get("data_split", spec.eval_split if data == spec.eval_data else None)
-        # `prepare_eval_data` applies the config and the encoding only to the data that they were set for.
-        inherited = {} if data == spec.data else {"data_config": None, "encoding": None}
-        eval_spec = spec.with_only(data).replace({**inherited, **settings, "eval_data": data, "eval_split": eval_split})
-        prepared = prepare_eval_data(eval_spec, self.models.renderer, self._max_length(), progress)
-        if prepared.examples.store.is_plain_text != self.models.is_trained_on_text:
-            cause = "One of it and the training data is plain text, and the other has prompts and replies."
-            raise InputError("The data does not suit the model", cause, "To answer prompts alone, use `predict`.")
-        if dropped := prepared.dropped():
-            lost = f"{plural(len(dropped), 'row')} could not be used; {dropped[0].place} {dropped[0].reason}."
-            self.notices.append(lost)
-        with contextlib.suppress(FinetuneError):  # The training data may be gone by now.
-            unseen = split.without_prompts_of(prepared.examples, self.record.data.train)
-            if seen := len(prepared.examples) - len(unseen):
-                self.notices.append(
-                    f"The prompts of {plural(seen, 'example')} were trained on, which flatters the result."
-                )
-        return cases_of(prepared, prepared.examples.select(self._sample(len(prepared.examples))))
-
-    def task_facts(self, settings: Mapping[str, object]) -> TaskFacts:
-        try:
-            return self.record.task_facts(settings)
-        except FinetuneError:
-            if "task" in settings:
-                raise
-        self.notices.append("The training data is gone or has changed, so the replies are scored as free text.")
-        return self.record.task_facts({"task": "text" if self.models.is_trained_on_text else "chat"})
-
-    def _max_length(self) -> int:
-        """Return the longest example to evaluate. A planned `max_length` fits the training data, and not all data."""
-        spec = self.models.spec
-        if spec.max_length and (self.models.is_trained_on_text or "max_length" in spec.set_by_user):
-            return spec.max_length
-        wanted = max(spec.max_length or 0, _DEFAULT_MAX_LENGTH)
-        return min(wanted, self.models.context_length or wanted)
-
-    def _sample(self, count: int) -> np.typing.NDArray[np.intp]:
-        size = min(self.max_rows or count, count)
-        if size < count:
-            self.notices.append(f"This is a seeded sample of {size:,} of the {count:,} examples.")
-        return split.sample_indices(count, size, self.models.spec.seed)
+def _save_score(folder: RunFolder, report: EvalReport, metric: Metric) -> None:
+    tuned = report.tuned
+    score, rows = getattr(tuned, metric), tuned.sample_sizes[metric]
+    RunScore(step=report.step, metric=metric, score=score, interval=tuned.accuracy_interval, rows=rows).save(folder)
 
 
 @dataclass(frozen=True)

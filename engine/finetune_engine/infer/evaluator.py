@@ -97,13 +97,13 @@ class Evaluator:
         result = self.result
         indices = examples.sample(sizes.teacher_forced)
         tokenized = [examples.cases[index].tokenized() for index in indices] + self._general_examples()
-        scores = self._score(tokenized)
+        scores = self.score(tokenized)
         result.teacher_forced = dict(zip(indices, scores, strict=False))
         result.general_loss = _finite_or_none(mean_token_loss(scores[len(indices) :]))
         known = {id(examples.cases[index]): one for index, one in result.teacher_forced.items()}
         for name, cases in examples.by_source.items():
             unscored = [case.tokenized() for case in cases if id(case) not in known]
-            own = [known[id(case)] for case in cases if id(case) in known] + (self._score(unscored) if unscored else [])
+            own = [known[id(case)] for case in cases if id(case) in known] + (self.score(unscored) if unscored else [])
             result.source_losses[name] = _finite_or_none(mean_token_loss(own))
 
         exact = {index: self._is_exact_by_argmax(index) for index in indices} if examples.has_exact_match else {}
@@ -114,7 +114,8 @@ class Evaluator:
             for index, is_exact in exact.items()
         }
 
-    def _score(self, tokenized: list[TokenizedExample]) -> list[ExampleScore]:
+    def score(self, tokenized: list[TokenizedExample]) -> list[ExampleScore]:
+        """Return the teacher-forced loss and predictions of any examples."""
         spec = self._models.spec  # A device that needs fixed shapes pads to at most its `max_length`.
         spec = spec.replace({"max_length": max(spec.max_length or 0, *(len(ids) for ids, _ in tokenized))})
         return score(self._model, spec, tokenized, partial(self._progress, f"Scoring {self._name}"))

@@ -11,18 +11,18 @@ from functools import partial
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.inference import PredictReport
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import Spec
 from finetune_engine.data import names
 from finetune_engine.data.prompts import PromptTable
 from finetune_engine.data.records import BadRow, Conversation, RowError, WarningLog
 from finetune_engine.data.sources import open_source
 from finetune_engine.data.table_files import Record, check_row_limit, new_table_path, write_table
 from finetune_engine.data.tasks import TaskFacts
+from finetune_engine.data.training_record import TrainingRecord
 from finetune_engine.infer.answers import Answer, Answerer, OnProgress
 from finetune_engine.infer.classifier import calibrate, classify
 from finetune_engine.infer.journal import Journal, Prediction
-from finetune_engine.infer.run_data import TrainingRecord, check_usage_settings
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.usage_settings import WITHOUT_TRAINING_DATA, usage_spec
 from finetune_engine.model.generate import max_context
 from finetune_engine.util.progress import Progress
 
@@ -36,12 +36,11 @@ def predict(
     folder: RunFolder, data: str, out: str, settings: Mapping[str, object], checkpoint: str | None, progress: Progress
 ) -> PredictReport:
     """Write `out` with every row and column of `data`, and each row's prediction. `settings` are spec keys."""
-    check_usage_settings(settings)
+    spec = usage_spec(settings)
     path = new_table_path(out, "--out")
     models = RunModels(folder, checkpoint, progress)
-    record = TrainingRecord(models, progress)
-    facts = record.task_facts(settings)
-    spec = Spec.from_keys({"model": models.spec.model, **settings}, ())
+    record = TrainingRecord(folder, models.note, progress, WITHOUT_TRAINING_DATA)
+    facts = record.task_facts(spec.task)
     progress("Reading the data", None)
     source = open_source(data, spec.data_config, spec.data_split, ["test", "train"], preview=False)
     table = PromptTable(source, spec, facts.roles)

@@ -42,7 +42,7 @@ class RunModels:
         self.renderer = Renderer.load(tokenizer_folder, self.spec)
         self._new_end_ids = self.renderer.untrained_eos_ids(self.note.end_ids)
         self.stop_ids = self.renderer.stop_ids + self._new_end_ids
-        self.notices = self.note.staleness_notices(folder) if self.is_result else []
+        self.notices = self.note.notices(folder) if self.is_result else []
         self._tuned: CausalLM | None = None
         self._base: CausalLM | None = None
 

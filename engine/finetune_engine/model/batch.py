@@ -55,12 +55,10 @@ class MicroBatch:
             inputs["position_ids"] = self.position_ids
         return inputs
 
-    def count_wrong_examples(self, argmax_ids: torch.Tensor) -> torch.Tensor:
-        """Return how many examples have a label that differs from its prediction. `argmax_ids` is [trained tokens]."""
-        is_wrong = (argmax_ids != self.labels) & (self.labels != IGNORE_INDEX)
-        # No batch has more examples than labels, so one counter for each label is enough.
-        mistakes = torch.zeros_like(self.labels).index_add_(0, self.example_indices, is_wrong.long())
-        return (mistakes > 0).sum()
+    def sum_by_example(self, values: torch.Tensor, examples: int) -> torch.Tensor:
+        """Sum values [trained tokens] within each example. The result is [examples], and then 0 for rows of padding."""
+        sums = torch.zeros(max(examples, len(self.input_ids)), dtype=values.dtype, device=values.device)
+        return sums.index_add_(0, self.example_indices, values)
 
     @classmethod
     def padded(

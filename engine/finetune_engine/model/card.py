@@ -13,6 +13,7 @@ from pydantic import BaseModel, JsonValue
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import redact
 from finetune_engine.contract.evaluation import SCORE_LABELS
+from finetune_engine.contract.lineage import Ancestor, ancestors_of
 from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
 from finetune_engine.contract.spec import LEARNING_KEYS, METHOD_NAMES, Spec
 from finetune_engine.util.disk import replace_text
@@ -86,7 +87,7 @@ def write_card(folder: RunFolder, target: Path, form: ModelForm) -> None:
     if evaluation and evaluation.step == note.step:
         results.append(_evaluation_results(evaluation))
     sections = {
-        "Base model": _base_section(spec, plan.model),
+        "Base model": _base_section(spec, plan.model, ancestors_of(folder)),
         "Data": _data_section(spec, plan.workload, start, note.data_format),
         "Settings": _settings_section(spec) if spec else "",
         "Results": _paragraphs(*results),
@@ -115,7 +116,7 @@ def _front_matter(spec: Spec | None, form: ModelForm, is_adapter: bool) -> str:
     return yaml.safe_dump({**metadata, "tags": ["finetune-tui"]})
 
 
-def _base_section(spec: Spec | None, model: _PlannedModel) -> str:
+def _base_section(spec: Spec | None, model: _PlannedModel, ancestors: list[Ancestor]) -> str:
     items = {}
     if spec:
         name = _inline_code(_public_name(spec.model))
@@ -126,6 +127,8 @@ def _base_section(spec: Spec | None, model: _PlannedModel) -> str:
         items["Parameters"] = format_parameters(model.parameters)
     unknown_licence = "not recorded; look it up before you share this model"
     items["Licence"] = _inline_code(model.license) if model.license else unknown_licence
+    earlier_sources = dict.fromkeys(_public_name(source) for ancestor in ancestors for source in ancestor.data)
+    items["Trained before, by earlier runs, on"] = ", ".join(map(_inline_code, earlier_sources))
     return _bullet_list(items)
 
 
@@ -158,6 +161,7 @@ def _settings_section(spec: Spec) -> str:
         omitted_prefixes.append("quant.")
     if spec.max_steps:
         omitted_prefixes.append("epochs")
+    omitted_prefixes += [key for key in ("search", "replay", "time_budget_minutes") if not values[key]]
     keys = [key for key in (*LEARNING_KEYS, "max_length") if not key.startswith(tuple(omitted_prefixes))]
     return _bullet_list({key: _inline_code(str(values[key])) for key in keys if values[key] is not None})
 

@@ -138,7 +138,8 @@ def _download(spec: Spec, files: ModelFiles, patterns: list[str], activity: str,
 
 def _not_a_model_folder(folder: Path) -> InputError:
     if (folder / "adapter_config.json").is_file():
-        return InputError("Not a base model", f"{folder} holds an adapter.", "Give the model that it was trained on.")
+        next_step = "Give the model that it was trained on or, to train it further, the folder of its run."
+        return InputError("Not a base model", f"{folder} holds an adapter.", next_step)
     cause = f"There is no config.json in {folder}." if folder.is_dir() else f"There is no folder {folder}."
     return InputError("Model not found", cause, "Give a folder saved by transformers, or a Hub id.")
 

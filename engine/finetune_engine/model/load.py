@@ -16,7 +16,7 @@ from finetune_engine.hardware.device import CPU
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.facts import auto_class, load_config
 from finetune_engine.model.files import ModelFiles, check_base, fetch_weights
-from finetune_engine.model.lora import add_new_adapter, add_saved_adapter
+from finetune_engine.model.lora import add_new_adapter, add_saved_adapter, copy_adapter_weights
 from finetune_engine.model.placement import Placement
 from finetune_engine.model.quantization import keep_trainable, quantization_config
 from finetune_engine.model.shards import is_checkpoint, read_weights_into
@@ -31,20 +31,22 @@ def load_model(
     progress: Progress,
     trained: Path | None = None,
     untrained_eos_ids: Sequence[int] = (),
+    inherited: Path | None = None,
 ) -> CausalLM:
     """Load a run's model, in eval mode and in the reference forward mode.
 
     `trained` is the folder of a result or of a checkpoint. Without one, this is the model that training starts from:
     the base, with an untrained adapter if the method has one. `untrained_eos_ids` are the tokens that the data's
     replies end with and that the base does not stop on. Such an adapter also trains their rows of the head.
+    `inherited` is another run's result, whose weights training starts from in place of those.
     """
     result = trained if trained and not is_checkpoint(trained) else None
-    if result and spec.method == "full":
-        files = ModelFiles(result, None)
+    if (standalone := result or inherited) and spec.method == "full":
+        files = ModelFiles(standalone, None)
     else:
         files = fetch_weights(spec, progress)
-        if trained:
-            check_base(ResultNote.read(trained), spec)
+        if earlier := trained or inherited:
+            check_base(ResultNote.read(earlier), spec)
     config = load_config(spec, files)
     original_dropout = _switch_off_dropout(config)
     model = _from_pretrained(spec, files, config, placement, progress)
@@ -52,6 +54,8 @@ def load_model(
         model = add_saved_adapter(model, result, placement.device or CPU)
     elif spec.method != "full":
         model = add_new_adapter(model, spec, untrained_eos_ids)
+        if inherited:
+            copy_adapter_weights(model, inherited)
     causal_lm = CausalLM(model, placement.compute_dtype, original_dropout).eval()
     if trained and not result:
         read_weights_into(causal_lm.trainable_parameters(), trained)

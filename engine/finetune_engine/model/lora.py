@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
 from finetune_engine.model.linears import peft_targets
 from finetune_engine.model.ops.fused_lora import register_shared_input_hooks
@@ -52,6 +54,19 @@ def add_saved_adapter(model: PreTrainedModel, folder: Path, device: torch.device
     patch_trainable_tokens_forward(adapted)
     register_shared_input_hooks(adapted)
     return adapted
+
+
+@torch.no_grad()
+def copy_adapter_weights(model: "PeftModel", folder: Path) -> None:
+    """Fill a new adapter from a saved one of the same shape. The new one may train further rows of the head."""
+    # A tied head shares its trained rows with the embedding, so they have two names.
+    parameters = {name.replace(".default", ""): one for name, one in model.named_parameters(remove_duplicate=False)}
+    for name, saved in load_file(folder / "adapter_model.safetensors").items():
+        rows = parameters[name][: len(saved)] if name in parameters else None
+        if rows is None or rows.shape != saved.shape:
+            cause = f"This run's adapter has no place for {name}."
+            raise InputError("The adapter differs from the earlier run's", cause, "Put lora.* back in run.yaml.")
+        rows.copy_(saved)
 
 
 def _trainable_head_rows(model: PreTrainedModel, token_ids: list[int]) -> dict[str, list[int]] | None:

@@ -1,5 +1,7 @@
 """These checks find what is wrong with a set-up besides GPU memory: errors rule it out, and warnings do not."""
 
+import math
+
 from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
@@ -105,10 +107,20 @@ def setup_warnings(
         warnings.append(f"bitsandbytes leaves fused experts alone, so only {share:.0%} of this model is quantised.")
     if spec.early_stopping and not (spec.eval_fraction or spec.eval_data or workload.is_assumed):
         warnings.append("early_stopping has no effect, since there are too few examples to hold any out.")
+    if spec.search and not spec.searches_learning_rate:
+        warnings.append("search has no effect, since you have set learning_rate.")
+    if spec.result == "best" and not (spec.has_held_out_data or workload.is_assumed):
+        warnings.append("result=best has no effect, since no examples are held out.")
+    budget = 60 * (spec.time_budget_minutes or math.inf)
+    if seconds > budget and not workload.is_assumed:
+        warnings.append(
+            f"About {max(0.01, budget / seconds):.0%} of the steps fit in {format_duration(budget)}. The run measures "
+            "its speed, and takes as many as do. With time_budget_minutes=0 it takes them all."
+        )
     limit = machine.platform.seconds_left if machine.platform else None
-    if machine.platform and limit and not workload.is_assumed and seconds * timing.RANGE[1] > limit:
+    if machine.platform and limit and not workload.is_assumed and min(seconds * timing.RANGE[1], budget) > limit:
         warnings.append(
             f"The run {'is likely to' if seconds > limit else 'may'} pass the {format_duration(limit)} that "
-            f"{machine.platform.name} allows. Resume it afterwards, or lower epochs or data_fraction."
+            f"{machine.platform.name} allows. Resume it afterwards, or set time_budget_minutes."
         )
     return warnings + list(filter(None, [disk_warning(host, machine), untested_warning(spec, machine)]))

@@ -28,6 +28,8 @@ class PlanFacts(BaseModel):
     """The run was planned for this kind of device."""
     step_seconds: float | None = None
     """This is the planned time of a step, from which the engine judges whether a compiler would repay its time."""
+    learning_rate: float | None = None
+    """This is the planned rate. Any other in run.yaml was written there by the user or by the search."""
 
     @classmethod
     def read(cls, folder: RunFolder, spec: Spec) -> Self | None:

@@ -4,10 +4,12 @@ import math
 
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec, Task
+from finetune_engine.plan import trials
 from finetune_engine.plan.workload import Workload
 
 _MIN_STEPS = 60
 _MAX_EPOCHS = 10
+_REPLAY_SHARE = 0.2
 _MIN_EXAMPLES_TO_HOLD_OUT = 50
 _EVAL_SHARE_OF_RUN = 0.06
 """Evaluation takes this share of a run's time, and sample replies take the rest of a tenth."""
@@ -67,7 +69,7 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     choices.choose("task", workload.task, _TASK_REASONS[workload.task])
 
     examples = choices.spec.sampled_count(workload.examples)
-    usual_epochs = _usual_epochs(examples)
+    usual_epochs = _usual_epochs(examples, choices.spec.task)
     epochs = min(usual_epochs, choices.spec.epochs) if "epochs" in choices.spec.set_by_user else usual_epochs
     batch_size = _batch_size(examples_seen=examples * epochs)
     choices.choose("batch_size", batch_size, "Little data, or few passes over it, teach more in smaller steps.")
@@ -75,7 +77,33 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     choices.choose("epochs", min(_MAX_EPOCHS, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
     _choose_evaluation(choices, examples, workload.label_count)
     steps = workload.steps(choices.spec)
-    choices.choose("warmup_steps", min(100, math.ceil(steps / 20)), "A twentieth of the steps, and 100 at most.")
+    choices.choose("warmup_steps", warmup_steps(steps), "A twentieth of the steps, and 100 at most.")
+    _choose_search(choices, steps)
+    _choose_replay(choices, workload)
+    if choices.spec.has_held_out_data:
+        choices.choose("result", "best", "The last step is the result, unless an earlier one is clearly better.")
+
+
+def warmup_steps(total_steps: int) -> int:
+    return min(100, math.ceil(total_steps / 20))
+
+
+def _choose_search(choices: Choices, steps: int) -> None:
+    if "learning_rate" in choices.spec.set_by_user:
+        choices.choose("search", False, "You have set the learning rate.")
+    elif trials.is_affordable(steps):
+        choices.choose("search", True, "Short trials choose the learning rate, for under a fifth of the run's time.")
+    else:
+        choices.choose("search", False, "Trials of the learning rate would add over a fifth to so short a run.")
+
+
+def _choose_replay(choices: Choices, workload: Workload) -> None:
+    if choices.spec.task != "chat":
+        choices.choose("replay", 0.0, "Only a model for chat needs to keep its general replies.")
+    elif workload.base_chats:
+        choices.choose("replay", _REPLAY_SHARE, "The base model's own general replies keep it from forgetting.")
+    else:
+        choices.choose("replay", 0.0, "The base model does not chat yet, so it has no replies to forget.")
 
 
 def _choose_evaluation(choices: Choices, examples: int, label_count: int) -> None:
@@ -113,16 +141,19 @@ def _lora_rank(trained_tokens: float) -> int:
     return 32 if trained_tokens < 2e7 else 64
 
 
-def _usual_epochs(examples: int) -> int:
+def _usual_epochs(examples: int, task: Task | None) -> int:
+    """Return the epochs to train for. Free text overfits in a few, while labels and fields keep gaining."""
+    if task in ("classification", "extraction") and examples < 20_000:
+        return 5 if examples < 5000 else 2
     if examples < 1000:
         return 3
     return 2 if examples < 5000 else 1
 
 
 def _batch_size(examples_seen: float) -> int:
-    if examples_seen < 600:
+    if examples_seen < 3000:
         return 4
-    return 8 if examples_seen < 3000 else 16
+    return 8 if examples_seen < 20_000 else 16
 
 
 def _one_significant_digit(value: float) -> float:

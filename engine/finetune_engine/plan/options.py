@@ -1,6 +1,7 @@
 """An option is one method, strategy and device count, at its best settings for a machine."""
 
 import bisect
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -18,6 +19,7 @@ from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
 from finetune_engine.plan.numerics import OptimizerPrecision, choose_numerics
 from finetune_engine.plan.placement import Placement, choose_placement
 from finetune_engine.plan.storage import HostNeeds, background_copy_room, disk_room, estimate_host
+from finetune_engine.plan.time_budget import choose_time_budget
 from finetune_engine.plan.workload import Workload
 from finetune_engine.util.units import format_bytes
 
@@ -42,7 +44,7 @@ class Option:
     capacity_bytes: int
     host: HostNeeds
     seconds: float
-    """The whole run takes this long. Without data, a typical dataset is assumed."""
+    """All the steps take this long, whatever the time budget. Without data, a typical dataset is assumed."""
     step_time: timing.StepTime
     with_kernels: KernelEstimate | None
     """This is only shown. Every other figure is for a run without fused kernels, and the plan is chosen by those."""
@@ -65,7 +67,9 @@ class Option:
 
     @property
     def time_range(self) -> tuple[float, float]:
-        return timing.likely_range(self.seconds)
+        low, high = timing.likely_range(self.seconds)
+        budget = 60 * (self.spec.time_budget_minutes or math.inf)
+        return min(low, budget), min(high, budget)
 
     @property
     def why_it_does_not_fit(self) -> str:
@@ -202,6 +206,8 @@ class Search:
         """Return the settings apart from activation checkpointing, and the warnings that they earn."""
         choices = self._placement_choices.copy()
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
+        if choices.spec.replay and self.machine.capabilities.needs_fixed_shapes:
+            choices.choose("replay", 0.0, "This device would take very long to write the base model's replies.")
         warnings = choose_forward(choices, self.model, self.machine.kind)
         warnings += choose_numerics(choices, self._used_machine, self.model, self.workload, optimizer_precision)
         return choices, warnings
@@ -262,11 +268,13 @@ class Search:
         if host.checkpoints + host.result > disk_room(host, used):
             choices.choose("keep_checkpoints", 1, "The disk has no room for two.")
             host = estimate_host(choices.spec, self.model, used)
+        step_time = timing.step_time(choices.spec, self.model, self.workload, used)
+        memory = self._estimate_memory(choices.spec)
+        seconds = self._run_seconds(choices.spec, step_time, host, memory)
+        if not self.workload.is_assumed:
+            choose_time_budget(choices, used, seconds)
         spec = choices.spec
         actual_spec = with_actual_forward(spec, self.model, used.kind)
-        step_time = timing.step_time(spec, self.model, self.workload, used)
-        memory = self._estimate_memory(spec)
-        seconds = self._run_seconds(spec, step_time, host, memory)
         return Option(
             spec=spec,
             choices=choices.reasons,

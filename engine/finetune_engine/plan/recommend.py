@@ -143,7 +143,9 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
     workload = Workload.of(data) if data else Workload.assumed(length)
     pinned = request.replace({"model": model.name, "revision": model.revision})
     max_length = data.max_length if data else length
-    searches = {method: _searches(pinned, method, machine, model, workload, max_length) for method in get_args(Method)}
+    # A run that goes on from another trains the same weights: that run's adapter, or all of them.
+    methods = [one for one in get_args(Method) if not request.parent or (one == "full") == (request.method == "full")]
+    searches = {method: _searches(pinned, method, machine, model, workload, max_length) for method in methods}
     shortlists = {method: shortlist(searches[method]) for method in searches}
     options = [option for listed in shortlists.values() for option in listed.options]
     preferred, reason = _preference(request, machine, model, data)
@@ -245,6 +247,8 @@ def _why_not(option: Option, best: Option | None, preferred: list[Method], reaso
 def _preference(request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None) -> _Preference:
     """Return the methods that suit the request, the machine and the amount of data."""
     adapters: list[Method] = ["lora", "qlora"]
+    if request.parent:
+        return _Preference([request.method], "It goes on training the earlier run's weights.")
     if "method" in request.set_by_user:
         return _Preference([request.method], f"You chose it. {_TRADE_OFFS[request.method]}")
     if any(key.startswith("quant.") for key in request.set_by_user):

@@ -7,6 +7,7 @@ from finetune_engine.contract.sizes import DDP_MIN_BUCKETS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.gpu_table import closest_gpu_model
+from finetune_engine.plan import trials
 from finetune_engine.plan.activations import saved_bytes_per_token
 from finetune_engine.plan.forward import with_actual_forward
 from finetune_engine.plan.kernels import LAYER_LAUNCHES
@@ -123,7 +124,7 @@ def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds, copy_ro
 
     A checkpoint of up to `copy_room` bytes is written in the background.
     """
-    seconds = steps * step.total
+    seconds = (steps + (trials.cost_in_steps(steps) if spec.searches_learning_rate else 0)) * step.total
     best_checkpoints = 0
     if spec.eval_fraction or spec.eval_data:
         seconds *= 1 + _EVALUATION_SHARE

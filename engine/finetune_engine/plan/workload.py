@@ -38,6 +38,7 @@ class Workload(BaseModel):
     """Prefix sharing saves this share of the tokens, in a batch of `PREFIX_SHARING_BATCH` examples."""
     task: Task = "chat"
     label_count: int = 0
+    base_chats: bool = False
     is_assumed: bool = False
     """The plan has no data, so typical example lengths are assumed."""
 
@@ -52,6 +53,7 @@ class Workload(BaseModel):
             shared_fraction=data.shared_fraction,
             task=data.task,
             label_count=len(data.labels or ()),
+            base_chats=data.base_chats,
         )
 
     @classmethod
@@ -84,7 +86,8 @@ class Workload(BaseModel):
 
     def examples_per_device(self, spec: Spec) -> int:
         """Return the largest number of a step's examples that one device gets."""
-        return ceil_div(min(spec.batch_size, self.training_examples(spec)), spec.world_size)
+        own_examples = min(spec.batch_size, self.training_examples(spec))
+        return ceil_div(own_examples + spec.replay_examples(own_examples), spec.world_size)
 
     def tokens_per_step(self, spec: Spec) -> float:
         """Return the tokens that one device computes in a typical step, after prefix sharing."""

@@ -18,6 +18,7 @@ from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
 from finetune_engine.runs import history
 from finetune_engine.runs.launch import check_launchable, plan_launch
+from finetune_engine.runs.parent import with_parent
 from finetune_engine.util.locations import expand_home
 from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
@@ -31,7 +32,7 @@ def make_request(settings: Mapping[str, object]) -> Spec:
             paths[key] = (
                 [absolute(str(one)) for one in value] if isinstance(value, list | tuple) else absolute(str(value))
             )
-    return Spec.request({**settings, **paths})
+    return Spec.request(with_parent({**settings, **paths}))
 
 
 def absolute(name: str) -> str:
@@ -81,6 +82,7 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, machine: Machine) 
         with folder.spec_file.open("x", encoding="utf-8") as file:
             file.write(spec_to_yaml(option.spec, option.choices))
         facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data, kind=machine.kind)
+        facts.learning_rate = option.spec.learning_rate
         facts.step_seconds = facts.forecast(option.spec, machine).step_seconds
         folder.plan_file.write_text(facts.model_dump_json(), encoding="utf-8")
         plan_launch(folder, option.spec, machine).write_files()

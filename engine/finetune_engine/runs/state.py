@@ -9,6 +9,7 @@ from typing import Literal, Self, TypeVar
 from pydantic import JsonValue
 
 from finetune_engine.contract import events
+from finetune_engine.contract.comparison import RunScore
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.util.units import format_duration
@@ -39,6 +40,7 @@ class RunState:
         self.forecast: events.Forecast | None = None
         self.kernels: list[str] | None = None
         """The optimisations in use, or None until this launch has chosen them."""
+        self.trials: list[events.Trial] = []
         self.start: events.Start | None = None
         self.steps: dict[int, events.Step] = {}
         self.evals: dict[int, events.Eval] = {}
@@ -49,6 +51,7 @@ class RunState:
         self.checkpoint: events.Checkpoint | None = None
         self.notices: list[str] = []
         self.error: events.Error | None = None
+        self.outcome: events.Outcome | None = None
         self.end: events.End | None = None
 
     @classmethod
@@ -96,6 +99,11 @@ class RunState:
     @property
     def last_eval(self) -> events.Eval | None:
         return next(reversed(self.evals.values()), None)
+
+    @property
+    def score(self) -> RunScore | None:
+        """Return the score of the run's result in its latest `compare` or `eval`."""
+        return RunScore.saved_in(self.folder)
 
     @property
     def memory(self) -> list[events.DeviceMemory]:
@@ -159,6 +167,9 @@ class RunState:
             "peak_bytes": self.end.peak_bytes if self.end else None,
             "kernels": None if self.kernels is None else [*self.kernels],
             "mfu": self.mfu,
+            "trials": [trial.model_dump(exclude={"type", "time"}) for trial in self.trials],
+            "result_step": self.outcome.step if self.outcome else None,
+            "warning": self.outcome.warning if self.outcome else None,
         }
 
     def _recent_steps(self) -> list[events.Step]:
@@ -181,6 +192,11 @@ class RunState:
                 self.forecast = event
             case events.Kernels():
                 self.kernels = event.names
+            case events.Trial():  # A search that was interrupted starts again.
+                own = (event.learning_rate, event.steps)
+                self.trials = [*(trial for trial in self.trials if (trial.learning_rate, trial.steps) != own), event]
+            case events.Outcome():
+                self.outcome = event
             case events.Start():
                 # Steps past the checkpoint that a resume starts from are about to be done again.
                 self.steps = {step: point for step, point in self.steps.items() if step <= event.step}

@@ -95,23 +95,30 @@ class CheckpointManager:
 
     def save_best(self, state: TrainState) -> None:
         """Write the weights alone, since the best checkpoint is for use and is never resumed from."""
-        self.require_room(self.weight_bytes, "The best checkpoint")
-        files = shard_files("weights", self.strategy.shard, self.optimizer.parameters)
-        write_metadata = partial(self._write_metadata, state.model_copy(deep=True))
-        self._writer.write(CheckpointJob(self.folder.best_checkpoint, files, write_metadata), in_background=True)
+        self._save_weights(state, self.folder.best_checkpoint, "The best checkpoint", self._remove_initial)
 
-    def restore_best(self) -> int | None:
-        """Load the best checkpoint's weights and return its step, or return None if it is damaged."""
+    def save_initial(self, state: TrainState) -> None:
+        """Write the weights of step 0. They are kept until a better step is saved, or until the run finishes."""
+        self._save_weights(state, self.folder.initial_checkpoint, "A copy of the initial weights", lambda: None)
+
+    def remove_initial(self) -> None:
         self._writer.wait()
-        if (state := self._read_if_intact(self.folder.best_checkpoint)) is None:
+        self.strategy.barrier()  # No rank is still reading them.
+        if self.strategy.rank == 0:
+            self._remove_initial()
+
+    def restore_weights(self, checkpoint: Path) -> int | None:
+        """Load a checkpoint's weights alone and return its step, or return None if it is damaged."""
+        self._writer.wait()
+        if (state := self._read_if_intact(checkpoint)) is None:
             return None
-        read_weights_into(self.optimizer.parameters, self.folder.best_checkpoint)
+        read_weights_into(self.optimizer.parameters, checkpoint)
         return state.step
 
     def save_result(
-        self, model: CausalLM, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], step: int, is_final: bool
+        self, model: CausalLM, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], **facts: int | bool
     ) -> None:
-        """Write model/, in the form that transformers or peft loads."""
+        """Write model/, in the form that transformers or peft loads. `facts` go into its `ResultNote`."""
         self.require_room(self.weight_bytes, "The result")
         state_dict = self.strategy.full_state_dict(model)
         with self.strategy.atomic_dir(self.folder.model_dir) as staged:
@@ -119,7 +126,7 @@ class CheckpointManager:
                 save_weights(model, staged, state_dict)
                 save_generation_config(model, staged, stop_ids)
                 tokenizer.save_pretrained(staged)
-                self.note.model_copy(update={"step": step, "is_final": is_final}).write(staged)
+                self.note.model_copy(update=facts).write(staged)
                 write_card(self.folder, staged, "result")
 
     def make_room(self, size: int) -> bool:
@@ -134,6 +141,15 @@ class CheckpointManager:
         if not self.make_room(size):
             free = format_bytes(free_bytes(self.folder.path))
             raise disk_full(self.folder, f"{what} needs {format_bytes(size)}, and {free} is free.")
+
+    def _save_weights(self, state: TrainState, target: Path, what: str, tidy_up: Callable[[], None]) -> None:
+        self.require_room(self.weight_bytes, what)
+        files = shard_files("weights", self.strategy.shard, self.optimizer.parameters)
+        write_metadata = partial(self._write_metadata, state.model_copy(deep=True))
+        self._writer.write(CheckpointJob(target, files, write_metadata, tidy_up), in_background=True)
+
+    def _remove_initial(self) -> None:
+        remove_atomically(self.folder.initial_checkpoint)
 
     def _mark_saved(self, state: TrainState) -> None:
         self.saved_step = state.step

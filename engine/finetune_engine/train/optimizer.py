@@ -46,6 +46,10 @@ class OptimizerWrapper:
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
 
+    def reset(self) -> None:
+        """Forget every step so far, and start again from the weights as they now are."""
+        self.optimizer.state.clear()
+
     def allocate_state(self) -> None:
         """Allocate now what the first step would."""
         for parameter in self.parameters.values():

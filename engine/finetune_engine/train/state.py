@@ -4,17 +4,19 @@ import math
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, JsonValue, model_validator
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import LEARNING_KEYS, Precision, Spec
 from finetune_engine.data.prepare import RunData
 from finetune_engine.model.files import fetch_config, fingerprint
+from finetune_engine.train.measurement import Measurement
 
 _STATE_FILE = "state.json"
 _INITIAL_LOSS_SCALE = 2.0**14
 _SCALE_GROWTH_INTERVAL = 200
+_SMOOTHING = 0.2
 
 
 class LossScaler(BaseModel):
@@ -54,7 +56,15 @@ class TrainState(BaseModel):
     skipped_in_a_row: int = 0
     scaler: LossScaler
     held_out_losses: dict[int, float] = {}
-    """The finite held-out losses so far, by step."""
+    """The held-out losses so far, by step."""
+    held_out_fingerprint: str | None = None
+    """The examples that the three measurements below were taken on."""
+    initial: Measurement | None = None
+    best: Measurement | None = None
+    latest: Measurement | None = None
+    first_training_loss: float | None = None
+    training_loss: float | None = None
+    """An exponential moving average."""
     learnt_from: dict[str, JsonValue]
     """The fingerprints of the data and the base model, and the settings that must not change under a run."""
     checksums: dict[str, str] = {}
@@ -71,14 +81,35 @@ class TrainState(BaseModel):
     def write(self, checkpoint: Path) -> None:
         (checkpoint / _STATE_FILE).write_text(self.model_dump_json())
 
-    @property
-    def best_step(self) -> int:
-        """The trained step with the lowest held-out loss, or 0 until there is one."""
-        trained_steps = (step for step in self.held_out_losses if step)
-        return min(trained_steps, key=self.held_out_losses.__getitem__, default=0)
+    @model_validator(mode="after")
+    def _measurements_of_version_1(self) -> Self:
+        """Format version 1 kept the mean losses alone, and its best checkpoint was the best after step 0."""
+        if self.held_out_losses and self.latest is None:
+            measured = [Measurement(step=step, loss=loss) for step, loss in self.held_out_losses.items()]
+            self.initial = measured[0] if measured[0].step == 0 else None
+            self.best = min(measured, key=lambda one: (one.step == 0, one.loss))
+            self.latest = measured[-1]
+        return self
 
-    def record_step(self, grad_norm: float) -> None:
+    def record_measurement(self, measurement: Measurement, fingerprint: str) -> None:
+        """Take in an evaluation. If the held-out examples have changed, the earlier ones no longer count."""
+        if self.held_out_fingerprint not in (None, fingerprint):
+            self.initial = self.best = None
+        self.held_out_fingerprint = fingerprint
+        self.held_out_losses[measurement.step] = measurement.loss
+        self.latest = measurement
+        if measurement.step == 0:
+            self.initial = measurement
+        if self.best is None or measurement.is_better_than(self.best):
+            self.best = measurement
+
+    def record_step(self, loss: float, grad_norm: float) -> None:
         self.step += 1
+        if math.isfinite(loss):
+            average = loss if self.training_loss is None else self.training_loss
+            self.training_loss = average + _SMOOTHING * (loss - average)
+            if self.step == 1:
+                self.first_training_loss = loss
         if math.isfinite(grad_norm):
             self.skipped_in_a_row = 0
         else:
@@ -87,10 +118,9 @@ class TrainState(BaseModel):
 
     def should_stop_early(self, patience: int | None) -> bool:
         """Return whether `patience` evaluations have passed without a new best."""
-        if patience is None:
+        if patience is None or self.best is None:
             return False
-        best_step = self.best_step
-        return sum(step > best_step for step in self.held_out_losses) >= patience
+        return sum(step > self.best.step for step in self.held_out_losses) >= patience
 
 
 def learnt_from(spec: Spec, data: RunData) -> dict[str, JsonValue]:

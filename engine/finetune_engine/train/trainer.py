@@ -2,46 +2,44 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
-import torch
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
-from finetune_engine.contract.sizes import MAX_BF16_ACCUMULATION_STEPS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.eval_cases import save_held_out
-from finetune_engine.data.examples import Examples
 from finetune_engine.data.loading import load_data
-from finetune_engine.hardware.device import allow_tf32, release_cached_memory, synchronize
-from finetune_engine.model.batch import MicroBatch, TokenizedExample
+from finetune_engine.hardware.device import allow_tf32, synchronize
+from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.model.load import load_model, set_activation_checkpointing
-from finetune_engine.model.packing import Batcher
 from finetune_engine.model.probe import PROBE_TOKENS, Probe
 from finetune_engine.train import dry_run
 from finetune_engine.train.checkpoints import CheckpointManager
+from finetune_engine.train.diagnosis import decline_notice, ended_worse_warning
 from finetune_engine.train.distributed.base import Strategy
-from finetune_engine.train.failures import diverged, is_out_of_memory, next_oom_fallback
+from finetune_engine.train.evaluation import evaluate
+from finetune_engine.train.failures import diverged
 from finetune_engine.train.kernel_choice import choose_kernels
+from finetune_engine.train.lineage import inherit
+from finetune_engine.train.loss_log import LossLog
 from finetune_engine.train.objectives.base import Objective
 from finetune_engine.train.objectives.sft import Sft
+from finetune_engine.train.preparation import Preparation
+from finetune_engine.train.replay import Replay, ReplayWriter
 from finetune_engine.train.samples import SampleWriter
 from finetune_engine.train.schedule import learning_rate, step_indices
 from finetune_engine.train.state import LossScaler, TrainState, check_unchanged, learnt_from
+from finetune_engine.train.stepper import Stepper
 from finetune_engine.train.telemetry import Reporter
+from finetune_engine.train.time_budget import deadline_of
 from finetune_engine.train.utilisation import UtilisationMeter
 
-Result = TypeVar("Result")
-
 _MAX_SKIPPED_IN_A_ROW = 5
-_OVERFITTING_RISE = 0.05
-_MIN_OVERFITTING_RISE = 0.02
 
 
 class Trainer:
@@ -52,14 +50,17 @@ class Trainer:
     ) -> None:
         """Load the data and the model, choose the forward mode, and create the optimizer."""
         self.folder = folder
-        self.spec = spec
         self.strategy = strategy
         self.reporter = reporter
-        self.objective = objective or Sft()
+        self._deadline = deadline_of(folder, spec, time.time()) if spec.time_budget_minutes else math.inf
 
-        self.renderer, self.data = load_data(spec, reporter.progress)
+        inherited = folder.parent_dir / folder.model_dir.name if spec.parent else None
+        if spec.parent:
+            if strategy.rank == 0:
+                inherit(folder, spec.parent, reporter.progress)
+            strategy.barrier()
+        self.renderer, self.data = load_data(spec, reporter.progress, folder)
         reporter.notices(self.data.notices)
-        self.total_steps = spec.total_steps(len(self.data.train))
         self.state = TrainState(
             scaler=LossScaler.for_precision(spec.precision), learnt_from=learnt_from(spec, self.data)
         )
@@ -69,23 +70,26 @@ class Trainer:
             save_held_out(folder, self.data, self.renderer)
 
         summary = self.data.train.store.summary
-        untrained_eos_ids = self.renderer.untrained_eos_ids(summary.end_ids)
+        end_ids = list(dict.fromkeys([*(ResultNote.read(inherited).end_ids if inherited else []), *summary.end_ids]))
+        untrained_eos_ids = self.renderer.untrained_eos_ids(end_ids)
         self.stop_ids = self.renderer.stop_ids + untrained_eos_ids
         allow_tf32(spec.precision == "tf32")
-        self.model = load_model(spec, strategy.placement(spec), reporter.progress, untrained_eos_ids=untrained_eos_ids)
+        self.model = load_model(spec, strategy.placement(spec), reporter.progress, None, untrained_eos_ids, inherited)
         set_activation_checkpointing(self.model, spec)
         if len(set(strategy.all_gather(self.data.fingerprint))) > 1:
             cause = f"{', '.join(spec.source_paths)} does not give the same examples on every machine."
             raise FinetuneError("The machines have different data", cause, "Put the data on the shared storage.")
         strategy.distribute(self.model, spec, reporter.notice)
-        self._choose_forward_mode()
+        self._choose_forward_mode(spec)
         self.optimizer = strategy.create_optimizer(self.model, spec, reporter.notice)
+        longest = int(self.data.train.lengths.max())
+        self.stepper = Stepper(spec, self.model, self.optimizer, strategy, objective or Sft(), reporter, longest)
 
         note = ResultNote(
             step=0,
             data_format=summary.format,
             has_chat_template=self.renderer.has_own_template,
-            end_ids=summary.end_ids,
+            end_ids=end_ids,
             base_fingerprint=str(self.state.learnt_from["the base model"]),
             data_fingerprint=self.data.fingerprint,
         )
@@ -95,20 +99,58 @@ class Trainer:
         self.needs_dry_run = strategy.any_rank(dry_run.is_worthwhile(folder, spec, strategy.device))
         self.meter = UtilisationMeter.create(folder, spec, strategy)
         self._samples = SampleWriter(self.renderer, self.data.held_out, self.stop_ids, strategy, reporter)
+        self._loss_log = LossLog(folder, strategy.rank)
+        self._replay = Replay([])
+
+    @property
+    def spec(self) -> Spec:
+        """The spec as it now is. The time budget, the search and an out-of-memory fallback each may change it."""
+        return self.stepper.spec
+
+    @property
+    def total_steps(self) -> int:
+        return self.spec.total_steps(len(self.data.train))
 
     def run(self) -> Literal["finished", "stopped"]:
         """Train from the last checkpoint, if there is one, until the end or a stop request. Save the result."""
-        self._start()
         with self.checkpoints.finishing_writes():
-            return self._train_and_save()
+            return self._train_and_save() if self.start() else "stopped"
+
+    def start(self) -> bool:
+        """Do all that comes before the next step. Return False if the run was asked to stop meanwhile."""
+        if self.spec.replay:  # This needs the base model, so it comes before a checkpoint is loaded.
+            writer = ReplayWriter(self.stepper, self.renderer, self.data.train, self._deadline)
+            replay = self.strategy.all_gather(Replay.read(self.folder))[0] or writer.write(self.total_steps)
+            if replay is None:
+                return False
+            self._replay = replay
+        self.state = self.checkpoints.restore() or self.state
+        if self.needs_dry_run:
+            self.reporter.emit(events.Phase(name="Trying the largest micro-batch"))
+            self.reporter.report_dry_run(self.strategy, self.stepper.retrying_out_of_memory(self.memory_dry_run))
+        if self.state.step == 0:
+            preparation = Preparation(self.folder, self.stepper, self.data, self.checkpoints)
+            preparation.fit_time_budget(self._examples_of, self._deadline)
+            if not preparation.search_learning_rate(self.state):
+                return False
+            self.state.learnt_from = learnt_from(self.spec, self.data)
+        start = events.Start(
+            step=self.state.step,
+            total_steps=self.total_steps,
+            train_examples=len(self.data.train),
+            eval_examples=len(self.data.held_out),
+            trainable_parameters=sum(parameter.numel() for parameter in self.optimizer.parameters.values()),
+        )
+        self.reporter.emit(start)
+        return True
 
     def _train_and_save(self) -> Literal["finished", "stopped"]:
         state = self.state
         if state.step == 0:
             self._evaluate_and_keep_best()
         while not self._is_finished() and not self.strategy.any_rank(self.folder.must_stop_after(state.step)):
-            result = self._retrying_out_of_memory(partial(self.train_step, state.step + 1))
-            state.record_step(math.nan if result.grad_norm is None else result.grad_norm)
+            result = self.stepper.retrying_out_of_memory(partial(self.train_step, state.step + 1))
+            state.record_step(*(math.nan if value is None else value for value in (result.loss, result.grad_norm)))
             self.reporter.emit(result)
             self.reporter.report_memory_if_due(self.strategy)
             self.reporter.notices(filter(None, (kernel.fallback_notice for kernel in self.model.mode.kernels)))
@@ -120,34 +162,22 @@ class Trainer:
             if self._is_checkpoint_due():
                 self._save_checkpoint(in_background=True)
 
-        is_finished = self._is_finished()
-        if not is_finished and self.checkpoints.saved_step < state.step:
+        if self._is_finished():
+            self._save_final_result()
+            return "finished"
+        if self.checkpoints.saved_step < state.step:
             self._save_checkpoint(in_background=False)
-        if is_finished and self.spec.early_stopping and state.held_out_losses:
-            self._go_back_to_best()
         if state.step > 0:
-            self._save_result(is_final=is_finished)
-        return "finished" if is_finished else "stopped"
+            self._save_result(step=state.step)
+        return "stopped"
 
     def train_step(self, step: int) -> events.Step:
-        """Update the weights from one step's examples. A step whose gradients are not finite changes nothing."""
+        """Take a step on its own examples, at its own learning rate."""
         began = time.perf_counter()
-        indices = step_indices(len(self.data.train), self.spec.batch_size, self.spec.seed, step)
-        examples = self.data.train.tokenized(indices)
+        examples = self._examples_of(step)
         rate = learning_rate(self.spec, step, self.total_steps)
-        scaler = self.state.scaler
-        initial_scale = scaler.scale
-        while True:  # An fp16 step that overflows is done again with a lower loss scale.
-            if self.spec.lora.dropout:  # Dropout is seeded by the step, so that a resumed run draws the same masks.
-                torch.manual_seed(hash((self.spec.seed, step, self.strategy.rank)) % 2**32)
-            mean_loss = self.accumulate_gradients(examples)
-            loss, grad_norm = self.optimizer.step(rate, scaler.scale, mean_loss)
-            if math.isfinite(grad_norm):
-                scaler.record_success()
-                break
-            if not (math.isfinite(loss) and scaler.back_off()):
-                scaler.scale = initial_scale  # The scale was not at fault, and the next steps still need it.
-                break
+        loss, grad_norm, example_losses = self.stepper.step(examples, step, rate, self.state.scaler)
+        self._loss_log.add_step(step, self._indices_of(step), example_losses)
         seconds = time.perf_counter() - began
         return events.Step(
             step=step,
@@ -159,98 +189,28 @@ class Trainer:
             mfu=self.meter.share_of_peak(examples, seconds) if self.meter else None,
         )
 
-    def accumulate_gradients(self, examples: Sequence[TokenizedExample]) -> torch.Tensor:
-        """Leave the gradients of the examples' mean loss, times the loss scale, on the parameters. Return that loss."""
-        normaliser = self.objective.normaliser(examples)
-        total_loss = torch.zeros((), device=self.strategy.device)
-        with self.model.fused_lora.casting_once():
-            for count, (batch, is_last) in enumerate(self.batcher.micro_batches(examples), 1):
-                loss = self.micro_batch_loss(batch)
-                self.strategy.backward(loss / normaliser, self.state.scaler.scale, is_last)
-                total_loss += loss.detach()
-                if count > MAX_BF16_ACCUMULATION_STEPS:
-                    self._warn_of_long_bf16_accumulation()
-        return self.strategy.all_reduce(total_loss) / normaliser
-
-    def micro_batch_loss(self, batch: MicroBatch) -> torch.Tensor:
-        """Return a micro-batch's summed loss."""
-        logprobs = self.strategy.token_logprobs(self.model, batch, self.objective.token_weights(batch))
-        loss = self.objective.loss(logprobs, batch)
-        if (router_loss := self.model.take_router_loss()) is not None:
-            loss = loss + router_loss * (batch.labels >= 0).sum()  # The router's loss is a mean, and ours is a sum.
-        return loss
-
-    @property
-    def batcher(self) -> Batcher:
-        """This rank's batcher, for the current spec, which an out-of-memory fallback may have changed."""
-        batcher = Batcher.for_spec(self.spec, self.model.mode.path, self.strategy.device)
-        group_size = self.objective.group_size
-        return replace(batcher, rank=self.strategy.rank, world_size=self.strategy.world_size, group_size=group_size)
-
-    @torch.no_grad()
-    def evaluate(self) -> events.Eval:
-        """Return the mean loss on the held-out examples, also by source, and the accuracy if the task has one."""
-        held_out = self.data.held_out
-        has_accuracy = self.data.task in ("classification", "extraction")
-        names = self.data.held_out_source.spec.source_names
-        sources = held_out.of_sequences("source")
-        sums = {
-            names[source]: self._held_out_sums(held_out.select(sources == source), has_accuracy)
-            for source in np.unique(sources)
-        }
-        total_loss, normaliser, wrong_examples = map(sum, zip(*sums.values(), strict=True))
-        return events.Eval(
-            step=self.state.step,
-            loss=total_loss / normaliser,
-            accuracy=1 - wrong_examples / len(held_out) if has_accuracy else None,
-            source_losses={name: loss / count for name, (loss, count, _) in sums.items()} if len(names) > 1 else {},
-        )
-
-    def _held_out_sums(self, held_out: Examples, has_accuracy: bool) -> tuple[float, float, float]:
-        """Return the examples' summed loss, its normaliser, and the number of them that the model gets wrong."""
-        by_length = np.argsort(held_out.lengths, kind="stable")
-        total_loss = torch.zeros((), device=self.strategy.device)
-        wrong_examples = torch.zeros((), device=self.strategy.device)
-        normaliser = 0
-        self.model.eval()
-        # No more examples are batched together than a step has, so that a run which can train can also evaluate.
-        for start in range(0, len(held_out), self.spec.batch_size):
-            examples = held_out.tokenized(by_length[start : start + self.spec.batch_size])
-            normaliser += self.objective.normaliser(examples)
-            for batch, _ in self.batcher.micro_batches(examples):
-                if has_accuracy:
-                    logprobs, argmax_ids = self.model.token_predictions(batch)
-                    total_loss += self.objective.loss(logprobs, batch)
-                    wrong_examples += batch.count_wrong_examples(argmax_ids)
-                else:
-                    total_loss += self.micro_batch_loss(batch)
-        self.model.train()
-        return self.strategy.all_reduce(total_loss).item(), normaliser, self.strategy.all_reduce(wrong_examples).item()
-
     def memory_dry_run(self) -> float:
         """Reach the run's peak memory now, without changing a weight. Return the seconds of a typical step's passes."""
         self.optimizer.allocate_state()
-        *largest, typical = dry_run.trial_steps(self.data.train, self.spec, self.batcher)
+        general = partial(self._replay.for_step, self.spec)
+        *largest, typical = dry_run.trial_steps(self.data.train, self.spec, self.stepper.batcher, general)
         for batches in largest:
-            self._run_without_learning(batches)
+            self.stepper.run_without_learning(batches, self.state.scaler.scale)
         synchronize(self.strategy.device)
         began = time.perf_counter()
-        self._run_without_learning(typical)
+        self.stepper.run_without_learning(typical, self.state.scaler.scale)
         synchronize(self.strategy.device)
         return time.perf_counter() - began
 
-    def _run_without_learning(self, batches: list[MicroBatch]) -> None:
-        with self.model.fused_lora.casting_once():
-            for batch in batches:
-                self.strategy.backward(self.micro_batch_loss(batch) * 0, self.state.scaler.scale, is_last=False)
-        self.strategy.discard_pending_gradients()
-        self.optimizer.zero_grad()
+    def _indices_of(self, step: int) -> np.typing.NDArray[np.intp]:
+        return step_indices(len(self.data.train), self.spec.batch_size, self.spec.seed, step)
 
-    def _choose_forward_mode(self) -> None:
+    def _examples_of(self, step: int) -> list[TokenizedExample]:
+        return self.data.train.tokenized(self._indices_of(step)) + self._replay.for_step(self.spec, step)
+
+    def _choose_forward_mode(self, spec: Spec) -> None:
         """Switch on the optimisations that prove right on this device, and of the kernels those that are faster too."""
-        probe = Probe(
-            self.model, self.spec, self._probe_tokens(), self.strategy.all_gather, self.strategy.failing_together
-        )
+        probe = Probe(self.model, spec, self._probe_tokens(), self.strategy.all_gather, self.strategy.failing_together)
         self.reporter.notices(probe.choose_for_training())
         self.reporter.notices(choose_kernels(probe, self.folder, self.data.train, self.strategy))
         self.reporter.emit(events.Kernels(names=self.model.mode.describe()))
@@ -259,20 +219,6 @@ class Trainer:
         """Return the ends of the first few examples, which differ more than their beginnings do."""
         examples = self.data.train.tokenized(range(min(4, len(self.data.train))))
         return np.concatenate([ids[-PROBE_TOKENS // 2 :] for ids, _ in examples])
-
-    def _start(self) -> None:
-        self.state = self.checkpoints.restore() or self.state
-        if self.needs_dry_run:
-            self.reporter.emit(events.Phase(name="Trying the largest micro-batch"))
-            self.reporter.report_dry_run(self.strategy, self._retrying_out_of_memory(self.memory_dry_run))
-        start = events.Start(
-            step=self.state.step,
-            total_steps=self.total_steps,
-            train_examples=len(self.data.train),
-            eval_examples=len(self.data.held_out),
-            trainable_parameters=sum(parameter.numel() for parameter in self.optimizer.parameters.values()),
-        )
-        self.reporter.emit(start)
 
     def _is_finished(self) -> bool:
         return self.state.step >= self.total_steps or self.state.should_stop_early(self.spec.early_stopping)
@@ -286,42 +232,56 @@ class Trainer:
         if state.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW or ends_mostly_skipped:
             raise diverged(self.folder, self.spec, state.skipped_in_a_row)
 
-    def _warn_of_long_bf16_accumulation(self) -> None:
-        if self.spec.has_bf16_weights and self.spec.gradient_sum == "bf16":
-            self.reporter.notice(
-                f"Some steps accumulate over {MAX_BF16_ACCUMULATION_STEPS} micro-batches in bf16, which errs by "
-                "around 1%. If it fits, stop and resume with --set gradient_sum=fp32, which needs torch 2.10."
-            )
-
     def _evaluate_and_keep_best(self) -> None:
         if not len(self.data.held_out):
             return
         state = self.state
         self.reporter.emit(events.Phase(name="Evaluating"))
-        result = self._retrying_out_of_memory(self.evaluate)
-        self.reporter.emit(result)
+        event, measurement = self.stepper.retrying_out_of_memory(partial(evaluate, self.stepper, self.data, state))
+        self.reporter.emit(event)
+        self._loss_log.write_held_out(state.step, np.array(measurement.example_losses))
         self._samples.write(self.model, self.spec, state.step)
-        if (loss := result.loss) is None or not math.isfinite(loss):
-            return
-        state.held_out_losses[state.step] = loss
-        if (best_step := state.best_step) == 0:
-            return
-        best_loss = state.held_out_losses[best_step]
-        if best_step == state.step:
+        state.record_measurement(measurement, self.data.held_out_fingerprint)
+        if state.step == 0 and self.spec.may_return_to_best:
+            self.checkpoints.save_initial(state)
+        elif state.step > 0 and state.best is measurement:
             self.checkpoints.save_best(state)
-        elif loss - best_loss > max(_MIN_OVERFITTING_RISE, best_loss * _OVERFITTING_RISE):
-            self.reporter.notice(
-                f"Held-out loss has risen since step {best_step}, so the model is overfitting. That step's weights are "
-                "kept as the checkpoint 'best'. Next time, use fewer epochs or early_stopping."
-            )
+        elif notice := decline_notice(state):
+            self.reporter.notice(notice)
 
-    def _go_back_to_best(self) -> None:
+    def _save_final_result(self) -> None:
+        """Save the last step's weights, or go back to the best step's. Say so if the run ended worse than it began."""
+        state = self.state
+        self._loss_log.write_steps()
+        step = self._go_back_to_best() if self._should_go_back() else state.step
+        self.checkpoints.remove_initial()
+        warning = ended_worse_warning(state, self.spec)
+        self._save_result(step=step, is_final=True, is_worse=bool(warning) and step == state.step)
+        if warning:
+            self.reporter.notice(warning)
+        self.reporter.emit(events.Outcome(step=step, warning=warning))
+
+    def _should_go_back(self) -> bool:
+        best, last = self.state.best, self.state.latest
+        if not (self.spec.may_return_to_best and best and last and best.step != last.step):
+            return False
+        return bool(self.spec.early_stopping) or last.is_clearly_worse_than(best)
+
+    def _go_back_to_best(self) -> int:
+        """Load the best weights if they are intact, and return the step that the model now has the weights of."""
         ended = f"Training ended at step {self.state.step}."
-        if best_step := self.checkpoints.restore_best():
-            self.reporter.notice(f"{ended} The result is step {best_step}, the best on held-out data.")
-            self.state.step = best_step
-        else:
+        is_trained = self.state.best and self.state.best.step
+        step = self.checkpoints.restore_weights(
+            self.folder.best_checkpoint if is_trained else self.folder.initial_checkpoint
+        )
+        if step is None:
             self.reporter.notice(f"{ended} The best checkpoint is damaged or gone, so the result is that last step.")
+            return self.state.step
+        if step:
+            self.reporter.notice(f"{ended} The result is step {step}, the best on held-out data.")
+        else:
+            self.reporter.notice(f"{ended} No step was better than step 0, so the result is the model as it started.")
+        return step
 
     def _is_checkpoint_due(self) -> bool:
         minutes_since_saved = (time.monotonic() - self.checkpoints.saved_at) / 60
@@ -331,11 +291,12 @@ class Trainer:
 
     def _save_checkpoint(self, in_background: bool) -> None:
         self.reporter.emit(events.Phase(name="Saving a checkpoint"))
+        self._loss_log.write_steps()
         try:
             self.checkpoints.require_room(self.optimizer.checkpoint_bytes(), "A checkpoint")
         except FinetuneError:
             if self.checkpoints.make_room(self.checkpoints.weight_bytes):  # The weights alone are worth having.
-                self._save_result(is_final=False)
+                self._save_result(step=self.state.step)
                 self.reporter.notice(f"No checkpoint fits the disk, but model/ holds step {self.state.step}.")
             raise
         self.checkpoints.save(self.state, partial(self._report_checkpoint, self.state.step), in_background)
@@ -343,31 +304,9 @@ class Trainer:
     def _report_checkpoint(self, step: int, path: Path) -> None:
         self.reporter.emit(events.Checkpoint(step=step, path=str(path.relative_to(self.folder.path))))
 
-    def _save_result(self, is_final: bool) -> None:
+    def _save_result(self, **facts: int | bool) -> None:
         self.reporter.emit(events.Phase(name="Saving the model"))
-        self.checkpoints.save_result(self.model, self.renderer.tokenizer, self.stop_ids, self.state.step, is_final)
-
-    def _retrying_out_of_memory(self, work: Callable[[], Result]) -> Result:
-        """Return what `work` returns. If it runs out of memory, do it again with settings that need less."""
-        while True:
-            try:
-                return work()
-            except (RuntimeError, MemoryError) as error:
-                longest = int(self.data.train.lengths.max())
-                fallback = next_oom_fallback(self.spec, longest, self.model.model.supports_gradient_checkpointing)
-                if not is_out_of_memory(error) or fallback is None:
-                    raise
-                if self.spec.is_distributed:  # The others are waiting in a collective, so the supervisor starts anew.
-                    self.folder.request_oom_fallback(fallback)
-                    raise
-            # This is outside the handler, whose traceback would keep the activations alive.
-            self.optimizer.zero_grad()
-            self.model.take_router_loss()
-            release_cached_memory()
-            self.spec = self.folder.apply_oom_fallback(fallback)
-            self.model.train()
-            set_activation_checkpointing(self.model, self.spec)
-            self.reporter.notice(f"{fallback.notice} The gradients are the same.")
+        self.checkpoints.save_result(self.model, self.renderer.tokenizer, self.stop_ids, **facts)
 
 
 def _is_multiple(step: int, interval: int | None) -> bool:

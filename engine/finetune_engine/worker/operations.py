@@ -15,7 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from finetune_engine.contract.audit import AuditReport, Correction, CorrectionReport
 from finetune_engine.contract.chat import Reply, Sampling
+from finetune_engine.contract.comparison import CompareReport
 from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.contract.precision import PrecisionReport
@@ -115,7 +117,7 @@ class Operations:
         from finetune_engine.train.state import check_unchanged, learnt_from
 
         spec = folder.read_spec()
-        _, data = load_data(spec, progress)
+        _, data = load_data(spec, progress, folder)
         check_unchanged(folder, learnt_from(spec, data))
 
     @_activity("Loading the model")
@@ -152,6 +154,33 @@ class Operations:
 
         self._free_models()
         return predict(folder, data, out, settings, checkpoint, progress)
+
+    @_activity("Finding the rows to compare on")
+    def compare(self, runs: list[RunFolder], data: str | None, rows: int | None, progress: Progress) -> CompareReport:
+        """Rank the runs on `data`, or else on those of their held-out rows that none has trained on."""
+        if outdated := check_numpy_companions():
+            raise outdated
+        from finetune_engine.infer.compare import compare_runs
+
+        self._free_models()
+        return compare_runs(runs, data, rows, progress)
+
+    @_activity("Ranking the rows")
+    def audit(self, folder: RunFolder, rows: int | None, out: str | None, progress: Progress) -> AuditReport:
+        """List the rows of the run's data that are likeliest to be wrong."""
+        from finetune_engine.infer.audit import audit
+
+        self._free_models()
+        return audit(folder, rows, out, progress)
+
+    @_activity("Writing the corrected data")
+    def correct(
+        self, folder: RunFolder, corrections: list[Correction], out: str, progress: Progress
+    ) -> CorrectionReport:
+        """Write the run's data to a new file, with some of an audit's suspects relabelled or dropped."""
+        from finetune_engine.infer.audit import correct
+
+        return correct(folder, corrections, out, progress)
 
     @_activity("Loading the model")
     def start_server(

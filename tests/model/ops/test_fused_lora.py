@@ -169,10 +169,13 @@ def test_a_write_that_autograd_cannot_see_reaches_the_next_step_and_the_next_pas
     trainer = trainer_for("run", model, data, method="lora", precision=precision, **gradients.SETTINGS)
     assert trainer.model.mode.fused_lora
     examples = trainer.data.train.tokenized(range(2))
-    ((batch, _),) = trainer.batcher.micro_batches(examples)
+    ((batch, _),) = trainer.stepper.batcher.micro_batches(examples)
 
     def losses():
-        return [trainer.micro_batch_loss(batch).item(), trainer.accumulate_gradients(examples).item()]
+        return [
+            trainer.stepper.micro_batch_loss(batch)[0].item(),
+            trainer.stepper.accumulate_gradients(examples, trainer.state.scaler.scale)[0].item(),
+        ]
 
     before = losses()
     for parameter in trainer.model.trainable_parameters().values():

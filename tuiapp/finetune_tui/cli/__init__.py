@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from finetune_engine.contract.errors import INTERRUPTED, FinetuneError, InputError
-from finetune_tui.cli import doctor, planning, results, running, using
+from finetune_tui.cli import doctor, improving, planning, results, running, using
 from finetune_tui.cli.follow import print_lines
 from finetune_tui.cli.output import has_terminal, print_error, require_screen
 
@@ -24,6 +24,8 @@ app.command()(running.resume)
 app.command()(running.runs)
 app.command()(results.chat)
 app.command("eval")(results.evaluate)
+app.command()(improving.compare)
+app.command()(improving.audit)
 app.command()(using.predict)
 app.command()(using.serve)
 app.command()(results.export)

@@ -59,6 +59,9 @@ def print_status(state: RunState, as_json: bool) -> None:
         raise typer.Exit(failure.exit_status)
     if as_json:
         print_json(state.as_json())
+    if state.status == "finished" and state.outcome and state.outcome.warning:
+        say(f"Warning: {state.outcome.warning} The result has the weights of step {state.outcome.step:,}.")
+        return
     advice = {
         "ready": "It has not started. Start it with: finetune-tui train",
         "running": "It is training in the background. Follow it with: finetune-tui watch",

@@ -10,7 +10,7 @@ from finetune_engine.contract.spec import parse_assignments
 from finetune_tui.draft import Settings
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
-Model = Annotated[str | None, typer.Option("--model", help="A Hub id, or a folder.")]
+Model = Annotated[str | None, typer.Option("--model", help="A Hub id, a model's folder, or a run to go on from.")]
 Data = Annotated[
     list[str] | None, typer.Option("--data", help="A file, a folder, or a Hub dataset. Repeat it to mix several.")
 ]

@@ -22,7 +22,7 @@ from finetune_tui.cli.output import print_json, progress_display, say, show
 from finetune_tui.draft import Draft, start_run
 from finetune_tui.text import literal
 from finetune_tui.views.plan import option_line
-from finetune_tui.views.runs import status_view, steps_done
+from finetune_tui.views.runs import score_text, status_view, steps_done
 
 
 def train(
@@ -97,12 +97,12 @@ def runs(as_json: options.AsJson = False) -> None:
     """List your runs, the newest first."""
     states = [RunState.read(folder) for folder in past_runs()]
     if as_json:
-        print_json({"runs": [state.as_json() for state in states]})
+        print_json({"runs": [{**state.as_json(), "score": state.score} for state in states]})
         return
-    table = Table("Status", "Steps", box=None)
+    table = Table("Status", "Steps", "Score", box=None)
     table.add_column("Folder", overflow="fold")
     for state in states:
-        table.add_row(status_view(state), steps_done(state), literal(str(state.folder.path)))
+        table.add_row(status_view(state), steps_done(state), score_text(state), literal(str(state.folder.path)))
     show(table if states else "No runs yet.")
 
 

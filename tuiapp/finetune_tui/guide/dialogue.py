@@ -1,8 +1,9 @@
 """These functions ask and answer in plain lines, with no colour, bars or cursor movement."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.util.progress import Progress, throttled
 from finetune_tui.text import escape_controls, progress_text
 
@@ -45,3 +46,11 @@ def confirm(question: str, default: bool) -> bool:
     while answer not in ("y", "yes", "n", "no"):
         answer = ask(f"{question} (yes or no)", "yes" if default else "no").lower()
     return answer.startswith("y")
+
+
+def retry_on_error(step: Callable[[], None]) -> None:
+    while True:
+        try:
+            return step()
+        except FinetuneError as error:
+            say(str(error))

@@ -15,7 +15,7 @@ from finetune_engine.runs.state import RunState
 from finetune_engine.worker.client import Worker
 from finetune_tui.draft import NO_COLUMNS, Draft, model_warning, start_run, train_command
 from finetune_tui.guide.check import FailedRunError
-from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, say
+from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, retry_on_error, say
 from finetune_tui.guide.result import use_the_model
 from finetune_tui.views.data import example_view, summary_rows
 from finetune_tui.views.hardware import hardware_lines
@@ -38,8 +38,8 @@ def guide(watch: Watch, attached: Sequence[Path] = ()) -> RunFolder:
         draft = Draft()
         say(*hardware_lines(draft.machine))
         with Worker() as worker:
-            _retry_on_error(lambda: _choose_model(draft, worker))
-            _retry_on_error(lambda: _choose_data(draft, worker, attached))
+            retry_on_error(lambda: _choose_model(draft, worker))
+            retry_on_error(lambda: _choose_data(draft, worker, attached))
             while (folder := _plan_and_start(draft, worker)) is None:
                 pass
     state = RunState(folder)
@@ -76,14 +76,6 @@ def _earlier_run() -> RunFolder | None:
         with Worker() as worker:
             start_run(last.folder, worker, progress_lines())
     return None if choice == "new" else last.folder
-
-
-def _retry_on_error(step: Callable[[], None]) -> None:
-    while True:
-        try:
-            return step()
-        except FinetuneError as error:
-            say(str(error))
 
 
 def _choose_model(draft: Draft, worker: Worker) -> None:

@@ -5,6 +5,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.conversation import Conversation
 from finetune_engine.worker.client import Worker
 from finetune_tui.draft import default_predictions_path, evaluate_run, predict_with_run
+from finetune_tui.guide import improve
 from finetune_tui.guide.dialogue import ask, confirm, pick, progress_lines, say
 from finetune_tui.views.evaluation import predict_lines, score_rows
 
@@ -19,12 +20,17 @@ def use_the_model(folder: RunFolder, has_held_out: bool) -> None:
         if has_held_out and confirm("Compare it with its base model on the held-out examples?", default=True):
             _evaluate(folder, worker, None)
         say("Type a message, or /predict FILE to label a file, or /eval FILE to test on one.")
+        say("To do better, /audit finds the wrong rows of the data, and /compare RUN ranks this run against another.")
         while line := ask("You (an empty line ends the chat)"):
             word, _, file = line.partition(" ")
             try:
-                if command := {"/predict": _predict, "/eval": _evaluate}.get(word):
-                    is_chat_loaded = False  # Both commands free the chat's model.
-                    command(folder, worker, file.strip() or ask("Which file"))
+                if command := {"/predict": _predict, "/eval": _evaluate, "/compare": improve.compare}.get(word):
+                    is_chat_loaded = False  # Every command frees the chat's model.
+                    command(folder, worker, file.strip() or ask("Which run" if word == "/compare" else "Which file"))
+                    continue
+                if word == "/audit":
+                    is_chat_loaded = False
+                    improve.audit(folder, worker)
                     continue
                 if not is_chat_loaded:
                     worker.load_chat(folder, progress=progress_lines())

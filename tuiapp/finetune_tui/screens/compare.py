@@ -1,28 +1,40 @@
-"""The Compare screen draws several runs on one chart."""
+"""The Compare screen scores several runs on the same rows, and draws their losses on one chart."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
-from rich.table import Table
+from rich.console import Group, RenderableType
 from rich.text import Text
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.contract.events import format_number
 from finetune_engine.runs.state import RunState
 from finetune_tui.colours import RUN_COLOURS
-from finetune_tui.draft import as_text
+from finetune_tui.dialogs.basic import PromptDialog
+from finetune_tui.draft import compare_runs
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
+from finetune_tui.views.comparison import comparison_view
 from finetune_tui.views.curves import held_out_curve, training_curve
 from finetune_tui.widgets.charts import Chart
+from finetune_tui.widgets.completion import Completion
+
+_MAX_ROWS = 1000
 
 
 class CompareScreen(WizardScreen):
-    """Shows the loss curves of the runs, and the settings in which they differ."""
+    """Ranks the runs, and shows the settings in which they differ."""
 
-    STEP = "Train"
-    HELP = "Lines are training loss, and dots are held-out loss. Losses compare only on the same data and tokenizer."
+    STEP = "Result"
+    HELP = (
+        "The runs are scored on the same rows, none of which any of them trained on. In the chart, lines are training "
+        "loss and dots are held-out loss. Those come from each run's own rows, so they cannot rank the runs."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("d", "other_data", "Test data", tooltip="Compare the runs on other data")
+    ]
 
     def __init__(self, runs: Sequence[RunState]) -> None:
         super().__init__()
@@ -30,41 +42,40 @@ class CompareScreen(WizardScreen):
 
     def compose_body(self) -> ComposeResult:
         yield Chart("Loss")
-        yield Static(self._legend())
+        yield VerticalScroll(Static(id="ranking"))
+
+    def on_mount(self) -> None:
+        self._compare(None)
+
+    def on_unmount(self) -> None:
+        self.app.close_worker()
 
     def on_resize(self) -> None:
-        self.call_after_refresh(self._draw)
+        self.call_after_refresh(self._draw_chart)
 
-    def _draw(self) -> None:
+    def action_other_data(self) -> None:
+        dialog = PromptDialog("Which examples should they be compared on?", suggester=Completion())
+        self.app.push_screen(dialog, lambda data: self._compare(data) if data else None)
+
+    def _compare(self, data: str | None) -> None:
+        colours = {str(state.folder.path): colour for state, colour in self._runs}
+        folders = [state.folder for state, _ in self._runs]
+        self._show(self._legend("The runs are being scored on the same rows."))
+        self.request(
+            "Comparing",
+            lambda worker, progress: compare_runs(folders, worker, progress, data, _MAX_ROWS),
+            lambda report: self._show(comparison_view(report, colours)),
+            lambda error: self._show(self._legend(f"{error.title}. {error.cause} Press d to give other rows.")),
+        )
+
+    def _show(self, view: RenderableType) -> None:
+        self.query_one("#ranking", Static).update(view)
+
+    def _legend(self, message: str) -> Group:
+        names = (Text.assemble(("● ", colour), literal(state.folder.path.name)) for state, colour in self._runs)
+        return Group(literal(message), *names)
+
+    def _draw_chart(self) -> None:
         lines = [(training_curve(state), colour) for state, colour in self._runs]
         dots = [(held_out_curve(state), colour) for state, colour in self._runs]
         self.query_one(Chart).draw(max(state.step for state, _ in self._runs), lines, dots)
-
-    def _legend(self) -> Table:
-        settings = [_settings_of(state) for state, _ in self._runs]
-        table = Table("Run", "Loss", "Held-out", "Set differently", box=None, pad_edge=False)
-        for column in table.columns:
-            column.no_wrap = True
-            column.max_width = 40
-        for (state, colour), own in zip(self._runs, settings, strict=True):
-            differing = []
-            for key, value in own.items():
-                if any(other.get(key) != value for other in settings):
-                    differing.append(f"{key}={value}")
-            losses = (format_number(event.loss) if event else "" for event in (state.last_step, state.last_eval))
-            table.add_row(
-                Text.assemble(("● ", colour), literal(state.folder.path.name[-28:])),
-                *losses,
-                literal(" ".join(differing)),
-            )
-        return table
-
-
-def _settings_of(state: RunState) -> dict[str, str]:
-    """Return a run's method and the keys that its user set, with each path cut to its last part."""
-    try:
-        spec = state.folder.read_spec()
-    except FinetuneError:
-        return {}
-    values = spec.by_key()
-    return {key: as_text(values[key]).rpartition("/")[2] for key in ("method", *spec.set_by_user) if key in values}

@@ -39,7 +39,7 @@ class HomeScreen(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("c", "clone", "Clone", tooltip="Start a new run from this one's settings"),
         Binding("space", "mark", "Mark", tooltip="Mark a run to compare"),
-        Binding("v", "compare", "Compare", tooltip="Draw the marked runs on one chart"),
+        Binding("v", "compare", "Compare", tooltip="Score the marked runs on the same rows"),
         Binding("q", "app.quit", "Quit"),
     ]
 
@@ -132,7 +132,7 @@ class HomeScreen(Screen[None]):
 
     def _list_runs(self, runs: "list[RunState]") -> None:
         """List the runs. The first time, highlight one that is training, so that Enter goes back to it."""
-        from finetune_tui.views.runs import status_view, steps_done
+        from finetune_tui.views.runs import score_text, status_view, steps_done
 
         if not (runs or self._runs):
             return
@@ -147,7 +147,7 @@ class HomeScreen(Screen[None]):
                 "● " if state.folder.path in self._marked else "",
                 status,
                 literal(state.folder.path.name),
-                (f"  {steps_done(state)}", "dim"),
+                (f"  {score_text(state) or steps_done(state)}", "dim"),
             )
             options.append(Option(label, str(index)))
         choices = self.query_one(OptionList)

@@ -45,7 +45,7 @@ class ModelScreen(WizardScreen):
         yield Label("Which model do you start from?", classes="heading")
         chosen = self._draft.text("model") or default_model(bool(self._draft.machine.gpus))
         yield Field(chosen, suggester=Completion([model.name for model in self._catalogue]))
-        yield Label("Type any Hub id or a folder, or pick one of these.", classes="hint")
+        yield Label("Type a Hub id, a folder or an earlier run, or pick one of these.", classes="hint")
         choices = OptionList(*(self._label(model, Text("")) for model in self._catalogue))
         choices.can_focus = False
         yield choices

@@ -15,7 +15,7 @@ from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
-from finetune_tui.dialogs.basic import ChoiceDialog, TextDialog
+from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
 from finetune_tui.dialogs.settings import SettingsDialog
 from finetune_tui.draft import Draft, Settings
 from finetune_tui.screens.base import WizardScreen
@@ -42,6 +42,7 @@ class PlanScreen(WizardScreen):
     AUTO_FOCUS = "Choices"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s", "settings", "Settings"),
+        Binding("t", "time_budget", "Time limit", tooltip="Have the run end within the time that you have"),
         Binding("d", "strategy", "Devices", tooltip="Choose one device, DDP, FSDP or ZeRO-2"),
         Binding("p", "check_precision", "Precision", tooltip="Measure each precision on your data"),
         Binding("tab", "app.focus_next", "Scroll the details", show=False),
@@ -87,6 +88,15 @@ class PlanScreen(WizardScreen):
         if not self.is_waiting:
             dialog = ChoiceDialog("How should the devices be used?", _STRATEGIES)
             self.app.push_screen(dialog, lambda name: None if name is None else self._replan({"strategy": name}))
+
+    def action_time_budget(self) -> None:
+        def replan(minutes: str | None) -> None:
+            if minutes is not None:
+                self._replan({"time_budget_minutes": minutes})
+
+        if not self.is_waiting:
+            question = "How many minutes may the run take? Leave it empty for no limit."
+            self.app.push_screen(PromptDialog(question, self._draft.text("time_budget_minutes")), replan)
 
     def action_settings(self) -> None:
         if not self.is_waiting:

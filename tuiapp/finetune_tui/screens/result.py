@@ -19,6 +19,7 @@ from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
 from finetune_tui.draft import (
     DEFAULT_HOST,
     DEFAULT_PORT,
+    Draft,
     Settings,
     default_predictions_path,
     evaluate_run,
@@ -50,10 +51,12 @@ class ResultScreen(WizardScreen):
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "chat", "Chat"),
-        Binding("l", "predict", "Label a file", tooltip="Answer every row of a file"),
+        Binding("l", "predict", "Label", tooltip="Answer every row of a file"),
         Binding("s", "serve", "Serve", tooltip="Serve the model with OpenAI's API"),
-        Binding("d", "other_data", "Test data", tooltip="Evaluate on other data"),
+        Binding("d", "other_data", "Test", tooltip="Evaluate on other data"),
         Binding("x", "export", "Export"),
+        Binding("a", "audit", "Audit", tooltip="Find and correct the wrong rows of the data"),
+        Binding("t", "train_further", "Train on", tooltip="Train this model further, on new data"),
     ]
 
     pages = getters.query_one(EvalPages)
@@ -79,12 +82,16 @@ class ResultScreen(WizardScreen):
         self.app.close_worker()
 
     def action_chat(self) -> None:
-        if self._is_writing and self.is_waiting:
-            self.notify("A file is still being written. Esc cancels it.")
-            return
-        self.abandon_request()
-        self._draw()
-        self.app.open_chat(self._folder, self._prompts)
+        if self._make_way():
+            self.app.open_chat(self._folder, self._prompts)
+
+    def action_audit(self) -> None:
+        if self._make_way():
+            self.app.open_audit(self._folder)
+
+    def action_train_further(self) -> None:
+        if self._make_way():
+            self.app.model_chosen(Draft.going_on_from(self._folder))
 
     def action_predict(self) -> None:
         def ask_where(data: str | None) -> None:
@@ -119,6 +126,15 @@ class ResultScreen(WizardScreen):
                 self.app.push_screen(dialog, lambda out: self._export(options | {"out": out}) if out else None)
 
         self.app.push_screen(ChoiceDialog("Export it as what?", _EXPORTS), ask_where)
+
+    def _make_way(self) -> bool:
+        """Free the worker for another screen and return True, unless it is writing a file."""
+        if self._is_writing and self.is_waiting:
+            self.notify("A file is still being written. Esc cancels it.")
+            return False
+        self.abandon_request()
+        self._draw()
+        return True
 
     def _predict(self, data: str, out: str, settings: Settings) -> None:
         def show_report(report: PredictReport) -> None:

@@ -22,7 +22,7 @@ from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.curves import curve_of
 from finetune_tui.views.data import notices_view
-from finetune_tui.views.monitor import devices_view, kernels_view, progress_view, samples_view, trends_view
+from finetune_tui.views.monitor import devices_view, kernels_view, progress_view, samples_view, trends_view, trials_view
 from finetune_tui.views.runs import status_view
 from finetune_tui.widgets.charts import AccuracyChart, Chart, LossChart
 from finetune_tui.widgets.frame import Activity
@@ -56,6 +56,7 @@ class TrainingScreen(WizardScreen):
             "d", "check_machine", "Check this machine", tooltip="After a failure, check this machine with a tiny model"
         ),
         Binding("k", "kernels", "Show the kernels in use", show=False),
+        Binding("t", "trials", "Show the trials of the learning rate", show=False),
         Binding("m", "toggle_smoothing", "Turn smoothing on or off", show=False),
         Binding("ctrl+c", "interrupt", show=False),
     ]
@@ -85,8 +86,7 @@ class TrainingScreen(WizardScreen):
         yield Static(id="kernels")
         yield Static(id="devices")
         with Horizontal(id="panes"):
-            with VerticalScroll(Static(), id="samples", classes="pane") as samples:
-                samples.border_title = "Samples"
+            yield VerticalScroll(Static(), id="samples", classes="pane")
             yield LogTail(self.state.folder.log_file)
 
     def on_mount(self) -> None:
@@ -109,6 +109,7 @@ class TrainingScreen(WizardScreen):
             "check_machine": status in ("failed", "dead"),
             "notices": bool(self.state.notices),
             "kernels": self.state.kernels is not None,
+            "trials": bool(self.state.trials),
         }.get(action, True)
 
     def action_result(self) -> None:
@@ -155,6 +156,9 @@ class TrainingScreen(WizardScreen):
     def action_kernels(self) -> None:
         self.app.push_screen(TextDialog(kernels_view(self.state.kernels or [])))
 
+    def action_trials(self) -> None:
+        self.app.push_screen(TextDialog(trials_view(self.state.trials)))
+
     def action_toggle_log(self) -> None:
         self.toggle_class("log-only")
         (self.query_one(LogTail) if self.has_class("log-only") else self.query_one("#samples")).focus()
@@ -182,7 +186,9 @@ class TrainingScreen(WizardScreen):
         state = self.state
         new_events = self.state.refresh()
         self.query_one(LogTail).catch_up()
-        has_news = any(isinstance(event, events.Start | events.Eval | events.Sample) for event in new_events)
+        has_news = any(
+            isinstance(event, events.Trial | events.Start | events.Eval | events.Sample) for event in new_events
+        )
         is_due = state.step != self._charted_step and time.monotonic() - self._charted_at >= _CHART_SECONDS
         if has_news or is_due or state.status != self._drawn_status:
             self._draw_all()
@@ -195,6 +201,8 @@ class TrainingScreen(WizardScreen):
                 self.app.exit(self._exit_status)
             elif failure := state.failure():
                 self.app.push_screen(FailedRunDialog(failure), self._after_failure_dialog)
+            elif state.status == "finished" and state.outcome and state.outcome.warning:
+                self.app.push_screen(TextDialog(literal(state.outcome.warning, "yellow")))
         elif any(isinstance(event, events.Notice) for event in new_events):
             self.refresh_bindings()
 
@@ -210,8 +218,11 @@ class TrainingScreen(WizardScreen):
                 chart.draw(last, [(curve_of(state.steps, chart.id or ""), "blue")])
         else:
             self.query_one("#trends", Static).update(trends_view(state), layout=False)
-        self.set_class(not state.evals, "no-samples")
-        self.query_one("#samples Static", Static).update(samples_view(state))
+        shows_trials = bool(state.trials) and not state.samples
+        self.set_class(not (state.evals or shows_trials), "no-samples")
+        self.query_one("#samples").border_title = "Trials" if shows_trials else "Samples"
+        pane = trials_view(state.trials) if shows_trials else samples_view(state)
+        self.query_one("#samples Static", Static).update(pane)
         self._draw_figures()
 
     def _draw_figures(self) -> None:

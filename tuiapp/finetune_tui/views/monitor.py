@@ -6,9 +6,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.contract.events import DeviceMemory
+from finetune_engine.contract.events import DeviceMemory, Trial, format_number
 from finetune_engine.runs.state import RunState
-from finetune_engine.util.units import format_bytes, format_duration
+from finetune_engine.util.units import format_bytes, format_duration, plural
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Sparkline, bar
 from finetune_tui.views.curves import curve_of
@@ -85,6 +85,18 @@ def samples_view(state: RunState) -> RenderableType:
         else:
             reply = literal(sample.reply)
         table.add_row(literal(sample.prompt, "dim"), reply, literal(sample.reference, "dim"))
+    return table
+
+
+def trials_view(trials: list[Trial]) -> Table:
+    """Return each candidate rate's loss in each round. A rate that was dropped has none in the later one."""
+    lengths = sorted({trial.steps for trial in trials})
+    table = Table(
+        "Learning rate", *(f"Loss after {plural(steps, 'step')}" for steps in lengths), box=None, pad_edge=False
+    )
+    for rate in sorted({trial.learning_rate for trial in trials}):
+        losses = {trial.steps: format_number(trial.loss) for trial in trials if trial.learning_rate == rate}
+        table.add_row(f"{rate:g}", *(losses.get(steps, "") for steps in lengths))
     return table
 
 

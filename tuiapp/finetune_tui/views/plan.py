@@ -1,5 +1,7 @@
 """These views show a plan's options and settings."""
 
+from pathlib import Path
+
 from rich.columns import Columns
 from rich.console import Group
 from rich.table import Table
@@ -8,7 +10,7 @@ from rich.text import Text
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.plan.timing import likely_range
-from finetune_engine.util.units import format_bytes, format_parameters, format_time_range, plural
+from finetune_engine.util.units import format_bytes, format_duration, format_parameters, format_time_range, plural
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Part, StackedBar
 
@@ -62,6 +64,8 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     steps = plan.steps(option)
     length = f"{plural(steps, 'step')} of {plural(spec.batch_size, 'example')}, " if steps else ""
     rank = "" if spec.method == "full" else f", rank {spec.lora.rank}"
+    rate = "chosen by trials" if spec.searches_learning_rate else f"{spec.learning_rate:g}"
+    replay = f", {spec.replay:.0%} general examples against forgetting" if spec.replay else ""
     layers = spec.checkpointed_layers(model.layers)
     recomputed = f", {plural(layers, 'layer')} recomputed" if layers else ""
     devices = f"{spec.world_size} devices, " if spec.world_size > 1 else ""
@@ -70,7 +74,9 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     leaves_gpus_idle = option.fits and spec.devices < plan.machine.matching_gpu_count and "devices" in option.choices
     return [
         ("Model", f"{model.name} ({format_parameters(model.parameters)}, licence {model.license or 'not stated'})"),
-        ("Learning", f"{length}rate {spec.learning_rate:g} ({spec.schedule}){rank}"),
+        *([("Earlier run", Path(spec.parent).name)] if spec.parent else []),
+        ("Learning", f"{length}rate {rate} ({spec.schedule}){rank}{replay}"),
+        *([("Time limit", format_duration(60 * spec.time_budget_minutes))] if spec.time_budget_minutes else []),
         *_task_rows(plan, option),
         ("Set-up", f"{devices}{spec.precision}, {spec.micro_batch_tokens:,} tokens a pass{recomputed}"),
         *([("Devices", option.choices["devices"])] if leaves_gpus_idle else []),

@@ -17,12 +17,19 @@ _COLOURS: dict[Status, str] = {
 
 
 def status_view(state: RunState) -> Text:
+    if state.status == "finished" and state.outcome and state.outcome.warning:
+        return Text("got worse", "bold red")
     return Text(state.status, f"bold {_COLOURS[state.status]}")
 
 
 def steps_done(state: RunState) -> str:
     """Return the progress, such as "320/500", or nothing before training has begun."""
     return f"{state.step:,}/{state.start.total_steps:,}" if state.start else ""
+
+
+def score_text(state: RunState) -> str:
+    """Return the run's score in its latest `compare` or `eval`, or nothing if it has had neither."""
+    return score.describe() if (score := state.score) else ""
 
 
 def speed_and_eta(state: RunState) -> list[str]:

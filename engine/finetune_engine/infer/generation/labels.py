@@ -43,6 +43,8 @@ class LabelRequest(Request):
         super().__init__(prompt_ids, trie.height)
         self._branch_logits: list[NDArray[np.float32]] = []
         """The logits of the allowed tokens at each branch so far, less their maximum."""
+        self._branches: list[tuple[list[int], LabelTrie]] = []
+        """The tokens up to each of those branches, and its node."""
         self._descend(trie)
 
     @property
@@ -54,10 +56,23 @@ class LabelRequest(Request):
         """Return the label's probability: the product over its branches of the chosen token's softmax probability."""
         return float(np.prod([1 / np.exp(logits / temperature).sum() for logits in self._branch_logits]))
 
+    def runner_up(self) -> "LabelRequest | None":
+        """Return a request that takes the likeliest of the turns that this one did not take, if there was any."""
+        turns = []
+        path_logprob = 0.0
+        for (ids, node), logits in zip(self._branches, self._branch_logits, strict=True):
+            logprobs = logits - np.log(np.exp(logits).sum())
+            taken, second = np.argsort(-logprobs, kind="stable")[:2]
+            token = list(node.children)[second]
+            turns.append((path_logprob + logprobs[second], LabelRequest([*ids, token], node.children[token])))
+            path_logprob += logprobs[taken]
+        return max(turns, key=lambda turn: turn[0])[1] if turns else None
+
     def advance(self, logits: torch.Tensor) -> None:
         allowed = list(self._node.children)
         allowed_logits = logits[allowed].float().cpu().numpy()
         self._branch_logits.append(allowed_logits - allowed_logits.max())
+        self._branches.append((self.ids, self._node))
         token = allowed[int(allowed_logits.argmax())]
         self.reply_ids.append(token)
         self._descend(self._node.children[token])

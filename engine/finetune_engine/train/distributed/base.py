@@ -26,6 +26,8 @@ class Strategy:
     world_size = 1
     shard: int | None = 0
     """The number of the checkpoint shard that this rank writes, or None if it writes nothing."""
+    ranks_can_work_alone = False
+    """Whether every rank has a whole model and optimizer, with which it could take steps of its own."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -24,6 +24,8 @@ Bucket = list[torch.nn.Parameter]
 class Ddp(ProcessGroupStrategy):
     """DDP without torch's wrapper, whose buckets take the weights' dtype and so cannot sum bf16 gradients in fp32."""
 
+    ranks_can_work_alone = True
+
     def distribute(self, model: CausalLM, spec: Spec, notice: Notice) -> None:
         super().distribute(model, spec, notice)
         self.shard = 0 if self.rank == 0 else None

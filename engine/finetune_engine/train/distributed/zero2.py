@@ -59,6 +59,10 @@ class DeepSpeedOptimizerWrapper(OptimizerWrapper):
     def allocate_state(self) -> None:
         """Do nothing, since DeepSpeed allocates its own state."""
 
+    def reset(self) -> None:
+        self._engine.optimizer.optimizer.state.clear()
+        self._engine.optimizer.refresh_fp32_params()
+
     def zero_grad(self) -> None:
         """Do nothing, since only the dry run's gradients are ever discarded, and those are zero."""
 

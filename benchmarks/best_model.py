@@ -1,0 +1,88 @@
+"""Real runs through the commands, which show what the defaults, `audit`, `replay` and a time budget achieve."""
+
+import argparse
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+import offline
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.runs.state import RunState
+from small_tasks import MODELS, banking77
+from support import tiny
+from support.helpers import cli_json
+
+DATA = offline.corpus() / "data"
+ROWS = 2000
+FIRST_ROW = 2
+"""The header is row 1."""
+
+
+def train(run: Path, data: Path, settings: list[str]) -> RunState:
+    """Train, unless an earlier call has left the run there."""
+    if not run.exists():
+        assignments = [f"--set={setting}" for setting in settings]
+        cli_json("train", "--model", MODELS["135M"], "--data", data, *assignments, "--out", run)
+    return RunState.read(RunFolder.open(run))
+
+
+def tickets() -> list[tuple[str, str]]:
+    return random.Random(0).sample(banking77(), ROWS)
+
+
+def accuracy(folder: Path, settings: list[str]) -> None:
+    """Train on 2,000 random rows of banking77, and score the model on the test rows."""
+    state = train(folder / "run", tiny.write_csv(folder / "tickets.csv", tickets(), ("text", "category")), settings)
+    print(*state.notices, sep="\n")
+    tuned = cli_json("eval", folder / "run", "--data", DATA / "banking77_test.csv")["tuned"]
+    print({name: tuned[name] for name in ("accuracy", "accuracy_interval", "macro_f1", "general_loss")})
+
+
+def audit(folder: Path, settings: list[str]) -> None:
+    """Change 5% of those rows' labels at random, and count how many of them `audit` puts in its first 7.5%."""
+    rows = tickets()
+    labels = sorted({label for _, label in rows})
+    generator = random.Random(1)
+    true_labels = {index: rows[index][1] for index in generator.sample(range(ROWS), ROWS // 20)}
+    for index, label in true_labels.items():
+        rows[index] = (rows[index][0], generator.choice([other for other in labels if other != label]))
+    train(folder / "run", tiny.write_csv(folder / "tickets.csv", rows, ("text", "category")), settings)
+    first = cli_json("audit", folder / "run")["suspects"][: ROWS * 3 // 40]
+    found = [suspect for suspect in first if suspect["row"] - FIRST_ROW in true_labels]
+    mended = sum(suspect["suggested"] == true_labels[suspect["row"] - FIRST_ROW] for suspect in found)
+    print(f"{len(found)} of {len(true_labels)} are in the first {len(first)}, and {mended} get their true label back")
+
+
+def replay(folder: Path, settings: list[str]) -> None:
+    """Train on Dolly with and without replay. Both runs hold out the same rows."""
+    for name, own in (("without", ["replay=0"]), ("with", [])):
+        state = train(folder / name, DATA / "dolly_subset.jsonl", [*settings, *own])
+        report = cli_json("eval", folder / name, "--rows", 1)
+        rise = report["tuned"]["general_loss"] - report["base"]["general_loss"]
+        held_out = state.evals[state.outcome.step].loss
+        print(f"{name} replay: general loss rose by {rise:.4f}, and held-out loss is {held_out:.4f}", flush=True)
+
+
+def budget(folder: Path, settings: list[str]) -> None:
+    """Give the banking77 run five minutes, and time the whole command."""
+    data = tiny.write_csv(folder / "tickets.csv", tickets(), ("text", "category"))
+    began = time.monotonic()
+    state = train(folder / "run", data, ["time_budget_minutes=5", *settings])
+    seconds = time.monotonic() - began
+    rates = [step.learning_rate for step in state.steps.values()]
+    print(*state.notices, json.dumps(state.as_json()), sep="\n")
+    print(f"It took {seconds:.0f} s, and its last learning rate was {rates[-1] / max(rates):.1%} of its highest")
+
+
+if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (accuracy, audit, replay, budget)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("folder", type=Path, help="The data and the runs are kept here.")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    os.environ["FINETUNE_HOME"] = str(arguments.folder.resolve() / "home")
+    benchmarks[arguments.benchmark](arguments.folder.resolve(), arguments.settings)

@@ -1,0 +1,72 @@
+"""Changes one setting at a time on three tasks, and prints what each change gains on validation rows."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from finetune_engine.train.trainer import Trainer
+from small_tasks import MODELS, TASKS, Outcome, Results, write_task
+from support.helpers import trainer_for
+
+REFERENCE = {"epochs": 2, "batch_size": 8, "lora.rank": 16, "lora.alpha": 32, "schedule": "linear"}
+CHANGES: dict[str, dict[str, object]] = {
+    "reference": {},
+    "5 epochs": {"epochs": 5},
+    "batch of 4": {"batch_size": 4},
+    "rank 64": {"lora.rank": 64},
+    "cosine": {"schedule": "cosine"},
+}
+AVERAGED = "averaged weights"
+"""This outcome comes from the reference run too: the mean of its weights over the last half of its steps."""
+
+
+def train(trainer: Trainer) -> list[torch.Tensor]:
+    """Take all the steps, and return the averaged weights."""
+    weights = [parameter.detach() for parameter in trainer.optimizer.parameters.values()]
+    means = [weight.clone() for weight in weights]
+    for step in range(1, trainer.total_steps + 1):
+        trainer.train_step(step)
+        torch._foreach_lerp_(means, weights, 1 / max(1, step - trainer.total_steps // 2))
+    return means
+
+
+def measure(arguments: argparse.Namespace, task: str, results: Results, scratch: Path) -> None:
+    files = write_task(task, arguments.rows, arguments.validation_rows, scratch)
+    for change, settings in CHANGES.items():
+        if (name := f"{arguments.model} {task} {change}") in results.read():
+            continue
+        fixed = {"task": TASKS[task][0], "precision": arguments.precision, "eval_fraction": 0}
+        trainer = trainer_for(scratch / name, MODELS[arguments.model], files.train, **REFERENCE | settings | fixed)
+        means = train(trainer)
+        results.add(name, Outcome.of(trainer, files.validation))
+        if change == "reference":
+            torch._foreach_copy_([parameter.detach() for parameter in trainer.optimizer.parameters.values()], means)
+            results.add(f"{arguments.model} {task} {AVERAGED}", Outcome.of(trainer, files.validation))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="Outcomes are added to this file, and never measured twice.")
+    parser.add_argument("--model", choices=MODELS, default="135M")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--rows", type=int, default=200)
+    parser.add_argument("--validation-rows", type=int, default=200)
+    parser.add_argument("--precision", default="fp32")
+    arguments = parser.parse_args()
+    results = Results(arguments.results)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["FINETUNE_HOME"] = scratch
+        for task in arguments.tasks:
+            measure(arguments, task, results, Path(scratch))
+    outcomes = results.read()
+    for task in arguments.tasks:
+        prefix = f"{arguments.model} {task}"
+        for change in (*CHANGES, AVERAGED):
+            print(f"{prefix} {change}: {outcomes[f'{prefix} {change}'].against(outcomes[f'{prefix} reference'], task)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""The `compare` command: ranks runs on the same rows, none of which any of them has trained on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune_engine.contract.comparison import CompareReport, RankingMetric, RunScore
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.data.eval_cases import EvalCase, cases_of
+from finetune_engine.data.split import sample_indices
+from finetune_engine.data.trained_rows import TrainedRows
+from finetune_engine.data.training_record import TrainingRecord
+from finetune_engine.infer.common_rows import CommonRow, as_common_row, render_for, text_bytes
+from finetune_engine.infer.eval_set import EvalSet
+from finetune_engine.infer.evaluator import Evaluator, SampleSizes
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.scoring.ranking import rank, summarise_ranking
+from finetune_engine.infer.selection import Selection
+from finetune_engine.util.progress import Progress
+from finetune_engine.util.units import plural
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    models: RunModels
+    record: TrainingRecord
+
+    @property
+    def name(self) -> str:
+        return self.models.folder.path.name
+
+
+def compare_runs(
+    folders: Sequence[RunFolder], data: str | None, max_rows: int | None, progress: Progress
+) -> CompareReport:
+    """Score each run's result on `data`, or else on the runs' held-out rows. One model is loaded at a time."""
+    entrants = []
+    for folder in folders:
+        models = RunModels(folder, None, progress)
+        entrants.append(_Entrant(models, TrainingRecord(folder, models.note, progress)))
+    if len({entrant.models.is_trained_on_text for entrant in entrants}) > 1:
+        cause = "One was trained on plain text, and another on prompts with replies."
+        raise InputError("These runs cannot be compared", cause, "Compare runs of one kind.")
+    notices: list[str] = []
+    rows = _untrained_rows(entrants, data, notices, progress)
+    rows = [rows[index] for index in sample_indices(len(rows), min(max_rows or len(rows), len(rows)), seed=0)]
+    rendered = [render_for(entrant.models, rows) for entrant in entrants]
+    usable = [index for index in range(len(rows)) if all(cases[index] for cases in rendered)]
+    if not usable:
+        cause = "Every row is too long for one of the models, or does not suit its chat template."
+        raise InputError("No row suits all the runs", cause, "Give other rows with --data.")
+    if unusable := len(rows) - len(usable):
+        notices.append(f"One of the models cannot take {plural(unusable, 'row')}, which are left out for all.")
+    rows = [rows[index] for index in usable]
+    rendered = [[cases[index] for index in usable] for cases in rendered]
+
+    metric, scores = _score(entrants, rows, rendered, progress)
+    row_count = scores.shape[1]
+    if row_count < len(rows):
+        notices.append(f"The replies to a sample of {row_count:,} of the {len(rows):,} rows are scored, to save time.")
+    ranked = rank(metric, scores, folders)
+    by_path = {str(entrant.models.folder.path): entrant for entrant in entrants}
+    for run in ranked:
+        models = by_path[run.run].models
+        notices += [f"{by_path[run.run].name}: {notice}" for notice in models.notices]
+        if run.score is not None:
+            saved = RunScore(
+                step=models.note.step, metric=metric, score=run.score, interval=run.interval, rows=row_count
+            )
+            saved.save(models.folder)
+    summary = summarise_ranking(ranked, row_count)
+    return CompareReport(metric=metric, rows=row_count, runs=ranked, summary=summary, notices=notices)
+
+
+def _untrained_rows(
+    entrants: Sequence[_Entrant], data: str | None, notices: list[str], progress: Progress
+) -> list[CommonRow]:
+    """Return the distinct rows, of the data or else of all the held-out sets, that no run has trained on."""
+    first = entrants[0]
+    if data is None:
+        pool = [(case, entrant.models) for entrant in entrants for case in entrant.record.held_out()]
+    else:
+        prepared = Selection(first.models, first.record, None, notices).read_file(data, {}, progress)
+        pool = [(case, first.models) for case in cases_of(prepared, prepared.examples)]
+    if not first.models.is_trained_on_text:
+        pool = [(case, models) for case, models in pool if case.messages]
+    trained = sum((entrant.record.trained_rows() for entrant in entrants), TrainedRows())
+    hashes = np.array([(case.row_hash, case.window_hash) for case, _ in pool], np.uint64).reshape(-1, 2)
+    rows: dict[str, CommonRow] = {}
+    left_out = set()
+    for (case, models), is_trained in zip(pool, trained.has(*hashes.T), strict=True):
+        row = as_common_row(case, models)
+        content = repr(replace(row, number=0))
+        if is_trained:
+            left_out.add(content)
+        else:
+            rows.setdefault(content, row)
+    if not rows:
+        cause = "One of them has trained on every row." if pool else "None of them has held any rows out."
+        raise InputError(
+            "There are no rows to compare the runs on", cause, "Give rows that are new to all with --data."
+        )
+    if left_out:
+        notices.append(f"One of the runs has trained on {plural(len(left_out), 'row')}, which are left out for all.")
+    return list(rows.values())
+
+
+def _score(
+    entrants: Sequence[_Entrant], rows: list[CommonRow], rendered: list[list[list[EvalCase]]], progress: Progress
+) -> tuple[RankingMetric, NDArray[np.float64]]:
+    """Return the task's metric if the runs share one, or else a loss, with each row's score. Shape [runs, rows]."""
+    sets = [
+        EvalSet(entrant.models, entrant.record.task_facts(), [of_row[-1] for of_row in cases])
+        for entrant, cases in zip(entrants, rendered, strict=True)
+    ]
+    metrics = {examples.scorer.metric if examples.scorer else None for examples in sets}
+    task_metric = metrics.pop() if len(metrics) == 1 else None
+    scores = []
+    tokens = []
+    answered: list[int] = []
+    for entrant, examples, cases in zip(entrants, sets, rendered, strict=True):
+        with entrant.models.using(base=False) as model:
+            evaluator = Evaluator(entrant.models, model, examples, entrant.name, progress)
+            if task_metric:
+                answered = answered or examples.sample(SampleSizes.choose(examples, model, False).task)
+                evaluator.answer(answered)
+                scores.append([examples.row_score(index, evaluator.result.answers[index]) for index in answered])
+            else:
+                of_cases = iter(evaluator.score([case.tokenized() for of_row in cases for case in of_row]))
+                by_row = [[next(of_cases) for _ in of_row] for of_row in cases]
+                scores.append([sum(one.loss for one in of_row) for of_row in by_row])
+                tokens.append([sum(len(one.argmax_ids) for one in of_row) for of_row in by_row])
+        del model, evaluator
+        entrant.models.unload()
+    if task_metric:
+        return task_metric, np.array(scores)
+    # Each row's summed loss is divided by the mean length, so that the mean over the rows is the whole set's score.
+    if all(own == tokens[0] for own in tokens):
+        return "loss", np.array(scores) / np.mean(tokens[0])
+    return "bits_per_byte", np.array(scores) / (math.log(2) * np.mean(list(map(text_bytes, rows))))

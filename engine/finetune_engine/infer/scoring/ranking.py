@@ -1,0 +1,74 @@
+"""Ranks runs from their scores on the same rows, and says how sure the ranking is."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import JsonValue
+from scipy.stats import binomtest, sem, t
+
+from finetune_engine.contract.comparison import RankedRun, RankingMetric
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import KEY_INFO, declared_key
+from finetune_engine.infer.scoring.verdict import compare
+from finetune_engine.util.units import plural
+
+_INCIDENTAL_KEYS = ("revision", "template_date", "max_length")
+"""The planner fills these in anew for each run, so a difference in them is listed only if a user set it."""
+
+
+def rank(metric: RankingMetric, scores: NDArray[np.float64], folders: Sequence[RunFolder]) -> list[RankedRun]:
+    """Return the runs from best to worst. `scores` is [runs, rows]."""
+    is_loss = metric in ("loss", "bits_per_byte")
+    means = scores.mean(axis=1)
+    order = np.argsort(means if is_loss else -means, kind="stable")  # NaN sorts last.
+    settings = _differing_settings(folders)
+    ranked = []
+    for index in order:
+        is_finite = bool(np.isfinite(means[index]))
+        is_behind = not is_finite or (
+            compare("loss" if is_loss else "accuracy", scores[order[0]], scores[index]).verdict == "worse"
+        )
+        run = RankedRun(
+            run=str(folders[index].path),
+            score=means[index] if is_finite else None,
+            interval=_interval(scores[index], is_loss) if is_finite else None,
+            is_behind=is_behind,
+            settings=settings[index],
+        )
+        ranked.append(run)
+    return ranked
+
+
+def summarise_ranking(ranked: Sequence[RankedRun], rows: int) -> str:
+    first, *others = (Path(run.run).name for run in ranked)
+    level = [name for name, run in zip(others, ranked[1:], strict=True) if not run.is_behind]
+    if not level:
+        return f"{first} is the best, by more than the noise of {plural(rows, 'row')}."
+    return f"{plural(rows, 'row')} cannot tell {first} from {' or '.join(level)}: the difference may be noise."
+
+
+def _interval(scores: NDArray[np.float64], is_loss: bool) -> tuple[float, float] | None:
+    """Return the 95% interval of the mean: Wilson's for right-or-wrong scores, and otherwise Student's."""
+    if not is_loss and np.isin(scores, (0, 1)).all():
+        low, high = binomtest(int(scores.sum()), len(scores)).proportion_ci(method="wilson")
+        return low, high
+    if len(scores) < 2:
+        return None
+    margin = t.ppf(0.975, len(scores) - 1) * sem(scores)
+    return max(0, scores.mean() - margin), min(np.inf if is_loss else 1, scores.mean() + margin)
+
+
+def _differing_settings(folders: Sequence[RunFolder]) -> list[dict[str, JsonValue]]:
+    """Return each run's values of the keys that differ, of those that can change what is learnt or that a user set."""
+    specs = [folder.read_spec() for folder in folders]
+    settings = [spec.by_key() for spec in specs]
+    set_by_users = {key for spec in specs for key in spec.set_by_user}
+    keys = [
+        key
+        for key in dict.fromkeys(key for own in settings for key in own)
+        if key in set_by_users or not (KEY_INFO[declared_key(key)].on_resume == "changeable" or key in _INCIDENTAL_KEYS)
+        if any(own.get(key) != settings[0].get(key) for own in settings)
+    ]
+    return [{key: own.get(key) for key in keys} for own in settings]

@@ -1,0 +1,91 @@
+"""Chooses the examples that a run is scored on: its held-out ones, or those in a file."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.spec import Task
+from finetune_engine.data import split
+from finetune_engine.data.eval_cases import EvalCase, cases_of
+from finetune_engine.data.prepare import PreparedSource, prepare_eval_data
+from finetune_engine.data.tasks import TaskFacts
+from finetune_engine.data.training_record import TrainingRecord
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.util.progress import Progress
+from finetune_engine.util.units import plural
+
+_DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass
+class Selection:
+    """Chooses the examples to evaluate on, and collects what the user should know of them."""
+
+    models: RunModels
+    record: TrainingRecord
+    max_rows: int | None
+    notices: list[str]
+
+    def held_out(self, settings: Mapping[str, object]) -> list[EvalCase]:
+        if settings.keys() - {"task"}:
+            cause = "The held-out examples are kept as they were read, so only task can be set for them."
+            raise InputError("Invalid setting", cause, "Add --data, or leave out the other settings.")
+        if not (cases := self.record.held_out()):
+            raise InputError("Nothing was held out", "This run trained on all its examples.", "Give some with --data.")
+        return [cases[index] for index in self._sample(len(cases))]
+
+    def read_file(self, data: str, settings: Mapping[str, object], progress: Progress) -> PreparedSource:
+        """Read the user's test data as the run read its own, with a notice of the rows that are unusable."""
+        spec = self.models.spec
+        eval_split = settings.get("data_split", spec.eval_split if data == spec.eval_data else None)
+        # `prepare_eval_data` applies the config and the encoding only to the data that they were set for.
+        inherited = {} if data == spec.data else {"data_config": None, "encoding": None}
+        eval_spec = spec.with_only(data).replace({**inherited, **settings, "eval_data": data, "eval_split": eval_split})
+        prepared = prepare_eval_data(eval_spec, self.models.renderer, self._max_length(), progress)
+        if prepared.examples.store.is_plain_text != self.models.is_trained_on_text:
+            cause = "One of it and the training data is plain text, and the other has prompts and replies."
+            raise InputError("The data does not suit the model", cause, "To answer prompts alone, use `predict`.")
+        if dropped := prepared.dropped():
+            lost = f"{plural(len(dropped), 'row')} could not be used; {dropped[0].place} {dropped[0].reason}."
+            self.notices.append(lost)
+        return prepared
+
+    def from_file(self, data: str, settings: Mapping[str, object], progress: Progress) -> list[EvalCase]:
+        """Return the examples in the user's test data, without those that an ancestor of the run has trained on."""
+        prepared = self.read_file(data, settings, progress)
+        examples = prepared.examples.select(~self.record.inherited_rows().among(prepared.examples))
+        if not len(examples):
+            raise InputError("Nothing is left to test on", "An earlier run has trained on it all.", "Give other data.")
+        if inherited := len(prepared.examples) - len(examples):
+            self.notices.append(f"An earlier run has trained on {plural(inherited, 'example')}, which are left out.")
+        with contextlib.suppress(FinetuneError):  # The training data may be gone by now.
+            if seen := int(self.record.trained_rows().among(examples).sum()):
+                flattered = f"The prompts of {plural(seen, 'example')} were trained on, which flatters the result."
+                self.notices.append(flattered)
+        return cases_of(prepared, examples.select(self._sample(len(examples))))
+
+    def task_facts(self, requested: Task | None) -> TaskFacts:
+        try:
+            return self.record.task_facts(requested)
+        except FinetuneError:
+            if requested:
+                raise
+        self.notices.append("The training data is gone or has changed, so the replies are scored as free text.")
+        return self.record.task_facts("text" if self.models.is_trained_on_text else "chat")
+
+    def _max_length(self) -> int:
+        """Return the longest example to evaluate. A planned `max_length` fits the training data, and not all data."""
+        spec = self.models.spec
+        if spec.max_length and (self.models.is_trained_on_text or "max_length" in spec.set_by_user):
+            return spec.max_length
+        wanted = max(spec.max_length or 0, _DEFAULT_MAX_LENGTH)
+        return min(wanted, self.models.context_length or wanted)
+
+    def _sample(self, count: int) -> np.typing.NDArray[np.intp]:
+        size = min(self.max_rows or count, count)
+        if size < count:
+            self.notices.append(f"This is a seeded sample of {size:,} of the {count:,} examples.")
+        return split.sample_indices(count, size, self.models.spec.seed)

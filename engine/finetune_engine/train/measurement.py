@@ -1,0 +1,74 @@
+"""A measurement of a model on the held-out examples, and the test of whether one is worse than another."""
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+NOT_FINITE = 1e30
+"""This stands for a loss that is not finite, which JSON cannot hold."""
+
+_MIN_ACCURACY = 0.2
+"""While two models both get fewer replies exactly right than this, their losses say more."""
+_NEGLIGIBLE_LOSS_CHANGE = 0.02
+_MIN_EXAMPLES = 6
+_Z_SCORE = 1.96
+
+
+class Measurement(BaseModel):
+    """A checkpoint of format version 1 recorded the mean loss alone."""
+
+    step: int
+    loss: float
+    example_losses: list[float] = []
+    is_exact: list[bool] = []
+    """For classification and extraction, whether each example's greedy reply is its reference."""
+    training_loss: float | None = None
+    """The smoothed training loss at that step."""
+
+    @property
+    def accuracy(self) -> float | None:
+        return sum(self.is_exact) / len(self.is_exact) if self.is_exact else None
+
+    def is_better_than(self, other: "Measurement") -> bool:
+        """Return whether the task's score is better, by however little. The loss settles a tie."""
+        if self._compares_by_accuracy(other) and self.accuracy != other.accuracy:
+            return sum(self.is_exact) > sum(other.is_exact)
+        return self.loss < other.loss
+
+    def is_clearly_worse_than(self, other: "Measurement") -> bool:
+        """Return whether the task's score is worse by more than the noise of so many examples."""
+        if self._compares_by_accuracy(other) and len(self.is_exact) >= _MIN_EXAMPLES:
+            is_worse = _is_positive(np.subtract(other.is_exact, self.is_exact, dtype=float))
+            return is_worse or (self._is_ruined_beside(other) and other.is_better_than(self))
+        if self._is_ruined_beside(other):
+            return True
+        has_risen = self.loss > other.loss * (1 + _NEGLIGIBLE_LOSS_CHANGE)
+        are_paired = len(self.example_losses) == len(other.example_losses)
+        return has_risen and are_paired and _is_positive(np.subtract(self.example_losses, other.example_losses))
+
+    def describe_change_from(self, other: "Measurement") -> str:
+        if self._compares_by_accuracy(other):
+            return f"held-out accuracy went from {other.accuracy:.1%} to {self.accuracy:.1%}"
+        if self.loss >= NOT_FINITE:
+            return "the held-out loss is no longer finite"
+        return f"held-out loss went from {other.loss:.3g} to {self.loss:.3g}"
+
+    def _compares_by_accuracy(self, other: "Measurement") -> bool:
+        are_paired = len(self.is_exact) == len(other.is_exact)
+        return are_paired and max(self.accuracy or 0, other.accuracy or 0) >= _MIN_ACCURACY
+
+    def _is_ruined_beside(self, other: "Measurement") -> bool:
+        return is_ruined(self.loss, other.loss)
+
+
+def is_ruined(loss: float, earlier_loss: float) -> bool:
+    """Return whether a loss has risen so far that even a single example shows it."""
+    return loss > 1.5 * earlier_loss + 1
+
+
+def _is_positive(differences: NDArray[np.float64]) -> bool:
+    """Return whether paired differences [examples] are above zero at the 5% level, in a test of their signs.
+
+    The sum is compared with its spread under random signs. For right-or-wrong scores, that is McNemar's test.
+    """
+    return len(differences) >= _MIN_EXAMPLES and bool(differences.sum() > _Z_SCORE * np.linalg.norm(differences))

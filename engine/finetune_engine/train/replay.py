@@ -1,0 +1,162 @@
+"""Replay mixes the base model's own replies to general prompts into each step, so that the model forgets less.
+
+The replies are sampled at a temperature of 1. Their expected gradient is then zero at the base model, and elsewhere it
+is that of the KL divergence from the base, so they only pull the model back. Greedy replies would sharpen it.
+"""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.presets import replay_prompts
+from finetune_engine.contract.reports import IGNORE_INDEX
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.data.examples import Examples
+from finetune_engine.data.render import Renderer
+from finetune_engine.data.shuffle import shuffled
+from finetune_engine.hardware.device import release_cached_memory
+from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.model.generate import generate
+from finetune_engine.train.failures import is_out_of_memory
+from finetune_engine.train.stepper import Stepper
+from finetune_engine.util.disk import replace_text
+
+_MAX_EXAMPLES = 2048
+_BATCH_SIZE = 32
+_REPLY_TOKENS = (32, 128)
+"""Replies are as long as the data's own, within these limits. One that is cut off is trained without an end token."""
+_QUESTIONS_PER_DOCUMENT = 2
+_SHARE_OF_TIME_BUDGET = 0.1
+_PROMPT_STREAM = 2**32 - 4
+"""`split.py` and `eval_set.py` have the streams above this one."""
+
+
+class ReplayExample(BaseModel):
+    """One line of replay.jsonl. The text is there for the user to read."""
+
+    text: str
+    prompt_ids: list[int]
+    reply_ids: list[int]
+
+    def tokenized(self) -> TokenizedExample:
+        labels = [IGNORE_INDEX] * len(self.prompt_ids) + self.reply_ids
+        return np.array(self.prompt_ids + self.reply_ids, np.int64), np.array(labels, np.int64)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The general examples of a run. They are used in turn, so a step's number fixes which it gets."""
+
+    examples: list[TokenizedExample]
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self | None:
+        """Return the run's own examples, or those that it has inherited, or None if it has neither."""
+        paths = (folder.replay_file, folder.parent_dir / folder.replay_file.name)
+        if (path := next(filter(Path.exists, paths), None)) is None:
+            return None
+        try:
+            return cls([ReplayExample.model_validate_json(line).tokenized() for line in path.read_bytes().splitlines()])
+        except ValueError:
+            raise InputError(f"{path} is damaged", "A line cannot be read.", "Delete it, and resume.") from None
+
+    def for_step(self, spec: Spec, step: int) -> list[TokenizedExample]:
+        first, last = (spec.replay_examples(steps * spec.batch_size) for steps in (step - 1, step))
+        return [self.examples[index % len(self.examples)] for index in range(first, last) if self.examples]
+
+
+@dataclass
+class ReplayWriter:
+    """Has the base model write a run's general examples. All ranks write the same, as under FSDP they must."""
+
+    stepper: Stepper
+    renderer: Renderer
+    train: Examples
+    deadline: float
+
+    def write(self, total_steps: int) -> Replay | None:
+        """Write enough for one epoch, and save them in the run's folder. Return None if the run was asked to stop."""
+        spec = self.stepper.spec
+        strategy = self.stepper.strategy
+        reporter = self.stepper.reporter
+        wanted = spec.replay_examples(min(len(self.train), total_steps * spec.batch_size))
+        prompts = self._prompts(min(max(1, wanted), _MAX_EXAMPLES))
+        stop_at = time.time() + (self.deadline - time.time()) * _SHARE_OF_TIME_BUDGET
+        replies: dict[int, list[int]] = {}
+        batch_size = _BATCH_SIZE
+        # Prompts of like length go together, since a batch is padded to its longest.
+        waiting = sorted(range(len(prompts)), key=lambda index: len(prompts[index]), reverse=True)
+        while waiting and not (replies and strategy.any_rank(time.time() > stop_at)):
+            if strategy.any_rank(reporter.folder.stop_requested()):
+                return None
+            batch = waiting[:batch_size]
+            try:
+                done = len(replies) / len(prompts)
+                replies.update(zip(batch, self._sample({index: prompts[index] for index in batch}, done), strict=True))
+                waiting = waiting[len(batch) :]
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or len(batch) == 1 or spec.is_distributed:
+                    raise
+            batch_size = len(batch) // 2
+            release_cached_memory()
+        examples = [
+            ReplayExample(text=self.renderer.decode(prompts[index] + reply), prompt_ids=prompts[index], reply_ids=reply)
+            for index, reply in sorted(strategy.all_gather(replies)[0].items())
+        ]
+        if strategy.rank == 0:
+            replace_text(reporter.folder.replay_file, "".join(f"{one.model_dump_json()}\n" for one in examples))
+        return Replay([example.tokenized() for example in examples])
+
+    def _prompts(self, count: int) -> list[list[int]]:
+        """Return a seeded sample of the general prompts. A base that does not chat gets only documents to continue."""
+        spec = self.stepper.spec
+        general = replay_prompts()
+        questions, openings = (
+            iter([texts[index] for index in shuffled(np.arange(len(texts)), spec.seed, _PROMPT_STREAM)] * count)
+            for texts in (general.questions, general.openings)
+        )
+        base_chats = self.renderer.base_chats(self.train.store.summary.end_ids)
+        prompts = [
+            self.renderer.prompt_ids([{"role": "user", "content": next(questions)}], system_prompt="")
+            if base_chats and index % (_QUESTIONS_PER_DOCUMENT + 1) < _QUESTIONS_PER_DOCUMENT
+            else self.renderer.text_ids(next(openings))
+            for index in range(count)
+        ]
+        return [prompt for prompt in prompts if len(prompt) < (spec.max_length or math.inf)]
+
+    def _sample(self, prompts: dict[int, list[int]], done: float) -> list[list[int]]:
+        """Return a reply to each prompt. Its random numbers follow from its index, and not from its batch."""
+        spec = self.stepper.spec
+        model = self.stepper.model
+        reply_tokens = int(np.clip(self.train.index["trained"].mean(), *_REPLY_TOKENS))
+        limits = [min(reply_tokens, (spec.max_length or 2**31) - len(prompt)) for prompt in prompts.values()]
+        generators = [np.random.default_rng([spec.seed, index]) for index in prompts]
+
+        def choose_tokens(logits: torch.Tensor) -> list[int]:
+            """Sample from the logits [rows, vocab], without the ids that only pad the vocabulary."""
+            cumulative = logits[:, : len(self.renderer.tokenizer)].float().softmax(-1).cumsum(-1)
+            draws = cumulative.new_tensor([[generator.random()] for generator in generators]) * cumulative[:, -1:]
+            return torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1).flatten().tolist()
+
+        def should_stop(have_all_stopped: bool) -> bool:
+            self.stepper.reporter.progress("Writing general examples, against forgetting", done)
+            return self.stepper.strategy.any_rank(have_all_stopped)
+
+        model.eval()
+        try:
+            with model.model.disable_adapter() if spec.parent and model.has_adapter else contextlib.nullcontext():
+                stop_ids = self.renderer.stop_ids
+                replies = generate(model, list(prompts.values()), stop_ids, max(limits), should_stop, choose_tokens)
+        finally:
+            model.train()
+        return [reply[:limit] for reply, limit in zip(replies, limits, strict=True)]

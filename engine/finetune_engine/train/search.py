@@ -1,0 +1,107 @@
+"""Short trials choose the learning rate, on the model that is already loaded. `plan/trials.py` sizes them.
+
+Every trial starts from the same weights, takes the same examples through a whole short schedule, and is scored on
+training examples that it has not seen. So the held-out examples play no part in the choice.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from pydantic import BaseModel
+
+from finetune_engine.contract import events
+from finetune_engine.data.examples import Examples
+from finetune_engine.plan import trials
+from finetune_engine.train.schedule import learning_rate, step_indices
+from finetune_engine.train.state import LossScaler
+from finetune_engine.train.stepper import Stepper
+from finetune_engine.util.units import ceil_div
+
+MIN_EXAMPLES = 4
+_WARMUP_SHARE = 0.25
+
+
+class SearchRecord(BaseModel):
+    """A run keeps this as search.json."""
+
+    learning_rate: float
+    trials: list[events.Trial]
+
+
+@dataclass
+class RateSearch:
+    stepper: Stepper
+    examples: Examples
+    run_steps: int
+    restart: Callable[[], None]
+    """This puts the weights and the optimizer back to step 0. All ranks call it together."""
+
+    def run(self) -> SearchRecord | None:
+        """Return the trials and their winner, or None if the run was asked to stop. The weights are left unchanged."""
+        planned_rate = self.stepper.spec.learning_rate
+        # The sort by loss is stable, so a tie goes to the rate that is nearest the planned one.
+        factors = sorted(trials.RATE_FACTORS, key=lambda factor: abs(math.log(factor)))
+        rates = [planned_rate * factor for factor in factors]
+        done: list[events.Trial] = []
+        for candidates, steps in trials.rounds(self.run_steps):
+            if (results := self._run_round(rates[:candidates], steps, sum(one.steps for one in done))) is None:
+                return None
+            done += results
+            ranked = sorted(results, key=lambda trial: math.inf if trial.loss is None else trial.loss)
+            rates = [trial.learning_rate for trial in ranked]
+            if ranked[0].loss is None:  # Every trial has diverged.
+                return SearchRecord(learning_rate=min(rates), trials=done)
+        return SearchRecord(learning_rate=rates[0], trials=done)
+
+    def _run_round(self, rates: list[float], steps: int, steps_done: int) -> list[events.Trial] | None:
+        """Run a trial for each rate. Ranks that each have a whole model run different ones side by side."""
+        strategy = self.stepper.strategy
+        reporter = self.stepper.reporter
+        side_by_side = strategy.ranks_can_work_alone
+        stepper = self.stepper.alone() if side_by_side else self.stepper
+        width, own = (strategy.world_size, strategy.rank) if side_by_side else (1, 0)
+        results: list[events.Trial] = []
+        for start in range(0, len(rates), width):
+            wave = rates[start : start + width]
+            report = partial(self._report_progress, steps_done + start * steps, len(wave) * steps)
+            trial = self._run_trial(stepper, wave[own], steps, report) if own < len(wave) else None
+            self.restart()
+            if strategy.any_rank(reporter.folder.stop_requested()):
+                return None
+            for finished in filter(None, strategy.all_gather(trial)[:width]):
+                reporter.emit(finished)
+                results.append(finished)
+        return results
+
+    def _run_trial(self, stepper: Stepper, rate: float, steps: int, report: Callable[[float], None]) -> events.Trial:
+        trial_rate = trials.trial_rate(rate, steps, self.run_steps)
+        spec = stepper.spec.replace({"learning_rate": trial_rate, "warmup_steps": math.ceil(steps * _WARMUP_SHARE)})
+        train, validation = self._split()
+        scaler = LossScaler.for_precision(spec.precision)
+        trial = events.Trial(learning_rate=rate, trial_rate=trial_rate, steps=steps, loss=None)
+        for step in range(1, steps + 1):
+            report((step - 1) / steps)
+            examples = train.tokenized(step_indices(len(train), spec.batch_size, spec.seed, step))
+            take_step = partial(stepper.step, examples, step, learning_rate(spec, step, steps), scaler)
+            has_diverged = not math.isfinite(stepper.retrying_out_of_memory(take_step).loss)
+            if has_diverged or stepper.strategy.any_rank(stepper.reporter.folder.stop_requested()):
+                return trial
+        scores = stepper.retrying_out_of_memory(partial(stepper.score, validation, checks_replies=False))
+        loss = float(scores.losses.sum() / validation.index["trained"].sum())
+        return trial.model_copy(update={"loss": loss if math.isfinite(loss) else None})
+
+    def _split(self) -> tuple[Examples, Examples]:
+        """Return the examples that trials train on, and those that score them."""
+        spec = self.stepper.spec
+        count = min(trials.VALIDATION_STEPS * spec.batch_size, ceil_div(len(self.examples), MIN_EXAMPLES))
+        drawn = step_indices(len(self.examples), count, spec.seed, step=1)
+        groups = self.examples.index["group"]
+        is_unrelated = ~np.isin(groups, groups[drawn])  # A repeat of a scoring example must not be trained on.
+        return self.examples.select(is_unrelated) if is_unrelated.any() else self.examples, self.examples.select(drawn)
+
+    def _report_progress(self, steps_done: int, steps_running: int, fraction: float) -> None:
+        total = sum(one.candidates * one.steps for one in trials.rounds(self.run_steps))
+        self.stepper.reporter.progress("Trying learning rates", (steps_done + steps_running * fraction) / total)

@@ -1,0 +1,99 @@
+"""Measures the run's speed once, and finds how many steps fit in its time budget."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from pydantic import BaseModel
+
+from finetune_engine.contract import events
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
+from finetune_engine.hardware.platforms import detect_platform
+from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.plan import trials
+from finetune_engine.plan.time_budget import usable_seconds
+from finetune_engine.train.state import LossScaler
+from finetune_engine.train.stepper import Stepper
+
+_USABLE_SHARE = 0.88
+"""The rest of the time is a margin for a machine that slows down, and for sample replies."""
+_MEASURING_SHARE = 0.02
+_MIN_TIMED_STEPS = 3
+_MAX_TIMED_STEPS = 30
+_STEPS_FOR_MEAN_LENGTH = 200
+_FORWARD_COST = 0.5
+_BYTES_WRITTEN_A_SECOND = 100e6
+_SECONDS_TO_END = 5
+
+
+class BudgetRecord(BaseModel):
+    """A run keeps this as budget.json."""
+
+    step_seconds: float
+    steps: int
+    has_search: bool
+
+
+def deadline_of(folder: RunFolder, spec: Spec, started_at: float) -> float:
+    """Return the Unix time by which the run must end. The budget counts from the launch, if the engine had one."""
+    history = events.EventReader(folder.events_file).read()
+    launches = [event.time for event in history if isinstance(event, events.Phase) and event.is_launch]
+    deadline = (launches[-1] if launches else started_at) + 60 * (spec.time_budget_minutes or math.inf)
+    if "time_budget_minutes" not in spec.set_by_user:  # The run may start long after it was planned.
+        deadline = min(deadline, time.time() + (usable_seconds(detect_platform()) or math.inf))
+    return deadline
+
+
+@dataclass(frozen=True)
+class TimeBudget:
+    stepper: Stepper
+    examples_of: Callable[[int], list[TokenizedExample]]
+    """This returns the examples of a step."""
+    held_out_tokens: int
+    weight_bytes: int
+    deadline: float
+
+    def fit(self, planned_steps: int) -> BudgetRecord:
+        """Return the most steps that fit, up to the planned ones. All ranks get the same answer."""
+        spec = self.stepper.spec
+        token_seconds = self._measure_seconds_per_token()
+        some_steps = range(1, min(planned_steps, _STEPS_FOR_MEAN_LENGTH) + 1)
+        step_seconds = token_seconds * float(np.mean([_token_count(self.examples_of(step)) for step in some_steps]))
+        saving = self.weight_bytes / _BYTES_WRITTEN_A_SECOND
+        evaluation = token_seconds * _FORWARD_COST * self.held_out_tokens + saving if self.held_out_tokens else 0
+        seconds = (self.deadline - time.time()) * _USABLE_SHARE - 2 * evaluation - saving - _SECONDS_TO_END
+        seconds /= 1 + 3 * saving / (60 * spec.save_every_minutes)  # A checkpoint is three times the weights.
+        affordable = int(seconds / (step_seconds + evaluation / (spec.eval_every_steps or math.inf)))
+
+        with_search = min(planned_steps, affordable - math.ceil(trials.cost_in_steps(max(1, affordable))))
+        is_wanted = "search" in spec.set_by_user or trials.is_affordable(max(1, with_search))
+        has_search = spec.searches_learning_rate and with_search > 0 and is_wanted
+        steps = with_search if has_search else max(1, min(planned_steps, affordable))
+        record = BudgetRecord(step_seconds=step_seconds, steps=steps, has_search=has_search)
+        return min(self.stepper.strategy.all_gather(record), key=lambda one: one.steps)
+
+    def _measure_seconds_per_token(self) -> float:
+        """Time the run's first steps at a learning rate of zero. The very first warms the device up."""
+        stepper = self.stepper
+        scaler = LossScaler.for_precision(stepper.spec.precision)
+        stop_at = time.time() + (self.deadline - time.time()) * _MEASURING_SHARE
+        seconds = []
+        tokens = []
+        for step in range(1, _MAX_TIMED_STEPS + 2):
+            began = time.perf_counter()
+            examples = self.examples_of(step)
+            stepper.retrying_out_of_memory(partial(stepper.step, examples, step, 0.0, scaler))
+            seconds.append(time.perf_counter() - began)
+            tokens.append(_token_count(examples))
+            if step > _MIN_TIMED_STEPS and stepper.strategy.any_rank(time.time() > stop_at):
+                break
+        stepper.optimizer.reset()
+        return sum(seconds[1:]) / sum(tokens[1:])
+
+
+def _token_count(examples: list[TokenizedExample]) -> int:
+    return sum(len(ids) for ids, _ in examples)

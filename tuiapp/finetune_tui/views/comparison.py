@@ -1,0 +1,40 @@
+"""This view shows how runs rank on the same rows."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from finetune_engine.contract.comparison import CompareReport, RankedRun, metric_label
+from finetune_tui.text import literal
+
+
+def comparison_view(report: CompareReport, colours: Mapping[str, str] | None = None) -> Group:
+    """Return the verdict, the runs from best to worst, and the notices. `colours` marks each run, by its path."""
+    name, style = metric_label(report.metric)
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Run", overflow="fold", max_width=28)
+    table.add_column(name, justify="right", style="bold", no_wrap=True)
+    table.add_column("95% interval", no_wrap=True)
+    table.add_column("Settings that differ", overflow="fold")
+    for run in report.runs:
+        table.add_row(
+            Text.assemble(("● ", colours[run.run]) if colours else "", literal(Path(run.run).name)),
+            "not finite" if run.score is None else format(run.score, style),
+            " to ".join(format(end, style) for end in run.interval or ()),
+            literal(_settings_text(run)),
+        )
+    notices = (literal(f"! {notice}", "yellow") for notice in report.notices)
+    return Group(literal(report.summary, "bold"), table, *notices)
+
+
+def _settings_text(run: RankedRun) -> str:
+    """Return the settings that have a value, with each path cut to its last part."""
+    parts = []
+    for key, value in run.settings.items():
+        if value is not None:
+            items = [str(item) for item in (value if isinstance(value, list) else [value])]
+            parts.append(f"{key}={','.join(Path(item).name if item.startswith('/') else item for item in items)}")
+    return " ".join(parts)
