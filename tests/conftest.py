@@ -104,6 +104,11 @@ def classifier_run(tmp_path_factory, model):
 
 
 @pytest.fixture(scope="session")
+def mislabelled_run(tmp_path_factory, model):
+    return tasks.train_on_wrong_labels(tmp_path_factory.mktemp("mislabelled"), model)
+
+
+@pytest.fixture(scope="session")
 def extractor_run(tmp_path_factory, model):
     return tasks.train_extractor(tmp_path_factory.mktemp("extractor"), model)
 
@@ -111,3 +116,8 @@ def extractor_run(tmp_path_factory, model):
 @pytest.fixture(scope="session")
 def tool_run(tmp_path_factory):
     return tasks.train_tool_caller(tmp_path_factory.mktemp("tools"))
+
+
+@pytest.fixture(scope="session")
+def tickets(tmp_path_factory):
+    return tiny.write_csv(tmp_path_factory.mktemp("data") / "tickets.csv", tasks.TICKETS, header=("text", "label"))

@@ -13,6 +13,8 @@ TICKETS = [
     (f"{opening} {word}{ending}", label)
     for opening, ending, (label, word) in itertools.product(OPENINGS, ("?", ".", " is?", " you?", "!"), TOPICS.items())
 ]
+WRONG_LABELS = {5: "refund", 22: "card_lost", 47: "card", 64: "card_fee", 86: "refund", 113: "card"}
+"""The label that some tickets are given by mistake, by their index."""
 RECORDS = [
     (f"{opening} {thing}?", json.dumps({"thing": thing, "is": {"colour": colour}}))
     for opening, (thing, colour) in itertools.product(OPENINGS, tiny.COLOURS.items())
@@ -46,6 +48,13 @@ def train_classifier(root, model):
     data = tiny.write_csv(root / "tickets.csv", TICKETS, header=("text", "label"))
     settings = {"method": "lora", "learning_rate": 1e-2, "max_steps": 60, "eval_fraction": 0.2, "eval_samples": 0}
     return train_here(root / "run", model, data, system_prompt="Label it.", eval_every_steps=30, **settings).folder
+
+
+def train_on_wrong_labels(root, model):
+    rows = [(index, text, WRONG_LABELS.get(index, label)) for index, (text, label) in enumerate(TICKETS)]
+    data = tiny.write_csv(root / "tickets.csv", rows, header=("id", "text", "label"))
+    settings = {"method": "full", "learning_rate": 2e-3, "epochs": 30, "batch_size": 16, "eval_samples": 0}
+    return train_here(root / "run", model, data, eval_fraction=0.2, **settings).folder
 
 
 def train_extractor(root, model):

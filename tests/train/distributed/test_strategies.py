@@ -14,6 +14,7 @@ import torch
 import yaml
 
 from finetune_engine.contract.errors import InputError
+from finetune_engine.data.example_losses import read_losses
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.process import train
@@ -43,6 +44,11 @@ EXACT = {
     },
     "zero2": METHODS | {"lora-halves": METHODS["lora"], "full-halves": FULL},
 }
+# These runs go on from another run's weights, search for their rate, and replay general examples.
+PREPARED = {"method": "lora", "learning_rate": None, "search": True, "replay": 0.2, "max_length": 96, "model": "run"}
+for strategy_cases in EXACT.values():
+    strategy_cases["prepared-halves"] = PREPARED
+EXACT["fsdp"]["full-prepared"] = PREPARED | {"method": "full", "model": "llama"}
 ROUNDED = {
     "ddp": {"12-bytes": BF16, "fp32-sums": BF16 | {"gradient_sum": "fp32"}},
     "fsdp": {
@@ -65,7 +71,7 @@ EDITED_FSDP_KEYS = {
     "fsdp_cpu_ram_efficient_loading": False,
 }
 FAST_CASES = {
-    "ddp": {"full", "lora", "qlora", "lora-halves", "12-bytes"},
+    "ddp": {"full", "lora", "qlora", "prepared-halves", "12-bytes"},
     "fsdp": {"full", "qlora", "lora-halves", "12-bytes", "8-bytes", "edited-config", "full-stopped"},
     "zero2": set(),
 }
@@ -94,6 +100,8 @@ class Runs:
     def _model(self, name):
         if name == "base":
             return tiny.build_model(self._root / name, "qwen2", tiny.build_tokenizer(eos="</s>"))
+        if name == "run":
+            return train_here(self._root / name, self.model("llama"), self._data, max_steps=2).folder.path
         if name == "gemma3":
             return shrinking.build_model(self._root / name, name)
         if name == "bf16":
@@ -105,6 +113,7 @@ class Runs:
 
     def _arguments(self, settings):
         settings = {"eval_data": self._held_out, **SETTINGS, **settings}
+        settings = {key: value for key, value in settings.items() if value is not None}
         return {"model": self.model(settings.pop("model", "llama")), "data": self._data, **settings}
 
     def _together(self, strategy, slow):
@@ -169,6 +178,8 @@ def test_two_ranks_learn_what_one_process_does(runs, strategy, name):
     assert norms(together) == pytest.approx(norms(alone), rel=1e-3)
     assert min(norms(alone)) > SETTINGS["max_grad_norm"], "clipping must be active"
     assert together.last_eval.loss == pytest.approx(alone.last_eval.loss, abs=1e-4)
+    assert [one.loss for one in together.trials] == pytest.approx([one.loss for one in alone.trials], abs=1e-3)
+    assert read_losses(together.folder)["loss"] == pytest.approx(read_losses(alone.folder)["loss"], abs=2e-2)
     assert [s.reply[:1] for s in together.samples] == [s.reply[:1] for s in alone.samples] != []
     assert (together.start.step, len(together.memory)) == (3 * name.endswith("halves"), 2)
     torch.testing.assert_close(

@@ -1,0 +1,72 @@
+"""Replay mixes the base model's own replies into each step."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from finetune_engine.contract.presets import general_text, replay_prompts
+from finetune_engine.runs.state import RunState
+from finetune_engine.train.process import train
+from support import tasks, tiny
+from support.helpers import load_result, losses, plan_folder, plan_for, stop_after, train_here
+
+SETTINGS = {"batch_size": 6, "max_steps": 8, "replay": 0.25, "max_length": 128, "eval_fraction": 0}
+
+
+def replayed(folder):
+    return [json.loads(line) for line in folder.replay_file.read_text().splitlines()]
+
+
+def reply_logprobs(model, example):
+    ids = torch.tensor(example["prompt_ids"] + example["reply_ids"])
+    return model(ids[None]).logits[0, len(example["prompt_ids"]) - 1 : -1].log_softmax(-1).detach()
+
+
+def test_replay_is_planned_for_chat_with_a_base_that_chats(tmp_path, model, tickets):
+    chat = tiny.write_csv(tmp_path / "chat.csv", [(f"Tell me of {n}", f"It is {n} of all.") for n in range(30)])
+    records = tiny.write_csv(tmp_path / "records.csv", tasks.RECORDS)
+    no_template = tiny.build_model(tmp_path / "base", tokenizer=tiny.build_tokenizer(template=None))
+    cases = [(model, chat), (model, tickets), (model, records), (no_template, chat)]
+    assert [plan_for(*case).recommended.spec.replay > 0 for case in cases] == [True, False, False, False]
+
+
+def test_each_step_gets_its_share_on_top_of_its_own_examples_and_a_resume_is_exact(model, pairs, monkeypatch):
+    state = train_here("run", model, pairs, system_prompt="Name the colour.", **SETTINGS)
+    without = train_here("without", model, pairs, system_prompt="Name the colour.", **SETTINGS | {"replay": 0})
+    examples = replayed(state.folder)
+    lengths = [len(one["prompt_ids"]) + len(one["reply_ids"]) for one in examples]
+    assert state.steps[1].tokens - without.steps[1].tokens == sum(lengths[:2])  # 2 are a quarter of 6 + 2.
+    assert state.steps[2].tokens - without.steps[2].tokens == sum(lengths[2:4])
+    assert not any("Name the colour" in one["text"] for one in examples)
+
+    stop_after(
+        folder := plan_folder("halves", model, pairs, system_prompt="Name the colour.", **SETTINGS), 3, monkeypatch
+    )
+    folder.replay_file.unlink()  # It is written again from the base, and not from the checkpoint.
+    train(folder)
+    assert losses(RunState.read(folder)) == losses(state)
+
+
+def test_the_replies_are_samples_of_the_base_and_keep_the_model_nearer_to_it(model, tickets):
+    settings = {"method": "full", "learning_rate": 3e-3, "max_steps": 40, "max_length": 128, "eval_fraction": 0}
+    folder = train_here("run", model, tickets, replay=0.4, **settings).folder
+    without = train_here("without", model, tickets, **settings).folder
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    examples = replayed(folder)
+    logprobs = torch.cat([reply_logprobs(base, one) for one in examples])
+    tokens = torch.tensor([token for one in examples for token in one["reply_ids"]])
+    entropy = -(logprobs.exp() * logprobs).sum(-1).mean().item()
+    assert -logprobs.gather(1, tokens[:, None]).mean().item() == pytest.approx(entropy, abs=0.06)
+
+    prose = torch.tensor([transformers.AutoTokenizer.from_pretrained(model)(general_text()).input_ids[:200]])
+    of_base, *of_tuned = (one(prose).logits[0].log_softmax(-1) for one in (base, *map(load_result, (folder, without))))
+    with_replay, without_replay = ((of_base.exp() * (of_base - one)).sum(-1).mean().item() for one in of_tuned)
+    assert with_replay < 0.8 * without_replay, "these are KL divergences from the base, on text that neither has seen"
+
+
+def test_the_general_prompts_are_many_and_distinct():
+    questions, openings = replay_prompts()
+    assert len(set(questions)) == len(questions) > 400
+    assert len(set(openings)) == len(openings) > 150
