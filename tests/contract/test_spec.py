@@ -1,8 +1,9 @@
 import pytest
 
 from finetune_engine.contract.errors import FinetuneError, InputError
-from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec, parse_assignments
+from finetune_engine.contract.spec_file import spec_to_yaml
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("max_step", "max_steps"), ("rank", "lora.rank"), ("epoch", "epochs")])

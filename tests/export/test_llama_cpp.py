@@ -1,13 +1,18 @@
 """Tests that run exported GGUF files with llama.cpp's own server."""
 
+import shutil
+
+import gguf
 import pytest
 import torch
 
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.render import Renderer
 from finetune_engine.model.files import fetch_weights
 from finetune_engine.util.progress import ignore_progress
-from support import tiny
+from support import shrinking, tiny
 from support.exporting import (
+    GPT4O,
     INST,
     LLAMA3,
     TEKKEN,
@@ -15,6 +20,8 @@ from support.exporting import (
     ZEPHYR,
     byte_level,
     export,
+    like_gemma,
+    like_phi3,
     llama_server,
     sentencepiece,
     trained,
@@ -27,7 +34,25 @@ _SCALED = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "orig
 _LLAMA3 = {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_SCALED}, "tie_word_embeddings": True}
 _LINEAR = {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}
 _UNWINDOWED = {"sliding_window": None}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+_GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+_FACTORS = {"short_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5], "long_factor": [9.0] * 6, "partial_rotary_factor": 0.75}
+_LONGROPE = {
+    "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **_FACTORS},
+    "original_max_position_embeddings": 256,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+}
 FAMILIES = {
+    "gemma": ("gemma", like_gemma, {"head_dim": 32}),
+    "gemma 2": ("gemma2", like_gemma, _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0}),
+    "gemma 3": ("gemma3_text", like_gemma, _GEMMA | {"num_hidden_layers": 6, "rope_parameters": _GEMMA3_ROPE}),
+    "phi 3": ("phi3", like_phi3, {}),
+    "phi 4": ("phi3", lambda: byte_level(LLAMA3, ignore_merges=False, keeps_matches=True), {}),
+    "phi 4 mini": ("phi3", lambda: byte_level(GPT4O, ignore_merges=False, keeps_matches=True), _LONGROPE),
     "llama": ("llama", tiny.build_tokenizer, {"attention_bias": True, "mlp_bias": True}),
     "llama base": ("llama", lambda: tiny.build_tokenizer(template=None, adds_bos=True, eos="</s>"), _LINEAR),
     "llama 2": ("llama", lambda: sentencepiece(INST, legacy=True), {}),
@@ -75,13 +100,42 @@ def test_llama_cpp_reads_computes_and_stops_as_transformers_does(tmp_path, pairs
         assert max(abs(top["logprob"] - expected[top["id"]].item()) for top in step["top_logprobs"]) < 0.03
 
 
-@pytest.mark.parametrize("quantisation", ["f16", "q8_0"])
+@pytest.mark.parametrize("quantisation", ["f16", "q8_0", "q4_0"])
 def test_an_adapter_stops_at_an_end_token_that_neither_the_base_nor_llama_cpp_knew(tmp_path, pairs, quantisation):
     base = tiny.build_model(tmp_path / "base", "llama", byte_level(LLAMA3, ignore_merges=True))
     folder = trained("run", base, pairs, method="lora", learning_rate=1e-2, max_steps=100, eval_fraction=0)
     export(folder, "gguf", "out.gguf", quantisation=quantisation)
     with llama_server(tmp_path / "out.gguf") as post:
         assert_learnt_replies(post, tiny.PAIRS)
+
+
+@pytest.mark.parametrize("quantisation", ["q4_k_m", "q5_k_m", "q6_k"])
+def test_the_quantisers_sizes_are_made_and_checked_in_one_command(tmp_path, tickets, command_json, quantisation):
+    if not shutil.which("llama-quantize"):
+        pytest.skip("llama.cpp is not installed")
+    base = tiny.build_model(tmp_path / "base", hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    settings = {"learning_rate": 3e-3, "max_steps": 60, "batch_size": 8, "system_prompt": 'Label "it".\nNow.'}
+    trained("run", base, tickets, eval_samples=0, **settings)
+    options = ["--format", "gguf", "--quantisation", quantisation, "--check-seconds", 600]
+    report = command_json("export", "run", "--out", "out", *options)
+    assert report["files"] == ["Modelfile", "README.md", "model.gguf"]
+    types = {tensor.tensor_type.name for tensor in gguf.GGUFReader("out/model.gguf").tensors}
+    assert quantisation.upper().removesuffix("_M") in types
+    check = report["check"]
+    assert (check["status"], check["metric"], check["same_prompts"]) == ("passed", "accuracy", check["rows"])
+    assert min(check["run_score"], check["export_score"]) > 0.8
+    with llama_server(tmp_path / "out/model.gguf") as post:
+        assert_same_prompts(post, Renderer.load(base, RunFolder.open("run").read_spec()))
+
+
+def test_gemma_3_with_a_vision_tower_is_written_as_its_text_model(tmp_path, pairs):
+    base = shrinking.build_model(tmp_path / "base", "gemma3", query_pre_attn_scalar=16)
+    folder = trained("run", base, pairs, learning_rate=1e-2, max_steps=60, eval_fraction=0)
+    if not shutil.which("llama-server"):
+        pytest.skip("llama.cpp is not installed")
+    report = export(folder, "gguf", "out", check_seconds=600)
+    assert "without the vision tower" in report["notices"][0]
+    assert (report["check"]["same_prompts"], report["check"]["same_replies"]) == (20, 20)
 
 
 def test_plain_text_begins_as_in_training(tmp_path):

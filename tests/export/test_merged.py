@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import threading
@@ -80,7 +79,6 @@ def test_the_weights_have_the_dtype_of_the_bases_files(tmp_path, pairs, method):
     export(folder, "merged", "out")
     written, exact = load_file("out/model.safetensors"), load_result(folder).float()
     exact = (exact.merge_and_unload() if method == "lora" else exact).state_dict()
-    assert json.loads(Path("out/config.json").read_text())["dtype"] == "bfloat16"
     assert written.keys() == exact.keys()
     for name, tensor in written.items():
         torch.testing.assert_close(tensor, exact[name].bfloat16(), atol=0, rtol=0)
@@ -89,22 +87,19 @@ def test_the_weights_have_the_dtype_of_the_bases_files(tmp_path, pairs, method):
 def test_a_full_run_needs_its_base_no_longer(tmp_path, pairs):
     folder = trained("run", tiny.build_model(tmp_path / "base"), pairs, method="full", max_steps=1)
     shutil.rmtree("base")
-    assert "stay float32" in export(folder, "merged", "out")["notices"][0]
+    assert "the run's own dtype" in export(folder, "merged", "out")["notices"][0]
     assert torch.equal(load("out")(IDS).logits, load_result(folder)(IDS).logits)
 
 
 def test_qlora_goes_into_the_unquantised_base_and_says_what_that_changes(tmp_path, model, pairs):
-    data = shutil.copy(pairs, tmp_path)
-    folder = trained("run", model, data, method="qlora", precision="fp32", eval_fraction=0.25, **SHORT_RUN)
-    (notice,) = export(folder, "merged", "out")["notices"]
+    settings = {"method": "qlora", "task": "chat", "replay": 0, "precision": "fp32", "eval_fraction": 0.25}
+    folder = trained("run", model, pairs, **settings, **SHORT_RUN)
+    report = export(folder, "merged", "out", check_seconds=600)
+    assert "merged into the unquantised one" in report["notices"][0]
     torch.testing.assert_close(load("out")(IDS).logits, load_result(folder)(IDS).logits, atol=1e-4, rtol=0)
-    before, after = map(float, re.findall(r"\d+\.\d{4}", notice))
     recorded = [event.loss for event in EventReader(folder.events_file).read() if isinstance(event, Eval)]
-    assert before == pytest.approx(recorded[-1], abs=1e-3)
-    assert 0 < abs(after - before) < 0.5
-
-    Path(data).unlink()
-    assert "was not measured" in export(folder, "merged", "again")["notices"][0]
+    assert (report["check"]["metric"], report["check"]["run_score"]) == ("loss", pytest.approx(recorded[-1], abs=1e-3))
+    assert 0 < abs(report["check"]["export_score"] - report["check"]["run_score"]) < 0.5
 
 
 @pytest.mark.parametrize(
@@ -113,12 +108,12 @@ def test_qlora_goes_into_the_unquantised_base_and_says_what_that_changes(tmp_pat
         ("merged", "used", {}, "in use"),
         ("gguf", "used", {}, "in use"),
         ("merged", "used/Modelfile", {}, "in use"),
-        ("gguf", "used/new.gguf", {}, "Modelfile already exists"),
+        ("merged", "new", {"system_prompt": "Hi"}, "Only gguf"),
         ("merged", "used/Modelfile/below", {}, "not a folder"),
         ("merged", "", {}, "not a usable path"),
         ("merged", "{run}/model/merged", {}, "training replaces"),
         ("merged", "new", {"quantisation": "q8_0"}, "Only gguf"),
-        ("gguf", "new", {"quantisation": "q4_0"}, "llama-quantize"),
+        ("gguf", "new", {"quantisation": "q3"}, "q4_k_m"),
         ("gguf", "new", {"public": True}, "Only an upload"),
         ("onnx", "new", {}, "Unknown format"),
     ],

@@ -33,6 +33,19 @@ TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+GPT4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+GEMMA = (
+    "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m['role'] }}\n{{ m['content'] | trim }}<end_of_turn>\n"
+    "{% endfor %}{% if add_generation_prompt %}<start_of_turn>assistant\n{% endif %}"
+)
+PHI3 = (
+    "{% for m in messages %}{{ '<|' + m['role'] + '|>\n' + m['content'] + '<|end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
+)
 HEADERS = (
     "{{ bos_token }}{% for m in messages %}<|head|>{{ m['role'] }}\n\n{{ m['content'] | trim }}<|done|>{% endfor %}"
     "{% if add_generation_prompt %}<|head|>assistant\n\n{% endif %}"
@@ -49,7 +62,7 @@ _CORPUS = ["user", "assistant", *TEXTS, *(text for pair in tiny.PAIRS for text i
 
 
 def export(folder, format, out, **options):
-    return export_run(folder, format, str(out), ignore_progress, **options)
+    return export_run(folder, format, str(out), ignore_progress, **{"check_seconds": 0} | options)
 
 
 def trained(path, model, data, **settings):
@@ -58,14 +71,14 @@ def trained(path, model, data, **settings):
     return state.folder
 
 
-def byte_level(pattern, ignore_merges):
+def byte_level(pattern, ignore_merges, keeps_matches=False):
     """Its merges are learnt from unsplit text, so that splitting in any other way gives other tokens."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=ignore_merges))
     backend.pre_tokenizer = as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     options = {"initial_alphabet": as_bytes.alphabet(), "show_progress": False, "max_token_length": 6}
     special = ["<s>", "</s>", "<|head|>", "<|done|>"]
     backend.train_from_iterator(_CORPUS, tokenizers.trainers.BpeTrainer(special_tokens=special, **options))
-    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "removed" if keeps_matches else "isolated", keeps_matches)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([split, as_bytes]), tokenizers.decoders.ByteLevel()
     return _wrapped(backend, HEADERS)
 
@@ -86,6 +99,25 @@ def sentencepiece(template, legacy):
     backend.pre_tokenizer = None
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     return _wrapped(backend, template)
+
+
+def like_gemma():
+    backend = sentencepiece(None, legacy=True).backend_tokenizer
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    decoders = tokenizers.decoders
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_special_tokens(["<start_of_turn>", "<end_of_turn>"])
+    return _wrapped(backend, GEMMA)
+
+
+def like_phi3():
+    backend = sentencepiece(None, legacy=True).backend_tokenizer
+    markers = [
+        tokenizers.AddedToken(f"<|{name}|>", rstrip=True, normalized=False) for name in ("user", "assistant", "end")
+    ]
+    backend.add_special_tokens(["<|endoftext|>", *markers])
+    return _wrapped(backend, PHI3)
 
 
 def _wrapped(backend, template):

@@ -10,8 +10,9 @@ from unittest import mock
 import transformers
 
 from finetune_engine.contract import events
-from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec_file import spec_to_yaml
 from finetune_engine.util.units import GIB
 from finetune_tui.app import FinetuneApp
 from finetune_tui.screens.chat import ChatScreen

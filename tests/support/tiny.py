@@ -44,7 +44,9 @@ def build_model(folder, architecture="llama", tokenizer=None, dtype=torch.float3
     tokenizer = tokenizer or build_tokenizer()
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     options = {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.1, **ids}
-    config = transformers.AutoConfig.for_model(architecture, **options | ARCHITECTURES[architecture] | overrides)
+    config = transformers.AutoConfig.for_model(
+        architecture, **options | ARCHITECTURES.get(architecture, _GROUPED) | overrides
+    )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

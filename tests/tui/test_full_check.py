@@ -16,8 +16,9 @@ import torch
 
 import finetune_tui
 from finetune_engine.contract import events
-from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec_file import spec_to_yaml
 from finetune_engine.runs.doctor import Finding, trials
 from finetune_engine.runs.doctor.privacy import anonymise
 from finetune_engine.runs.doctor.report import write_report

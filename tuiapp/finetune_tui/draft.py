@@ -25,7 +25,7 @@ from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.hardware.host import detect_host
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
-from finetune_engine.runs import control
+from finetune_engine.runs import control, travel
 from finetune_engine.runs.create import (
     absolute,
     check_trainable,
@@ -43,6 +43,16 @@ Settings = Mapping[str, object]
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
+EXPORT_CHOICES = {
+    "merged": "Merged: one model for transformers or vLLM",
+    "gguf q4_k_m": "GGUF in q4_k_m, for llama.cpp and Ollama: the usual small size",
+    "gguf q5_k_m": "GGUF in q5_k_m: a sixth larger, and closer to the model",
+    "gguf q6_k": "GGUF in q6_k: a third larger, and closer still",
+    "gguf q8_0": "GGUF in q8_0: nearly exact, and needs no llama.cpp to make",
+    "gguf q4_0": "GGUF in q4_0: as small as q4_k_m, and needs no llama.cpp to make",
+    "gguf f16": "GGUF in f16: not quantised",
+    "hub": "The Hugging Face Hub, as a private model",
+}
 NO_COLUMNS: dict[str, str | None] = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
 """The change that unsets the choice of columns."""
 _LEAST_MEMORY_KEYS = ("micro_batch_tokens", "activation_checkpointing", "optimizer_state", "gradient_sum")
@@ -206,9 +216,15 @@ class Draft:
 
 def start_run(
     folder: RunFolder, worker: Worker, progress: Progress = ignore_progress, changes: Mapping[str, str] | None = None
-) -> None:
-    """Start a run in the background. If it has a checkpoint, check its data and model, and resume from there."""
-    control.resume(folder, detect(folder.path), worker, progress, changes)
+) -> RunFolder:
+    """Start a run in the background, from its last checkpoint if it has one. Return the folder that it trains in."""
+    machine = detect(Path.cwd() if folder.is_read_only() else folder.path)
+    return control.resume(folder, machine, worker, progress, changes)
+
+
+def point_run_at(folder: RunFolder, paths: Mapping[str, str], worker: Worker, progress: Progress) -> None:
+    """Record where a run's base model or data now is, by spec key, once it has proved to be the same."""
+    travel.record_locations(folder, travel.located_spec(folder, paths, worker, progress))
 
 
 def evaluate_run(
@@ -248,6 +264,12 @@ def compare_runs(
     for folder in distinct:
         folder.require_model()
     return worker.compare(distinct, None if data is None else absolute(data), rows, progress)
+
+
+def export_options(choice: str) -> dict[str, str]:
+    """Return the options of `Worker.export` for one of `EXPORT_CHOICES`."""
+    kind, _, quantisation = choice.partition(" ")
+    return {"format": kind, "quantisation": quantisation or "f16"}
 
 
 def default_predictions_path(data: str) -> str:

@@ -46,6 +46,10 @@ class FinetuneError(Exception):
         return cls(UNEXPECTED_TITLE, f"{type(error).__name__}: {summarise(error)}", next_step)
 
 
+class CancelledError(FinetuneError):
+    """The user has cancelled the work. Code that survives other errors must let this one pass."""
+
+
 class InputError(FinetuneError):
     """The input is bad, and this was found before anything was started or changed."""
 

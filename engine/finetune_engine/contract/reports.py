@@ -1,7 +1,7 @@
 """Defines what the worker finds out about a model and about data, in a form that needs no heavy library to read."""
 
 from collections import Counter
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
@@ -233,15 +233,3 @@ def no_weights(model: str) -> InputError:
 
 def no_data() -> InputError:
     return InputError("No data was given", "A run needs examples to learn from.", "Add --data FILE.")
-
-
-class ExportReport(TypedDict):
-    """Says where an export went, what it consists of, and how to use it. `export --json` prints it."""
-
-    format: str
-    out: str
-    """The path, or the URL on the Hub."""
-    files: list[str]
-    bytes: int
-    notices: list[str]
-    next_step: str

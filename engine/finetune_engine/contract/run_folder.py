@@ -3,28 +3,25 @@
 import contextlib
 import fcntl
 import os
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, Self, get_args
 
-import yaml
 from pydantic import BaseModel
 
 from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.contract.events import Event, append_event
-from finetune_engine.contract.spec import Spec, flatten
-from finetune_engine.util.disk import replace_text
+from finetune_engine.contract.input_paths import INPUT_KEYS, InputPaths, is_present, paths_of
+from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec_file import read_spec_file, rewrite_spec_file
 from finetune_engine.util.locations import expand_home
 
-FORMAT_VERSION = 1
 NOTE_FILE = "finetune.json"
 
 _RESERVE_BYTES = 2**16
 _OOM_FALLBACK_FILE = "retreat"
-_COMMENTS_ABOVE_KEY = re.compile(r"^(?P<comments>(?:#.*\n)+)(?P<key>\w+):", re.MULTILINE)
 
 Holder = Literal["supervisor", "engine"]
 ControlRequest = Literal["stop", "save", "kill"]
@@ -39,25 +36,6 @@ class OomFallback(BaseModel):
     @property
     def notice(self) -> str:
         return f"Memory ran out, so the run goes on with {self.key}={str(self.value).lower()}."
-
-
-def spec_to_yaml(spec: Spec, reasons: Mapping[str, str]) -> str:
-    """Return the text of run.yaml, with the reason for each automatic choice as a comment above its key."""
-    comments: dict[str, str] = {}
-    for key, reason in reasons.items():
-        if key not in spec.set_by_user:
-            top_level_key = key.partition(".")[0]
-            comments[top_level_key] = comments.get(top_level_key, "") + f"# {reason}\n"
-    return _commented_yaml(spec, comments)
-
-
-def _commented_yaml(spec: Spec, comments: Mapping[str, str]) -> str:
-    """Return the text of run.yaml. `comments` holds the whole lines to put above each top-level key."""
-    parts = [f"format_version: {FORMAT_VERSION}\n"]
-    for key, value in spec.model_dump(mode="json").items():
-        parts.append(comments.get(key, ""))
-        parts.append(yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True, width=1000))
-    return "".join(parts)
 
 
 @dataclass(frozen=True)
@@ -191,31 +169,27 @@ class RunFolder:
         return sorted(self.checkpoints_dir.glob("step-*"))
 
     def read_spec(self) -> Spec:
-        """Read run.yaml. Conflicts between keys are checked only before training, so that any run can be opened."""
-        next_step = "Correct the file, or plan the run again."
-        try:
-            document = yaml.safe_load(self.spec_file.read_text(encoding="utf-8"))
-        except (OSError, ValueError, yaml.YAMLError) as error:
-            raise InputError(f"Cannot read {self.spec_file}", summarise(error), next_step) from None
-        if not isinstance(document, dict) or not isinstance(document.get("format_version"), int):
-            raise InputError(f"Cannot read {self.spec_file}", "It has no format_version.", next_step)
-        if (version := document.pop("format_version")) > FORMAT_VERSION:
-            raise InputError(
-                "This run comes from a newer release",
-                f"Its format version is {version}, and this release reads up to {FORMAT_VERSION}.",
-                "Upgrade finetune-tui.",
-            )
-        set_by_user = document.pop("set_by_user", None) or ()
-        return Spec.from_keys(flatten(document), set_by_user)
+        """Read run.yaml, with each input's path as it is now, if it has moved with the run."""
+        return InputPaths.read(self.path).relocated(read_spec_file(self.spec_file), self.path)
 
     def replace_spec(self, spec: Spec, reasons: Mapping[str, str] | None = None) -> None:
         """Rewrite run.yaml. A key keeps its comments unless its value changes, and `reasons` gives new ones."""
-        old_values = self.read_spec().model_dump()
-        unchanged = {key for key, value in spec.model_dump().items() if value == old_values[key]}
-        matches = _COMMENTS_ABOVE_KEY.finditer(self.spec_file.read_text(encoding="utf-8"))
-        comments = {match["key"]: match["comments"] for match in matches if match["key"] in unchanged}
-        comments |= {key: f"# {reason}\n" for key, reason in (reasons or {}).items()}
-        replace_text(self.spec_file, _commented_yaml(spec, comments))
+        has_moved_inputs = any(getattr(read_spec_file(self.spec_file), key) != getattr(spec, key) for key in INPUT_KEYS)
+        rewrite_spec_file(self.spec_file, spec, reasons or {})
+        if has_moved_inputs:
+            InputPaths.record(self.path, spec)
+
+    def require_inputs(self, spec: Spec, *keys: str) -> None:
+        """Raise an error that says how to point the run at them, if these local inputs are not on this machine."""
+        for key in keys:
+            if missing := next((path for path in paths_of(spec, key) if not is_present(path)), None):
+                what = "base model" if key == "model" else "data"
+                value = "PATH,PATH" if key == "data" and len(spec.source_paths) > 1 else "PATH"
+                cause = f"There is no {missing}, and no copy of it near the run's folder."
+                raise InputError(f"The run's {what} is not here", cause, f"Add --set {key}={value} to say where it is.")
+
+    def is_read_only(self) -> bool:
+        return not (os.access(self.path, os.W_OK) and self.path.stat().st_mode & 0o222)
 
     def require_model(self, checkpoint: str | None = None) -> Path:
         """Return the folder of the result, or of a checkpoint that is given by its name or its step."""
@@ -356,6 +330,8 @@ class ResultNote(BaseModel):
     """Whether these weights are clearly worse than those that the run started from."""
     has_chat_template: bool = False
     """Whether the base has a chat template of its own, and so still chats after training on plain text."""
+    auto_class: str = "AutoModelForCausalLM"
+    """The class of transformers that loads these weights or, for an adapter, the base to put it on."""
     base_fingerprint: str | None = None
     data_fingerprint: str | None = None
 

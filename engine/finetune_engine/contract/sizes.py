@@ -12,6 +12,8 @@ DDP_BUFFERS = 2
 ZERO2_BUCKET_ELEMENTS = 50_000_000
 MAX_SHARD_BYTES = 2**31
 """Tensors are written in files of about this size, since a model's file passes through RAM whole."""
+EXPORT_BLOCK_ELEMENTS = 2**22
+"""An export merges and converts this many weights at a time."""
 CHECKPOINT_SHARE_OF_FREE_RAM = 0.5
 """The host copy for a background checkpoint may take this much. The rest is left for the page cache."""
 SHARED_TOKEN_COST_DIVISOR = 8

@@ -18,17 +18,18 @@ def with_variables(template: str, variables: Mapping[str, object]) -> str:
     if refused := [name for name in variables if not is_template_variable(name)]:
         raise RowError(f"sets '{refused[0][:40]}', which cannot be a variable of a chat template")
     lines = "".join(
-        f"{{% set {name} = {name} if {name} is defined else {_literal(value)} %}}\n"
+        f"{{% set {name} = {name} if {name} is defined else {jinja_literal(value)} %}}\n"
         for name, value in variables.items()
     )
     return template if template.startswith(lines) else lines + template
 
 
-def _literal(value: object) -> str:
+def jinja_literal(value: object) -> str:
+    """Return a JSON value as Jinja source."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(inner)}" for key, inner in value.items()) + "}"
+        return "{" + ", ".join(f"{jinja_literal(key)}: {jinja_literal(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
+        return f"[{', '.join(map(jinja_literal, value))}]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
 
 

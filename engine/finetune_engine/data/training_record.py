@@ -23,7 +23,7 @@ class TrainingRecord:
         self._folder = folder
         self._note = note
         self._progress = progress
-        self._next_step = f"Put it back as it was. {next_step}".strip()
+        self._alternative = next_step
 
     def held_out(self) -> list[EvalCase]:
         if (saved := saved_held_out(self._folder)) is not None:
@@ -58,8 +58,10 @@ class TrainingRecord:
         try:
             _, data = load_data(spec, self._progress, self._folder)
         except InputError as error:
-            raise InputError("The training data cannot be read", error.cause, self._next_step) from None
+            next_step = f"If it has moved, add --set data=PATH. {self._alternative}".strip()
+            self._folder.require_inputs(spec, "model")
+            raise InputError("The training data cannot be read", error.cause, next_step) from None
         if self._note.data_fingerprint not in (None, data.fingerprint):
             cause = f"{', '.join(spec.source_paths)} has changed, so its labels and held-out examples are not known."
-            raise InputError("The data has changed", cause, self._next_step)
+            raise InputError("The data has changed", cause, f"Put it back as it was. {self._alternative}".strip())
         return data

@@ -1,75 +1,72 @@
 """Exports a run's model: as merged weights, as a GGUF file, or to the Hugging Face Hub."""
 
-from typing import Literal
+from typing import get_args
 
 from safetensors import SafetensorError
 
 from finetune_engine.contract.errors import FinetuneError, InputError, summarise
-from finetune_engine.contract.reports import ExportReport
+from finetune_engine.contract.export import DEFAULT_CHECK_SECONDS, ExportFormat, ExportReport, Quantisation
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
-from finetune_engine.export.result import Quantisation
+from finetune_engine.export.gguf_export import export_gguf
+from finetune_engine.export.hub import export_to_hub
+from finetune_engine.export.merged import export_merged
 from finetune_engine.model.files import check_base
 from finetune_engine.util.progress import Progress
 
 
 def export_run(
     folder: RunFolder,
-    format: Literal["merged", "gguf", "hub"],
+    format: ExportFormat,
     out: str,
     progress: Progress,
     *,
     quantisation: Quantisation = "f16",
     public: bool = False,
+    system_prompt: str | None = None,
+    check_seconds: float = DEFAULT_CHECK_SECONDS,
 ) -> ExportReport:
     """Export to `out`, a path or the Hub's owner/name, and return the report. It appears whole or not at all."""
-    _check_options(format, quantisation, public)
+    _check_options(format, quantisation, public, system_prompt)
     note = ResultNote.read(folder.require_model())
     spec = folder.read_spec()
     if spec.method != "full":
+        folder.require_inputs(spec, "model")
         check_base(note, spec)
-    # Each format is imported only when it is asked for, since torch is slow to import and gguf is optional.
     try:
         if format == "merged":
-            from finetune_engine.export.merged import export_merged
-
-            result = export_merged(folder, out, progress)
+            result = export_merged(folder, out, check_seconds, progress)
         elif format == "gguf":
-            _require_gguf_package()
-            from finetune_engine.export.llama_cpp import export_gguf
-
-            result = export_gguf(folder, out, quantisation, progress)
+            result = export_gguf(folder, out, quantisation, system_prompt, check_seconds, progress)
         else:
-            from finetune_engine.export.hub import export_to_hub
-
-            result = export_to_hub(folder, out, public, progress)
+            result = export_to_hub(folder, out, public, check_seconds, progress)
     except (OSError, SafetensorError) as error:
         next_step = "Check the disk and the run's model folder, then export again."
         raise FinetuneError("A file could not be read or written", summarise(error), next_step) from None
+    notices = [*note.notices(folder), *result.notices]
+    if spec.method == "qlora" and "adapter_config.json" not in result.file_sizes:
+        notices.append(
+            f"The adapter was trained on a {spec.quant.bits}-bit base, and is merged into the unquantised one."
+        )
     return ExportReport(
         format=format,
         out=result.out,
-        files=result.files,
-        bytes=result.bytes,
-        notices=[*note.notices(folder), *result.notices],
+        files=sorted(result.file_sizes),
+        bytes=sum(result.file_sizes.values()),
+        check=result.check,
+        notices=notices,
         next_step=result.next_step,
     )
 
 
-def _check_options(format: str, quantisation: str, public: bool) -> None:
-    if format not in ("merged", "gguf", "hub"):
+def _check_options(format: str, quantisation: str, public: bool, system_prompt: str | None) -> None:
+    if format not in get_args(ExportFormat):
         raise InputError("Unknown format", f"There is no format '{format}'.", "Choose merged, gguf or hub.")
-    if quantisation not in ("f16", "q8_0"):
-        next_step = "Choose f16 or q8_0. llama.cpp's llama-quantize makes the others from an f16 file."
-        raise InputError("Unknown quantisation", f"'{quantisation}' cannot be written here.", next_step)
+    if quantisation not in get_args(Quantisation):
+        next_step = f"Choose one of {', '.join(get_args(Quantisation))}."
+        raise InputError("Unknown quantisation", f"There is no quantisation '{quantisation}'.", next_step)
     if quantisation != "f16" and format != "gguf":
         raise InputError("Only gguf is quantised", f"The format is {format}.", "Leave out --quantisation.")
+    if system_prompt is not None and format != "gguf":
+        raise InputError("Only gguf holds a system prompt", f"The format is {format}.", "Leave out --system-prompt.")
     if public and format != "hub":
         raise InputError("Only an upload can be public", f"The format is {format}.", "Leave out --public.")
-
-
-def _require_gguf_package() -> None:
-    try:
-        import gguf  # noqa: F401
-    except ImportError:
-        cause = "The gguf package, which writes the file, is an extra."
-        raise InputError("GGUF export is not installed", cause, "Run `pip install 'finetune-tui[gguf]'`.") from None

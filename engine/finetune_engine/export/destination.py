@@ -1,7 +1,10 @@
 """Checks that an export's destination is writable, unused and large enough."""
 
+import contextlib
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from finetune_engine.contract.errors import InputError, summarise
@@ -53,6 +56,21 @@ def require_room(target: Path, weight_bytes: int) -> None:
     if needed > free:
         cause = f"The export needs about {format_bytes(needed)}, and {disk} has {format_bytes(free)} free."
         raise InputError("Not enough disk space", cause, "Free some space, or use a larger disk.")
+
+
+@contextlib.contextmanager
+def scratch_folder(near: Path, weight_bytes: int, beside_bytes: int = 0) -> Iterator[Path]:
+    """Yield a temporary folder with room for the weights, on the disk of `near` or else on the temporary one.
+
+    `beside_bytes` are to be written at `near` while the folder exists. Kaggle's lasting disk is far the smaller.
+    """
+    own = _nearest_existing(near)
+    other = Path(tempfile.gettempdir())
+    has_room = shutil.disk_usage(own).free >= weight_bytes + beside_bytes + _SMALL_FILES_BYTES
+    parent = own if has_room and os.access(own, os.W_OK) else other
+    require_room(parent, weight_bytes + (beside_bytes if parent.stat().st_dev == own.stat().st_dev else 0))
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as name:
+        yield Path(name)
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -1,6 +1,5 @@
 """Uploads a run's model to the Hugging Face Hub, in one commit."""
 
-import tempfile
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
@@ -9,16 +8,21 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from finetune_engine.contract.errors import FinetuneError, InputError, summarise
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.export.result import ExportResult
+from finetune_engine.export import destination
+from finetune_engine.export.check import check_export
+from finetune_engine.export.check.in_transformers import InTransformers
+from finetune_engine.export.merged import SYSTEM_PROMPT_NOTICE, weight_bytes, write_merged
+from finetune_engine.export.result import ExportResult, sizes_of
 from finetune_engine.export.shareable import shareable_files
+from finetune_engine.export.trained_model import TrainedModel
 from finetune_engine.model.card import is_local, write_card
 from finetune_engine.util.progress import Progress
 
 _HOW_TO_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
-def export_to_hub(folder: RunFolder, repo: str, public: bool, progress: Progress) -> ExportResult:
-    """Upload the result. An adapter on a local base is merged first, since nobody else could load it."""
+def export_to_hub(folder: RunFolder, repo: str, public: bool, check_seconds: float, progress: Progress) -> ExportResult:
+    """Upload the adapter if its base is on the Hub, and otherwise the merged model."""
     spec = folder.read_spec()
     api = HfApi()
     _check_name(repo)
@@ -27,24 +31,27 @@ def export_to_hub(folder: RunFolder, repo: str, public: bool, progress: Progress
     progress("Asking the Hub", None)
     notices = _check_repository(api, repo, public)
 
-    with tempfile.TemporaryDirectory(prefix=".upload-", dir=folder.path) as name:
-        scratch = Path(name)
-        source = folder.model_dir
-        is_merged = spec.method != "full" and is_local(spec.model)
-        if is_merged:
-            from finetune_engine.export.merged import write_merged  # Only this case needs torch.
-
-            source = scratch / "merged"
-            notices.append("The adapter's base is a folder on this machine, so the merged model was uploaded instead.")
-            notices += write_merged(folder, source, progress)
+    is_merged = spec.method == "full" or is_local(spec.model)
+    model = TrainedModel.open(folder, progress) if is_merged else None
+    with destination.scratch_folder(folder.path, weight_bytes(model) if model else 0) as scratch:
+        source = scratch / "merged" if model else folder.model_dir
+        if model:
+            source.mkdir()
+            write_merged(model, folder, source, progress)
+            notices += model.notices
+            if spec.method != "full":
+                notices.append("The adapter's base is a folder on this machine, so the merged model was uploaded.")
+        else:
+            write_card(folder, scratch, "result")
+        if spec.system_prompt:
+            notices.append(SYSTEM_PROMPT_NOTICE)
+        check = check_export(folder, InTransformers(source, spec), check_seconds, progress)
         files, left_out = shareable_files(source, scratch)
         if left_out:
             notices.append(f"These are not part of the model, and were not uploaded: {', '.join(left_out)}.")
-        write_card(folder, scratch, "merged" if is_merged else "result")
-        files["README.md"] = scratch / "README.md"
+        files["README.md"] = (source if model else scratch) / "README.md"
         url = _upload(api, repo, files, public, progress)
-        loader = "peft.AutoPeftModel" if "adapter_config.json" in files else "transformers.AutoModel"
-        return ExportResult.of(url, files, notices, f"Load it with `{loader}ForCausalLM.from_pretrained({repo!r})`.")
+        return ExportResult(url, sizes_of(files), check, notices, "Its model card shows how to load it.")
 
 
 def _check_name(repo: str) -> None:

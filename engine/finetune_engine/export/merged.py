@@ -1,68 +1,67 @@
-"""Exports a run's model as a folder that transformers loads without the base model and without peft."""
+"""Exports a run's model as the base's own folder with other weights, so that whatever loads the base loads it."""
 
-import shutil
+import json
 from pathlib import Path
 
-import torch
-
+from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.data.render import Renderer
-from finetune_engine.export import destination, weights
-from finetune_engine.export.drift import drift_notices
-from finetune_engine.export.result import ExportResult, files_in
+from finetune_engine.export import destination
+from finetune_engine.export.base_files import copy_base_files
+from finetune_engine.export.check import check_export
+from finetune_engine.export.check.in_transformers import InTransformers
+from finetune_engine.export.result import ExportResult, files_in, sizes_of
+from finetune_engine.export.stored_tensors import INDEX_FILE, SINGLE_FILE
+from finetune_engine.export.trained_model import TrainedModel
 from finetune_engine.model.card import write_card
-from finetune_engine.model.facts import auto_class, load_config
-from finetune_engine.model.files import ModelFiles
-from finetune_engine.model.load import load_model
-from finetune_engine.model.ops.trainable_tokens import stored_weight
-from finetune_engine.model.placement import MEMORY_MAPPED
-from finetune_engine.model.save import save_weights
+from finetune_engine.model.facts import own_auto_class
+from finetune_engine.model.shards import bytes_of, safetensors_header
 from finetune_engine.util.disk import atomic_dir
 from finetune_engine.util.progress import Progress
 
+SYSTEM_PROMPT_NOTICE = "The model was trained with a system prompt. Send it with each conversation; README.md has it."
 
-def export_merged(folder: RunFolder, out: str, progress: Progress) -> ExportResult:
+
+def export_merged(folder: RunFolder, out: str, check_seconds: float, progress: Progress) -> ExportResult:
     """Write the standalone model into `out`, which must be a new or an empty folder."""
+    spec = folder.read_spec()
     target = destination.resolve(folder, out)
     destination.require_unused_folder(target)
-    notices = write_merged(folder, target, progress)
-    loader = auto_class(load_config(folder.read_spec(), ModelFiles(target, None))).__name__
-    next_step = f"Load it with `transformers.{loader}.from_pretrained({str(target)!r})`."
-    return ExportResult.of(str(target), files_in(target), notices, next_step)
-
-
-def write_merged(folder: RunFolder, target: Path, progress: Progress) -> list[str]:
-    """Write the result as a standalone model, and return notices for the user."""
-    spec = folder.read_spec()
-    notices = []
-    tokenizer = Renderer.load(folder.model_dir, spec).tokenizer
-    model = load_model(spec, MEMORY_MAPPED, progress, folder.model_dir)
-    stored_dtype = stored_weight(model.head).dtype
-    dtype = weights.base_dtype(spec) if spec.method == "full" else stored_dtype
-    if dtype is None:
-        dtype = stored_dtype
-        notices.append(f"The base model's dtype could not be read, so the weights stay {_dtype_name(dtype)}.")
-    destination.require_room(target, model.model.num_parameters() * dtype.itemsize)
-
-    if spec.method != "full":
-        model = weights.merge_adapter(model, progress)
-    elif dtype != stored_dtype:
-        trained_in = _dtype_name(stored_dtype)
-        notices.append(f"The weights were trained in {trained_in}, and are written in the base's {_dtype_name(dtype)}.")
-        weights.cast_parameters(model, dtype)
-    if spec.system_prompt:
-        notices.append("The model was trained with a system prompt. Send it with each conversation; README.md has it.")
-
+    model = TrainedModel.open(folder, progress)
+    destination.require_room(target, weight_bytes(model))
     with atomic_dir(target) as staged:
-        progress("Writing the model", None)
-        save_weights(model, staged)
-        shutil.copyfile(folder.model_dir / "generation_config.json", staged / "generation_config.json")
-        tokenizer.save_pretrained(staged)
-        write_card(folder, staged, "merged")
+        write_merged(model, folder, staged, progress)
+        check = check_export(folder, InTransformers(staged, spec), check_seconds, progress)
         # The final rename would replace anything that has appeared there since the first check.
         destination.require_unused_folder(target)
-    return notices + drift_notices(model, folder, spec, progress)
+    notices = [*model.notices, *([SYSTEM_PROMPT_NOTICE] if spec.system_prompt else [])]
+    next_step = f"Load it with `transformers.{own_auto_class(model.config).__name__}.from_pretrained({str(target)!r})`."
+    return ExportResult(str(target), sizes_of(files_in(target)), check, notices, next_step)
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def weight_bytes(model: TrainedModel) -> int:
+    return sum(tensor.nbytes for tensor in model.stored.by_name.values())
+
+
+def write_merged(model: TrainedModel, folder: RunFolder, target: Path, progress: Progress) -> None:
+    """Fill an existing folder with the model. Each tensor keeps the name, dtype and file that it has in the base."""
+    total_bytes = weight_bytes(model)
+    written_bytes = 0
+    copy_base_files(model.base_folder, folder, target)
+    for file_name, tensors in model.stored.files.items():
+        header, names = safetensors_header(tensors, {"format": "pt"})
+        with (target / file_name).open("wb") as file:
+            file.write(header)
+            for name in names:
+                for block in model.blocks(name, tensors[name]):
+                    progress("Writing the model", written_bytes / total_bytes)
+                    stored = block.to(tensors[name].dtype)
+                    if stored is not block and (stored.isinf() & block.isfinite()).any():
+                        cause = f"{name} overflows {stored.dtype}."
+                        next_step = "Train again with a lower learning_rate."
+                        raise FinetuneError("The weights do not fit the base's dtype", cause, next_step)
+                    written_bytes += file.write(bytes_of(stored))
+    if list(model.stored.files) != [SINGLE_FILE]:
+        weight_map = {name: file_name for file_name, tensors in model.stored.files.items() for name in tensors}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": dict(sorted(weight_map.items()))}
+        (target / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+    write_card(folder, target, "merged", own_auto_class(model.config).__name__)

@@ -1,30 +1,25 @@
-"""The report that every export returns."""
+"""What each format's exporter returns."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
 
-from pydantic import BaseModel
-
-Quantisation = Literal["f16", "q8_0"]
+from finetune_engine.contract.export import ExportCheck
 
 
-class ExportResult(BaseModel):
-    """Says where an export went, what it consists of, and how to use it."""
-
+@dataclass(frozen=True)
+class ExportResult:
     out: str
     """The path, or the URL on the Hub."""
-    files: list[str]
-    bytes: int
+    file_sizes: dict[str, int]
+    check: ExportCheck
     notices: list[str]
     next_step: str
-
-    @classmethod
-    def of(cls, out: str, files: dict[str, Path], notices: list[str], next_step: str) -> Self:
-        """Return the report for these files, which are given by their names in the export."""
-        size = sum(path.stat().st_size for path in files.values())
-        return cls(out=out, files=sorted(files), bytes=size, notices=notices, next_step=next_step)
 
 
 def files_in(folder: Path) -> dict[str, Path]:
     """Return every file under a folder, by its relative name."""
     return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+
+
+def sizes_of(files: dict[str, Path]) -> dict[str, int]:
+    return {name: path.stat().st_size for name, path in files.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from finetune_engine.contract.errors import redact
+from finetune_engine.export.base_files import MODEL_FILES
 from finetune_engine.export.result import files_in
 
 _CONFIG_FILES = (
@@ -18,19 +19,7 @@ _CONFIG_FILES = (
     "finetune.json",
 )
 _WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
-_TOKENIZER_FILES = (
-    "*.jinja",
-    "*.model",
-    "*.tiktoken",
-    "tekken.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-)
-_REMOTE_CODE_FILES = ("modeling_*.py", "configuration_*.py", "tokenization_*.py")
+_REMOTE_CODE_FILES = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py")
 _ABSOLUTE_PATH = re.compile(r"~?/[^/\n]+/[^\n]*")
 
 
@@ -41,7 +30,7 @@ def shareable_files(source: Path, scratch: Path) -> tuple[dict[str, Path], list[
     for name, path in sorted(files_in(source).items()):
         if name in _CONFIG_FILES:
             chosen[name] = _cleaned_config(path, scratch / name)
-        elif any(fnmatch(name, pattern) for pattern in (*_WEIGHT_FILES, *_TOKENIZER_FILES, *_REMOTE_CODE_FILES)):
+        elif any(fnmatch(name, pattern) for pattern in (*_WEIGHT_FILES, *MODEL_FILES, *_REMOTE_CODE_FILES)):
             chosen[name] = path
         elif name != "README.md":  # The upload gets a new card.
             left_out.append(name)

@@ -38,6 +38,8 @@ class RunModels:
         self.is_result = checkpoint is None
         self._trained = folder.require_model(checkpoint)
         self.note = ResultNote.read(self._trained)
+        if not (self.is_result and self.spec.method == "full"):
+            folder.require_inputs(self.spec, "model")
         tokenizer_folder = self._trained if self.is_result else fetch_tokenizer(self.spec, progress).path
         self.renderer = Renderer.load(tokenizer_folder, self.spec)
         self._new_end_ids = self.renderer.untrained_eos_ids(self.note.end_ids)
@@ -107,6 +109,7 @@ class RunModels:
 
     def _load(self, is_base: bool) -> CausalLM:
         if is_base:
+            self.folder.require_inputs(self.spec, "model")
             check_base(self.note, self.spec)
         try:
             trained = None if is_base else self._trained

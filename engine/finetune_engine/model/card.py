@@ -21,6 +21,7 @@ from finetune_engine.util.units import format_duration, format_parameters
 
 ModelForm = Literal["result", "merged", "gguf"]
 """What the card lies beside: the run's own `model/`, or one of its exports."""
+_CAUSAL_CLASS = "AutoModelForCausalLM"
 
 
 class _Record(BaseModel):
@@ -39,6 +40,7 @@ class _Note(_Record):
     step: int | None = None
     data_format: str | None = None
     has_chat_template: bool = False
+    auto_class: str = _CAUSAL_CLASS
 
 
 class _PlannedModel(BaseModel):
@@ -72,11 +74,12 @@ def is_local(source: str) -> bool:
     return source.startswith(("/", ".", "~")) or Path(source).exists()
 
 
-def write_card(folder: RunFolder, target: Path, form: ModelForm) -> None:
-    """Write `target`/README.md from whichever of the run's records there are."""
+def write_card(folder: RunFolder, target: Path, form: ModelForm, auto_class: str | None = None) -> None:
+    """Write `target`/README.md from whichever of the run's records there are. `auto_class` loads an export."""
     spec = folder.read_spec() if folder.spec_file.exists() else None
     # While a run saves, model/ still has the note of the result that is about to be replaced.
     note = _Note.read(target / NOTE_FILE) or _Note.read(folder.model_dir / NOTE_FILE) or _Note()
+    note.auto_class = auto_class or note.auto_class
     plan = _Plan.read(folder.plan_file) or _Plan()
     history = events.EventReader(folder.events_file).read()
     start = next((event for event in reversed(history) if isinstance(event, events.Start)), None)
@@ -91,9 +94,7 @@ def write_card(folder: RunFolder, target: Path, form: ModelForm) -> None:
         "Data": _data_section(spec, plan.workload, start, note.data_format),
         "Settings": _settings_section(spec) if spec else "",
         "Results": _paragraphs(*results),
-        "How to load it": _loading_section(
-            spec, form, is_adapter, is_text=note.data_format == "text" and not note.has_chat_template
-        ),
+        "How to load it": _loading_section(spec, form, is_adapter, note),
     }
     method = f" ({METHOD_NAMES[spec.method]})" if spec else ""
     saved_as = {"result": "", "merged": ", as standalone weights", "gguf": ", as a GGUF file"}[form]
@@ -215,20 +216,20 @@ def _format_score(scores: Mapping[str, JsonValue], key: str, number_format: str,
     return format(score, number_format) + ("" if size == rows else f" (on {size})")
 
 
-def _loading_section(spec: Spec | None, form: ModelForm, is_adapter: bool, is_text: bool) -> str:
+def _loading_section(spec: Spec | None, form: ModelForm, is_adapter: bool, note: _Note) -> str:
+    is_text = note.data_format == "text" and not note.has_chat_template
     if form == "gguf":
         command = "llama-completion -m model.gguf -p 'Once'" if is_text else "llama-cli -m model.gguf"
         parts = [_code_block(f"{command}\n\nollama create my-model -f Modelfile\nollama run my-model", "sh")]
     else:
-        loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
-        arguments = "source, trust_remote_code=True" if spec and spec.trust_remote_code else "source"
+        trust = ", trust_remote_code=True" if spec and spec.trust_remote_code else ""
         lines = [
             "import peft\nimport transformers" if is_adapter else "import transformers",
             "",
             'source = "."  # This folder, or its name on the Hub',
-            f"model = {loader}.from_pretrained({arguments})",
-            f"tokenizer = transformers.AutoTokenizer.from_pretrained({arguments})",
-            f"generation_config = transformers.GenerationConfig.from_pretrained({arguments})",
+            *_model_lines(is_adapter, note.auto_class, trust),
+            f"tokenizer = transformers.AutoTokenizer.from_pretrained(source{trust})",
+            f"generation_config = transformers.GenerationConfig.from_pretrained(source{trust})",
         ]
         advice = "Pass `generation_config` to `generate`: it has the end token."
         parts = [_code_block("\n".join(lines), "python"), advice]
@@ -237,6 +238,20 @@ def _loading_section(spec: Spec | None, form: ModelForm, is_adapter: bool, is_te
     elif spec and spec.system_prompt:
         parts += ["It was trained with this system prompt:", _code_block(spec.system_prompt, "text")]
     return _paragraphs(*parts)
+
+
+def _model_lines(is_adapter: bool, auto_class: str, trust: str) -> list[str]:
+    """Return the Python that loads the model."""
+    if is_adapter and auto_class == _CAUSAL_CLASS:
+        return [f"model = peft.AutoPeftModelForCausalLM.from_pretrained(source{trust})"]
+    if is_adapter:
+        return [
+            "config = peft.PeftConfig.from_pretrained(source)",
+            "base, revision = config.base_model_name_or_path, config.revision",
+            f"model = transformers.{auto_class}.from_pretrained(base, revision=revision{trust})",
+            "model = peft.PeftModel.from_pretrained(model, source)",
+        ]
+    return [f"model = transformers.{auto_class}.from_pretrained(source{trust})"]
 
 
 def _public_name(source: str) -> str:

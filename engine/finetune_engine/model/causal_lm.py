@@ -10,6 +10,7 @@ import transformers
 from transformers.utils import ModelOutput
 
 from finetune_engine.contract.spec import ForwardPath
+from finetune_engine.model.adapter_names import AdapterNames
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.ops.attention import PACKED_ATTENTION, use_layout
 from finetune_engine.model.ops.fused_lora import FusedLora
@@ -66,12 +67,14 @@ class CausalLM(torch.nn.Module):
         model: "transformers.PreTrainedModel | peft.PeftModel",
         compute_dtype: torch.dtype,
         original_dropout: dict[str, float] | None = None,
+        adapter_names: AdapterNames | None = None,
     ) -> None:
         """`original_dropout` holds the config's dropout rates, which are zero in memory and are saved again."""
         super().__init__()
         self.model = model
         self.compute_dtype = compute_dtype
         self.original_dropout = original_dropout or {}
+        self.adapter_names = adapter_names or AdapterNames()
         self.text_config = model.config.get_text_config()
         self.mode = REFERENCE_MODE
         self.fused_lora = FusedLora(model)

@@ -49,12 +49,19 @@ def auto_class(config: PreTrainedConfig) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def own_auto_class(config: PreTrainedConfig) -> Any:
+    """Return the Auto class that loads all of the model, as it was released. `auto_class` may load its text half."""
+    sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "vision_config" in vars(config)
+    is_text_half = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    return transformers.AutoModelForImageTextToText if sees_images and not is_text_half else auto_class(config)
+
+
 def describe_model(spec: Spec) -> ModelFacts:
     """Return what the planner needs to know of the spec's model, or raise if it cannot be trained."""
     files = fetch_config(spec)
     config = load_config(spec, files)
     stored_dtype = config.dtype or torch.float32
-    model = _meta_model(spec, config)
+    model = meta_model(spec, config)
     text_config = config.get_text_config()
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
@@ -83,7 +90,7 @@ def describe_model(spec: Spec) -> ModelFacts:
     )
 
 
-def _meta_model(spec: Spec, config: PreTrainedConfig) -> PreTrainedModel:
+def meta_model(spec: Spec, config: PreTrainedConfig) -> PreTrainedModel:
     """Build the model on the meta device, where its weights have shapes but take no memory."""
     choose_another = "Choose a text-generation model, such as Llama, Mistral, Qwen or GPT-2."
     # transformers will put a causal head on BERT, whose attention then sees the very tokens it is to predict.

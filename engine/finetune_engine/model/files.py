@@ -21,7 +21,7 @@ from finetune_engine.util.disk import checksum
 from finetune_engine.util.locations import cache_dir, expand_home
 from finetune_engine.util.progress import Progress
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 # Tried in turn, since many repositories hold their weights in several formats.
 _WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 

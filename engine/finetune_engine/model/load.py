@@ -13,6 +13,7 @@ from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import ResultNote
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import CPU
+from finetune_engine.model.adapter_names import AdapterNames
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.facts import auto_class, load_config
 from finetune_engine.model.files import ModelFiles, check_base, fetch_weights
@@ -50,13 +51,14 @@ def load_model(
     config = load_config(spec, files)
     original_dropout = _switch_off_dropout(config)
     model = _from_pretrained(spec, files, config, placement, progress)
+    adapter_names = AdapterNames() if spec.method == "full" else AdapterNames.of(model, config)
     if spec.method != "full" and result:
-        model = add_saved_adapter(model, result, placement.device or CPU)
+        model = add_saved_adapter(model, result, adapter_names, placement.device or CPU)
     elif spec.method != "full":
         model = add_new_adapter(model, spec, untrained_eos_ids)
         if inherited:
-            copy_adapter_weights(model, inherited)
-    causal_lm = CausalLM(model, placement.compute_dtype, original_dropout).eval()
+            copy_adapter_weights(model, inherited, adapter_names)
+    causal_lm = CausalLM(model, placement.compute_dtype, original_dropout, adapter_names).eval()
     if trained and not result:
         read_weights_into(causal_lm.trainable_parameters(), trained)
     return causal_lm
@@ -86,7 +88,7 @@ def _from_pretrained(
     if is_mapped:
         config.dtype = None  # So that "auto" means the files' dtype, which a config may misstate.
     quant = None if is_mapped else placement.quantization
-    with _progress_in_place_of_bar(progress):
+    with reporting_weights_loaded(progress):
         model, loading_info = auto_class(config).from_pretrained(
             str(files.path),
             config=config,
@@ -120,7 +122,7 @@ def _switch_off_dropout(config: PreTrainedConfig) -> dict[str, float]:
 
 
 @contextmanager
-def _progress_in_place_of_bar(progress: Progress) -> Iterator[None]:
+def reporting_weights_loaded(progress: Progress) -> Iterator[None]:
     """Send transformers' "Loading weights" bar to `progress`."""
 
     def counted(items: Iterable[object]) -> Iterator[object]:

@@ -1,16 +1,18 @@
 """This module adds a LoRA adapter to a model. It imports peft lazily, so that full fine-tuning starts sooner."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from safetensors.torch import load_file
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
+from finetune_engine.model.adapter_names import AdapterNames
 from finetune_engine.model.linears import peft_targets
 from finetune_engine.model.ops.fused_lora import register_shared_input_hooks
 from finetune_engine.model.ops.trainable_tokens import patch_trainable_tokens_forward
@@ -46,22 +48,29 @@ def add_new_adapter(model: PreTrainedModel, spec: Spec, untrained_eos_ids: Seque
     return adapted
 
 
-def add_saved_adapter(model: PreTrainedModel, folder: Path, device: torch.device) -> "PeftModel":
+def add_saved_adapter(model: PreTrainedModel, folder: Path, names: AdapterNames, device: torch.device) -> "PeftModel":
     """Return the model with the adapter that peft saved in a folder."""
     import peft
 
-    adapted = peft.PeftModel.from_pretrained(model, str(folder), torch_device=str(device))
+    config = replace(peft.LoraConfig.from_pretrained(str(folder)), **names.config_as_trained(folder))
+    key_mapping = {f"^{re.escape(own)}[.]": f"{trained}." for trained, own in names.own_paths.items()} or None
+    adapted = peft.PeftModel.from_pretrained(
+        model, str(folder), config=config, key_mapping=key_mapping, torch_device=str(device)
+    )
     patch_trainable_tokens_forward(adapted)
     register_shared_input_hooks(adapted)
     return adapted
 
 
 @torch.no_grad()
-def copy_adapter_weights(model: "PeftModel", folder: Path) -> None:
+def copy_adapter_weights(model: "PeftModel", folder: Path, names: AdapterNames) -> None:
     """Fill a new adapter from a saved one of the same shape. The new one may train further rows of the head."""
     # A tied head shares its trained rows with the embedding, so they have two names.
-    parameters = {name.replace(".default", ""): one for name, one in model.named_parameters(remove_duplicate=False)}
-    for name, saved in load_file(folder / "adapter_model.safetensors").items():
+    parameters = {
+        name.replace(".default", ""): one
+        for name, one in model.get_base_model().named_parameters(remove_duplicate=False)
+    }
+    for name, saved in names.read_weights(folder).items():
         rows = parameters[name][: len(saved)] if name in parameters else None
         if rows is None or rows.shape != saved.shape:
             cause = f"This run's adapter has no place for {name}."

@@ -25,6 +25,7 @@ def save_weights(model: CausalLM, folder: Path, state_dict: StateDict | None = N
     inner = model.model
     if model.has_adapter:
         inner.save_pretrained(folder, state_dict=state_dict, save_embedding_layers=False)
+        model.adapter_names.rename_saved(folder)
         return
     # transformers refuses to save sampling settings that it loads with a mere warning.
     generation_config = inner.generation_config

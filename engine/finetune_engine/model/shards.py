@@ -67,9 +67,24 @@ def _safetensors_parts(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | 
 
     The library's `save_file` hides the bytes that the checksum needs, and its `save` copies the whole file in RAM.
     """
+    header, names = safetensors_header(tensors)
+    yield header
+    for name in names:
+        yield bytes_of(tensors[name])
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Return a tensor's memory, without a copy if it is contiguous and on the CPU."""
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def safetensors_header(
+    tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, list[str]]:
+    """Return the start of a safetensors file, and the order in which the tensors must follow. None of them is read."""
     dtypes = list(_DTYPE_NAMES)
     names = sorted(tensors, key=lambda name: (dtypes.index(tensors[name].dtype), name))
-    entries = {}
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     offset = 0
     for name in names:
         tensor = tensors[name]
@@ -78,9 +93,7 @@ def _safetensors_parts(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | 
         offset += tensor.nbytes
     header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     header += b" " * (-len(header) % _HEADER_ALIGNMENT)
-    yield len(header).to_bytes(8, "little") + header
-    for name in names:
-        yield tensors[name].cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    return len(header).to_bytes(8, "little") + header, names
 
 
 class ShardReader:

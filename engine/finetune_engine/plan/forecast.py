@@ -1,5 +1,6 @@
 """A run's folder keeps the facts that it was planned from, so that later settings can be estimated again."""
 
+from pathlib import PurePath
 from typing import Self
 
 from pydantic import BaseModel
@@ -38,7 +39,8 @@ class PlanFacts(BaseModel):
             facts = cls.model_validate_json(folder.plan_file.read_bytes())
         except (OSError, ValueError):
             return None
-        return facts if (facts.model.name, facts.data) == (spec.model, spec.data) else None
+        planned = spec.model_copy(update={"model": facts.model.name, "data": facts.data})
+        return facts if _input_names(planned) == _input_names(spec) else None
 
     def forecast(self, spec: Spec, machine: Machine) -> Forecast:
         """Return the peak memory and the step time that the run should measure with these settings."""
@@ -67,3 +69,8 @@ class PlanFacts(BaseModel):
         ]
         advice = f"It needs about {format_bytes(needed)} a device."
         return f"{advice} In a new run, {', '.join(savings)}." if savings else advice
+
+
+def _input_names(spec: Spec) -> list[str]:
+    """Return the names of the model and the data without their folders, which change when a run moves."""
+    return [PurePath(path).name for path in (spec.model, *spec.source_paths)]

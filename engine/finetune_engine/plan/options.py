@@ -18,7 +18,7 @@ from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
 from finetune_engine.plan.numerics import OptimizerPrecision, choose_numerics
 from finetune_engine.plan.placement import Placement, choose_placement
-from finetune_engine.plan.storage import HostNeeds, background_copy_room, disk_room, estimate_host
+from finetune_engine.plan.storage import HostNeeds, background_copy_room, disk_room, estimate_host, exports_that_fit
 from finetune_engine.plan.time_budget import choose_time_budget
 from finetune_engine.plan.workload import Workload
 from finetune_engine.util.units import format_bytes
@@ -43,6 +43,7 @@ class Option:
     memory: MemoryEstimate
     capacity_bytes: int
     host: HostNeeds
+    exports_fit: dict[str, bool]
     seconds: float
     """All the steps take this long, whatever the time budget. Without data, a typical dataset is assumed."""
     step_time: timing.StepTime
@@ -98,6 +99,7 @@ class Option:
             "with_kernels": with_kernels,
             "memory": self.memory._asdict(),
             "host": self.host._asdict(),
+            "exports_fit": self.exports_fit,
             "settings": settings,
             "choices": self.choices,
         }
@@ -281,6 +283,7 @@ class Search:
             memory=memory,
             capacity_bytes=self._capacity_bytes,
             host=host,
+            exports_fit=exports_that_fit(host, used),
             seconds=seconds,
             step_time=step_time,
             with_kernels=self._estimate_with_kernels(spec, host),

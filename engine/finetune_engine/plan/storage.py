@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from finetune_engine.contract.export import BITS_PER_WEIGHT
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.sizes import CHECKPOINT_SHARE_OF_FREE_RAM, MAX_SHARD_BYTES
 from finetune_engine.contract.spec import Spec
@@ -32,6 +33,9 @@ class HostNeeds(NamedTuple):
     """This counts all that exist at once: those kept, the one being written, and the best one's weights."""
     result: int
     export: int
+    """The merged model. Exports stream, so they need next to no RAM."""
+    gguf_export: int
+    """A q4_k_m file. While it is made, an f16 one lies on the same disk or on the temporary one."""
 
     @property
     def ram(self) -> int:
@@ -65,6 +69,7 @@ def estimate_host(spec: Spec, model: ModelFacts, machine: Machine) -> HostNeeds:
         checkpoints=(spec.keep_checkpoints + 1) * checkpoint + best_weights,
         result=trained_weights,
         export=model_files,
+        gguf_export=int(model.parameters * BITS_PER_WEIGHT["q4_k_m"] / 8),
     )
 
 
@@ -102,6 +107,12 @@ def disk_warning(needs: HostNeeds, machine: Machine) -> str | None:
     if (everything := training - needs.checkpoint + needs.export) > room:
         return (
             f"With a merged export, the run needs {format_bytes(everything)} of disk, and {where}. "
-            "Export to another disk, or delete checkpoints/ first."
+            "Export to another disk or as GGUF, or delete checkpoints/ first."
         )
     return None
+
+
+def exports_that_fit(needs: HostNeeds, machine: Machine) -> dict[str, bool]:
+    """Return whether each kind of export fits the disk beside the finished run."""
+    room = disk_room(needs, machine) - (needs.checkpoints - needs.checkpoint + needs.result)
+    return {"merged": needs.export <= room, "gguf": needs.gguf_export <= room}

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.events import Phase
+from finetune_engine.contract.input_paths import INPUT_KEYS
 from finetune_engine.contract.reports import no_data
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import RESUME_KEYS, Spec
@@ -16,7 +17,7 @@ from finetune_engine.hardware.host import detect_host
 from finetune_engine.plan.checks import check_disk
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.storage import estimate_host
-from finetune_engine.runs import history
+from finetune_engine.runs import history, travel
 from finetune_engine.runs.launch import check_launchable, plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.disk import remove_leftovers
@@ -72,14 +73,25 @@ def start(folder: RunFolder, machine: Machine, stop_after_step: int | None = Non
 
 def resume(
     folder: RunFolder, machine: Machine, worker: Worker, progress: Progress, settings: Mapping[str, str] | None = None
-) -> None:
-    """Apply `settings` and start the run, unless its data or base model has changed since its last checkpoint."""
+) -> RunFolder:
+    """Apply `settings` and start the run, unless its data or base model has changed since its last checkpoint.
+
+    Return the folder that it trains in, which is a copy if its own is read-only.
+    """
+    _require_startable(folder)  # This check is quick, so it comes before the slow ones.
+    others = dict(settings or {})
+    paths = {key: others.pop(key) for key in INPUT_KEYS if key in others}
+    spec = travel.located_spec(folder, paths, worker, progress)
+    folder.require_inputs(spec, *INPUT_KEYS)
     if folder.checkpoints():
-        _require_startable(folder)  # This check is quick, so it comes before the slow one.
-        worker.check_unchanged(folder, progress)
-    if settings:
-        amend(folder, settings, machine)
+        worker.check_unchanged(folder, spec, progress)
+    if folder.is_read_only():
+        folder = travel.writable_copy(folder, progress)
+    travel.record_locations(folder, spec)
+    if others:
+        amend(folder, others, machine)
     start(folder, machine)
+    return folder
 
 
 def amend(folder: RunFolder, settings: Mapping[str, str], machine: Machine) -> None:

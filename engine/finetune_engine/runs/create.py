@@ -7,9 +7,11 @@ from pathlib import Path
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.events import Notice
+from finetune_engine.contract.input_paths import InputPaths
 from finetune_engine.contract.reports import no_data, no_weights
-from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec_file import spec_to_yaml
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.host import detect_host
 from finetune_engine.plan.checks import check_disk
@@ -81,6 +83,7 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, machine: Machine) 
         folder.control_dir.mkdir(parents=True)
         with folder.spec_file.open("x", encoding="utf-8") as file:
             file.write(spec_to_yaml(option.spec, option.choices))
+        InputPaths.record(folder.path, option.spec)
         facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data, kind=machine.kind)
         facts.learning_rate = option.spec.learning_rate
         facts.step_seconds = facts.forecast(option.spec, machine).step_seconds

@@ -16,6 +16,8 @@ from finetune_engine.data.eval_cases import save_held_out
 from finetune_engine.data.loading import load_data
 from finetune_engine.hardware.device import allow_tf32, synchronize
 from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.model.facts import auto_class, load_config, own_auto_class
+from finetune_engine.model.files import fetch_config
 from finetune_engine.model.load import load_model, set_activation_checkpointing
 from finetune_engine.model.probe import PROBE_TOKENS, Probe
 from finetune_engine.train import dry_run
@@ -85,11 +87,13 @@ class Trainer:
         longest = int(self.data.train.lengths.max())
         self.stepper = Stepper(spec, self.model, self.optimizer, strategy, objective or Sft(), reporter, longest)
 
+        base_config = load_config(spec, fetch_config(spec))
         note = ResultNote(
             step=0,
             data_format=summary.format,
             has_chat_template=self.renderer.has_own_template,
             end_ids=end_ids,
+            auto_class=(auto_class if spec.method == "full" else own_auto_class)(base_config).__name__,
             base_fingerprint=str(self.state.learnt_from["the base model"]),
             data_fingerprint=self.data.fingerprint,
         )

@@ -9,7 +9,7 @@ import traceback
 
 from pydantic import validate_call
 
-from finetune_engine.contract.errors import FinetuneError, summarise
+from finetune_engine.contract.errors import CancelledError, FinetuneError, summarise
 from finetune_engine.hardware.installation import explain_broken_installation, hide_outdated_libraries
 from finetune_engine.util.processes import block_hub_kernels, collect_garbage_as_usual, collect_garbage_rarely
 from finetune_engine.util.progress import throttled
@@ -64,7 +64,7 @@ class Server:
 
     def _report_progress(self, name: str, fraction: float | None) -> None:
         if self._cancelled.is_set():
-            raise FinetuneError("Cancelled", f"{name} was cancelled.", "Ask again to finish it.")
+            raise CancelledError("Cancelled", f"{name} was cancelled.", "Ask again to finish it.")
         # The chat model keeps this callback, and calls it if it loads its base during `reply`, which expects only text.
         if self._request_takes_progress:
             self._send_progress(name, fraction)

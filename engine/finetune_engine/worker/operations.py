@@ -19,9 +19,10 @@ from finetune_engine.contract.audit import AuditReport, Correction, CorrectionRe
 from finetune_engine.contract.chat import Reply, Sampling
 from finetune_engine.contract.comparison import CompareReport
 from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.export import ExportReport
 from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.contract.precision import PrecisionReport
-from finetune_engine.contract.reports import DataReport, ExportReport, ModelFacts
+from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
@@ -111,14 +112,20 @@ class Operations:
         log_in(token)
 
     @_activity("Checking the data and the base model")
-    def check_unchanged(self, folder: RunFolder, progress: Progress) -> None:
+    def check_unchanged(self, folder: RunFolder, spec: Spec, progress: Progress) -> None:
         """Raise an error if the run's data, base model or learning keys differ from its last checkpoint's."""
         from finetune_engine.data.loading import load_data
         from finetune_engine.train.state import check_unchanged, learnt_from
 
-        spec = folder.read_spec()
         _, data = load_data(spec, progress, folder)
         check_unchanged(folder, learnt_from(spec, data))
+
+    @_activity("Checking the data and the base model")
+    def check_same_inputs(self, folder: RunFolder, spec: Spec, keys: list[str], progress: Progress) -> None:
+        """Raise an error unless these keys of the spec name the model and the data that the run has learnt from."""
+        from finetune_engine.data.same_inputs import check_same_inputs
+
+        check_same_inputs(folder, spec, keys, progress)
 
     @_activity("Loading the model")
     def evaluate(

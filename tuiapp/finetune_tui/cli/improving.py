@@ -20,10 +20,11 @@ def audit(
     run: options.Run,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the list to this new file.")] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="List this many rows, in place of a tenth of them.")] = None,
+    assignments: options.Locations = None,
     as_json: options.AsJson = False,
 ) -> None:
     """List the rows of a run's data that are likeliest to be wrong."""
-    folder = RunFolder.open(run)
+    folder = options.open_run(run, assignments)
     folder.require_model()
     with Worker() as worker, progress_display() as progress:
         report = worker.audit(folder, rows, out, progress)

@@ -1,20 +1,19 @@
 """The `chat`, `eval` and `export` commands use a run's model."""
 
 import sys
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from rich.rule import Rule
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import parse_assignments
+from finetune_engine.contract.export import DEFAULT_CHECK_SECONDS, ExportFormat, Quantisation
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, require_screen, say, show
 from finetune_tui.draft import evaluate_run
 from finetune_tui.text import escape_controls, literal
-from finetune_tui.views.evaluation import replies_view, scores_view
+from finetune_tui.views.evaluation import check_view, replies_view, scores_view
 from finetune_tui.views.task_scores import task_views
 
 _WORST_EXAMPLES_SHOWN = 3
@@ -26,9 +25,10 @@ def chat(
     prompt: Annotated[str | None, typer.Option(help="Print one greedy reply to this, and nothing else.")] = None,
     base: Annotated[bool, typer.Option("--base", help="Use the model as it was before training.")] = False,
     checkpoint: options.Checkpoint = None,
+    assignments: options.Locations = None,
 ) -> None:
     """Talk to a run's model."""
-    folder = RunFolder.open(run)
+    folder = options.open_run(run, assignments)
     folder.require_model(checkpoint)
     if prompt is None:
         require_screen("The chat screen", "Add --prompt TEXT for one reply.")
@@ -63,9 +63,8 @@ def evaluate(
     as_json: options.AsJson = False,
 ) -> None:
     """Score the tuned model on its task, and compare it with its base."""
-    folder = RunFolder.open(run)
+    folder, settings = options.open_run_with_settings(run, assignments)
     folder.require_model(checkpoint)
-    settings = parse_assignments(assignments or [])
     with Worker() as worker, progress_display() as progress:
         report = evaluate_run(folder, worker, progress, data, rows, checkpoint, mistakes, settings)
     if as_json:
@@ -80,22 +79,37 @@ def evaluate(
 
 def export(
     run: options.Run,
-    kind: Annotated[
-        Literal["merged", "gguf", "hub"], typer.Option("--format", help="The format: merged, gguf or hub.")
-    ],
+    kind: Annotated[ExportFormat, typer.Option("--format", help="The format: merged, gguf or hub.")],
     out: Annotated[str, typer.Option(help="A new folder, or the owner/name of a Hub model.")],
-    quantisation: Annotated[Literal["f16", "q8_0"], typer.Option(help="A GGUF file's weights: f16 or q8_0.")] = "f16",
+    quantisation: Annotated[
+        Quantisation,
+        typer.Option(
+            "--quantisation",
+            "--quantization",
+            case_sensitive=False,
+            help="A GGUF file's weights: f16, q8_0, q6_k, q5_k_m, q4_k_m or q4_0.",
+        ),
+    ] = "f16",
+    system_prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A GGUF file's system prompt, in place of the run's.")
+    ] = None,
+    check_seconds: Annotated[
+        float, typer.Option(min=0, help="The time for comparing the export with the run. 0 leaves that out.")
+    ] = DEFAULT_CHECK_SECONDS,
     public: Annotated[bool, typer.Option("--public", help="Let everyone see the Hub model.")] = False,
+    assignments: options.Locations = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write the model for use elsewhere."""
-    folder = RunFolder.open(run)
+    """Write the model for use elsewhere, and check that it does what the run does."""
+    folder = options.open_run(run, assignments)
     folder.require_model()
+    choices = {"quantisation": quantisation, "public": public, "system_prompt": system_prompt}
     with Worker() as worker, progress_display() as progress:
-        report = worker.export(folder, progress, format=kind, out=out, quantisation=quantisation, public=public)
+        report = worker.export(folder, progress, format=kind, out=out, check_seconds=check_seconds, **choices)
     if as_json:
         print_json(report)
         return
     for notice in report["notices"]:
         say(f"Notice: {notice}")
+    show(check_view(report["check"]))
     show(literal(f"Exported to {report['out']}. {report['next_step']}"), wrap=False)

@@ -113,7 +113,10 @@ def _start(folder: RunFolder, detach: bool, as_json: bool, changes: dict[str, st
         for notice in state.notices:
             say(f"Notice: {notice}")
     with Worker() as worker, progress_display() as progress:
-        start_run(folder, worker, progress, changes)
+        folder = start_run(folder, worker, progress, changes)
+    if folder != state.folder:
+        say(f"{state.folder.path} is read-only, so the run goes on in a copy.")
+        state = RunState.read(folder)
     say(f"Run folder: {shlex.quote(str(folder.path))}")
     for machine_rank, command in enumerate(start_commands(folder, folder.read_spec())[1:], 1):
         say(f"On machine {machine_rank}, run: {command}")

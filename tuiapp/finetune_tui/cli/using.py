@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import parse_assignments
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, say, show
@@ -25,9 +23,9 @@ def predict(
     as_json: options.AsJson = False,
 ) -> None:
     """Answer every row of a table. After an interruption, the same command goes on where it was."""
-    folder = RunFolder.open(run)
+    folder, settings = options.open_run_with_settings(run, assignments)
     folder.require_model(checkpoint)
-    settings = parse_assignments(assignments or []) | ({"columns.prompt": prompt_column} if prompt_column else {})
+    settings |= {"columns.prompt": prompt_column} if prompt_column else {}
     try:
         with Worker() as worker, progress_display() as progress:
             report = predict_with_run(folder, worker, progress, data, out, settings, checkpoint)
@@ -52,10 +50,11 @@ def serve(
         typer.Option(envvar="FINETUNE_API_KEY", help="The key that clients must send. FINETUNE_API_KEY sets it too."),
     ] = None,
     checkpoint: options.Checkpoint = None,
+    assignments: options.Locations = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Serve the model with OpenAI's API, until Ctrl-C."""
-    folder = RunFolder.open(run)
+    folder = options.open_run(run, assignments)
     folder.require_model(checkpoint)
     with Worker() as worker:
         with progress_display() as progress:

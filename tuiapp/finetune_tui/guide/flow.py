@@ -74,7 +74,7 @@ def _earlier_run() -> RunFolder | None:
         labels["talk"] = f"Talk to {description}"
     if (choice := pick("What now", labels)) == "resume":
         with Worker() as worker:
-            start_run(last.folder, worker, progress_lines())
+            return start_run(last.folder, worker, progress_lines())
     return None if choice == "new" else last.folder
 
 

@@ -4,7 +4,7 @@ from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.conversation import Conversation
 from finetune_engine.worker.client import Worker
-from finetune_tui.draft import default_predictions_path, evaluate_run, predict_with_run
+from finetune_tui.draft import EXPORT_CHOICES, default_predictions_path, evaluate_run, export_options, predict_with_run
 from finetune_tui.guide import improve
 from finetune_tui.guide.dialogue import ask, confirm, pick, progress_lines, say
 from finetune_tui.views.evaluation import predict_lines, score_rows
@@ -14,19 +14,20 @@ _WEAKEST_SHOWN = 5
 
 def use_the_model(folder: RunFolder, has_held_out: bool) -> None:
     """Offer an evaluation, and then take messages and commands until the user enters an empty line."""
+    commands = {"/predict": _predict, "/eval": _evaluate, "/export": _export, "/compare": improve.compare}
     conversation = Conversation()
     is_chat_loaded = False
     with Worker() as worker:
         if has_held_out and confirm("Compare it with its base model on the held-out examples?", default=True):
             _evaluate(folder, worker, None)
-        say("Type a message, or /predict FILE to label a file, or /eval FILE to test on one.")
+        say("Type a message, /predict FILE to label a file, /eval FILE to test on one, or /export FOLDER.")
         say("To do better, /audit finds the wrong rows of the data, and /compare RUN ranks this run against another.")
         while line := ask("You (an empty line ends the chat)"):
             word, _, file = line.partition(" ")
             try:
-                if command := {"/predict": _predict, "/eval": _evaluate, "/compare": improve.compare}.get(word):
+                if command := commands.get(word):
                     is_chat_loaded = False  # Every command frees the chat's model.
-                    command(folder, worker, file.strip() or ask("Which run" if word == "/compare" else "Which file"))
+                    command(folder, worker, file.strip() or ask("Which file or folder"))
                     continue
                 if word == "/audit":
                     is_chat_loaded = False
@@ -66,6 +67,12 @@ def _evaluate(folder: RunFolder, worker: Worker, data: str | None) -> None:
         say(f"Weakest: {', '.join(weakest[:_WEAKEST_SHOWN])}")
     for notice in report.notices:
         say(notice)
+
+
+def _export(folder: RunFolder, worker: Worker, out: str) -> None:
+    labels = {choice: label for choice, label in EXPORT_CHOICES.items() if choice != "hub"}
+    report = worker.export(folder, progress_lines(), out=out, **export_options(pick("As what", labels)))
+    say(f"Exported to {report['out']}", report["check"]["summary"], *report["notices"], report["next_step"])
 
 
 def _predict(folder: RunFolder, worker: Worker, data: str) -> None:

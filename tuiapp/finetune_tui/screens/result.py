@@ -12,32 +12,28 @@ from textual.widgets import Static
 
 from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, InputError
 from finetune_engine.contract.evaluation import EvalReport
+from finetune_engine.contract.export import ExportReport
 from finetune_engine.contract.inference import PredictReport, ServerReport
-from finetune_engine.contract.reports import ExportReport
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
 from finetune_tui.draft import (
     DEFAULT_HOST,
     DEFAULT_PORT,
+    EXPORT_CHOICES,
     Draft,
     Settings,
     default_predictions_path,
     evaluate_run,
+    export_options,
     predict_with_run,
 )
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
-from finetune_tui.views.evaluation import predict_lines, server_lines
+from finetune_tui.views.evaluation import check_view, predict_lines, server_lines
 from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.eval_report import EvalPages
 
 _MAX_EVAL_ROWS = 1000
-_EXPORTS = {
-    "merged": "Merged: one model for transformers or vLLM",
-    "gguf f16": "GGUF in f16, for llama.cpp and Ollama",
-    "gguf q8_0": "GGUF in q8_0, at half the size",
-    "hub": "The Hugging Face Hub, as a private model",
-}
 
 
 class ResultScreen(WizardScreen):
@@ -117,15 +113,14 @@ class ResultScreen(WizardScreen):
     def action_export(self) -> None:
         def ask_where(choice: str | None) -> None:
             if choice:
-                kind, _, quantisation = choice.partition(" ")
-                options = {"format": kind, "quantisation": quantisation or "f16"}
-                if kind == "hub":
+                options = export_options(choice)
+                if choice == "hub":
                     dialog = PromptDialog("To which owner/name?")
                 else:
-                    dialog = PromptDialog("To which folder?", str(self._folder.path / (quantisation or kind)))
+                    dialog = PromptDialog("To which folder?", str(self._folder.path / choice.rpartition(" ")[2]))
                 self.app.push_screen(dialog, lambda out: self._export(options | {"out": out}) if out else None)
 
-        self.app.push_screen(ChoiceDialog("Export it as what?", _EXPORTS), ask_where)
+        self.app.push_screen(ChoiceDialog("Export it as what?", EXPORT_CHOICES), ask_where)
 
     def _make_way(self) -> bool:
         """Free the worker for another screen and return True, unless it is writing a file."""
@@ -177,8 +172,8 @@ class ResultScreen(WizardScreen):
 
     def _export(self, options: dict[str, str]) -> None:
         def show_report(report: ExportReport) -> None:
-            lines = [f"Exported to {report['out']}", report["next_step"], *report["notices"]]
-            self.app.push_screen(TextDialog(_lines_view(lines)))
+            lines = _lines_view([f"Exported to {report['out']}", report["next_step"], *report["notices"]])
+            self.app.push_screen(TextDialog(Text("\n\n").join([lines, check_view(report["check"])])))
 
         self._is_writing = True
         self.request(

@@ -10,7 +10,8 @@ from textual.containers import Horizontal, HorizontalGroup, VerticalScroll
 from textual.widgets import Input, Label, Static
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.contract.run_folder import RunFolder, spec_to_yaml
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec_file import spec_to_yaml
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.runs.launch import Launch, plan_launch, start_commands

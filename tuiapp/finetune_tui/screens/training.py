@@ -143,9 +143,12 @@ class TrainingScreen(WizardScreen):
             self._stop(by_force=False)
 
     def action_resume(self) -> None:
-        def started(_: None) -> None:
+        def started(training_in: RunFolder) -> None:
             self.app.close_worker()
-            self._poll()
+            if training_in == folder:
+                self._poll()
+            else:
+                self.app.run_started(training_in, self._prompts)
 
         folder = self.state.folder
         self.request("Resuming", lambda worker, progress: start_run(folder, worker, progress), started)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from finetune_engine.contract.evaluation import SCORE_LABELS, EvalExample, EvalReport
 from finetune_engine.contract.events import format_number
+from finetune_engine.contract.export import ExportCheck
 from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.util.units import plural
 from finetune_tui.text import literal
@@ -58,6 +59,11 @@ def replies_view(example: EvalExample) -> Table:
     table.add_row(Text("Tuned ✓" if is_right else "Tuned"), reply)
     table.add_row("Base", literal(example.base, "dim"))
     return table
+
+
+def check_view(check: ExportCheck) -> Text:
+    colours = {"passed": "", "skipped": "yellow", "differs": "bold red", "failed": "bold red"}
+    return literal(check["summary"], colours[check["status"]])
 
 
 def predict_lines(report: PredictReport) -> list[str]:

@@ -82,7 +82,16 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
         *([("Devices", option.choices["devices"])] if leaves_gpus_idle else []),
         *_kernels_rows(plan, option),
         ("Host", f"up to {disk} of disk{ram}"),
+        ("Export", _exports_text(option)),
     ]
+
+
+def _exports_text(option: Option) -> str:
+    exports = {"merged": ("merged", option.host.export), "gguf": ("4-bit GGUF", option.host.gguf_export)}
+    return "; ".join(
+        f"{name}, {format_bytes(size)}, {'fits' if option.exports_fit[kind] else 'does not fit the disk'}"
+        for kind, (name, size) in exports.items()
+    )
 
 
 def _task_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:

@@ -1,14 +1,16 @@
 """Writes Ollama's Modelfile.
 
-Ollama takes a Go template and not a Jinja one. So conversations of placeholders are rendered with the Jinja template,
-and the text that it puts around the placeholders becomes the Go template.
+Ollama uses the Jinja template in the GGUF file if that knows tools or thinking, or if the Modelfile has no TEMPLATE.
+Otherwise, and always in its older releases, it uses the Modelfile's Go template. Both must therefore frame a prompt as
+training did. For the Go template, conversations of placeholders are rendered with the Jinja one, and the text that it
+puts around the placeholders is kept.
 """
 
 import re
 
 from finetune_engine.data.records import Conversation, RowError, WarningLog
 from finetune_engine.data.render import Renderer
-from finetune_engine.export.llama_cpp.architecture import unsupported
+from finetune_engine.export.llama_cpp.architecture import UnsupportedError
 from finetune_engine.export.llama_cpp.prompting import Prompting
 
 _SYSTEM_PLACEHOLDER = "Xsystem"
@@ -16,17 +18,21 @@ _USER_PLACEHOLDER = "Xquestion"
 _REPLY_PLACEHOLDER = "Zanswer"
 
 
-def modelfile(name: str, renderer: Renderer, prompting: Prompting, system_prompt: str | None) -> tuple[str, list[str]]:
+def modelfile(name: str, renderer: Renderer, prompting: Prompting) -> tuple[str, list[str]]:
     """Return the Modelfile for the GGUF file `name`, and any notices about it."""
     lines = [f"FROM ./{name}"]
     notices = []
     if prompting.template is None:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
     else:
-        chat_lines, is_exact = _chat_lines(renderer, prompting, system_prompt)
-        lines += chat_lines
-        if not is_exact:
-            notices.append("The Modelfile frames a first message as training did, but later ones may differ.")
+        try:
+            chat_lines, is_exact = _chat_lines(renderer, prompting, prompting.system_prompt)
+        except UnsupportedError as error:
+            notices.append(f"{error} So the Modelfile has no TEMPLATE, and needs an Ollama that reads the file's own.")
+        else:
+            lines += chat_lines
+            if not is_exact:
+                notices.append("The Modelfile frames a first message as training did, but later ones may differ.")
     stop_tokens = renderer.tokenizer.convert_ids_to_tokens(prompting.end_ids)
     lines += [f'PARAMETER stop """{token}"""' for token in stop_tokens if _can_quote(token)]
     # Ollama's own penalty on repeats would count against the end token.
@@ -55,7 +61,7 @@ def _message_loop(renderer: Renderer, prompting: Prompting, system_prompt: str |
     one_turn = _text_around_messages(renderer, prompting, system_prompt, user_turns=1)
     three_turns = _text_around_messages(renderer, prompting, system_prompt, user_turns=3)
     if len(one_turn) != 2 or len(three_turns) != 6:
-        raise unsupported("Its chat template does not write each message once, so no Modelfile can follow from it.")
+        raise UnsupportedError("The chat template does not write each message once.")
     # Each piece is named by the user's message that it stands before or after.
     before_only, after_only = one_turn
     before_first, after_first, before_middle, after_middle, before_last, after_last = three_turns
@@ -92,7 +98,7 @@ def _render_placeholders(renderer: Renderer, system_prompt: str | None, user_tur
     try:
         return renderer.template.render(adapted.messages, None, generation_prompt=True)
     except RowError as error:
-        raise unsupported(f"No Modelfile can be worked out, since a plain conversation {error}.") from None
+        raise UnsupportedError(f"A plain conversation {error}.") from None
 
 
 def _can_quote(text: str) -> bool:

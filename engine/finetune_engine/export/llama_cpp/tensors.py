@@ -1,67 +1,89 @@
-"""Writes a model's weights under llama.cpp's names and in its layout, converting one tensor at a time."""
+"""Writes a model's weights under llama.cpp's names and in its layout, converting a block of rows at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType
-from transformers import PreTrainedModel
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.export.llama_cpp.architecture import Architecture, unsupported
-from finetune_engine.export.result import Quantisation
+from finetune_engine.contract.export import Quantisation
+from finetune_engine.export.llama_cpp.architecture import Architecture, UnsupportedError
+from finetune_engine.export.trained_model import TrainedModel
 from finetune_engine.util.progress import Progress
 
-_FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
 _ROTARY_PROJECTIONS = ("attn_q", "attn_k")
+_VOCABULARY_TENSORS = ("token_embd.weight", "output.weight")
 
 
-def size(model: PreTrainedModel, quantisation: Quantisation) -> int:
-    """Return the bytes that the weights will take in the file."""
-    return sum(_stored_bytes(tensor, quantisation) for tensor in model.parameters())
+class GgufTensor(NamedTuple):
+    shape: torch.Size
+    blocks: Callable[[], Iterable[torch.Tensor]]
+    """This returns its rows, a block at a time, in fp32."""
+
+
+def plan_tensors(model: TrainedModel, architecture: Architecture) -> dict[str, GgufTensor]:
+    """Return the text model's tensors by their names in the file. llama.cpp takes the embeddings for a tied head."""
+    name_map = gguf.get_tensor_name_map(architecture.family, architecture.config.num_hidden_layers)
+    stored = model.stored.by_name
+    stored_names = {name: stored_name for stored_name, name in model.names_in_model.items()}
+    text_prefix = "model.language_model." if architecture.has_towers else "model."
+    tensors = {}
+    for name, parameter in model.structure.named_parameters():
+        if not name.startswith((text_prefix, "lm_head.")):
+            continue
+        gguf_name = name_map.get_name(name.replace(text_prefix, "model.", 1), try_suffixes=(".weight", ".bias"))
+        if not gguf_name or name not in stored_names:
+            raise UnsupportedError(f"llama.cpp has no place for its tensor {name}.")
+        blocks = partial(model.blocks, stored_names[name], stored[stored_names[name]], architecture.head_dim)
+        tensors[gguf_name] = GgufTensor(parameter.shape, partial(_in_llama_cpp_layout, blocks, gguf_name, architecture))
+    for name, factors in architecture.rope_tensors().items():
+        tensors[name] = GgufTensor(factors.shape, partial(tuple, [factors]))
+    return tensors
 
 
 def write(
-    writer: gguf.GGUFWriter,
-    model: PreTrainedModel,
-    architecture: Architecture,
-    quantisation: Quantisation,
-    progress: Progress,
+    writer: gguf.GGUFWriter, tensors: dict[str, GgufTensor], quantisation: Quantisation, progress: Progress
 ) -> None:
     """Write the header and the weights. This finishes the file, so all other metadata must be in `writer` already."""
-    tensors = _tensors_by_gguf_name(model, architecture)
-    writer.add_file_type(_FILE_TYPES[quantisation])
+    types = {name: _stored_type(name, tensor.shape, quantisation) for name, tensor in tensors.items()}
+    sizes = {name: _stored_bytes(tensor.shape.numel(), types[name]) for name, tensor in tensors.items()}
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantisation.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for name, tensor in tensors.items():
-        stored_type = _stored_type(tensor, quantisation)
-        writer.add_tensor_info(
-            name, tensor.shape, np.dtype(np.float32), _stored_bytes(tensor, quantisation), stored_type
-        )
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), sizes[name], types[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for done, (name, tensor) in enumerate(tensors.items()):
-        progress("Writing the GGUF file", done / len(tensors))
-        stored_type = _stored_type(tensor, quantisation)
-        if architecture.is_llama and name.split(".")[-2] in _ROTARY_PROJECTIONS:
-            tensor = _interleave_rotary_rows(tensor, architecture.head_dim)
-        if stored_type == GGMLQuantizationType.F16 and not tensor.half().isfinite().all():
-            raise FinetuneError("The weights do not fit f16", f"{name} overflows.", "Use --quantisation q8_0.")
-        writer.write_tensor_data(gguf.quantize(tensor.float().contiguous().numpy(), stored_type))
+    total_bytes = sum(sizes.values())
+    written_bytes = 0
+    for name, tensor in tensors.items():
+        data = np.empty(sizes[name], np.uint8)
+        filled = 0
+        for block in tensor.blocks():
+            progress("Writing the GGUF file", (written_bytes + filled) / total_bytes)
+            if types[name] == GGMLQuantizationType.F16 and not block.half().isfinite().all():
+                raise FinetuneError("The weights do not fit f16", f"{name} overflows.", "Use --quantisation q8_0.")
+            part = gguf.quantize(block.contiguous().numpy(), types[name]).reshape(-1).view(np.uint8)
+            data[filled : filled + len(part)] = part
+            filled += len(part)
+        writer.write_tensor_data(data)
+        written_bytes += filled
 
 
-def _tensors_by_gguf_name(model: PreTrainedModel, architecture: Architecture) -> dict[str, torch.Tensor]:
-    """Return the tensors to write. A tied output head is left out, and llama.cpp then uses the embeddings."""
-    name_map = gguf.get_tensor_name_map(architecture.family, architecture.config.num_hidden_layers)
-    tensors = {}
-    for name, parameter in model.named_parameters():
-        if not (gguf_name := name_map.get_name(name, try_suffixes=(".weight", ".bias"))):
-            raise unsupported(f"llama.cpp has no place for its tensor {name}.")
-        tensors[gguf_name] = parameter.detach()
-    if architecture.rope_type == "llama3":
-        # llama.cpp takes this scaling as a divisor for each frequency.
-        unscaled = architecture.rope_base ** -(torch.arange(0, architecture.head_dim, 2) / architecture.head_dim)
-        tensors["rope_freqs.weight"] = unscaled / model.model.rotary_emb.inv_freq
-    return tensors
+def _in_llama_cpp_layout(
+    blocks: Callable[[], Iterable[torch.Tensor]], gguf_name: str, architecture: Architecture
+) -> Iterator[torch.Tensor]:
+    for block in map(torch.Tensor.float, blocks()):
+        if architecture.family == gguf.MODEL_ARCH.LLAMA and gguf_name.split(".")[-2] in _ROTARY_PROJECTIONS:
+            yield _interleave_rotary_rows(block, architecture.head_dim)
+        elif architecture.is_gemma and gguf_name.endswith("norm.weight"):
+            yield block + 1  # Gemma's norms multiply by one more than their weight, and llama.cpp's by the weight.
+        else:
+            yield block
 
 
 def _interleave_rotary_rows(tensor: torch.Tensor, head_dim: int) -> torch.Tensor:
@@ -72,15 +94,20 @@ def _interleave_rotary_rows(tensor: torch.Tensor, head_dim: int) -> torch.Tensor
     return torch.unflatten(tensor, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def _stored_type(tensor: torch.Tensor, quantisation: Quantisation) -> GGMLQuantizationType:
-    """Return how a tensor is stored. Norms and biases stay in f32, and q8_0 needs rows of whole blocks."""
-    if tensor.ndim == 1:
+def _stored_type(name: str, shape: torch.Size, quantisation: Quantisation) -> GGMLQuantizationType:
+    """Return how a tensor is stored. Norms and biases stay in f32, and quantising needs rows of whole blocks.
+
+    The embeddings and the head suffer most from 4 bits, so they get 8.
+    """
+    if len(shape) == 1:
         return GGMLQuantizationType.F32
-    block_elements, _ = gguf.GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0]
-    fills_blocks = tensor.shape[-1] % block_elements == 0
-    return GGMLQuantizationType.Q8_0 if quantisation == "q8_0" and fills_blocks else GGMLQuantizationType.F16
+    wanted = GGMLQuantizationType[quantisation.upper()]
+    if quantisation == "q4_0" and name in _VOCABULARY_TENSORS:
+        wanted = GGMLQuantizationType.Q8_0
+    block_elements, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return GGMLQuantizationType.F16 if shape[-1] % block_elements else wanted
 
 
-def _stored_bytes(tensor: torch.Tensor, quantisation: Quantisation) -> int:
-    block_elements, block_bytes = gguf.GGML_QUANT_SIZES[_stored_type(tensor, quantisation)]
-    return tensor.numel() // block_elements * block_bytes
+def _stored_bytes(elements: int, stored_type: GGMLQuantizationType) -> int:
+    block_elements, block_bytes = gguf.GGML_QUANT_SIZES[stored_type]
+    return elements // block_elements * block_bytes

@@ -13,7 +13,7 @@ from gguf import TokenType
 from pydantic import JsonValue
 from transformers import PreTrainedTokenizerBase
 
-from finetune_engine.export.llama_cpp.architecture import unsupported
+from finetune_engine.export.llama_cpp.architecture import UnsupportedError
 
 # The regular expressions with which the supported families split text before BPE, and the parts that they share.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -26,6 +26,9 @@ _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = _WORDS + r"\p{N}{1,3}" + _PUNCTUATION + r"[\r\n]*" + _SPACES
 _QWEN2 = _WORDS + r"\p{N}" + _PUNCTUATION + r"[\r\n]*" + _SPACES
 _TEKKEN = _CASED_WORDS + r"\p{N}" + _PUNCTUATION + r"[\r\n/]*" + _SPACES
+_GPT4O = (
+    _CASED_WORDS.replace("|", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|") + r"\p{N}{1,3}" + _PUNCTUATION + r"[\r\n/]*" + _SPACES
+)
 
 _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     (("words, bytes",), False): "gpt-2",
@@ -34,9 +37,12 @@ _PRE_TOKENIZERS: dict[tuple[tuple[str, ...], bool], str] = {
     ((_LLAMA3, "bytes"), False): "smaug-bpe",
     ((_QWEN2, "bytes"), False): "qwen2",
     ((_TEKKEN, "bytes"), True): "tekken",
+    ((_GPT4O, "bytes"), False): "gpt-4o",
 }
 """llama.cpp's name for a pre-tokenizer, by the signatures of its steps and by the BPE model's `ignore_merges`."""
 
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+"""llama.cpp fails to load a model that is named as a Phi-3 and lacks one of these."""
 _SPACE = "▁"
 _SPACE_NORMALISERS = (
     {"type": "Prepend", "prepend": _SPACE},
@@ -78,6 +84,8 @@ class Vocabulary:
     merges: list[list[str]]
     pre_tokenizer: str | None
     """llama.cpp's name for it, or None for a SentencePiece-style tokenizer."""
+    strips_like_phi3: bool
+    """Whether the spaces after special tokens are dropped, in the one way that llama.cpp can drop them."""
     notices: list[str]
 
     @classmethod
@@ -86,29 +94,36 @@ class Vocabulary:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         definition: _TokenizerJson | None = json.loads(backend.to_str()) if backend else None
         if definition is None or definition["model"]["type"] != "BPE":
-            raise unsupported("Its tokenizer is neither byte-level BPE nor SentencePiece-style BPE.")
+            raise UnsupportedError("Its tokenizer is neither byte-level BPE nor SentencePiece-style BPE.")
         model = definition["model"]
         normalisers = _steps(definition["normalizer"], "normalizers")
         signatures = tuple(map(_signature, _steps(definition["pre_tokenizer"], "pretokenizers")))
         pre_tokenizer = _PRE_TOKENIZERS.get((signatures, bool(model.get("ignore_merges"))))
         is_byte_level = pre_tokenizer is not None and normalisers in ([], [{"type": "NFC"}])
         if not (is_byte_level or _is_sentencepiece(model, normalisers, signatures)):
-            raise unsupported("Its tokenizer splits or normalises text in a way that is not known to match llama.cpp.")
+            raise UnsupportedError(
+                "Its tokenizer splits or normalises text in a way that is not known to match llama.cpp."
+            )
 
         notices = []
         if is_byte_level and normalisers:
             notices.append("Unlike transformers, llama.cpp does not join a letter and a separately typed accent (NFC).")
-        if stripping := [
-            added["content"] for added in definition["added_tokens"] if added["lstrip"] or added["rstrip"]
-        ]:
+        stripping = [added["content"] for added in definition["added_tokens"] if added["lstrip"] or added["rstrip"]]
+        strips_like_phi3 = "<|end|>" in stripping and tokenizer.get_vocab().keys() >= _PHI3_TOKENS
+        if stripping and not strips_like_phi3:
             notices.append(f"transformers drops the spaces beside tokens such as {stripping[0]}; llama.cpp keeps them.")
         tokens, token_types = _tokens_and_types(definition, tokenizer.unk_token, vocab_size)
         merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-        return cls(tokens, token_types, merges, pre_tokenizer, notices)
+        return cls(tokens, token_types, merges, pre_tokenizer, strips_like_phi3, notices)
 
     @property
     def is_sentencepiece(self) -> bool:
         return self.pre_tokenizer is None
+
+    def model_name(self, name: str) -> str:
+        """Return the name to give the model, from which llama.cpp decides whether to drop spaces as Phi-3 does."""
+        neutral = re.sub(r"(phi)-?3", r"\1 3", name, flags=re.IGNORECASE)
+        return f"{neutral}, phi3" if self.strips_like_phi3 else neutral
 
     def write_metadata(self, writer: gguf.GGUFWriter) -> None:
         """Add the tokenizer to the file's metadata."""
@@ -145,6 +160,10 @@ def _signature(step: JsonValue) -> str:
             return "digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             return pattern
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            return pattern  # Phi-4 keeps only the matches, which is the same for a pattern that matches all text.
+        case {"type": "Split", "pattern": {"String": " "}, "invert": False}:
+            return "spaces"
         case {"type": "Metaspace", "replacement": "▁", "split": False}:
             return "metaspace"
     return "unknown"
@@ -156,7 +175,8 @@ def _is_sentencepiece(model: _BpeModel, normalisers: list[JsonValue], signatures
         model.get("byte_fallback")
         and (normalisers or signatures)
         and all(step in _SPACE_NORMALISERS for step in normalisers)
-        and all(signature == "metaspace" for signature in signatures)
+        # Gemma splits at spaces, of which its normaliser has left none.
+        and all(one == "metaspace" or (one == "spaces" and _SPACE_NORMALISERS[1] in normalisers) for one in signatures)
     )
 
 

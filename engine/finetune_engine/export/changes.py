@@ -1,0 +1,91 @@
+"""What training has changed: a full run's new tensors, or an adapter's updates.
+
+Both work on a block of rows at a time, and know a tensor by its name from `names_in_model`.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Set
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from finetune_engine.export.stored_tensors import StoredTensors, names_in_model
+from finetune_engine.model.adapter_names import ADAPTER_CONFIG, AdapterNames
+
+_TRAINED_ROWS = ".token_adapter.trainable_tokens_delta"
+
+
+class Changes(ABC):
+    names: Set[str]
+    """The tensors that have changed. The base must have every one of them."""
+
+    @abstractmethod
+    def apply(self, name: str, base: torch.Tensor, rows: slice) -> torch.Tensor:
+        """Return these rows of a changed tensor in fp32, given all of the base's."""
+
+
+class NewTensors(Changes):
+    """The result of full training."""
+
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
+        stored = StoredTensors.open(folder).by_name
+        self._tensors = {name: stored[stored_name] for stored_name, name in names_in_model(stored, model).items()}
+        self.names = self._tensors.keys()
+
+    def apply(self, name: str, base: torch.Tensor, rows: slice) -> torch.Tensor:
+        return self._tensors[name].view(base.shape)[rows].float()
+
+
+class AdapterUpdates(Changes):
+    """LoRA's low-rank updates, and the rows of the head that an adapter trains for a new end token."""
+
+    def __init__(self, folder: Path, names: AdapterNames, model: PreTrainedModel, base_names: Set[str]) -> None:
+        self._model = model
+        self._saved = names.read_weights(folder)
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        self._scaling: float = config["lora_alpha"] / config["r"]
+        self._trained_rows = {
+            names_in_model([f"{path}.weight"], model)[f"{path}.weight"]: (ids, self._saved[path + _TRAINED_ROWS])
+            for path, ids in (names.config_as_trained(folder)["trainable_token_indices"] or {}).items()
+        }
+        self._layers = {name.replace(".lora_A.", ".") for name in self._saved if ".lora_A." in name}
+        # A few architectures store their layers joined or split otherwise than they run them.
+        rearranged = {name.rsplit(".", 2)[0] for name in self._layers - base_names}
+        self._parents = {name: parent for parent in rearranged for name in self._as_stored(parent, is_meta=True)}
+        self._latest_as_stored = lru_cache(maxsize=1)(self._as_stored)
+        self.names = {*(self._layers & base_names), *self._parents, *self._trained_rows}
+
+    def apply(self, name: str, base: torch.Tensor, rows: slice) -> torch.Tensor:
+        block = base[rows].to(torch.float32, copy=True)
+        if name in self._trained_rows:
+            for token_id, row in zip(*self._trained_rows[name], strict=True):
+                if rows.start <= token_id < rows.stop:
+                    block[token_id - rows.start] = row
+            return block
+        if name in self._parents:
+            return block.add_(self._latest_as_stored(self._parents[name])[name][rows])
+        return block.add_(self._update(name, rows))
+
+    def _update(self, name: str, rows: slice) -> torch.Tensor:
+        path = name.removesuffix(".weight")
+        lora_a = self._saved[f"{path}.lora_A.weight"].float()
+        lora_b = self._saved[f"{path}.lora_B.weight"].float()
+        if isinstance(self._model.get_submodule(path), Conv1D):  # GPT-2 stores [in, out].
+            return (lora_b @ lora_a[:, rows]).T * self._scaling
+        return lora_b[rows] @ lora_a * self._scaling
+
+    def _as_stored(self, parent: str, is_meta: bool = False) -> dict[str, torch.Tensor]:
+        """Return the updates of a module's layers, rearranged as transformers would save them."""
+        updates = dict(self._model.get_submodule(parent).named_parameters(prefix=parent))
+        if not is_meta:
+            updates = {
+                name: self._update(name, slice(None)) if name in self._layers else torch.zeros(weight.shape)
+                for name, weight in updates.items()
+            }
+        stored = revert_weight_conversion(self._model, updates)
+        return {name: stored[stored_name] for stored_name, name in names_in_model(stored, self._model).items()}

@@ -1,0 +1,117 @@
+"""Loads a merged model or an adapter with transformers and peft alone, on the base's own class."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from finetune_engine.contract.reports import IGNORE_INDEX
+from finetune_engine.contract.spec import Spec
+from finetune_engine.export.check.runner import CannotCheckError, Question, Reply, Runner
+from finetune_engine.export.stored_tensors import StoredTensors
+from finetune_engine.hardware.device import CPU, available_bytes, capabilities, release_cached_memory, select_device
+from finetune_engine.model.adapter_names import ADAPTER_CONFIG
+from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.model.facts import load_config, own_auto_class
+from finetune_engine.model.files import ModelFiles, fetch_weights
+from finetune_engine.model.load import reporting_weights_loaded
+from finetune_engine.model.placement import DTYPES
+from finetune_engine.util.progress import ignore_progress
+from finetune_engine.util.units import GIB, format_bytes
+
+_USABLE_SHARE = 0.85
+_MOST_BYTES_ON_A_CPU = 8 * GIB
+"""A larger model takes a CPU longer over one reply than the whole check may."""
+
+
+class InTransformers(Runner):
+    name = "transformers"
+
+    def __init__(self, folder: Path, spec: Spec) -> None:
+        self._folder = folder
+        self._spec = spec
+        self._model: Any = None
+
+    @contextlib.contextmanager
+    def loaded(self, longest: int, tick: Callable[[], None]) -> Iterator[None]:
+        is_adapter = (self._folder / ADAPTER_CONFIG).exists()
+        files = fetch_weights(self._spec, ignore_progress) if is_adapter else ModelFiles(self._folder, None)
+        options = {"trust_remote_code": self._spec.trust_remote_code}
+        self._device, dtype = self._device_and_dtype(files.path)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, **options)
+        try:
+            with reporting_weights_loaded(lambda *_: tick()):
+                self._model, loading = own_auto_class(load_config(self._spec, files)).from_pretrained(
+                    files.path,
+                    dtype=dtype,
+                    device_map={"": self._device},
+                    use_kernels=False,
+                    output_loading_info=True,
+                    **options,
+                )
+            if loading["missing_keys"]:
+                raise ValueError(f"it lacks {min(loading['missing_keys'])}")
+            if is_adapter:
+                import peft
+
+                self._model = peft.PeftModel.from_pretrained(self._model, str(self._folder))
+                self._model.generation_config = transformers.GenerationConfig.from_pretrained(self._folder)
+            with torch.no_grad():
+                yield
+        except torch.OutOfMemoryError:
+            raise CannotCheckError("Too little of the GPU's memory is free.") from None
+        finally:
+            self._model = None
+            gc.collect()
+            release_cached_memory()
+
+    def reply(self, question: Question, max_new_tokens: int, tick: Callable[[], None]) -> Reply:
+        def keep_going(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            tick()
+            return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+        if isinstance(question.prompt, str):
+            prompt_ids = self._tokenizer(question.prompt)["input_ids"]
+        else:
+            prompt_ids = self._tokenizer.apply_chat_template(
+                question.prompt, tools=question.tools, add_generation_prompt=True, return_dict=False
+            )
+        inputs = torch.tensor([prompt_ids], device=self._device)
+        declared = self._model.generation_config.eos_token_id
+        end_ids = declared if isinstance(declared, list) else [declared]
+        output = self._model.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            repetition_penalty=1.0,
+            eos_token_id=declared,
+            stopping_criteria=[keep_going],
+            disable_compile=True,
+        )
+        reply_ids = output[0, len(prompt_ids) :].tolist()
+        return Reply(prompt_ids, reply_ids, has_stopped=reply_ids[-1] in end_ids)
+
+    def loss(self, example: TokenizedExample) -> float:
+        ids, labels = (torch.tensor(part, device=self._device) for part in example)
+        is_trained = labels[1:] != IGNORE_INDEX
+        logits = self._model(input_ids=ids[None], use_cache=False).logits[0, :-1][is_trained]
+        return torch.nn.functional.cross_entropy(logits.float(), labels[1:][is_trained], reduction="sum").item()
+
+    def _device_and_dtype(self, folder: Path) -> tuple[torch.device, torch.dtype]:
+        """Return the GPU with the run's precision if the model fits there, and otherwise the CPU with fp32."""
+        weights = sum(tensor.numel() for tensor in StoredTensors.open(folder).by_name.values())
+        device = select_device()
+        dtype = DTYPES[self._spec.precision]
+        if capabilities(device).kind == "cuda" and weights * dtype.itemsize < available_bytes(device) * _USABLE_SHARE:
+            return device, dtype
+        needed = weights * torch.float32.itemsize
+        if needed > min(available_bytes(CPU) * _USABLE_SHARE, _MOST_BYTES_ON_A_CPU):
+            raise CannotCheckError(
+                f"No GPU here holds the model, and its {format_bytes(needed)} are too much for the CPU."
+            )
+        return CPU, torch.float32

@@ -1,0 +1,83 @@
+"""The rows that an export is checked on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from finetune_engine.data.eval_cases import EvalCase, cases_of
+from finetune_engine.data.records import Conversation, WarningLog
+from finetune_engine.data.shuffle import shuffled
+from finetune_engine.data.split import sample
+from finetune_engine.data.training_record import TrainingRecord
+from finetune_engine.export.check.runner import Question
+from finetune_engine.infer.answers import Answer
+from finetune_engine.infer.eval_set import EvalSet
+from finetune_engine.infer.run_models import RunModels
+from finetune_engine.util.progress import Progress
+
+_TRAINING_ROWS = 20
+_FREE_TEXT_TOKENS = 24
+"""Free text is compared by its beginning, since one token that rounding has changed changes all the rest."""
+
+
+@dataclass(frozen=True)
+class CheckRows:
+    """The rows are in a random order, so that however many are answered, they are a fair sample."""
+
+    models: RunModels
+    examples: EvalSet
+    are_held_out: bool
+    questions: list[Question]
+    prompt_ids: list[list[int]]
+    """The tokens that the run itself makes of each question."""
+
+    @classmethod
+    def of(cls, models: RunModels, max_rows: int, progress: Progress) -> Self:
+        """Return the run's held-out rows or, if it has none, a few of those that it was trained on."""
+        record = TrainingRecord(models.folder, models.note, progress)
+        cases = held_out = record.held_out()
+        if not cases:
+            train = record.data.train
+            cases = cases_of(record.data.source, sample(train, min(len(train), _TRAINING_ROWS), seed=0))
+        cases = [cases[index] for index in shuffled(np.arange(len(cases)), 0, 0)[:max_rows]]
+        examples = EvalSet(models, record.task_facts(), cases)
+        questions = [_question(models, case) for case in examples.asked]
+        prompt_ids = [
+            models.renderer.text_ids(prompt)
+            if isinstance(prompt, str)
+            else models.renderer.prompt_ids(prompt, "", tools)
+            for prompt, tools in questions
+        ]
+        return cls(models, examples, bool(held_out), questions, prompt_ids)
+
+    @property
+    def max_new_tokens(self) -> int:
+        return 2 * int(self.examples.reference_lengths.max()) + 4 if self.examples.scorer else _FREE_TEXT_TOKENS
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a prompt and its reply have together, with room for an export's prompt to be longer."""
+        return max(map(len, self.prompt_ids)) + self.max_new_tokens + 256
+
+    def reply_room(self, index: int) -> int:
+        return min(self.max_new_tokens, self._context_length - len(self.prompt_ids[index]))
+
+    def as_answer(self, reply_ids: Sequence[int], has_stopped: bool) -> Answer:
+        text = self.models.renderer.reply_text(list(reply_ids), self.models.stop_ids).strip()
+        return Answer(text, has_stopped, reply_ids=reply_ids)
+
+    @cached_property
+    def _context_length(self) -> int:
+        return self.models.context_length or 2**31
+
+
+def _question(models: RunModels, case: EvalCase) -> Question:
+    """Return a case's prompt as a user would send it, in a form that the chat template accepts."""
+    if case.messages is None:
+        return Question(models.renderer.decode(case.eval_prompt().prompt_ids, skip_special=True))
+    messages = [{key: value for key, value in one.items() if key != "weight"} for one in case.messages[:-1]]
+    adapted = models.renderer.template.adapt(Conversation(case.row, messages, case.tools), WarningLog())
+    return Question(adapted.messages, adapted.tools)

@@ -1,0 +1,66 @@
+"""A runner is a program that users would load an export with. The check puts the same questions to each."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from finetune_engine.data.records import Message, Tools
+from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.util.progress import Progress
+
+
+class CannotCheckError(Exception):
+    """This machine lacks what the check needs. The message says what, as a sentence."""
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A progress callback that ends the work which calls it, once the time is up."""
+
+    seconds: float
+    progress: Progress
+    began: float
+
+    def __call__(self, *_: object) -> None:
+        used = (time.monotonic() - self.began) / self.seconds
+        if used >= 1:
+            raise OutOfTimeError
+        self.progress("Checking the export", None)
+
+
+class Question(NamedTuple):
+    """A conversation to reply to or, for a model that continues plain text, the text."""
+
+    prompt: list[Message] | str
+    tools: Tools = None
+
+
+class Reply(NamedTuple):
+    prompt_ids: list[int]
+    """The tokens that the runner made of the question, with the export's own template and tokenizer."""
+    reply_ids: list[int]
+    has_stopped: bool
+
+
+class Runner(ABC):
+    name: str
+    is_quantised = False
+
+    @abstractmethod
+    def loaded(self, longest: int, tick: Callable[[], None]) -> AbstractContextManager[None]:
+        """Load the export for sequences of up to `longest` tokens. Slow work calls `tick` often, which may raise."""
+
+    @abstractmethod
+    def reply(self, question: Question, max_new_tokens: int, tick: Callable[[], None]) -> Reply:
+        """Return the greedy reply."""
+
+    def loss(self, example: TokenizedExample) -> float | None:
+        """Return an example's summed cross-entropy, or None if this program cannot tell it."""
+        return None

@@ -1,0 +1,76 @@
+"""A run's model as the base's own files with training's changes, which are applied as the tensors stream past.
+
+No model is loaded. The base's files are mapped, and only one block of rows is in memory at a time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.run_folder import ResultNote, RunFolder
+from finetune_engine.contract.sizes import EXPORT_BLOCK_ELEMENTS
+from finetune_engine.export.changes import AdapterUpdates, Changes, NewTensors
+from finetune_engine.export.stored_tensors import StoredTensors, names_in_model
+from finetune_engine.model.adapter_names import AdapterNames
+from finetune_engine.model.facts import load_config, meta_model
+from finetune_engine.model.files import ModelFiles, check_base, fetch_weights
+from finetune_engine.util.progress import Progress
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    base_folder: Path
+    config: PreTrainedConfig
+    structure: PreTrainedModel
+    """The class that was trained, on the meta device."""
+    stored: StoredTensors
+    names_in_model: dict[str, str]
+    """Each stored tensor's name in that class."""
+    changes: Changes
+    notices: list[str]
+
+    @classmethod
+    def open(cls, folder: RunFolder, progress: Progress) -> Self:
+        spec = folder.read_spec()
+        notices = []
+        try:
+            check_base(ResultNote.read(folder.model_dir), spec)
+            files = fetch_weights(spec, progress)
+        except InputError as error:
+            if spec.method != "full":
+                raise
+            files = ModelFiles(folder.model_dir, None)
+            notices.append(f"{error.cause} So the export has the run's own dtype and config, and not the base's.")
+        config = load_config(spec, files)
+        structure = meta_model(spec, load_config(spec, files))
+        stored = StoredTensors.open(files.path)
+        names = names_in_model(stored.by_name, structure)
+        base_names = set(names.values())
+        changes: Changes
+        if spec.method == "full":
+            changes = NewTensors(folder.model_dir, structure)
+        else:
+            changes = AdapterUpdates(folder.model_dir, AdapterNames.of(structure, config), structure, base_names)
+        # A buffer may be missing from the base's files, and is never trained.
+        if homeless := sorted(changes.names - base_names - dict(structure.named_buffers()).keys()):
+            cause = f"The files of {spec.model} have no place for {homeless[0]}."
+            raise FinetuneError(
+                "The model cannot be exported", cause, f"Load {folder.model_dir} as its README.md says."
+            )
+        return cls(files.path, config, structure, stored, names, changes, notices)
+
+    def blocks(self, stored_name: str, base: torch.Tensor, rows_multiple: int = 1) -> Iterator[torch.Tensor]:
+        """Yield a stored tensor as trained, in blocks of rows: fp32 if it has changed, and otherwise the base's own."""
+        name = self.names_in_model[stored_name]
+        base = torch.atleast_1d(base)
+        row_elements = max(1, base[:1].numel()) * rows_multiple
+        block_rows = max(1, EXPORT_BLOCK_ELEMENTS // row_elements) * rows_multiple
+        has_changed = name in self.changes.names and base.is_floating_point()
+        for start in range(0, len(base), block_rows):
+            rows = slice(start, start + block_rows)
+            yield self.changes.apply(name, base, rows) if has_changed else base[rows]
