@@ -94,7 +94,7 @@ def train_adapter(model: Path, data: Path, method: str) -> None:
     models, asked = RunModels(state.folder, None, ignore_progress), [{"role": "user", "content": "Grass?"}]
     reply(models, asked, len, threading.Event(), Sampling(max_tokens=4))
     if method == "lora":
-        export_run(state.folder, "merged", "merged", ignore_progress)
+        export_run(state.folder, "merged", "merged", ignore_progress, check_seconds=0)
         merged = transformers.AutoModelForCausalLM.from_pretrained("merged").eval()
         with models.using(base=False) as adapted:
             adapted.set_forward_mode(REFERENCE_MODE)  # transformers' own `generate` cannot run packed attention.

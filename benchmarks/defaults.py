@@ -11,13 +11,15 @@ from finetune_engine.train.trainer import Trainer
 from small_tasks import MODELS, TASKS, Outcome, Results, write_task
 from support.helpers import trainer_for
 
-REFERENCE = {"epochs": 2, "batch_size": 8, "lora.rank": 16, "lora.alpha": 32, "schedule": "linear"}
+REFERENCE = {"epochs": 2, "batch_size": 8, "lora.rank": 16, "lora.alpha": 32, "schedule": "linear", "replay": 0}
 CHANGES: dict[str, dict[str, object]] = {
-    "reference": {},
-    "5 epochs": {"epochs": 5},
-    "batch of 4": {"batch_size": 4},
-    "rank 64": {"lora.rank": 64},
-    "cosine": {"schedule": "cosine"},
+    "reference": REFERENCE,
+    "5 epochs": REFERENCE | {"epochs": 5},
+    "batch of 4": REFERENCE | {"batch_size": 4},
+    "rank 64": REFERENCE | {"lora.rank": 64},
+    "cosine": REFERENCE | {"schedule": "cosine"},
+    "release 4fd690f": REFERENCE | {"epochs": 3},  # Its planner chose these for 200 to 999 rows.
+    "planned": {},
 }
 AVERAGED = "averaged weights"
 """This outcome comes from the reference run too: the mean of its weights over the last half of its steps."""
@@ -25,6 +27,7 @@ AVERAGED = "averaged weights"
 
 def train(trainer: Trainer) -> list[torch.Tensor]:
     """Take all the steps, and return the averaged weights."""
+    trainer.start()
     weights = [parameter.detach() for parameter in trainer.optimizer.parameters.values()]
     means = [weight.clone() for weight in weights]
     for step in range(1, trainer.total_steps + 1):
@@ -35,11 +38,11 @@ def train(trainer: Trainer) -> list[torch.Tensor]:
 
 def measure(arguments: argparse.Namespace, task: str, results: Results, scratch: Path) -> None:
     files = write_task(task, arguments.rows, arguments.validation_rows, scratch)
-    for change, settings in CHANGES.items():
+    for change in arguments.changes:
         if (name := f"{arguments.model} {task} {change}") in results.read():
             continue
         fixed = {"task": TASKS[task][0], "precision": arguments.precision, "eval_fraction": 0}
-        trainer = trainer_for(scratch / name, MODELS[arguments.model], files.train, **REFERENCE | settings | fixed)
+        trainer = trainer_for(scratch / name, MODELS[arguments.model], files.train, **CHANGES[change] | fixed)
         means = train(trainer)
         results.add(name, Outcome.of(trainer, files.validation))
         if change == "reference":
@@ -52,6 +55,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="Outcomes are added to this file, and never measured twice.")
     parser.add_argument("--model", choices=MODELS, default="135M")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--changes", nargs="+", choices=CHANGES, default=list(CHANGES))
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--validation-rows", type=int, default=200)
     parser.add_argument("--precision", default="fp32")
@@ -64,8 +68,9 @@ def main() -> None:
     outcomes = results.read()
     for task in arguments.tasks:
         prefix = f"{arguments.model} {task}"
-        for change in (*CHANGES, AVERAGED):
-            print(f"{prefix} {change}: {outcomes[f'{prefix} {change}'].against(outcomes[f'{prefix} reference'], task)}")
+        for name in (f"{prefix} {change}" for change in (*CHANGES, AVERAGED)):
+            if name in outcomes:
+                print(f"{name}: {outcomes[name].against(outcomes[f'{prefix} reference'], task)}")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,20 @@ from finetune_tui.widgets.conversation import MessageInput
 from finetune_tui.widgets.data_report import ReportPage
 from finetune_tui.widgets.eval_report import EvalPages
 
-SCREENS = ("home", "hardware", "model", "data", "plan", "review", "training", "check", "result", "chat")
+SCREENS = (
+    "home",
+    "hardware",
+    "model",
+    "data",
+    "plan",
+    "review",
+    "training",
+    "check",
+    "result",
+    "audit",
+    "compare",
+    "chat",
+)
 WIDGETS = {"Data": ReportPage, "Result": EvalPages, "Chat": MessageInput}
 """The widgets that add key bindings of their own to a screen."""
 

@@ -4,13 +4,15 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from finetune_engine.contract.errors import CancelledError
 from finetune_engine.export import export_run
 from finetune_engine.export.check import check_export
 from finetune_engine.export.check.in_transformers import InTransformers
 from finetune_engine.util.progress import ignore_progress
-from support.exporting import export
+from support import tiny
+from support.exporting import export, trained
 
 
 @pytest.fixture(scope="module")
@@ -28,12 +30,22 @@ def test_the_command_reports_the_exports_accuracy_beside_the_runs(classifier_run
     found = command_json("export", classifier_run.path, "--format", "merged", "--out", "out", "--check-seconds", 600)[
         "check"
     ]
-    assert (found["status"], found["rows"], found["same_prompts"], found["same_replies"]) == ("passed", 24, 24, 24)
+    assert (found["status"], found["rows"], found["same_prompts"], found["same_replies"]) == ("passed", 23, 23, 23)
     assert (found["metric"], found["run_score"], found["export_score"]) == ("accuracy", 1, 1)
 
 
+def test_a_large_model_is_checked_as_it_is_stored(tmp_path, pairs, monkeypatch):
+    for module in ("infer.run_models", "export.check.in_transformers"):
+        monkeypatch.setattr(f"finetune_engine.{module}.MAX_PARAMETERS_CHECKED_IN_FP32", 0)
+    base = tiny.build_model(tmp_path / "base", dtype=torch.bfloat16)
+    folder = trained("run", base, pairs, learning_rate=1e-2, max_steps=80)
+    found = export(folder, "merged", "out", check_seconds=600)["check"]
+    assert (found["status"], found["same_replies"], found["export_score"]) == ("passed", 20, 1)
+    assert "training rows" in found["summary"]
+
+
 def test_an_adapter_is_checked_on_its_base_through_peft(classifier_run):
-    assert check(classifier_run, classifier_run.model_dir)["same_replies"] == 24
+    assert check(classifier_run, classifier_run.model_dir)["same_replies"] == 23
 
 
 def test_untrained_weights_another_template_and_missing_tensors_are_each_found(

@@ -13,7 +13,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.load import load_model
+from finetune_engine.model.placement import Placement
 from finetune_engine.util.progress import ignore_progress
 from support import shrinking, tiny
 from support.exporting import export, trained
@@ -32,8 +33,12 @@ def layout_of(folder):
 
 
 def run_logits(folder):
-    with RunModels(folder, None, ignore_progress).using(base=False) as model:
-        return model.model(IDS).logits
+    """The logits of the result as the engine loads it, with the class that it trained."""
+    return (
+        load_model(folder.read_spec(), Placement(torch.device("cpu")), ignore_progress, folder.model_dir)
+        .model(IDS)
+        .logits
+    )
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

@@ -52,7 +52,7 @@ def test_merged_logits_are_those_of_base_plus_adapter(tmp_path, pairs, architect
     torch.testing.assert_close(merged(IDS).logits, expected, atol=1e-4, rtol=0)
     assert (merged.lm_head.weight is merged.get_input_embeddings().weight) == is_tied
     end = transformers.AutoTokenizer.from_pretrained("out").convert_tokens_to_ids("<|im_end|>")
-    assert end in merged.generation_config.eos_token_id
+    assert end in torch.tensor(merged.generation_config.eos_token_id)
     assert (base / "model.safetensors").read_bytes() == stored
     assert result["files"] == sorted(path.name for path in Path("out").iterdir())
     assert {"README.md", "chat_template.jinja"} <= set(result["files"])

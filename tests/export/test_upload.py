@@ -45,20 +45,24 @@ def change(path, **values):
 
 
 @pytest.mark.parametrize("public", [False, True])
-def test_a_model_is_uploaded_as_it_is_and_privately_unless_asked(hub, finished_run, public):
+def test_a_full_run_is_uploaded_as_its_base_with_new_weights_and_privately_unless_asked(
+    hub, finished_run, model, public
+):
     result = export(finished_run, "hub", "owner/colours", **({"public": True} if public else {}))
     assert result["out"].startswith("http://127.0.0.1:")
     assert result["out"].endswith("/owner/colours")
     assert privacy_marker(hub / "colours").exists() != public
     assert result["files"] == sorted(path.name for path in (hub / "colours").iterdir())
-    assert set(result["files"]) == {path.name for path in finished_run.model_dir.iterdir()} | {"README.md"}
+    assert set(result["files"]) == {path.name for path in model.iterdir()} | {"README.md"}
+    assert (hub / "colours/config.json").read_bytes() == (model / "config.json").read_bytes()
     assert (hub / "colours/model.safetensors").read_bytes() == (
         finished_run.model_dir / "model.safetensors"
     ).read_bytes()
 
 
-def test_local_paths_tokens_and_unrelated_files_are_not_uploaded(tmp_path, hub, finished_run, pairs):
-    folder = RunFolder.at(shutil.copytree(finished_run.path, "run"))
+def test_local_paths_tokens_and_unrelated_files_are_not_uploaded(tmp_path, hub, adapter_run, pairs):
+    folder = RunFolder.at(shutil.copytree(adapter_run.path, "run"))
+    folder.replace_spec(folder.read_spec().replace({"model": "owner/base", "revision": "1" * 40}))
     shutil.copy(pairs, folder.model_dir)
     change(folder.model_dir / "tokenizer_config.json", vocab_file=str(tmp_path / "vocab.json"), token=TOKEN)
     assert pairs.name in export(folder, "hub", "owner/colours")["notices"][0]
@@ -72,7 +76,7 @@ def test_an_adapter_on_a_local_base_is_uploaded_merged(tmp_path, hub, adapter_ru
     ids, uploaded = torch.arange(20)[None], transformers.AutoModelForCausalLM.from_pretrained(hub / "colours")
     torch.testing.assert_close(uploaded(ids).logits, load_result(adapter_run)(ids).logits, atol=1e-4, rtol=0)
     assert_nothing_private(hub / "colours", tmp_path)
-    assert not list(adapter_run.path.glob(".upload*"))
+    assert not list(adapter_run.path.glob(".export*"))
 
 
 def test_an_adapter_on_a_hub_base_is_uploaded_as_an_adapter(tmp_path, hub, adapter_run):

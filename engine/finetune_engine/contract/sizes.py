@@ -14,6 +14,8 @@ MAX_SHARD_BYTES = 2**31
 """Tensors are written in files of about this size, since a model's file passes through RAM whole."""
 EXPORT_BLOCK_ELEMENTS = 2**22
 """An export merges and converts this many weights at a time."""
+MAX_PARAMETERS_CHECKED_IN_FP32 = 150_000_000
+"""On a CPU, an export's check leaves a larger model mapped from its files, in their dtype, so that it needs no RAM."""
 CHECKPOINT_SHARE_OF_FREE_RAM = 0.5
 """The host copy for a background checkpoint may take this much. The rest is left for the page cache."""
 SHARED_TOKEN_COST_DIVISOR = 8

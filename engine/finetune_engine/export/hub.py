@@ -51,7 +51,8 @@ def export_to_hub(folder: RunFolder, repo: str, public: bool, check_seconds: flo
             notices.append(f"These are not part of the model, and were not uploaded: {', '.join(left_out)}.")
         files["README.md"] = (source if model else scratch) / "README.md"
         url = _upload(api, repo, files, public, progress)
-        return ExportResult(url, sizes_of(files), check, notices, "Its model card shows how to load it.")
+        next_step = f"Load it with {'transformers' if model else 'peft'}, as its model card shows."
+        return ExportResult(url, sizes_of(files), check, notices, next_step)
 
 
 def _check_name(repo: str) -> None:

@@ -9,6 +9,7 @@ import torch
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.presets import general_text
 from finetune_engine.contract.run_folder import NOTE_FILE, ResultNote, RunFolder
+from finetune_engine.contract.sizes import MAX_PARAMETERS_CHECKED_IN_FP32
 from finetune_engine.data.records import Message, Tools
 from finetune_engine.data.render import Renderer
 from finetune_engine.hardware import detect
@@ -18,7 +19,8 @@ from finetune_engine.model.facts import context_length, describe_model, load_con
 from finetune_engine.model.files import ModelFiles, check_base, fetch_config, fetch_tokenizer
 from finetune_engine.model.load import load_model
 from finetune_engine.model.merge import set_merged
-from finetune_engine.model.placement import Placement
+from finetune_engine.model.ops.trainable_tokens import stored_weight
+from finetune_engine.model.placement import MEMORY_MAPPED, Placement
 from finetune_engine.model.probe import PROBE_TOKENS, Probe
 from finetune_engine.util.progress import Progress
 
@@ -30,8 +32,13 @@ _MAX_CONTINUATION_TOKENS = 128
 class RunModels:
     """Holds what inference needs of a run. `notices` collects what the user should be told of the models."""
 
-    def __init__(self, folder: RunFolder, checkpoint: str | None, progress: Progress) -> None:
-        """The tuned model is the named checkpoint, or else the run's result."""
+    def __init__(self, folder: RunFolder, checkpoint: str | None, progress: Progress, saves_ram: bool = False) -> None:
+        """The tuned model is the named checkpoint, or else the run's result.
+
+        With `saves_ram`, a large model on a CPU stays mapped from its files, and computes in their dtype.
+        """
+        self._saves_ram = saves_ram
+        self._is_mapped = False
         self.folder = folder
         self.spec = folder.read_spec()
         self._progress = progress
@@ -104,7 +111,7 @@ class RunModels:
             model = self._base = self._base or self._load(is_base=True)
         else:
             model = self._tuned = self._tuned or self._load(is_base=False)
-        set_merged(model, not base)
+        set_merged(model, not (base or self._is_mapped))
         return model
 
     def _load(self, is_base: bool) -> CausalLM:
@@ -113,7 +120,11 @@ class RunModels:
             check_base(self.note, self.spec)
         try:
             trained = None if is_base else self._trained
-            model = load_model(self.spec, self._placement(is_base), self._progress, trained, self._new_end_ids)
+            placement = self._placement(is_base)
+            model = load_model(self.spec, placement, self._progress, trained, self._new_end_ids)
+            self._is_mapped = placement is MEMORY_MAPPED
+            if self._is_mapped:
+                model.compute_dtype = stored_weight(model.head).dtype
             probe_ids = np.array(self.renderer.text_ids(general_text())[:PROBE_TOKENS])
             notices = Probe(model, self.spec, probe_ids).choose_for_inference()
         except torch.OutOfMemoryError:
@@ -131,11 +142,14 @@ class RunModels:
             self.notices.append(
                 "torch cannot use the GPU, so the model runs on the CPU. `finetune-tui doctor` says why."
             )
-        if capabilities(device).kind != "cuda":
+        may_map = self._saves_ram and capabilities(device).is_cpu and self.spec.method != "qlora"
+        if capabilities(device).kind != "cuda" and not may_map:
             return as_trained
         is_full = self.spec.method == "full"
         is_standalone = is_full and self.is_result and not is_base  # Such a result loads without its base.
         facts = describe_model(self.spec.replace({"model": str(self._trained)}) if is_standalone else self.spec)
+        if may_map:
+            return MEMORY_MAPPED if facts.parameters > MAX_PARAMETERS_CHECKED_IN_FP32 else as_trained
         # A full checkpoint is read into the base's weights, which is impossible once those are quantised.
         may_quantise = is_base or self.is_result or not is_full
         placement = as_trained.fitted_to([gpu.free_bytes for gpu in gpus], facts, may_quantise)

@@ -145,8 +145,6 @@ def _usual_epochs(examples: int, task: Task | None) -> int:
     """Return the epochs to train for. Free text overfits in a few, while labels and fields keep gaining."""
     if task in ("classification", "extraction") and examples < 20_000:
         return 5 if examples < 5000 else 2
-    if examples < 1000:
-        return 3
     return 2 if examples < 5000 else 1
 
 

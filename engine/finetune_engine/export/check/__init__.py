@@ -30,7 +30,7 @@ def check_export(folder: RunFolder, runner: Runner, seconds: float, progress: Pr
     deadline = Deadline(seconds, progress, time.monotonic())
     too_slow = f"It could not answer a row within {seconds:g} seconds here. --check-seconds allows more."
     try:
-        models = RunModels(folder, None, deadline)
+        models = RunModels(folder, None, deadline, saves_ram=True)
         rows = CheckRows.of(models, _MAX_ROWS, deadline)
         try:
             prompts, of_export = _ask_export(runner, rows, replace(deadline, seconds=seconds * _EXPORT_SHARE_OF_TIME))
@@ -54,7 +54,7 @@ def _ask_export(runner: Runner, rows: CheckRows, deadline: Deadline) -> tuple[li
     """Return the export's prompt tokens and its answers, for as many rows as the time allows."""
     prompts = []
     result = Answers()
-    with contextlib.suppress(OutOfTimeError), runner.loaded(rows.longest, deadline):
+    with contextlib.suppress(OutOfTimeError), deadline.between_layers(), runner.loaded(rows.longest, deadline):
         for index, question in enumerate(rows.questions):
             deadline()
             reply = runner.reply(question, rows.reply_room(index), deadline)
@@ -68,7 +68,7 @@ def _ask_export(runner: Runner, rows: CheckRows, deadline: Deadline) -> tuple[li
 def _ask_run(models: RunModels, rows: CheckRows, of_export: Answers, deadline: Deadline) -> Answers:
     """Return the run's answers to the same rows. The batches grow, so that running out of time leaves some."""
     result = Answers()
-    with contextlib.suppress(OutOfTimeError), models.using(base=False) as model:
+    with contextlib.suppress(OutOfTimeError), deadline.between_layers(), models.using(base=False) as model:
         answerer = Answerer(models, model, rows.examples.facts)
         while (done := len(result.answers)) < len(of_export.answers):
             batch = slice(done, min(len(of_export.answers), 2 * done + _FIRST_BATCH_ROWS))

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from finetune_engine.contract.reports import IGNORE_INDEX
+from finetune_engine.contract.sizes import MAX_PARAMETERS_CHECKED_IN_FP32
 from finetune_engine.contract.spec import Spec
 from finetune_engine.export.check.runner import CannotCheckError, Question, Reply, Runner
 from finetune_engine.export.stored_tensors import StoredTensors
@@ -103,15 +104,19 @@ class InTransformers(Runner):
         return torch.nn.functional.cross_entropy(logits.float(), labels[1:][is_trained], reduction="sum").item()
 
     def _device_and_dtype(self, folder: Path) -> tuple[torch.device, torch.dtype]:
-        """Return the GPU with the run's precision if the model fits there, and otherwise the CPU with fp32."""
-        weights = sum(tensor.numel() for tensor in StoredTensors.open(folder).by_name.values())
+        """Return the GPU with the run's precision if the model fits there, and otherwise the CPU."""
+        tensors = StoredTensors.open(folder).by_name.values()
+        parameters = sum(tensor.numel() for tensor in tensors)
         device = select_device()
         dtype = DTYPES[self._spec.precision]
-        if capabilities(device).kind == "cuda" and weights * dtype.itemsize < available_bytes(device) * _USABLE_SHARE:
+        if (
+            capabilities(device).kind == "cuda"
+            and parameters * dtype.itemsize < available_bytes(device) * _USABLE_SHARE
+        ):
             return device, dtype
-        needed = weights * torch.float32.itemsize
-        if needed > min(available_bytes(CPU) * _USABLE_SHARE, _MOST_BYTES_ON_A_CPU):
+        dtype = torch.float32 if parameters <= MAX_PARAMETERS_CHECKED_IN_FP32 else max(tensors, key=torch.numel).dtype
+        if (size := parameters * dtype.itemsize) > min(available_bytes(CPU) * _USABLE_SHARE, _MOST_BYTES_ON_A_CPU):
             raise CannotCheckError(
-                f"No GPU here holds the model, and its {format_bytes(needed)} are too much for the CPU."
+                f"No GPU here holds the model, and its {format_bytes(size)} are too much for the CPU."
             )
-        return CPU, torch.float32
+        return CPU, dtype

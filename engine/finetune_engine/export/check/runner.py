@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from finetune_engine.data.records import Message, Tools
 from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.util.progress import Progress
@@ -16,8 +18,8 @@ class CannotCheckError(Exception):
     """This machine lacks what the check needs. The message says what, as a sentence."""
 
 
-class OutOfTimeError(Exception):
-    pass
+class OutOfTimeError(BaseException):
+    """Like an interrupt, it passes the handlers that give a model's own failures a fallback."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,16 @@ class Deadline:
     began: float
 
     def __call__(self, *_: object) -> None:
-        used = (time.monotonic() - self.began) / self.seconds
-        if used >= 1:
-            raise OutOfTimeError
+        self._require_time()
         self.progress("Checking the export", None)
+
+    def between_layers(self) -> AbstractContextManager[object]:
+        """Return a context in which the time also ends a forward pass, which may take minutes on a CPU."""
+        return torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: self._require_time())
+
+    def _require_time(self) -> None:
+        if time.monotonic() - self.began >= self.seconds:
+            raise OutOfTimeError
 
 
 class Question(NamedTuple):
