@@ -1,6 +1,7 @@
 """Real runs through the commands, which show what the defaults, `audit`, `replay` and a time budget achieve."""
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -16,8 +17,6 @@ from support.helpers import cli_json
 
 DATA = offline.corpus() / "data"
 ROWS = 2000
-FIRST_ROW = 2
-"""The header is row 1."""
 
 
 def train(run: Path, data: Path, settings: list[str]) -> RunState:
@@ -50,8 +49,10 @@ def audit(folder: Path, settings: list[str]) -> None:
         rows[index] = (rows[index][0], generator.choice([other for other in labels if other != label]))
     train(folder / "run", tiny.write_csv(folder / "tickets.csv", rows, ("text", "category")), settings)
     first = cli_json("audit", folder / "run")["suspects"][: ROWS * 3 // 40]
-    found = [suspect for suspect in first if suspect["row"] - FIRST_ROW in true_labels]
-    mended = sum(suspect["suggested"] == true_labels[suspect["row"] - FIRST_ROW] for suspect in found)
+    lines = list(itertools.accumulate((1 + text.count("\n") for text, _ in rows), initial=2))  # A row is its line.
+    by_row = {lines[index]: label for index, label in true_labels.items()}
+    found = [suspect for suspect in first if suspect["row"] in by_row]
+    mended = sum(suspect["suggested"] == by_row[suspect["row"]] for suspect in found)
     print(f"{len(found)} of {len(true_labels)} are in the first {len(first)}, and {mended} get their true label back")
 
 

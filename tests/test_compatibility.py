@@ -16,7 +16,9 @@ from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.events import EventReader
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.export import export_run
+from finetune_engine.infer.audit import audit
 from finetune_engine.infer.chat import reply
+from finetune_engine.infer.compare import compare_runs
 from finetune_engine.infer.evaluate import evaluate
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.plan.forecast import PlanFacts
@@ -24,7 +26,7 @@ from finetune_engine.runs.state import RunState
 from finetune_engine.train.process import train
 from finetune_engine.util.progress import ignore_progress
 from released.make_runs import ARCHIVE, PROMPT, ROOT_PLACEHOLDER, TOKEN_IDS
-from support.helpers import load_result, losses
+from support.helpers import load_result, losses, train_here
 
 every_run = pytest.mark.parametrize("name", ["lora-finished", "lora-stopped", "full-finished", "full-stopped"])
 
@@ -116,3 +118,14 @@ def test_the_exported_model_has_the_same_logits(released, name):
     logits = transformers.AutoModelForCausalLM.from_pretrained("out")(torch.tensor([TOKEN_IDS])).logits
     assert logits[0, -1].tolist() == pytest.approx(released[name]["last_logits"], abs=1e-5)
     assert f"{released[name]['evaluation']['tuned']['loss']:.3f} |" in Path("out/README.md").read_text()
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_released_run_is_audited_gone_on_from_and_compared(released, method):
+    parent = RunFolder.open(f"{method}-finished")
+    assert "kept no losses" in audit(parent, 3, None, ignore_progress).notices[0]
+    spec = parent.read_spec()
+    child = train_here("child", parent.path, spec.data, max_steps=1, learning_rate=1e-12, eval_fraction=0.5)
+    report = compare_runs([parent, child.folder], None, None, ignore_progress)
+    assert report.rows == child.start.eval_examples > 0
+    assert report.runs[0].score == report.runs[1].score

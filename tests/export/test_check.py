@@ -44,6 +44,13 @@ def test_a_large_model_is_checked_as_it_is_stored(tmp_path, pairs, monkeypatch):
     assert "training rows" in found["summary"]
 
 
+@pytest.mark.parametrize(("run", "metric"), [("tool_run", "call_accuracy"), ("extractor_run", "mean_field_accuracy")])
+def test_each_task_is_checked_by_its_own_score(request, run, metric):
+    found = export(request.getfixturevalue(run), "merged", "out", check_seconds=600)["check"]
+    assert (found["status"], found["metric"], found["export_score"]) == ("passed", metric, found["run_score"])
+    assert found["run_score"] > 0.5
+
+
 def test_an_adapter_is_checked_on_its_base_through_peft(classifier_run):
     assert check(classifier_run, classifier_run.model_dir)["same_replies"] == 23
 

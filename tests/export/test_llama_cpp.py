@@ -129,13 +129,13 @@ def test_the_quantisers_sizes_are_made_and_checked_in_one_command(tmp_path, tick
 
 
 def test_gemma_3_with_a_vision_tower_is_written_as_its_text_model(tmp_path, pairs):
-    base = shrinking.build_model(tmp_path / "base", "gemma3", query_pre_attn_scalar=16)
+    base = shrinking.build_model(tmp_path / "base", "gemma3", query_pre_attn_scalar=16, num_hidden_layers=6)
     folder = trained("run", base, pairs, learning_rate=1e-2, max_steps=60, eval_fraction=0)
     if not shutil.which("llama-server"):
         pytest.skip("llama.cpp is not installed")
     report = export(folder, "gguf", "out", check_seconds=600)
     assert "without the vision tower" in report["notices"][0]
-    assert (report["check"]["same_prompts"], report["check"]["same_replies"]) == (20, 20)
+    assert (report["check"]["same_prompts"], report["check"]["same_replies"]) == (20, 20), report["check"]["summary"]
 
 
 def test_plain_text_begins_as_in_training(tmp_path):

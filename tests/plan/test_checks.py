@@ -9,7 +9,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.hardware import Platform
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.util.units import GIB
-from support.helpers import gaudi_machine, plan_for
+from support.helpers import gaudi_machine, gpu_machine, plan_for
 from support.planning import L4S, T4S, known_model, plan_on
 
 
@@ -62,3 +62,16 @@ def test_qlora_is_refused_where_it_would_quantise_nothing(tmp_path):
     transformers.FalconConfig(num_hidden_layers=2).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="can quantise none"):
         plan_for(tmp_path, method="qlora")
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "cache_gib", "fits"),
+    [(100, None, (True, True)), (16, None, (True, False)), (10, 60, (False, True)), (4, 60, (False, False))],
+)
+def test_the_plan_says_which_exports_fit_and_counts_the_quantisers_input(tmp_path, free_gib, cache_gib, fits):
+    """Mistral-7B takes 13.5 GiB in 16 bits, and 4.1 GiB in q4_k_m."""
+    transformers.MistralConfig(dtype="bfloat16").save_pretrained(tmp_path)
+    machine = gpu_machine()
+    disks = {"disk_free_bytes": free_gib * GIB, "cache_free_bytes": cache_gib and cache_gib * GIB}
+    machine = machine.model_copy(update={"host": machine.host.model_copy(update=disks)})
+    assert tuple(plan_for(tmp_path, machine=machine, method="qlora").recommended.exports_fit.values()) == fits

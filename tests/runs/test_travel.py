@@ -50,6 +50,13 @@ def test_moved_with_its_data_and_base_it_resumes_to_the_unbroken_runs_weights(st
     assert weights_of(folder.path) == unbroken_weights
 
 
+def test_a_mistyped_path_in_a_run_that_has_not_trained_is_not_taken_for_a_moved_one(model, pairs, tmp_path):
+    folder = plan_folder("run", model, shutil.copy(pairs, tmp_path))
+    mistyped = str(tmp_path / "v2" / pairs.name)
+    folder.spec_file.write_text(folder.spec_file.read_text().replace(str(tmp_path / pairs.name), mistyped))
+    assert folder.read_spec().data == mistyped
+
+
 def test_the_fingerprint_tells_its_own_data_from_a_namesake_even_at_the_old_path(stopped, tmp_path):
     shutil.copytree("old", "new")
     for namesake in ("old/data/colours.csv", "new/runs/first/colours.csv"):
@@ -78,6 +85,8 @@ def test_the_error_says_how_to_point_it_at_its_inputs_and_other_ones_are_refused
     assert "--set data=PATH" in command("resume", stopped.path, status=2).stderr
     tiny.write_csv(Path("fewer.csv"), tiny.PAIRS[1:])
     assert "other data" in command("resume", stopped.path, "--set", "data=fewer.csv", status=2).stderr
+    moved = ["--set", "data=renamed.csv", "--set", "eval_data=fewer.csv"]
+    assert "eval --data" in command("eval", stopped.path, *moved, status=2).stderr
     command("audit", stopped.path, "--set", "data=renamed.csv")
     assert (stopped.read_spec().model, stopped.read_spec().data) == (
         str(tmp_path / "weights"),

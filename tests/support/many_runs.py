@@ -83,6 +83,7 @@ for path in sys.argv[1:]:
         strategy.barrier()
         if path.endswith("-stopped"):
             continue
+        spec = folder.read_spec()  # A search has recorded its choice there.
         strategy = create_strategy(spec, folder, "cpu")
     if path.endswith("-load"):
         watch_memory_while_loading(strategy, readings)

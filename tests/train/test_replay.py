@@ -25,11 +25,15 @@ def reply_logprobs(model, example):
 
 
 def test_replay_is_planned_for_chat_with_a_base_that_chats(tmp_path, model, tickets):
-    chat = tiny.write_csv(tmp_path / "chat.csv", [(f"Tell me of {n}", f"It is {n} of all.") for n in range(30)])
+    chat = tiny.write_csv(
+        tmp_path / "chat.csv",
+        [(f"Tell me of {n}", f"It is number {n} of all the numbers that there are.") for n in range(30)],
+    )
+    terse = tiny.write_csv(tmp_path / "terse.csv", [(f"Tell me of {n}", f"It is {n}.") for n in range(30)])
     records = tiny.write_csv(tmp_path / "records.csv", tasks.RECORDS)
     no_template = tiny.build_model(tmp_path / "base", tokenizer=tiny.build_tokenizer(template=None))
-    cases = [(model, chat), (model, tickets), (model, records), (no_template, chat)]
-    assert [plan_for(*case).recommended.spec.replay > 0 for case in cases] == [True, False, False, False]
+    cases = [(model, chat), (model, tickets), (model, records), (no_template, chat), (model, terse)]
+    assert [plan_for(*case).recommended.spec.replay > 0 for case in cases] == [True, False, False, False, False]
 
 
 def test_each_step_gets_its_share_on_top_of_its_own_examples_and_a_resume_is_exact(model, pairs, monkeypatch):
@@ -50,7 +54,8 @@ def test_each_step_gets_its_share_on_top_of_its_own_examples_and_a_resume_is_exa
 
 
 def test_the_replies_are_samples_of_the_base_and_keep_the_model_nearer_to_it(model, tickets):
-    settings = {"method": "full", "learning_rate": 3e-3, "max_steps": 40, "max_length": 128, "eval_fraction": 0}
+    settings = {"method": "full", "learning_rate": 3e-3, "batch_size": 8, "max_steps": 40, "max_length": 128}
+    settings["eval_fraction"] = 0
     folder = train_here("run", model, tickets, replay=0.4, **settings).folder
     without = train_here("without", model, tickets, **settings).folder
     base = transformers.AutoModelForCausalLM.from_pretrained(model)

@@ -95,6 +95,9 @@ class Draft:
     def cloned_from(cls, folder: RunFolder) -> Self:
         """Return a draft with the model, the data and the user's own settings of an earlier run."""
         spec = folder.read_spec()
+        if spec.parent and not RunFolder.at(spec.parent).holds_run():
+            cause = f"{folder.path.name} went on from {spec.parent}, which is gone."
+            raise InputError("This run cannot be repeated", cause, "Put that run back, or train this one further.")
         values = spec.by_key()
         keys = [key for key in ("data", *spec.set_by_user) if key != "parent" and values.get(key) is not None]
         settings = {key: values[key] for key in keys} | {"model": spec.parent or spec.model}

@@ -51,11 +51,18 @@ class InputPaths(BaseModel):
         fingerprints = {path: _fingerprint(Path(path)) for key in INPUT_KEYS for path in paths_of(spec, key)}
         replace_text(folder / _FILE, cls(folder=str(folder), fingerprints=fingerprints).model_dump_json(indent=2))
 
-    def relocated(self, spec: Spec, folder: Path) -> Spec:
-        """Return the spec with each input where it is now. One that is not found keeps its recorded path."""
+    def relocated(self, spec: Spec, folder: Path, has_trained: bool) -> Spec:
+        """Return the spec with each input where it is now. One that is not found keeps its recorded path.
+
+        An input without a fingerprint here is looked for only if the run `has_trained`, and so knows its full one.
+        """
         changes: dict[str, object] = {}
         for key in INPUT_KEYS:
-            found = {path: self._find(path, folder) for path in paths_of(spec, key)}
+            found = {
+                path: self._find(path, folder)
+                for path in paths_of(spec, key)
+                if has_trained or self.fingerprints.get(path)
+            }
             value = getattr(spec, key)
             is_mix = isinstance(value, tuple)
             changes[key] = tuple(found.get(one, one) for one in value) if is_mix else found.get(value, value)

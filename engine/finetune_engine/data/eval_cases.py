@@ -81,16 +81,24 @@ def cases_of(source: PreparedSource, examples: Examples) -> list[EvalCase]:
 
 def save_held_out(folder: RunFolder, data: RunData, renderer: Renderer) -> None:
     """Write the run's own copy of its held-out examples, its task's facts and its trained rows, if it is outdated."""
-    fingerprint = f"{data.fingerprint} {data.held_out_fingerprint} {data.task}\n"
-    saved_fingerprint = folder.held_out_dir / _FINGERPRINT_FILE
-    if saved_fingerprint.is_file() and saved_fingerprint.read_text() == fingerprint:
+    if is_saved_copy_of(folder, data):
         return
     with atomic_dir(folder.held_out_dir) as staged:
         _write_lines(staged / _CASES_FILE, cases_of(data.held_out_source, data.held_out))
         facts = gather_task_facts(data.train, renderer, data.task).following(saved_task_facts(folder.parent_dir))
         save_task_facts(facts, staged)
         TrainedRows.of(data.train, data.held_out).write(staged)
-        (staged / _FINGERPRINT_FILE).write_text(fingerprint)
+        (staged / _FINGERPRINT_FILE).write_text(_fingerprint(data))
+
+
+def is_saved_copy_of(folder: RunFolder, data: RunData) -> bool:
+    """Return whether the run's held_out/ folder was written from just this data."""
+    saved = folder.held_out_dir / _FINGERPRINT_FILE
+    return saved.is_file() and saved.read_text() == _fingerprint(data)
+
+
+def _fingerprint(data: RunData) -> str:
+    return f"{data.fingerprint} {data.held_out_fingerprint} {data.task}\n"
 
 
 def save_task_facts(facts: TaskFacts, folder: Path) -> None:

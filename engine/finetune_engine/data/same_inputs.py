@@ -5,6 +5,7 @@ from collections.abc import Collection
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import NOTE_FILE, ResultNote, RunFolder
 from finetune_engine.contract.spec import Spec
+from finetune_engine.data.eval_cases import is_saved_copy_of
 from finetune_engine.data.loading import load_data
 from finetune_engine.model.files import fetch_config, fingerprint
 from finetune_engine.util.progress import Progress
@@ -20,7 +21,12 @@ def check_same_inputs(folder: RunFolder, spec: Spec, keys: Collection[str], prog
     if {"data", "eval_data"}.isdisjoint(keys):
         return
     folder.require_inputs(spec, "model")
-    if note.data_fingerprint not in (None, load_data(spec, progress, folder)[1].fingerprint):
+    _, data = load_data(spec, progress, folder)
+    is_other_eval_data = folder.held_out_dir.exists() and not is_saved_copy_of(folder, data)
+    if "eval_data" in keys and (is_other_eval_data or folder.read_spec().eval_data is None):
+        cause = f"The run was not evaluated on {spec.eval_data}."
+        raise InputError("That is other data", cause, "To test the model on it, use `eval --data`.")
+    if note.data_fingerprint not in (None, data.fingerprint):
         cause = f"{', '.join(spec.source_paths)} gives other examples than the run was trained on."
         next_step = f"Point the run at its own data. To train it on this, start a new run with --model {folder.path}."
         raise InputError("That is other data", cause, next_step)

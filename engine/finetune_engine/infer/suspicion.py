@@ -18,19 +18,28 @@ _MIN_LOSS = 1e-4
 def suspicion(losses: NDArray[np.void], examples: Examples, has_one_right_reply: bool) -> Scores:
     """Return each example's score, or NaN if it has no loss. Shape [examples].
 
-    `losses` are `LOSS_DTYPE` records in the order of their steps. Each is set against the median of those around it,
-    since early losses are high for every example.
+    `losses` are `LOSS_DTYPE` records in the order of their steps. Each is set against the median of those around it.
+    It counts for less while that median is high, since a model that finds every example hard says little of any.
     """
-    values = losses["loss"].astype(np.float64)
-    if has_one_right_reply:  # The negative margin is the log of the odds against the whole reply.
-        values = np.maximum(values, _MIN_LOSS)
-        values += np.log(-np.expm1(-values))
-    else:
+    if not len(losses):
+        return np.full(len(examples), np.nan)
+    values = np.maximum(losses["loss"].astype(np.float64), _MIN_LOSS)
+    if not has_one_right_reply:
         values /= examples.index["trained"][losses["example"]]
-    for part in np.array_split(values, max(1, len(values) // _LOSSES_PER_BASELINE)):
-        part -= np.median(part) if len(part) else 0
-    counts = np.bincount(losses["example"], minlength=len(examples))
-    return np.bincount(losses["example"], values, len(examples)) / np.where(counts, counts, np.nan)
+    weights = 1 / (1 + _local_medians(values))
+    if has_one_right_reply:  # The negative margin is the log of the odds against the whole reply.
+        values += np.log(-np.expm1(-values))
+    sums, total_weights = (
+        np.bincount(losses["example"], terms, len(examples))
+        for terms in (weights * (values - _local_medians(values)), weights)
+    )
+    return sums / np.where(total_weights, total_weights, np.nan)
+
+
+def _local_medians(values: Scores) -> Scores:
+    """Return, for each value, the median of the stretch of values that it lies in."""
+    parts = np.array_split(values, max(1, len(values) // _LOSSES_PER_BASELINE))
+    return np.repeat(list(map(np.median, parts)), list(map(len, parts)))
 
 
 def on_the_scale_of(reference: Scores, scores: Scores) -> Scores:

@@ -10,6 +10,8 @@ from finetune_engine.plan.workload import Workload
 _MIN_STEPS = 60
 _MAX_EPOCHS = 10
 _REPLAY_SHARE = 0.2
+_MIN_REPLY_TOKENS_FOR_REPLAY = 16
+"""A general reply has 32 tokens or more, so beside shorter replies than this it would take over a third of the loss."""
 _MIN_EXAMPLES_TO_HOLD_OUT = 50
 _EVAL_SHARE_OF_RUN = 0.06
 """Evaluation takes this share of a run's time, and sample replies take the rest of a tenth."""
@@ -100,6 +102,8 @@ def _choose_search(choices: Choices, steps: int) -> None:
 def _choose_replay(choices: Choices, workload: Workload) -> None:
     if choices.spec.task != "chat":
         choices.choose("replay", 0.0, "Only a model for chat needs to keep its general replies.")
+    elif workload.trained_tokens < _MIN_REPLY_TOKENS_FOR_REPLAY * workload.examples:
+        choices.choose("replay", 0.0, "The replies are so short that general ones would outweigh them.")
     elif workload.base_chats:
         choices.choose("replay", _REPLAY_SHARE, "The base model's own general replies keep it from forgetting.")
     else:

@@ -107,7 +107,7 @@ def disk_warning(needs: HostNeeds, machine: Machine) -> str | None:
     if (everything := training - needs.checkpoint + needs.export) > room:
         return (
             f"With a merged export, the run needs {format_bytes(everything)} of disk, and {where}. "
-            "Export to another disk or as GGUF, or delete checkpoints/ first."
+            "Export to another disk or as GGUF in q4_0, or delete checkpoints/ first."
         )
     return None
 
@@ -115,4 +115,8 @@ def disk_warning(needs: HostNeeds, machine: Machine) -> str | None:
 def exports_that_fit(needs: HostNeeds, machine: Machine) -> dict[str, bool]:
     """Return whether each kind of export fits the disk beside the finished run."""
     room = disk_room(needs, machine) - (needs.checkpoints - needs.checkpoint + needs.result)
-    return {"merged": needs.export <= room, "gguf": needs.gguf_export <= room}
+    # The temporary folder is taken to share the model cache's disk, as it does on Kaggle.
+    other_room = (machine.host.cache_free_bytes or 0) - needs.download
+    f16_bytes = needs.gguf_export * BITS_PER_WEIGHT["f16"] / BITS_PER_WEIGHT["q4_k_m"]
+    gguf_fits = needs.gguf_export <= room and f16_bytes <= max(room - needs.gguf_export, other_room)
+    return {"merged": needs.export <= room, "gguf": gguf_fits}

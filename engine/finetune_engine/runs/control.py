@@ -86,6 +86,7 @@ def resume(
     if folder.checkpoints():
         worker.check_unchanged(folder, spec, progress)
     if folder.is_read_only():
+        _amended(folder, others, machine)  # A mistake is then found before the copy is made.
         folder = travel.writable_copy(folder, progress)
     travel.record_locations(folder, spec)
     if others:
@@ -97,6 +98,13 @@ def resume(
 def amend(folder: RunFolder, settings: Mapping[str, str], machine: Machine) -> None:
     """Change keys in run.yaml that a resume may change, and write the launch files again."""
     _require_startable(folder)
+    changed = _amended(folder, settings, machine)
+    folder.replace_spec(changed)
+    plan_launch(folder, changed, machine).write_files()
+
+
+def _amended(folder: RunFolder, settings: Mapping[str, str], machine: Machine) -> Spec:
+    """Return the run's spec with the settings applied, or raise an error if a resume may not apply them."""
     spec = folder.read_spec()
     changed = Spec.from_keys(spec.by_key() | dict(settings), [*spec.set_by_user, *settings])
     if "strategy" not in settings and changed.strategy == "single" and changed.world_size > 1:
@@ -118,8 +126,7 @@ def amend(folder: RunFolder, settings: Mapping[str, str], machine: Machine) -> N
         cause = "Its checkpoints have a format of their own, for one number of devices."
         raise InputError("DeepSpeed cannot take that change", cause, "Resume as it was, or start a new run.")
     check_launchable(changed, machine)
-    folder.replace_spec(changed)
-    plan_launch(folder, changed, machine).write_files()
+    return changed
 
 
 def stop(folder: RunFolder, by_force: bool = False) -> None:

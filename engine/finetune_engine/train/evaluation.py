@@ -14,11 +14,12 @@ def evaluate(stepper: Stepper, data: RunData, state: TrainState) -> tuple[events
     losses, is_exact = stepper.score(data.held_out, checks_replies=data.task in ("classification", "extraction"))
     tokens = data.held_out.index["trained"]
     loss = losses.sum() / tokens.sum()
+    # A run of format version 1 names no task, and has always been ranked by its loss.
     measurement = Measurement(
         step=state.step,
         loss=np.fmin(loss, NOT_FINITE),
         example_losses=np.fmin(losses, NOT_FINITE).round(6).tolist(),
-        is_exact=[] if is_exact is None else is_exact.tolist(),
+        is_exact=[] if is_exact is None or stepper.spec.task is None else is_exact.tolist(),
         training_loss=state.training_loss,
     )
     names = data.held_out_source.spec.source_names
@@ -27,5 +28,5 @@ def evaluate(stepper: Stepper, data: RunData, state: TrainState) -> tuple[events
         names[source]: losses[sources == source].sum() / tokens[sources == source].sum()
         for source in (np.unique(sources) if len(names) > 1 else ())
     }
-    event = events.Eval(step=state.step, loss=loss, accuracy=measurement.accuracy, source_losses=source_losses)
-    return event, measurement
+    accuracy = None if is_exact is None else is_exact.mean()
+    return events.Eval(step=state.step, loss=loss, accuracy=accuracy, source_losses=source_losses), measurement

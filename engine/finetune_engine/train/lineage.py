@@ -25,8 +25,6 @@ def inherit(folder: RunFolder, parent_path: str, progress: Progress) -> None:
         save_task_facts(record.task_facts(), staged)
         (staged / LINEAGE_FILE).write_bytes(LINEAGE.dump_json([*ancestors_of(parent), ancestor], indent=2))
         shutil.copytree(parent.model_dir, staged / parent.model_dir.name, copy_function=_link_or_copy)
-        if parent.replay_file.exists():
-            shutil.copyfile(parent.replay_file, staged / parent.replay_file.name)
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -5,10 +5,8 @@ is that of the KL divergence from the base, so they only pull the model back. Gr
 """
 
 import contextlib
-import math
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -23,9 +21,9 @@ from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.hardware.device import release_cached_memory
+from finetune_engine.hardware.device import capabilities, release_cached_memory
 from finetune_engine.model.batch import TokenizedExample
-from finetune_engine.model.generate import generate
+from finetune_engine.model.generate import generate, max_context
 from finetune_engine.train.failures import is_out_of_memory
 from finetune_engine.train.stepper import Stepper
 from finetune_engine.util.disk import replace_text
@@ -60,9 +58,8 @@ class Replay:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
-        """Return the run's own examples, or those that it has inherited, or None if it has neither."""
-        paths = (folder.replay_file, folder.parent_dir / folder.replay_file.name)
-        if (path := next(filter(Path.exists, paths), None)) is None:
+        """Return the run's saved examples, or None if it has none yet."""
+        if not (path := folder.replay_file).exists():
             return None
         try:
             return cls([ReplayExample.model_validate_json(line).tokenized() for line in path.read_bytes().splitlines()])
@@ -90,6 +87,10 @@ class ReplayWriter:
         reporter = self.stepper.reporter
         wanted = spec.replay_examples(min(len(self.train), total_steps * spec.batch_size))
         prompts = self._prompts(min(max(1, wanted), _MAX_EXAMPLES))
+        if spec.parent and spec.method == "full":
+            reporter.notice("The earlier run's model writes the general examples, as the first base is not loaded.")
+        if not prompts:
+            reporter.notice("Nothing is replayed, since no general prompt fits max_length.")
         stop_at = time.time() + (self.deadline - time.time()) * _SHARE_OF_TIME_BUDGET
         replies: dict[int, list[int]] = {}
         batch_size = _BATCH_SIZE
@@ -117,6 +118,13 @@ class ReplayWriter:
             replace_text(reporter.folder.replay_file, "".join(f"{one.model_dump_json()}\n" for one in examples))
         return Replay([example.tokenized() for example in examples])
 
+    @property
+    def _max_length(self) -> int:
+        """A planned `max_length` only fits the data, and binds just the devices that pad every example to it."""
+        spec = self.stepper.spec
+        binds = "max_length" in spec.set_by_user or capabilities(self.stepper.strategy.device).needs_fixed_shapes
+        return spec.max_length if spec.max_length and binds else max_context(self.stepper.model)
+
     def _prompts(self, count: int) -> list[list[int]]:
         """Return a seeded sample of the general prompts. A base that does not chat gets only documents to continue."""
         spec = self.stepper.spec
@@ -132,14 +140,14 @@ class ReplayWriter:
             else self.renderer.text_ids(next(openings))
             for index in range(count)
         ]
-        return [prompt for prompt in prompts if len(prompt) < (spec.max_length or math.inf)]
+        return [prompt for prompt in prompts if len(prompt) < self._max_length]
 
     def _sample(self, prompts: dict[int, list[int]], done: float) -> list[list[int]]:
         """Return a reply to each prompt. Its random numbers follow from its index, and not from its batch."""
         spec = self.stepper.spec
         model = self.stepper.model
         reply_tokens = int(np.clip(self.train.index["trained"].mean(), *_REPLY_TOKENS))
-        limits = [min(reply_tokens, (spec.max_length or 2**31) - len(prompt)) for prompt in prompts.values()]
+        limits = [min(reply_tokens, self._max_length - len(prompt)) for prompt in prompts.values()]
         generators = [np.random.default_rng([spec.seed, index]) for index in prompts]
 
         def choose_tokens(logits: torch.Tensor) -> list[int]:

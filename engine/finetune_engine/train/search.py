@@ -57,21 +57,26 @@ class RateSearch:
         return SearchRecord(learning_rate=rates[0], trials=done)
 
     def _run_round(self, rates: list[float], steps: int, steps_done: int) -> list[events.Trial] | None:
-        """Run a trial for each rate. Ranks that each have a whole model run different ones side by side."""
+        """Run a trial for each rate.
+
+        Ranks that each have a whole model run different trials side by side, while there is one for every rank. They
+        share each remaining trial as they share a step, so that none of them waits.
+        """
         strategy = self.stepper.strategy
         reporter = self.stepper.reporter
-        side_by_side = strategy.ranks_can_work_alone
-        stepper = self.stepper.alone() if side_by_side else self.stepper
-        width, own = (strategy.world_size, strategy.rank) if side_by_side else (1, 0)
         results: list[events.Trial] = []
-        for start in range(0, len(rates), width):
-            wave = rates[start : start + width]
-            report = partial(self._report_progress, steps_done + start * steps, len(wave) * steps)
-            trial = self._run_trial(stepper, wave[own], steps, report) if own < len(wave) else None
+        while waiting := rates[len(results) :]:
+            side_by_side = strategy.ranks_can_work_alone and len(waiting) >= strategy.world_size
+            width = strategy.world_size if side_by_side else 1
+            report = partial(self._report_progress, steps_done + len(results) * steps, width * steps)
+            if side_by_side:
+                trial = self._run_trial(self.stepper.alone(), waiting[strategy.rank], steps, report)
+            else:
+                trial = self._run_trial(self.stepper, waiting[0], steps, report)
             self.restart()
             if strategy.any_rank(reporter.folder.stop_requested()):
                 return None
-            for finished in filter(None, strategy.all_gather(trial)[:width]):
+            for finished in strategy.all_gather(trial)[:width]:
                 reporter.emit(finished)
                 results.append(finished)
         return results

@@ -1,5 +1,6 @@
 """Measures the run's speed once, and finds how many steps fit in its time budget."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -40,9 +41,14 @@ class BudgetRecord(BaseModel):
 
 def deadline_of(folder: RunFolder, spec: Spec, started_at: float) -> float:
     """Return the Unix time by which the run must end. The budget counts from the launch, if the engine had one."""
-    history = events.EventReader(folder.events_file).read()
-    launches = [event.time for event in history if isinstance(event, events.Phase) and event.is_launch]
-    deadline = (launches[-1] if launches else started_at) + 60 * (spec.time_budget_minutes or math.inf)
+    history = reversed(events.EventReader(folder.events_file).read())
+    # The supervisor may have launched the engine again since the user did.
+    for event in itertools.takewhile(lambda event: not isinstance(event, events.End), history):
+        if isinstance(event, events.Phase) and event.is_launch:
+            started_at = event.time
+        elif isinstance(event, events.Forecast) and not event.is_measured:
+            break  # The planner's forecast precedes each of the user's launches.
+    deadline = started_at + 60 * (spec.time_budget_minutes or math.inf)
     if "time_budget_minutes" not in spec.set_by_user:  # The run may start long after it was planned.
         deadline = min(deadline, time.time() + (usable_seconds(detect_platform()) or math.inf))
     return deadline

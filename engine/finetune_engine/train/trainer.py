@@ -258,9 +258,9 @@ class Trainer:
         state = self.state
         self._loss_log.write_steps()
         step = self._go_back_to_best() if self._should_go_back() else state.step
-        self.checkpoints.remove_initial()
         warning = ended_worse_warning(state, self.spec)
         self._save_result(step=step, is_final=True, is_worse=bool(warning) and step == state.step)
+        self.checkpoints.remove_initial()
         if warning:
             self.reporter.notice(warning)
         self.reporter.emit(events.Outcome(step=step, warning=warning))

@@ -11,6 +11,7 @@ from textual.suggester import SuggestFromList
 from textual.widgets import OptionList, Static
 
 from finetune_engine.contract.audit import AuditReport, Correction, CorrectionReport, Suspect
+from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.util.units import plural
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog
@@ -157,8 +158,11 @@ class AuditScreen(WizardScreen):
 
     def _offer_training(self, report: CorrectionReport, corrections: list[Correction]) -> None:
         def train(answer: str | None) -> None:
-            if answer:
-                self.app.model_chosen(Draft.with_corrected_data(self._folder, report))
+            try:
+                if answer:
+                    self.app.model_chosen(Draft.with_corrected_data(self._folder, report))
+            except FinetuneError as error:
+                self.show_error(error)
 
         self._written = corrections
         labels = {"train": "Train a new model on it", "": "Go on with the list"}

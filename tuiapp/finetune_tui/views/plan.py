@@ -87,7 +87,7 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
 
 
 def _exports_text(option: Option) -> str:
-    exports = {"merged": ("merged", option.host.export), "gguf": ("4-bit GGUF", option.host.gguf_export)}
+    exports = {"merged": ("merged", option.host.export), "gguf": ("q4_k_m GGUF", option.host.gguf_export)}
     return "; ".join(
         f"{name}, {format_bytes(size)}, {'fits' if option.exports_fit[kind] else 'does not fit the disk'}"
         for kind, (name, size) in exports.items()

@@ -13,18 +13,24 @@ _STEPS = ("Hardware", "Model", "Data", "Plan", "Review", "Train", "Result", "Cha
 class Activity(HorizontalGroup):
     """Says what is being waited for, with a progress bar."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        # They are kept, since a request may end while the app closes, when a query no longer finds them.
+        self._label = Label()
+        self._bar = ProgressBar(show_eta=False, show_percentage=False)
+
     def compose(self) -> ComposeResult:
-        yield Label()
-        yield ProgressBar(show_eta=False, show_percentage=False)
+        yield self._label
+        yield self._bar
 
     def show(self, name: str, fraction: float | None) -> None:
         self.visible = True
-        self.query_one(Label).update(literal(progress_text(name, fraction)))
-        self.query_one(ProgressBar).update(total=None if fraction is None else 1, progress=fraction or 0)
+        self._label.update(literal(progress_text(name, fraction)))
+        self._bar.update(total=None if fraction is None else 1, progress=fraction or 0)
 
     def clear(self) -> None:
         self.visible = False
-        self.query_one(ProgressBar).update(total=1, progress=0)  # Stops the animation.
+        self._bar.update(total=1, progress=0)  # Stops the animation.
 
 
 class StepBar(Static):

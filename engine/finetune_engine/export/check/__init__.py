@@ -34,20 +34,22 @@ def check_export(folder: RunFolder, runner: Runner, seconds: float, progress: Pr
         rows = CheckRows.of(models, _MAX_ROWS, deadline)
         try:
             prompts, of_export = _ask_export(runner, rows, replace(deadline, seconds=seconds * _EXPORT_SHARE_OF_TIME))
-        except (CancelledError, CannotCheckError):
+        except (FinetuneError, CannotCheckError):
             raise
         except Exception as error:  # The export is loaded by other people's code, which may raise anything.
             return unchecked("failed", f"{runner.name} could not run it: {summarise(error)}")
         of_run = _ask_run(models, rows, of_export, deadline) if of_export.answers else Answers()
+        return judge(runner, rows, prompts, of_export, of_run) if of_run.answers else unchecked("skipped", too_slow)
     except CancelledError:
         raise
     except CannotCheckError as error:
         return unchecked("skipped", str(error))
     except FinetuneError as error:
-        return unchecked("skipped", f"The run's own model could not answer. {error.cause}")
+        return unchecked("skipped", error.cause)
     except OutOfTimeError:
         return unchecked("skipped", too_slow)
-    return judge(runner, rows, prompts, of_export, of_run) if of_run.answers else unchecked("skipped", too_slow)
+    except Exception as error:  # Whatever goes wrong here must not cost the export.
+        return unchecked("skipped", f"The check itself failed: {summarise(error)}")
 
 
 def _ask_export(runner: Runner, rows: CheckRows, deadline: Deadline) -> tuple[list[list[int]], Answers]:

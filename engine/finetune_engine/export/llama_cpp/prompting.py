@@ -112,9 +112,10 @@ def _segments_given_a_space(renderer: Renderer, prompt: str) -> list[bool]:
     longest_first = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
     special_token = "|".join(map(re.escape, longest_first)) or "(?!)"  # That pattern never matches.
     segments = re.split(special_token, prompt)
-    tokenized_segments = re.split(special_token, "".join(tokenizer.tokenize(prompt)))
+    tokens = tokenizer.convert_ids_to_tokens(tokenizer.encode(prompt, add_special_tokens=False))
+    tokenized_segments = re.split(special_token, "".join(tokens))
     return [
         tokenized.count("▁") > segment.count(" ")
         for segment, tokenized in zip(segments, tokenized_segments, strict=False)
-        if segment
+        if tokenized  # A special token may swallow a segment of white space.
     ]
