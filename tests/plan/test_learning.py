@@ -13,7 +13,10 @@ def test_what_the_user_sets_is_kept_and_the_rest_has_a_reason(model, pairs):
     assert {"batch_size", "epochs", "precision"} <= option.choices.keys()
 
 
-@pytest.mark.parametrize(("rows", "settings", "size"), [(2000, {"epochs": 1}, 4), (2000, {}, 8), (20_000, {}, 16)])
+@pytest.mark.parametrize(
+    ("rows", "settings", "size"),
+    [(2000, {"epochs": 1}, 4), (2000, {}, 8), (20_000, {}, 16), (2000, {"method": "full"}, 16)],
+)
 def test_a_short_run_takes_smaller_steps(tmp_path, model, rows, settings, size):
     data = tiny.write_csv(tmp_path / "rows.csv", [(f"Row {n}", f"Reply {n}") for n in range(rows)])
     assert plan_for(model, data, **settings).recommended.spec.batch_size == size

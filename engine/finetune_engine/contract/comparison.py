@@ -1,17 +1,21 @@
 """Defines what `compare` reports, and the score that the list of runs shows for each."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import BaseModel, JsonValue
 
 from finetune_engine.contract.evaluation import SCORE_LABELS, Metric
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
+from finetune_engine.contract.spec import KEY_INFO, declared_key
 from finetune_engine.util.disk import replace_text
 from finetune_engine.util.units import plural
 
 RankingMetric = Metric | Literal["bits_per_byte"]
 """Losses compare only under one tokenizer, so models with different ones are ranked by bits per byte of text."""
+_INCIDENTAL_KEYS = ("revision", "template_date", "max_length")
+"""The planner fills these in anew for each run, so a difference in them is listed only if a user set it."""
 
 
 def metric_label(metric: RankingMetric) -> tuple[str, str]:
@@ -68,3 +72,17 @@ class RunScore(BaseModel):
         name, style = metric_label(self.metric)
         margin = f" ±{(self.interval[1] - self.interval[0]) / 2:{style}}" if self.interval else ""
         return f"{name.lower()} {self.score:{style}}{margin} on {plural(self.rows, 'row')}"
+
+
+def differing_settings(folders: Sequence[RunFolder]) -> list[dict[str, JsonValue]]:
+    """Return each run's values of the keys that differ, of those that can change what is learnt or that a user set."""
+    specs = [folder.read_spec() for folder in folders]
+    settings = [spec.by_key() for spec in specs]
+    set_by_users = {key for spec in specs for key in spec.set_by_user}
+    keys = [
+        key
+        for key in dict.fromkeys(key for own in settings for key in own)
+        if key in set_by_users or not (KEY_INFO[declared_key(key)].on_resume == "changeable" or key in _INCIDENTAL_KEYS)
+        if any(own.get(key) != settings[0].get(key) for own in settings)
+    ]
+    return [{key: own.get(key) for key in keys} for own in settings]

@@ -71,9 +71,9 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     choices.choose("task", workload.task, _TASK_REASONS[workload.task])
 
     examples = choices.spec.sampled_count(workload.examples)
-    usual_epochs = _usual_epochs(examples, choices.spec.task)
+    usual_epochs = _usual_epochs(examples, choices.spec)
     epochs = min(usual_epochs, choices.spec.epochs) if "epochs" in choices.spec.set_by_user else usual_epochs
-    batch_size = _batch_size(examples_seen=examples * epochs)
+    batch_size = _batch_size(examples * epochs, choices.spec)
     choices.choose("batch_size", batch_size, "Little data, or few passes over it, teach more in smaller steps.")
     enough_epochs = math.ceil(_MIN_STEPS / math.ceil(examples / choices.spec.batch_size))
     choices.choose("epochs", min(_MAX_EPOCHS, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
@@ -145,17 +145,19 @@ def _lora_rank(trained_tokens: float) -> int:
     return 32 if trained_tokens < 2e7 else 64
 
 
-def _usual_epochs(examples: int, task: Task | None) -> int:
-    """Return the epochs to train for. Free text overfits in a few, while labels and fields keep gaining."""
-    if task in ("classification", "extraction") and examples < 20_000:
+def _usual_epochs(examples: int, spec: Spec) -> int:
+    """Return the number of epochs. An adapter overfits free text in a few, but keeps gaining on labels and fields."""
+    if spec.method == "full":
+        return 3 if examples < 1000 else 2 if examples < 5000 else 1
+    if spec.task in ("classification", "extraction") and examples < 20_000:
         return 5 if examples < 5000 else 2
     return 2 if examples < 5000 else 1
 
 
-def _batch_size(examples_seen: float) -> int:
-    if examples_seen < 3000:
-        return 4
-    return 8 if examples_seen < 20_000 else 16
+def _batch_size(examples_seen: float, spec: Spec) -> int:
+    """Return the examples in a step. A full run takes more, since each step updates and exchanges every weight."""
+    short_run, medium_run = (600, 3000) if spec.method == "full" else (3000, 20_000)
+    return 4 if examples_seen < short_run else 8 if examples_seen < medium_run else 16
 
 
 def _one_significant_digit(value: float) -> float:

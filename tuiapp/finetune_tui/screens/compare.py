@@ -10,13 +10,14 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
+from finetune_engine.contract.comparison import differing_settings
 from finetune_engine.runs.state import RunState
 from finetune_tui.colours import RUN_COLOURS
 from finetune_tui.dialogs.basic import PromptDialog
 from finetune_tui.draft import compare_runs
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
-from finetune_tui.views.comparison import comparison_view
+from finetune_tui.views.comparison import comparison_view, settings_text
 from finetune_tui.views.curves import held_out_curve, training_curve
 from finetune_tui.widgets.charts import Chart
 from finetune_tui.widgets.completion import Completion
@@ -72,7 +73,12 @@ class CompareScreen(WizardScreen):
         self.query_one("#ranking", Static).update(view)
 
     def _legend(self, message: str) -> Group:
-        names = (Text.assemble(("● ", colour), literal(state.folder.path.name)) for state, colour in self._runs)
+        """Name the runs and their differences, for when there are no scores to show."""
+        differences = differing_settings([state.folder for state, _ in self._runs])
+        names = (
+            Text.assemble(("● ", colour), literal(f"{state.folder.path.name}  {settings_text(settings)}"))
+            for (state, colour), settings in zip(self._runs, differences, strict=True)
+        )
         return Group(literal(message), *names)
 
     def _draw_chart(self) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from pydantic import JsonValue
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.contract.comparison import CompareReport, RankedRun, metric_label
+from finetune_engine.contract.comparison import CompareReport, metric_label
 from finetune_tui.text import literal
 
 
@@ -24,16 +25,16 @@ def comparison_view(report: CompareReport, colours: Mapping[str, str] | None = N
             Text.assemble(("● ", colours[run.run]) if colours else "", literal(Path(run.run).name)),
             "not finite" if run.score is None else format(run.score, style),
             " to ".join(format(end, style) for end in run.interval or ()),
-            literal(_settings_text(run)),
+            literal(settings_text(run.settings)),
         )
     notices = (literal(f"! {notice}", "yellow") for notice in report.notices)
     return Group(literal(report.summary, "bold"), table, *notices)
 
 
-def _settings_text(run: RankedRun) -> str:
+def settings_text(settings: Mapping[str, JsonValue]) -> str:
     """Return the settings that have a value, with each path cut to its last part."""
     parts = []
-    for key, value in run.settings.items():
+    for key, value in settings.items():
         if value is not None:
             items = [str(item) for item in (value if isinstance(value, list) else [value])]
             parts.append(f"{key}={','.join(Path(item).name if item.startswith('/') else item for item in items)}")

@@ -5,17 +5,12 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import JsonValue
 from scipy.stats import binomtest, sem, t
 
-from finetune_engine.contract.comparison import RankedRun, RankingMetric
+from finetune_engine.contract.comparison import RankedRun, RankingMetric, differing_settings
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.contract.spec import KEY_INFO, declared_key
 from finetune_engine.infer.scoring.verdict import compare
 from finetune_engine.util.units import plural
-
-_INCIDENTAL_KEYS = ("revision", "template_date", "max_length")
-"""The planner fills these in anew for each run, so a difference in them is listed only if a user set it."""
 
 
 def rank(metric: RankingMetric, scores: NDArray[np.float64], folders: Sequence[RunFolder]) -> list[RankedRun]:
@@ -23,7 +18,7 @@ def rank(metric: RankingMetric, scores: NDArray[np.float64], folders: Sequence[R
     is_loss = metric in ("loss", "bits_per_byte")
     means = scores.mean(axis=1)
     order = np.argsort(means if is_loss else -means, kind="stable")  # NaN sorts last.
-    settings = _differing_settings(folders)
+    settings = differing_settings(folders)
     ranked = []
     for index in order:
         is_finite = bool(np.isfinite(means[index]))
@@ -58,17 +53,3 @@ def _interval(scores: NDArray[np.float64], is_loss: bool) -> tuple[float, float]
         return None
     margin = t.ppf(0.975, len(scores) - 1) * sem(scores)
     return max(0, scores.mean() - margin), min(np.inf if is_loss else 1, scores.mean() + margin)
-
-
-def _differing_settings(folders: Sequence[RunFolder]) -> list[dict[str, JsonValue]]:
-    """Return each run's values of the keys that differ, of those that can change what is learnt or that a user set."""
-    specs = [folder.read_spec() for folder in folders]
-    settings = [spec.by_key() for spec in specs]
-    set_by_users = {key for spec in specs for key in spec.set_by_user}
-    keys = [
-        key
-        for key in dict.fromkeys(key for own in settings for key in own)
-        if key in set_by_users or not (KEY_INFO[declared_key(key)].on_resume == "changeable" or key in _INCIDENTAL_KEYS)
-        if any(own.get(key) != settings[0].get(key) for own in settings)
-    ]
-    return [{key: own.get(key) for key in keys} for own in settings]
