@@ -81,11 +81,14 @@ class ReplayWriter:
     deadline: float
 
     def write(self, total_steps: int) -> Replay | None:
-        """Write enough for one epoch, and save them in the run's folder. Return None if the run was asked to stop."""
+        """Write the examples, and save them in the run's folder. Return None if the run was asked to stop.
+
+        There are enough for the whole run where possible, since an example that is repeated gets memorised.
+        """
         spec = self.stepper.spec
         strategy = self.stepper.strategy
         reporter = self.stepper.reporter
-        wanted = spec.replay_examples(min(len(self.train), total_steps * spec.batch_size))
+        wanted = spec.replay_examples(total_steps * spec.batch_size)
         prompts = self._prompts(min(max(1, wanted), _MAX_EXAMPLES))
         if spec.parent and spec.method == "full":
             reporter.notice("The earlier run's model writes the general examples, as the first base is not loaded.")
