@@ -6,6 +6,8 @@ import transformers
 
 from finetune_engine.export import export_run
 from finetune_engine.model.facts import describe_model
+from finetune_engine.model.load import load_model
+from finetune_engine.model.placement import Placement
 from finetune_engine.plan.state import trainable_parameters
 from finetune_engine.util.progress import ignore_progress
 from support import gradients, shrinking
@@ -89,7 +91,8 @@ def test_the_text_half_of_a_picture_model_is_written_so_that_it_loads(tmp_path, 
     folder = train_here("run", model, data, method=method, max_steps=2, learning_rate=1e-2).folder
     export_run(folder, "merged", str(tmp_path / "merged"), ignore_progress)
     merged, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(3, 30)[None]
-    torch.testing.assert_close(merged(ids).logits, load_result(folder)(ids).logits, atol=1e-4, rtol=1e-4)
+    result = load_model(folder.read_spec(), Placement(torch.device("cpu")), ignore_progress, folder.model_dir).model
+    torch.testing.assert_close(merged(ids).logits, result(ids).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("architecture", "inner_width"), [("mamba", 1536), ("gemma3", 9216)])
