@@ -81,9 +81,11 @@ def test_the_converter_gets_the_merged_model_and_its_failure_is_explained(tmp_pa
     """A script stands in for llama.cpp's converter, which no package ships."""
     folder = trained("run", tiny.build_model(tmp_path / "base", "gpt2"), pairs, max_steps=1, system_prompt="Be brief.")
     monkeypatch.setenv("LLAMA_CPP_DIR", str(tmp_path))
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")  # As in the worker.
+    (tmp_path / "conversion.py").touch()
     converter = tmp_path / "convert_hf_to_gguf.py"
     converter.write_text(
-        "import pathlib, sys\n_, merged, _, out, _, kind = sys.argv\n"
+        "import conversion, pathlib, sys\n_, merged, _, out, _, kind = sys.argv\n"
         "pathlib.Path(out).write_text(kind + pathlib.Path(merged, 'chat_template.jinja').read_text())\n"
         "assert pathlib.Path(merged, 'model.safetensors').exists()"
     )
@@ -92,6 +94,9 @@ def test_the_converter_gets_the_merged_model_and_its_failure_is_explained(tmp_pa
     assert re.match(r"q8_0.*Be brief", Path("out/model.gguf").read_text())
     converter.write_text("import a_package_that_is_missing")
     with pytest.raises(FinetuneError, match=r"a_package_that_is_missing.*requirements\.txt"):
+        export(folder, "gguf", "again")
+    converter.write_text("name = 'h.0'\nraise ValueError(f'Cannot map {name}')")
+    with pytest.raises(FinetuneError, match=r"ValueError: Cannot map h\.0"):
         export(folder, "gguf", "again")
     assert not list(tmp_path.glob("*again*"))
 

@@ -73,16 +73,20 @@ class RunningProgram:
 
     def _cause_of_exit(self) -> str:
         lines = self.log_tail().strip().splitlines() or [""]
-        first_error = next((line for line in lines if re.search(r"error\b|failed", line, re.IGNORECASE)), lines[-1])
+        # A Python traceback indents the code that it quotes, which is not the message.
+        errors = (line for line in lines if re.search(r"error\b|failed", line, re.IGNORECASE) and line[0] != " ")
+        first_error = next(errors, lines[-1])
         return f"It exited with status {self.process.returncode}. {first_error.strip()[:300]}"
 
 
 @contextlib.contextmanager
 def running(command: Sequence[str | Path], name: str = "") -> Iterator[RunningProgram]:
     """Start a program, and kill it when the block ends, however it ends."""
+    # The converter imports the modules beside it, which our own processes' PYTHONSAFEPATH would hide.
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONSAFEPATH"}
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment) as process,
     ):
         try:
             yield RunningProgram(name or Path(command[0]).name, process, log)
