@@ -1,4 +1,4 @@
-"""Two real fine-tunes through the commands, with the planner's own settings, on the corpus at FINETUNE_CORPUS."""
+"""Two real fine-tunes through the commands, for one epoch each, on the corpus at FINETUNE_CORPUS."""
 
 import argparse
 import os
@@ -30,7 +30,8 @@ def timed(*arguments: object) -> dict:
 
 def banking77(run: Path) -> None:
     """A fifth of the 10,003 rows, for one epoch."""
-    model, settings = "HuggingFaceTB/SmolLM2-135M-Instruct", ["--set=data_fraction=0.2", "--set=epochs=1"]
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    settings = ["--set=data_fraction=0.2", "--set=epochs=1", "--set=batch_size=8"]
     timed("train", "--model", model, "--data", DATA / "banking77_train.csv", *settings, "--out", run)
     state = RunState.read(RunFolder.open(run))
     stepping = sum(step.seconds for step in state.steps.values()) / (state.end.time - state.start.time)
