@@ -127,5 +127,6 @@ def test_a_released_run_is_audited_gone_on_from_and_compared(released, method):
     spec = parent.read_spec()
     child = train_here("child", parent.path, spec.data, max_steps=1, learning_rate=1e-12, eval_fraction=0.5)
     report = compare_runs([parent, child.folder], None, None, ignore_progress)
-    assert report.rows == child.start.eval_examples > 0
+    assert child.start.eval_examples == 0, "the parent has trained on every row of this file"
+    assert report.rows == RunState.read(parent).start.eval_examples == 5
     assert report.runs[0].score == report.runs[1].score

@@ -65,5 +65,5 @@ def train_extractor(root, model):
 def train_tool_caller(root):
     model = tiny.build_model(root / "model", max_position_embeddings=512)
     data = tiny.write_jsonl(root / "calls.jsonl", [tool_conversation(*pair) for pair in tiny.COLOURS.items()])
-    settings = {"method": "full", "learning_rate": 5e-3, "max_steps": 150, "batch_size": 5}
+    settings = {"method": "full", "learning_rate": 5e-3, "max_steps": 150, "batch_size": 5, "replay": 0}
     return train_here(root / "run", model, data, **settings).folder
