@@ -27,8 +27,8 @@ def train(run: Path, data: Path, settings: list[str]) -> RunState:
     return RunState.read(RunFolder.open(run))
 
 
-def tickets() -> list[tuple[str, str]]:
-    return random.Random(0).sample(banking77(), ROWS)
+def tickets(seed: int = 0) -> list[tuple[str, str]]:
+    return random.Random(seed).sample(banking77(), ROWS)
 
 
 def accuracy(folder: Path, settings: list[str]) -> None:
@@ -41,9 +41,10 @@ def accuracy(folder: Path, settings: list[str]) -> None:
 
 def audit(folder: Path, settings: list[str]) -> None:
     """Change 5% of those rows' labels at random, and count how many of them `audit` puts in its first 7.5%."""
-    rows = tickets()
+    # The ranking's weights were chosen on rows and changes from other seeds.
+    rows = tickets(seed=2)
     labels = sorted({label for _, label in rows})
-    generator = random.Random(1)
+    generator = random.Random(3)
     true_labels = {index: rows[index][1] for index in generator.sample(range(ROWS), ROWS // 20)}
     for index, label in true_labels.items():
         rows[index] = (rows[index][0], generator.choice([other for other in labels if other != label]))
