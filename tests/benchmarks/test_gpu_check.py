@@ -1,16 +1,21 @@
 """The GPU check as a CPU dry run, and the runner that gives each of its probes a time limit."""
 
+import itertools
 import json
 import math
 import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
 import pytest
 
+from probes import runner
+from probes.catalog import COMMANDS
+from probes.probe import Probe
 from support.helpers import wait_until
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -48,10 +53,6 @@ def run_probes(tmp_path, monkeypatch):
     """Run sample probes, each given as its function's name and its options, and return the results file's records."""
     (tmp_path / "samples.py").write_text(SAMPLE_PROBES)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    from probes import runner
-    from probes.probe import Probe
-
     monkeypatch.setattr(runner, "_PRELOADED", [])
 
     def run(deadline=math.inf, **options_by_name):
@@ -90,14 +91,13 @@ def test_a_detached_process_does_not_outlive_its_probe(run_probes):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_the_probes_pass_their_cpu_dry_run_without_pytest(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    from probes.catalog import COMMANDS
-
+def test_the_probes_pass_their_cpu_dry_run_without_pytest(tmp_path):
     (tmp_path / "pytest.py").write_text("raise ImportError('A GPU machine need not have pytest.')")
-    # The races differ only in their settings, so four of them cover each value of each setting.
-    races = [probe.name for probe in COMMANDS["speed"] if probe.name.startswith("speed-") and not probe.after]
-    probes = [probe for each in COMMANDS.values() for probe in each if not probe.name.startswith(tuple(races[4:]))]
+    # The probes of one function differ only in their settings, which other tests vary. Its first two stand for all.
+    by_function = defaultdict(list)
+    for probe in itertools.chain(*COMMANDS.values()):
+        by_function[probe.function].append(probe)
+    probes = [probe for same_function in by_function.values() for probe in same_function[:2]]
     command = [sys.executable, BENCHMARKS / "gpu_check.py", *COMMANDS, "--device=cpu", "--time-factor=10"]
     command += ["--only", *(probe.name for probe in probes)]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
@@ -105,7 +105,6 @@ def test_the_probes_pass_their_cpu_dry_run_without_pytest(tmp_path, monkeypatch)
     assert done.returncode == 0, done.stdout + done.stderr
 
     reasons_to_skip = {
-        "attention-efficient": "The gradients are right",
         "kernels-": "no kernel applies",
         "host-syncs-": "3 steps ran",
         "-unsloth": "Unsloth is not installed",

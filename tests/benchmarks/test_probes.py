@@ -3,7 +3,6 @@
 import importlib
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +12,7 @@ from finetune_engine.train import optimizer
 
 
 @pytest.fixture
-def probes(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+def probes():
     for name in ("kernels", "measures", "peers", "speed"):
         importlib.import_module(f"probes.{name}")
     return importlib.import_module("probes")

@@ -139,6 +139,20 @@ def test_a_model_is_loaded_on_one_gpu_or_across_gpus_or_in_4_bits(tmp_path, free
     facts = describe_model(Spec(model=str(tmp_path)))
     placement = Placement(None, torch.bfloat16).fitted_to([gib * 2**30 for gib in free], facts, may_quantise=True)
     assert (placement.quantization and placement.quantization.bits, placement.is_spread) == expected
+    assert not placement.streamed_layers
+
+
+@pytest.mark.parametrize(
+    ("gib", "was_streamed", "bits", "streamed"), [(3, 0, 4, 15), (10, 32, None, 15), (20, 32, None, 0)]
+)
+def test_a_model_that_fits_no_other_way_is_streamed_in_the_form_that_it_was_trained_in(
+    tmp_path, gib, was_streamed, bits, streamed
+):
+    transformers.MistralConfig().save_pretrained(tmp_path)
+    facts = describe_model(Spec(model=str(tmp_path)))
+    trained = Placement(None, torch.bfloat16, streamed_layers=was_streamed)
+    placement = trained.fitted_to([gib * 2**30], facts, may_quantise=True)
+    assert (placement.quantization and placement.quantization.bits, placement.streamed_layers) == (bits, streamed)
 
 
 def test_the_summary_owns_up_to_a_worse_model_that_rambles_and_forgets():

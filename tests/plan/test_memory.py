@@ -6,9 +6,10 @@ import transformers
 
 from finetune_engine.hardware.torch_build import installed_torch_version, supports_selective_recomputation
 from finetune_engine.plan.forecast import PlanFacts
+from probes.targets import TARGETS
 from support import peaks
 from support.helpers import CPU_MACHINE, plan_for
-from support.tracing import traced_peak
+from support.tracing import estimate_and_trace, traced_peak
 
 
 @pytest.mark.slow
@@ -37,6 +38,12 @@ def test_a_trace_of_a_shortened_7b_model_is_as_predicted(tmp_path, family, metho
     settings = {"method": method, "precision": "bf16", "activation_checkpointing": checkpointing, "batch_size": 2}
     option = plan_for(tmp_path, machine=peaks.CPU_WITH_INSTALLED_TORCH, **settings).recommended
     assert option.memory.tensors == pytest.approx(traced_peak(tmp_path, option.spec), rel=0.1)
+
+
+@pytest.mark.parametrize("target", [one for one in TARGETS if one.tokens < 40960], ids=lambda target: target.name)
+def test_a_large_model_fits_its_small_machine_and_a_shortened_trace_is_as_predicted(tmp_path, target):
+    _, estimate, traced = estimate_and_trace(target, tmp_path, layers=4)
+    assert estimate == pytest.approx(traced, rel=0.1)
 
 
 def test_no_saving_is_planned_from_selective_recomputation_on_a_torch_where_it_has_none(tmp_path, monkeypatch):

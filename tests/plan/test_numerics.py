@@ -9,17 +9,22 @@ from support.planning import H100, QWEN, plan_on
 
 
 @pytest.mark.parametrize(
-    ("model_types", "precision"),
+    ("model_types", "overflows"),
     [
-        ("gemma3 gemma3_text gemma3n gemma3n_text gemma4 gemma4_text", "fp32"),
-        ("qwen3_5 qwen3_5_moe qwen3_moe glm4_moe glm4_moe_lite gpt_oss", "fp32"),
-        ("gemma2 qwen3 qwen2_moe glm4 gpt2 llama", "fp16"),
+        ("gemma3 gemma3_text gemma3n gemma3n_text gemma4 gemma4_text", True),
+        ("qwen3_5 qwen3_5_moe qwen3_moe glm4_moe glm4_moe_lite gpt_oss", True),
+        ("gemma2 qwen3 qwen2_moe glm4 gpt2 llama", False),
     ],
 )
-def test_only_the_families_that_overflow_fp16_are_kept_out_of_it(model_types, precision):
+def test_the_families_that_overflow_fp16_train_in_it_with_room_for_their_fp32_parts(model_types, overflows):
+    settings = {"method": "lora", "micro_batch_tokens": 2048, "activation_checkpointing": True}
+    usual = plan_on(QWEN, "T4", **settings).recommended
     for model_type in model_types.split():
         facts = QWEN.model_copy(update={"architecture": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]})
-        assert plan_on(facts, "T4").recommended.spec.precision == precision, model_type
+        option = plan_on(facts, "T4", **settings).recommended
+        assert option.spec.precision == "fp16"
+        assert any("overflow fp16" in warning for warning in option.warnings) == overflows, model_type
+        assert (option.memory.total > usual.memory.total) == overflows, model_type
 
 
 @pytest.mark.parametrize(("version", "expected"), [((2, 9), "bf16"), ((2, 10), "fp32"), (None, "fp32")])

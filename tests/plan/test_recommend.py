@@ -2,6 +2,7 @@
 
 import random
 import re
+from functools import partial
 
 import pytest
 
@@ -18,7 +19,7 @@ from support.helpers import (
 from support.planning import CONFIGS, known_model, plan_on
 
 
-@pytest.mark.parametrize(("gib", "method"), [(180, "full"), (40, "lora"), (14.5, "qlora"), (4, None)])
+@pytest.mark.parametrize(("gib", "method"), [(180, "full"), (40, "lora"), (14.5, "qlora"), (1.5, None)])
 def test_the_best_method_that_fits_is_recommended(gib, method):
     plan = plan_on(known_model("mistral-7b"), gpu_machine(gib))
     assert plan.model.parameters == 7_241_732_096
@@ -71,23 +72,16 @@ def test_a_method_that_does_not_fit_is_refused_with_one_that_does():
 def test_what_does_not_fit_says_by_how_much_and_what_would():
     (full,) = [option for option in plan_on(known_model("mistral-7b"), "L4").options if option.spec.method == "full"]
     assert re.fullmatch(r"Needs [\d.]+ GiB, has 22.0 GiB\.", full.verdict)
-    assert "larger machine: it fits" in plan_on(known_model("llama-70b"), "1xT4").does_not_fit_error().next_step
+    assert "larger machine: it fits" in plan_on(known_model("llama-70b"), "1x4GB").does_not_fit_error().next_step
     advice = (
         plan_on(known_model("llama-8b"), "T4", max_length=8192, activation_checkpointing=False)
         .does_not_fit_error()
         .next_step
     )
     assert advice == "Leave activation_checkpointing unset."
-    length = int(
-        re.search(
-            r"max_length=(\d+)",
-            plan_on(known_model("mistral-7b"), "T4", max_length=32768).does_not_fit_error().next_step,
-        )[1]
-    )
-    assert [bool(plan_on(known_model("mistral-7b"), "T4", max_length=n).recommended) for n in (length, 2 * length)] == [
-        True,
-        False,
-    ]
+    plan_with = partial(plan_on, known_model("mistral-7b"), "4GB")
+    length = int(re.search(r"max_length=(\d+)", plan_with(max_length=32768).does_not_fit_error().next_step)[1])
+    assert [bool(plan_with(max_length=n).recommended) for n in (length, 2 * length)] == [True, False]
 
 
 @pytest.mark.parametrize(

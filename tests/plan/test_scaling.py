@@ -95,7 +95,8 @@ def test_more_gpus_never_give_a_slower_plan_or_one_that_stops_fitting(data_of, s
     for fewer, more in itertools.pairwise(plans):
         for goal in ("best quality", "fastest") if fewer.recommended else ():
             assert more.best_for(goal).fits
-            assert more.best_for(goal).seconds <= fewer.best_for(goal).seconds
+            stops_streaming = fewer.best_for(goal).streams_unasked and not more.best_for(goal).streams_unasked
+            assert stops_streaming or more.best_for(goal).seconds <= fewer.best_for(goal).seconds
 
 
 def test_a_step_that_is_mostly_communication_is_offered_the_smallest_batch_size_that_mends_it(data_of):

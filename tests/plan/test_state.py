@@ -14,6 +14,8 @@ def test_an_adapter_has_the_planned_size(tmp_path, pairs, architecture):
     assert 4 * train_here("run", model, pairs, method="lora", max_steps=1).start.trainable_parameters == planned
 
 
-def test_fused_experts_are_not_counted_as_quantised():
-    option = plan_on(known_model("qwen3-moe"), "H100", method="qlora").recommended
-    assert option.memory.weights > 2 * 0.95 * known_model("qwen3-moe").parameters
+@pytest.mark.parametrize(("settings", "bytes_per_weight"), [({}, 0.56), ({"quant__experts": False}, 1.97)])
+def test_experts_are_counted_in_4_bits_unless_that_is_switched_off(settings, bytes_per_weight):
+    model = known_model("qwen3-moe")
+    option = plan_on(model, "H100", method="qlora", **settings).recommended
+    assert option.memory.weights / model.parameters == pytest.approx(bytes_per_weight, abs=0.01)

@@ -30,6 +30,11 @@ ARCHITECTURES = {
     "gpt_neox": _SIZES,
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4},
 }
+EXPERT_ARCHITECTURES = {
+    "qwen3_moe": _GROUPED | {"head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    "gpt_oss": _GROUPED
+    | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8, "rope_parameters": None},
+}
 
 
 def build_tokenizer(template=CHATML, markers=("<|im_start|>", "<|im_end|>"), eos="<|im_end|>", adds_bos=False):
@@ -45,11 +50,20 @@ def build_model(folder, architecture="llama", tokenizer=None, dtype=torch.float3
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     options = {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.1, **ids}
     config = transformers.AutoConfig.for_model(
-        architecture, **options | ARCHITECTURES.get(architecture, _GROUPED) | overrides
+        architecture, **options | (ARCHITECTURES | EXPERT_ARCHITECTURES).get(architecture, _GROUPED) | overrides
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def build_scaled_model(folder, factors, architecture="llama"):
+    """Build a model whose weights all fit fp16, with those of some modules multiplied."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(build_model(folder, architecture, num_hidden_layers=3))
+    for name, factor in factors.items():
+        model.get_parameter(f"{name}.weight").data *= factor
+    model.save_pretrained(folder)
     return folder
 
 

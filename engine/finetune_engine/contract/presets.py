@@ -29,6 +29,11 @@ class ModelShape(NamedTuple):
     vocab_size: int
 
 
+class ExpertCounts(NamedTuple):
+    per_layer: int = 0
+    per_token: int = 0
+
+
 class CatalogueModel(BaseModel):
     """Describes a model that the wizard suggests."""
 
@@ -36,6 +41,10 @@ class CatalogueModel(BaseModel):
     size: str
     note: str
     shape: ModelShape
+    architecture: str = "LlamaForCausalLM"
+    """It is given only where the planner treats it differently."""
+    experts: ExpertCounts = ExpertCounts()
+    has_attention_sinks: bool = False
     tie_word_embeddings: bool = False
     default_with_gpu: bool = False
 

@@ -12,6 +12,8 @@ from finetune_engine.util.units import plural
 IGNORE_INDEX = -100
 """The label of a token that is masked from the loss."""
 
+QuantisedFormat = Literal["bitsandbytes 4-bit", "MXFP4", "FP8"]
+
 
 class _Report(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -53,6 +55,8 @@ class LayerDims(_Report):
     """Whether attention and the MLP take their input from such an unfused RMS norm."""
     holds_scores: bool = False
     """Whether attention keeps its whole matrix of scores."""
+    caps_scores: bool = True
+    """Whether such scores are soft-capped, which keeps another copy. Older run folders were planned as if they were."""
     experts_per_token: int = Field(0, validation_alias=AliasChoices("experts_per_token", "experts_a_token"))
     """A dense model has 0 experts. The alias is the field's name in older run folders."""
     idle_parameters: int = 0
@@ -73,11 +77,19 @@ class ModelFacts(_Report):
     vocab_size: int
     context_length: int | None
     linears: list[LinearGroup]
+    experts: list[LinearGroup] = []
+    """The experts' matrices that can be quantised and adapted. Each expert of each layer counts as one."""
     layer_dims: LayerDims = Field(validation_alias=AliasChoices("layer_dims", "anatomy"))
     """Run folders of format version 1 have it under the name "anatomy"."""
     is_tied: bool
     stored_width: int = 2
     """The bytes per weight in the model's files. The name is a field of `plan --json`."""
+    stored_as: QuantisedFormat | None = None
+    """The format of a checkpoint that was released quantised. `stored_width` is then that of its dequantised form."""
+    can_stream: bool = True
+    """Whether the layers can be loaded and streamed one by one, which layers that share weights cannot."""
+    can_keep_embedding_on_host: bool = False
+    """Whether the input embedding is a plain table of its own, which a streamed model reads from host memory."""
     can_checkpoint: bool = True
     """Whether the architecture supports activation checkpointing. The name is a field of `plan --json`."""
     fastest_forward: Literal["packed", "padded", "plain"] = "packed"
@@ -85,6 +97,10 @@ class ModelFacts(_Report):
     license: str | None = None
     lacks_weights: bool = False
     needs_download: bool = False
+
+    def quantisable_parameters(self, with_experts: bool) -> int:
+        groups = [*self.linears, *self.experts] if with_experts else self.linears
+        return sum(group.inputs * group.outputs * group.count for group in groups if group.can_be_quantised)
 
 
 class DroppedRow(_Report):

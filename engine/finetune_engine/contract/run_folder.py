@@ -99,6 +99,11 @@ class RunFolder:
         return self.path / "kernels.json"
 
     @property
+    def fp32_parts_file(self) -> Path:
+        """Return the list of the modules that have overflowed fp16, and so run in fp32."""
+        return self.path / "fp32_parts.json"
+
+    @property
     def eval_file(self) -> Path:
         return self.path / "eval.json"
 

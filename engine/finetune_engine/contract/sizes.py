@@ -24,6 +24,12 @@ PREFIX_SHARING_BATCH = 16
 """A data report measures what prefix sharing saves in batches of this many examples."""
 MAX_BF16_ACCUMULATION_STEPS = 32
 """The most micro-batches whose gradients are accumulated in bf16. The error is about 0.5% over 16, 1.6% over 256."""
+STREAM_BUFFERS = 2
+"""One streamed layer runs while the next one arrives."""
+RAM_LEFT_BY_PINNING = 2**31
+"""Each process stops pinning layers when this much RAM is left, beside what its offloaded activations need."""
+EXPERT_BLOCK_ELEMENTS = 2**26
+"""Experts are quantised, dequantised and multiplied in blocks of about this many weights."""
 
 
 def ddp_bucket_elements(trainable_parameters: int) -> int:

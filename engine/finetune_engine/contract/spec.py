@@ -202,6 +202,9 @@ class Lora(_Section):
             "Layer names, separated by commas. `all-linear` is every one that can take an adapter, but the head."
         ),
     ] = ("all-linear",)
+    expert_rank: Annotated[
+        int, _LearningKey("The rank of each expert's adapter, in a mixture of experts. 0 adapts none.", is_planned=True)
+    ] = Field(0, ge=0, le=2**16)
 
 
 class Quant(_Section):
@@ -211,6 +214,9 @@ class Quant(_Section):
         Literal[4, 8], BeforeValidator(_digits_as_int), _LearningKey("QLoRA's base weights: 4 (NF4) or 8.")
     ] = 4
     double: Annotated[bool, _LearningKey("Whether the 4-bit scales are quantised too.")] = True
+    experts: Annotated[
+        bool, _LearningKey("Whether a mixture of experts has its experts in 4 bits too.", is_planned=True)
+    ] = False
 
 
 class Spec(_Section):
@@ -370,6 +376,18 @@ class Spec(_Section):
         BeforeValidator(_digits_as_int),
         _ResumeKey("Layers to recompute, which saves memory: true, false or a count.", is_planned=True),
     ] = False
+    offload_activations: Annotated[
+        bool, _ResumeKey("Whether the inputs of the recomputed layers wait in host memory.", is_planned=True)
+    ] = False
+    tile_tokens: Annotated[
+        NonNegativeInt,
+        _ResumeKey("The MLPs, the norms and the loss run on this many tokens at a time. 0 means all.", is_planned=True),
+    ] = 0
+    stream_layers: Annotated[
+        bool | NonNegativeInt,
+        BeforeValidator(_digits_as_int),
+        _ResumeKey("Frozen layers that wait in host memory or on disk: true, false or a count.", is_planned=True),
+    ] = False
 
     eval_every_steps: Annotated[
         PositiveInt | None,
@@ -491,11 +509,12 @@ class Spec(_Section):
         return (self.method, self.precision, self.optimizer) == ("full", "bf16", "fused")
 
     def strategy_rules(self) -> list[Rule]:
-        """Return the rules that tie the strategy to other keys. The planner uses them to discard candidates."""
+        """Return the rules that tie the set-up's keys together. The planner uses them to discard candidates."""
         is_fsdp = self.strategy == "fsdp"
         is_zero2 = self.strategy == "zero2"
         has_8bit_base = self.method == "qlora" and self.quant.bits == 8
         has_8bit_optimizer = "8bit" in self.optimizer
+        streams = bool(self.stream_layers)
         return [
             (self.strategy == "single" and self.world_size > 1, "strategy=single uses one device.", "strategy=ddp"),
             (self.cpu_offload and not is_fsdp, "Only FSDP offloads to the CPU.", "strategy=fsdp"),
@@ -503,6 +522,15 @@ class Spec(_Section):
             (is_fsdp and has_8bit_optimizer, "bitsandbytes' optimizers cannot step FSDP's shards.", "optimizer=fused"),
             (is_zero2 and self.optimizer != "torch", "DeepSpeed handles its own optimizer.", "optimizer=torch"),
             (is_zero2 and has_8bit_base, "DeepSpeed cannot train around 8-bit weights.", "quant.bits=4"),
+            (streams and self.method == "full", "Only frozen layers can be streamed.", "method=lora"),
+            (streams and (is_fsdp or is_zero2), "Only a replicated model's layers can be streamed.", "strategy=ddp"),
+            (streams and has_8bit_base, "8-bit layers cannot be streamed.", "quant.bits=4"),
+            (self.quant.experts and has_8bit_base, "Experts are quantised to 4 bits only.", "quant.bits=4"),
+            (
+                self.method != "full" and bool(self.lora.expert_rank and self.lora.dropout),
+                "peft's adapters on experts take no dropout.",
+                "lora.dropout=0",
+            ),
         ]
 
     def check_consistency(self) -> None:
@@ -579,6 +607,10 @@ class Spec(_Section):
     def checkpointed_layers(self, layers: int) -> int:
         """Return how many of the model's layers use activation checkpointing."""
         return layers if self.activation_checkpointing is True else min(layers, int(self.activation_checkpointing))
+
+    def streamed_layers(self, layers: int) -> int:
+        """Return how many of the model's layers are streamed."""
+        return layers if self.stream_layers is True else min(layers, int(self.stream_layers))
 
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:

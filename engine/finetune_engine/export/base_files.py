@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.render import Renderer
+from finetune_engine.model.stored_tensors import stored_format
 
 MODEL_FILES = (
     "config.json",
@@ -38,6 +39,10 @@ def copy_base_files(base: Path, folder: RunFolder, target: Path) -> None:
     for path in base.iterdir():
         if path.is_file() and any(fnmatch(path.name, pattern) for pattern in patterns):
             shutil.copyfile(path, target / path.name)
+    if stored_format(base):  # The export's weights are dequantised.
+        config = json.loads((base / "config.json").read_bytes())
+        del config["quantization_config"]
+        (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     trained = Renderer.load(folder.model_dir, spec)
     original = Renderer.load(base, spec.model_copy(update={"template_kwargs": {}}))

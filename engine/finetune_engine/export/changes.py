@@ -14,8 +14,9 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from finetune_engine.export.stored_tensors import StoredTensors, names_in_model
+from finetune_engine.export.expert_updates import ExpertUpdates
 from finetune_engine.model.adapter_names import ADAPTER_CONFIG, AdapterNames
+from finetune_engine.model.stored_tensors import StoredTensors, names_in_model
 
 _TRAINED_ROWS = ".token_adapter.trainable_tokens_delta"
 
@@ -53,12 +54,14 @@ class AdapterUpdates(Changes):
             names_in_model([f"{path}.weight"], model)[f"{path}.weight"]: (ids, self._saved[path + _TRAINED_ROWS])
             for path, ids in (names.config_as_trained(folder)["trainable_token_indices"] or {}).items()
         }
-        self._layers = {name.replace(".lora_A.", ".") for name in self._saved if ".lora_A." in name}
+        self._experts = ExpertUpdates(self._saved, self._scaling, model, base_names)
+        adapted = {name.partition(".lora_A.")[0] for name in self._saved if ".lora_A." in name}
+        self._layers = {f"{path}.weight" for path in adapted - self._experts.adapter_paths}
         # A few architectures store their layers joined or split otherwise than they run them.
         rearranged = {name.rsplit(".", 2)[0] for name in self._layers - base_names}
         self._parents = {name: parent for parent in rearranged for name in self._as_stored(parent, is_meta=True)}
         self._latest_as_stored = lru_cache(maxsize=1)(self._as_stored)
-        self.names = {*(self._layers & base_names), *self._parents, *self._trained_rows}
+        self.names = {*(self._layers & base_names), *self._parents, *self._trained_rows, *self._experts.names}
 
     def apply(self, name: str, base: torch.Tensor, rows: slice) -> torch.Tensor:
         block = base[rows].to(torch.float32, copy=True)
@@ -67,6 +70,8 @@ class AdapterUpdates(Changes):
                 if rows.start <= token_id < rows.stop:
                     block[token_id - rows.start] = row
             return block
+        if name in self._experts.names:
+            return block.add_(self._experts.update(name, rows))
         if name in self._parents:
             return block.add_(self._latest_as_stored(self._parents[name])[name][rows])
         return block.add_(self._update(name, rows))

@@ -15,10 +15,10 @@ from finetune_engine.contract.errors import FinetuneError, InputError
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.contract.sizes import EXPORT_BLOCK_ELEMENTS
 from finetune_engine.export.changes import AdapterUpdates, Changes, NewTensors
-from finetune_engine.export.stored_tensors import StoredTensors, names_in_model
 from finetune_engine.model.adapter_names import AdapterNames
 from finetune_engine.model.facts import load_config, meta_model
 from finetune_engine.model.files import ModelFiles, check_base, fetch_weights
+from finetune_engine.model.stored_tensors import StoredTensors, names_in_model
 from finetune_engine.util.progress import Progress
 
 
@@ -50,6 +50,11 @@ class TrainedModel:
         structure = meta_model(spec, load_config(spec, files))
         stored = StoredTensors.open(files.path)
         names = names_in_model(stored.by_name, structure)
+        if stored.stored_as:
+            notices.append(
+                f"{spec.model} is stored in {stored.stored_as}, which cannot hold the changes. "
+                "They went into its dequantised weights, so the export is larger than the base."
+            )
         base_names = set(names.values())
         changes: Changes
         if spec.method == "full":
@@ -67,7 +72,7 @@ class TrainedModel:
     def blocks(self, stored_name: str, base: torch.Tensor, rows_multiple: int = 1) -> Iterator[torch.Tensor]:
         """Yield a stored tensor as trained, in blocks of rows: fp32 if it has changed, and otherwise the base's own."""
         name = self.names_in_model[stored_name]
-        base = torch.atleast_1d(base)
+        base = torch.atleast_1d(self.stored.read(stored_name, base))
         row_elements = max(1, base[:1].numel()) * rows_multiple
         block_rows = max(1, EXPORT_BLOCK_ELEMENTS // row_elements) * rows_multiple
         has_changed = name in self.changes.names and base.is_floating_point()

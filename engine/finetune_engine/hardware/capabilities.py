@@ -36,6 +36,10 @@ class Capabilities:
         return self._is_ampere_or_later
 
     @property
+    def has_grouped_products(self) -> bool:
+        return self._is_ampere_or_later
+
+    @property
     def has_triton(self) -> bool:
         """Whether Triton can build element-wise kernels for the device."""
         return self.compute_capability is not None and self.compute_capability >= _VOLTA

@@ -91,6 +91,11 @@ def to_device(array: NDArray[np.int64] | NDArray[np.int32], device: torch.device
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
+def empty_on_host(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Return bytes of host memory. They are pinned if the device is a GPU, which then copies them asynchronously."""
+    return torch.empty(nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+
 def device_name(device: torch.device) -> str:
     kind = capabilities(device).kind
     return "CPU" if kind == "cpu" else str(torch.get_device_module(kind).get_device_name(device))

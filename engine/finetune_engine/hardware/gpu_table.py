@@ -11,6 +11,14 @@ from finetune_engine.hardware.machine import Gpu, Host, Machine
 from finetune_engine.util.units import GIB, MIB, format_bytes
 
 _MAX_GPUS = 64
+_NUMBER = r"\d{1,5}(?:\.\d+)?"
+_DESCRIPTION = re.compile(
+    rf"\s*(?:(?P<count>\d{{1,3}})\s*[x×*])?(?P<gpu>.*?)(?:,\s*ram\s*=\s*(?P<ram>{_NUMBER})\s*(?:GI?B)?\s*)?",
+    re.IGNORECASE | re.DOTALL,
+)
+_UNNAMED_GPU = "RTX3060"
+"""A GPU that is given by its size alone is taken to be as fast as this one."""
+_MIB_USED_WHEN_IDLE = 500
 
 
 class GpuModel(BaseModel):
@@ -58,25 +66,46 @@ def peak_flops(name: str, total_bytes: int) -> float | None:
 
 def _table_entry(name: str) -> GpuModel | None:
     table = gpu_models()
+    if re.fullmatch(rf"{_NUMBER}GB", name):
+        return table[_UNNAMED_GPU]
     return table.get(name) or next((entry for entry in table.values() if re.search(rf"\b{entry.match}\b", name)), None)
 
 
 def machine_from_gpu_name(description: str) -> Machine:
-    """Return the machine that a description such as `4xL4` or `H100` stands for."""
-    parts = re.fullmatch(r"\s*(?:(\d{1,3})\s*[x×*])?(.*)", description, re.IGNORECASE | re.DOTALL)
+    """Return the machine that a description such as `4xL4`, `H100`, `1x8GB` or `T4,ram=12GB` stands for."""
+    parts = _DESCRIPTION.fullmatch(description)
     assert parts is not None
-    count = int(parts[1] or 1)
-    wanted = _normalised(parts[2]).removesuffix("40")
-    name = next((name for name in gpu_models() if _normalised(name) == wanted), None)
-    if name is None or not 1 <= count <= _MAX_GPUS:
-        cause = f"'{description}' is not a count from 1 to {_MAX_GPUS} and a known GPU."
-        raise InputError("Unknown hardware", cause, f"Write it like 4xL4. The GPUs are {', '.join(gpu_models())}.")
-    gpu_model = gpu_models()[name]
+    count = int(parts["count"] or 1)
+    named = _named_model(parts["gpu"]) or _sized_model(parts["gpu"])
+    if named is None or not 1 <= count <= _MAX_GPUS:
+        cause = f"'{description}' is not a count from 1 to {_MAX_GPUS} and a known GPU or a size."
+        next_step = f"Write it like 4xL4, 1x8GB or T4,ram=12GB. The GPUs are {', '.join(gpu_models())}."
+        raise InputError("Unknown hardware", cause, next_step)
+    name, gpu_model = named
     gpus = [_idle_gpu(name, gpu_model, index) for index in range(count)]
-    ram = max(30 * GIB, count * gpu_model.total * MIB)
+    ram = int(float(parts["ram"]) * GIB) if parts["ram"] else max(30 * GIB, count * gpu_model.total * MIB)
     host = Host(name="localhost", cores=4 * count, ram_total_bytes=ram, ram_free_bytes=ram, disk_free_bytes=2**42)
-    notes = [f"This is {count}×{name} from the GPU table, with {format_bytes(ram)} of RAM and ample disk assumed."]
+    source = "from the GPU table" if name in gpu_models() else f"at the speed of an {_UNNAMED_GPU}"
+    notes = [f"This is {count}×{name} {source}, with {format_bytes(ram)} of RAM and ample disk assumed."]
     return Machine(gpus=gpus, host=host, notes=notes, is_imagined=True)
+
+
+def _named_model(text: str) -> tuple[str, GpuModel] | None:
+    wanted = _normalised(text)
+    known = {_normalised(name): (name, gpu_model) for name, gpu_model in gpu_models().items()}
+    # The name may end in the card's own size, as A100-40GB does.
+    with_sizes = {f"{key}{round(entry[1].total / 1024)}": entry for key, entry in known.items()}
+    return known.get(wanted) or with_sizes.get(wanted) or known.get(wanted.removesuffix("40"))
+
+
+def _sized_model(text: str) -> tuple[str, GpuModel] | None:
+    """Return a GPU of which only the memory is known."""
+    size = re.fullmatch(rf"\s*({_NUMBER})\s*GI?B\s*", text, re.IGNORECASE)
+    if size is None or float(size[1]) < 1:
+        return None
+    total = int(float(size[1]) * 1024)
+    sizes = {"total": total, "free": total - _MIB_USED_WHEN_IDLE}
+    return f"{float(size[1]):g}GB", gpu_models()[_UNNAMED_GPU].model_copy(update=sizes)
 
 
 def _idle_gpu(name: str, gpu_model: GpuModel, index: int) -> Gpu:
@@ -88,4 +117,4 @@ def _idle_gpu(name: str, gpu_model: GpuModel, index: int) -> Gpu:
 
 
 def _normalised(name: str) -> str:
-    return re.sub(r"nvidia|tesla|sxm\d?|gb|[\W_]", "", name.lower())
+    return re.sub(r"nvidia|geforce|tesla|sxm\d?|gb|[\W_]", "", name.lower())

@@ -14,6 +14,7 @@ from finetune_engine.data.records import Message, Tools
 from finetune_engine.data.render import Renderer
 from finetune_engine.hardware import detect
 from finetune_engine.hardware.device import capabilities, release_cached_memory, select_device
+from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.facts import context_length, describe_model, load_config
 from finetune_engine.model.files import ModelFiles, check_base, fetch_config, fetch_tokenizer
@@ -126,6 +127,9 @@ class RunModels:
             if self._is_mapped:
                 model.compute_dtype = stored_weight(model.head).dtype
             probe_ids = np.array(self.renderer.text_ids(general_text())[:PROBE_TOKENS])
+            if model.compute_dtype == torch.float16:
+                model.fp32_parts.read(self.folder.fp32_parts_file)
+                model.widen_what_overflows([MicroBatch.padded([(probe_ids, probe_ids)], model.device)])
             notices = Probe(model, self.spec, probe_ids).choose_for_inference()
         except torch.OutOfMemoryError:
             cause = "Too little memory is free, even for 4 bits."
@@ -143,6 +147,7 @@ class RunModels:
                 "torch cannot use the GPU, so the model runs on the CPU. `finetune-tui doctor` says why."
             )
         may_map = self._saves_ram and capabilities(device).is_cpu and self.spec.method != "qlora"
+        may_map = may_map and not as_trained.streamed_layers
         if capabilities(device).kind != "cuda" and not may_map:
             return as_trained
         is_full = self.spec.method == "full"
@@ -155,4 +160,6 @@ class RunModels:
         placement = as_trained.fitted_to([gpu.free_bytes for gpu in gpus], facts, may_quantise)
         if placement.quantization != as_trained.quantization:
             self.notices.append("The model is loaded in 4 bits to fit, so its replies may differ a little.")
+        if placement.streamed_layers:
+            self.notices.append("The GPU cannot hold all of the model, so some layers are streamed, which is slow.")
         return placement

@@ -1,7 +1,7 @@
 """A causal language model, reduced to what training and scoring need of it: the log-probabilities of tokens."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
@@ -22,7 +22,10 @@ from finetune_engine.model.ops.linear_cross_entropy import (
     tokens_per_chunk,
 )
 from finetune_engine.model.ops.recomputation import selective_recomputation
+from finetune_engine.model.ops.tiling import tiled
 from finetune_engine.model.ops.trainable_tokens import stored_weight
+from finetune_engine.model.overflow import Fp32Parts
+from finetune_engine.model.streaming import LayerStream
 
 if TYPE_CHECKING:
     import peft
@@ -40,6 +43,7 @@ class ForwardMode:
     fused_lora: bool = False
     selective_recomputation: bool = False
     kernels: tuple[Kernel, ...] = ()
+    tile_tokens: int = 0
 
     def describe(self) -> list[str]:
         """Return the names of the optimisations in use."""
@@ -48,6 +52,7 @@ class ForwardMode:
             "chunked cross-entropy": self.path != "plain",
             "fused LoRA": self.fused_lora,
             "selective recomputation": self.selective_recomputation,
+            "tiling": self.tile_tokens > 0,
         }
         return [name for name, is_on in features.items() if is_on] + [kernel.name for kernel in self.kernels]
 
@@ -78,6 +83,8 @@ class CausalLM(torch.nn.Module):
         self.text_config = model.config.get_text_config()
         self.mode = REFERENCE_MODE
         self.fused_lora = FusedLora(model)
+        self.fp32_parts = Fp32Parts(model)
+        self.layer_stream: LayerStream | None = getattr(model, "layer_stream", None)
         self._own_attention = self.text_config._attn_implementation
         self._router_loss: torch.Tensor | None = None
         self._installed_kernels = contextlib.ExitStack()
@@ -105,10 +112,12 @@ class CausalLM(torch.nn.Module):
         if self.has_adapter and mode.fused_lora != self.mode.fused_lora:
             self.fused_lora.set_enabled(mode.fused_lora)
         self.text_config._attn_implementation = PACKED_ATTENTION if mode.path == "packed" else self._own_attention
-        self.mode = replace(mode, kernels=())
+        self.mode = replace(mode, kernels=(), tile_tokens=0)
         with contextlib.ExitStack() as installed:
             for kernel in mode.kernels:
                 installed.enter_context(kernel.installed(self.model))
+            if mode.tile_tokens:
+                installed.enter_context(tiled(self.model, mode.tile_tokens))
             self._installed_kernels = installed.pop_all()
         self.mode = mode
 
@@ -147,7 +156,29 @@ class CausalLM(torch.nn.Module):
                 return label_logprobs(self._trained_logits(batch), batch.labels)
             with selective_recomputation() if self.mode.selective_recomputation else contextlib.nullcontext():
                 hidden_states = self._trained_hidden_states(batch)
-            return chunked_logprobs(self.head, self.text_config, hidden_states, batch.labels, token_weights)
+            tile_tokens = self.mode.tile_tokens
+            return chunked_logprobs(
+                self.head, self.text_config, hidden_states, batch.labels, token_weights, tile_tokens
+            )
+
+    @torch.no_grad()
+    def widen_what_overflows(self, batches: Iterable[MicroBatch]) -> bool:
+        """Run batches, and have the modules that overflow fp16 on them use fp32. Return whether there were new ones."""
+        if self.compute_dtype != torch.float16:
+            return False
+        mode = self.mode
+        was_training = self.training
+        known = len(self.fp32_parts.paths)
+        self.set_forward_mode(replace(mode, fused_lora=False, kernels=()))
+        try:
+            with self.eval().fp32_parts.watching():
+                for batch in batches:
+                    self.token_logprobs(batch)
+        finally:
+            self.train(was_training)
+            kernels = (one for one in mode.kernels if one.applies_to(self.model, self.device, self.compute_dtype))
+            self.set_forward_mode(replace(mode, kernels=tuple(kernels)))
+        return len(self.fp32_parts.paths) > known
 
     def take_router_loss(self) -> torch.Tensor | None:
         """Return the load-balancing loss, per token, of the last training pass. Only a mixture of experts has one."""
@@ -164,7 +195,7 @@ class CausalLM(torch.nn.Module):
                 return label_logprobs(logits, batch.labels.to(logits.device)), logits.argmax(-1)
             logprobs = []
             argmax_ids = []
-            size = tokens_per_chunk(self.text_config, self.device)
+            size = tokens_per_chunk(self.text_config, self.device, self.mode.tile_tokens)
             chunks = zip(self._trained_hidden_states(batch).split(size), batch.labels.split(size), strict=True)
             for hidden_states, labels in chunks:
                 logits = scale_logits(self.text_config, self.head(hidden_states))

@@ -1,6 +1,5 @@
 """Describes a model for the planner from its config alone, without fetching any weights."""
 
-import json
 from typing import Any
 
 import torch
@@ -10,10 +9,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from finetune_engine.contract.errors import InputError, RemoteCodeError, summarise
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec
+from finetune_engine.model.dequantisation import quantised_format
+from finetune_engine.model.experts import expert_groups
 from finetune_engine.model.files import ModelFiles, fetch_config, fetch_license, has_weights
 from finetune_engine.model.forward_paths import predict_forward_path
 from finetune_engine.model.layer_dims import describe_layer_dims
-from finetune_engine.model.linears import linear_groups
+from finetune_engine.model.linears import decoder_layers, linear_groups
+from finetune_engine.model.stored_tensors import stored_format
+from finetune_engine.model.streaming import can_keep_embedding_on_host
 
 
 def load_config(spec: Spec, files: ModelFiles) -> PreTrainedConfig:
@@ -32,6 +35,8 @@ def load_config(spec: Spec, files: ModelFiles) -> PreTrainedConfig:
     if config._attn_implementation not in ("eager", "sdpa"):
         # A config may name flash-attn, which few machines have, or a kernel to download from the Hub.
         config._attn_implementation = None
+    if quantised_format(getattr(config, "quantization_config", None)):
+        del config.quantization_config  # Its weights are dequantised as they are read.
     return config
 
 
@@ -60,7 +65,8 @@ def describe_model(spec: Spec) -> ModelFacts:
     """Return what the planner needs to know of the spec's model, or raise if it cannot be trained."""
     files = fetch_config(spec)
     config = load_config(spec, files)
-    stored_dtype = config.dtype or torch.float32
+    stored_as = stored_format(files.path)
+    stored_dtype = config.dtype or (torch.bfloat16 if stored_as else torch.float32)
     model = meta_model(spec, config)
     text_config = config.get_text_config()
     embedding = model.get_input_embeddings()
@@ -79,9 +85,13 @@ def describe_model(spec: Spec) -> ModelFacts:
         vocab_size=vocab_size,
         context_length=context_length(config),
         linears=linear_groups(model),
+        experts=expert_groups(model),
         layer_dims=describe_layer_dims(model),
         is_tied=head is None or head.weight is embedding.weight,
         stored_width=stored_dtype.itemsize,
+        stored_as=stored_as,
+        can_stream=_has_separate_layers(model),
+        can_keep_embedding_on_host=can_keep_embedding_on_host(model),
         can_checkpoint=model.supports_gradient_checkpointing,
         fastest_forward=predict_forward_path(model),
         license=fetch_license(spec, files),
@@ -101,9 +111,10 @@ def meta_model(spec: Spec, config: PreTrainedConfig) -> PreTrainedModel:
         raise InputError("Unsupported architecture", f"{spec.model} is not one stack of layers.", choose_another)
     if getattr(config, "quantization_config", None):
         raise InputError(
-            "The model is already quantised",
-            f"{spec.model} is stored as {json.dumps(config.quantization_config.get('quant_method', 'quantised'))}.",
-            "Choose the unquantised original; method=qlora quantises it while loading.",
+            "The model's quantisation is not supported",
+            f"{spec.model} is stored as {config.quantization_config.get('quant_method', 'another format')}, "
+            "and only bitsandbytes 4-bit, MXFP4 and FP8 can be read.",
+            "Choose one of those or the unquantised original, which method=qlora quantises while loading.",
         )
     try:
         with torch.device("meta"):
@@ -112,6 +123,15 @@ def meta_model(spec: Spec, config: PreTrainedConfig) -> PreTrainedModel:
         if "trust_remote_code" in str(error):
             raise _needs_remote_code(spec) from None
         raise InputError("Not a causal language model", summarise(error), choose_another) from None
+
+
+def _has_separate_layers(model: PreTrainedModel) -> bool:
+    """Return whether the model has one list of layers, none of which shares a weight with another."""
+    layers = decoder_layers(model)
+    tied = getattr(model, "all_tied_weights_keys", {})
+    prefixes = tuple(f"{path}." for path in layers)
+    has_ties = any(name.startswith(prefixes) for name in (*tied.keys(), *tied.values()))
+    return len(set(layers.values())) == model.config.get_text_config().num_hidden_layers and not has_ties
 
 
 def _needs_remote_code(spec: Spec) -> RemoteCodeError:

@@ -48,6 +48,7 @@ def describe_layer_dims(model: PreTrainedModel) -> LayerDims:
         plain_norm_width=plain_norm_features // num_layers,
         has_plain_pre_norms=not fused_norm_features and _has_rms_pre_norms(model),
         holds_scores=_saves_attention_scores(model),
+        caps_scores=_caps_scores(config),
         experts_per_token=experts_per_token,
         idle_parameters=expert_parameters - active_expert_parameters,
     )
@@ -109,9 +110,12 @@ def _has_rms_pre_norms(model: PreTrainedModel) -> bool:
 def _saves_attention_scores(model: PreTrainedModel) -> bool:
     """Return whether attention must run eagerly, and so saves its scores, of shape [heads, tokens, tokens]."""
     config = model.config.get_text_config()
-    has_softcapping = bool(getattr(config, "attn_logit_softcapping", None))
     has_sinks = any(hasattr(module, "sinks") for module in model.modules())
-    return has_softcapping or has_sinks or config._attn_implementation == "eager"
+    return _caps_scores(config) or has_sinks or config._attn_implementation == "eager"
+
+
+def _caps_scores(config: PreTrainedConfig) -> bool:
+    return bool(getattr(config, "attn_logit_softcapping", None))
 
 
 def _count_saved_tensors(activation: str) -> int:

@@ -49,6 +49,17 @@ def text_part(model: PreTrainedModel) -> PreTrainedModel:
     return model.get_submodule(_text_prefix(model).removesuffix("."))
 
 
+def decoder_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Return the text decoder's layers, by path."""
+    count = model.config.get_text_config().num_hidden_layers  # type: ignore[union-attr, operator]
+    lists = {path: module for path, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)}
+    if not lists:
+        return {}
+    # An image encoder may have more layers than the decoder, and a layer may have more experts.
+    path = max(lists, key=lambda path: (len(lists[path]) == count, sum(p.numel() for p in lists[path].parameters())))
+    return {f"{path}.{index}": layer for index, layer in enumerate(lists[path])}
+
+
 def fused_experts(model: PreTrainedModel) -> list[torch.nn.Parameter]:
     """Return the weights in which a mixture of experts stacks all of a layer's experts, along the first of 3 axes."""
     return [parameter for name, parameter in model.named_parameters() if parameter.ndim == 3 and "expert" in name]

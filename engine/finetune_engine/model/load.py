@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from finetune_engine.contract.errors import FinetuneError
@@ -21,7 +20,8 @@ from finetune_engine.model.lora import add_new_adapter, add_saved_adapter, copy_
 from finetune_engine.model.placement import Placement
 from finetune_engine.model.quantization import keep_trainable, quantization_config
 from finetune_engine.model.shards import is_checkpoint, read_weights_into
-from finetune_engine.util.progress import Progress
+from finetune_engine.model.stored_tensors import stored_format
+from finetune_engine.util.progress import Progress, ignore_progress
 
 _ACTIVITY = "Loading the model"
 
@@ -50,7 +50,7 @@ def load_model(
             check_base(ResultNote.read(earlier), spec)
     config = load_config(spec, files)
     original_dropout = _switch_off_dropout(config)
-    model = _from_pretrained(spec, files, config, placement, progress)
+    model = _load_base(spec, files, config, placement, progress)
     adapter_names = AdapterNames() if spec.method == "full" else AdapterNames.of(model, config)
     if spec.method != "full" and result:
         model = add_saved_adapter(model, result, adapter_names, placement.device or CPU)
@@ -64,26 +64,32 @@ def load_model(
     return causal_lm
 
 
-def set_activation_checkpointing(model: CausalLM, spec: Spec) -> None:
-    """Have as many of the first layers recomputed in the backward pass as the spec asks for."""
-    if not spec.activation_checkpointing:
-        return
-    inner = model.model.get_base_model() if model.has_adapter else model.model
-    if not inner.supports_gradient_checkpointing:
-        cause = f"{type(inner).__name__} does not support it."
-        raise FinetuneError("No activation checkpointing", cause, "Set activation_checkpointing=false.")
-    # transformers is renaming this method.
-    enable = getattr(inner, "activation_checkpointing_enable", None) or inner.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
-    layers = [module for module in inner.modules() if isinstance(module, GradientCheckpointingLayer)]
-    for layer in layers[spec.checkpointed_layers(len(layers)) :]:
-        layer.gradient_checkpointing = False
+def _load_base(
+    spec: Spec, files: ModelFiles, config: PreTrainedConfig, placement: Placement, progress: Progress
+) -> PreTrainedModel:
+    progress(_ACTIVITY, None)
+    quantises_experts = placement.quantization is not None and placement.quantization.experts
+    if placement.streamed_layers or quantises_experts or stored_format(files.path):
+        from finetune_engine.model.layerwise import LayerwiseLoader  # It imports accelerate, which takes time.
+
+        with reporting_weights_loaded(ignore_progress):
+            model, missing = LayerwiseLoader(spec, files, config, placement).load(progress)
+    else:
+        model, missing = _from_pretrained(spec, files, config, placement, progress)
+    if missing:
+        raise FinetuneError(
+            "The model's weights are incomplete",
+            f"{len(missing)} tensors, such as {min(missing)}, are not in {spec.model} and would start out random.",
+            "Choose a checkpoint that was saved as a causal language model.",
+        )
+    keep_trainable(model)
+    return model
 
 
 def _from_pretrained(
     spec: Spec, files: ModelFiles, config: PreTrainedConfig, placement: Placement, progress: Progress
-) -> PreTrainedModel:
-    progress(_ACTIVITY, None)
+) -> tuple[PreTrainedModel, set[str]]:
+    """Return the model as transformers loads it, and the names of the tensors that its files lack."""
     is_mapped = placement.device is None
     if is_mapped:
         config.dtype = None  # So that "auto" means the files' dtype, which a config may misstate.
@@ -99,14 +105,7 @@ def _from_pretrained(
             use_kernels=False,  # transformers 5.27 would swap in layers from the Hub, and fail without it.
             output_loading_info=True,
         )
-    if missing := sorted(loading_info["missing_keys"]):
-        raise FinetuneError(
-            "The model's weights are incomplete",
-            f"{len(missing)} tensors, such as {missing[0]}, are not in {spec.model} and would start out random.",
-            "Choose a checkpoint that was saved as a causal language model.",
-        )
-    keep_trainable(model)
-    return model
+    return model, set(loading_info["missing_keys"])
 
 
 def _switch_off_dropout(config: PreTrainedConfig) -> dict[str, float]:

@@ -4,16 +4,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec import Lora, Spec
 from finetune_engine.model.adapter_names import AdapterNames
+from finetune_engine.model.experts import expert_groups
 from finetune_engine.model.linears import peft_targets
+from finetune_engine.model.ops.frozen_experts import patch_expert_adapters
 from finetune_engine.model.ops.fused_lora import register_shared_input_hooks
 from finetune_engine.model.ops.trainable_tokens import patch_trainable_tokens_forward
 
@@ -33,11 +35,11 @@ def add_new_adapter(model: PreTrainedModel, spec: Spec, untrained_eos_ids: Seque
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         trainable_token_indices=_trainable_head_rows(model, list(untrained_eos_ids)),
         **peft_targets(model, spec.lora.targets),
+        **_expert_targets(model, spec.lora),
     )
     adapted = peft.get_peft_model(model, config, revision=spec.revision)
     adapted.peft_config["default"].base_model_name_or_path = spec.model
-    patch_trainable_tokens_forward(adapted)
-    register_shared_input_hooks(adapted)
+    _patch_forwards(adapted)
     generator = torch.Generator().manual_seed(spec.seed)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad:
@@ -57,8 +59,7 @@ def add_saved_adapter(model: PreTrainedModel, folder: Path, names: AdapterNames,
     adapted = peft.PeftModel.from_pretrained(
         model, str(folder), config=config, key_mapping=key_mapping, torch_device=str(device)
     )
-    patch_trainable_tokens_forward(adapted)
-    register_shared_input_hooks(adapted)
+    _patch_forwards(adapted)
     return adapted
 
 
@@ -76,6 +77,24 @@ def copy_adapter_weights(model: "PeftModel", folder: Path, names: AdapterNames) 
             cause = f"This run's adapter has no place for {name}."
             raise InputError("The adapter differs from the earlier run's", cause, "Put lora.* back in run.yaml.")
         rows.copy_(saved)
+
+
+def _patch_forwards(model: "PeftModel") -> None:
+    patch_trainable_tokens_forward(model)
+    patch_expert_adapters(model)
+    register_shared_input_hooks(model)
+
+
+def _expert_targets(model: PreTrainedModel, lora: Lora) -> dict[str, Any]:
+    """Return the arguments that make peft adapt the experts, at their own rank and at the other layers' scaling."""
+    names = sorted({group.name for group in expert_groups(model)})
+    if not (names and lora.expert_rank):
+        return {}
+    return {
+        "target_parameters": names,
+        "rank_pattern": dict.fromkeys(names, lora.expert_rank),
+        "alpha_pattern": dict.fromkeys(names, lora.alpha * lora.expert_rank / lora.rank),
+    }
 
 
 def _trainable_head_rows(model: PreTrainedModel, token_ids: list[int]) -> dict[str, list[int]] | None:

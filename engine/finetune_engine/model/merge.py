@@ -10,9 +10,10 @@ from finetune_engine.model.causal_lm import CausalLM
 def set_merged(model: CausalLM, is_merged: bool) -> None:
     """Merge the adapter, or take it out again, in each layer whose weight is fp32 and is its own.
 
-    A 16-bit or quantised weight would round much of the update away, and a tied one would change another layer.
+    A 16-bit or quantised weight would round much of the update away, and a tied one would change another layer. A
+    streamed one would lose it at the next refill.
     """
-    if not model.has_adapter:
+    if not model.has_adapter or model.layer_stream:
         return
     from peft.tuners.lora import LoraLayer
 

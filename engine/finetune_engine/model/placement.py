@@ -1,11 +1,14 @@
 """Where a model's weights go when it is loaded, and in which form."""
 
-from dataclasses import dataclass
+import math
+import sys
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 
 from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.sizes import STREAM_BUFFERS
 from finetune_engine.contract.spec import Precision, Quant, Spec
 from finetune_engine.hardware.device import capabilities
 
@@ -32,6 +35,8 @@ class Placement:
     quantization: Quant | None = None
     is_spread: bool = False
     """Whether the layers are spread over all GPUs, which only inference may do."""
+    streamed_layers: int = 0
+    """This many layers wait outside the device's memory. It may exceed the model's number."""
 
     @classmethod
     def for_training(cls, spec: Spec, device: torch.device | None) -> Self:
@@ -39,27 +44,41 @@ class Placement:
         needs_fp32_weights = spec.method == "full" and not spec.has_bf16_weights and spec.strategy != "zero2"
         compute_dtype = DTYPES[spec.precision]
         quantization = spec.quant if spec.method == "qlora" else None
-        return cls(device, torch.float32 if needs_fp32_weights else compute_dtype, compute_dtype, quantization)
+        dtype = torch.float32 if needs_fp32_weights else compute_dtype
+        return cls(device, dtype, compute_dtype, quantization, streamed_layers=spec.streamed_layers(sys.maxsize))
 
     @classmethod
     def as_trained(cls, spec: Spec, device: torch.device) -> Self:
         """Return the placement for inference in the run's precision, or in fp32 on a CPU, where 16 bits are slow."""
         dtype = torch.float32 if capabilities(device).is_cpu else DTYPES[spec.precision]
-        return cls(device, dtype, dtype, spec.quant if spec.method == "qlora" else None)
+        quantization = spec.quant if spec.method == "qlora" else None
+        return cls(device, dtype, dtype, quantization, streamed_layers=spec.streamed_layers(sys.maxsize))
 
     def fitted_to(self, free_bytes: list[int], model: ModelFacts, may_quantise: bool) -> "Placement":
-        """Return this placement if the GPUs can hold it, and otherwise one in 4 bits. It is spread only if need be."""
+        """Return the placement that the GPUs can hold: whole on one, else spread, else in 4 bits, else streamed.
+
+        A run that was trained with streaming is streamed again and not quantised, so that its replies stay its own.
+        """
         usable = [free * _USABLE_SHARE for free in free_bytes]
         quantization = self.quantization
-        if self._weight_bytes(model, quantization) > sum(usable) and may_quantise:
-            quantization = (quantization or Quant()).model_copy(update={"bits": 4})
-        is_spread = len(usable) > 1 and self._weight_bytes(model, quantization) > max(usable)
-        return Placement(self.device, self.dtype, self.compute_dtype, quantization, is_spread)
+        if self._weight_bytes(model, quantization) > sum(usable) and may_quantise and not self.streamed_layers:
+            has_4_bits = quantization is not None and quantization.bits == 4
+            quantization = quantization if has_4_bits else Quant(experts=bool(model.experts))
+        weight_bytes = self._weight_bytes(model, quantization)
+        resident = replace(self, quantization=quantization, streamed_layers=0)
+        if weight_bytes <= max(usable):
+            return resident
+        can_spread = len(usable) > 1 and not (model.stored_as or (quantization and quantization.experts))
+        if (can_spread and weight_bytes <= sum(usable)) or not (model.can_stream and may_quantise):
+            return replace(resident, is_spread=can_spread)
+        layer_bytes = (weight_bytes - model.embedding_parameters * self.dtype.itemsize) / model.layers
+        streamed = STREAM_BUFFERS + math.ceil((weight_bytes - max(usable)) / layer_bytes)
+        return replace(resident, streamed_layers=min(streamed, model.layers))
 
     def _weight_bytes(self, model: ModelFacts, quantization: Quant | None) -> float:
         if quantization is None:
             return model.parameters * self.dtype.itemsize
-        quantised = sum(g.inputs * g.outputs * g.count for g in model.linears if g.can_be_quantised)
+        quantised = model.quantisable_parameters(with_experts=quantization.experts)
         quantised_bytes = quantised * quantization.bits / _BITS_PER_STORED_BYTE
         return quantised_bytes + (model.parameters - quantised) * self.dtype.itemsize
 

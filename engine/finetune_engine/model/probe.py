@@ -28,6 +28,8 @@ from finetune_engine.model.shards import local_shard
 PROBE_TOKENS = 32
 _CAUSAL_PREFIX_TOKENS = 5
 _LORA_B_DEVIATION = 0.01
+_TILE_TOKENS = 5
+"""A run's own tiles would hold all of the probe's tokens."""
 
 _Value = TypeVar("_Value")
 
@@ -60,6 +62,7 @@ class Probe:
     def choose_for_inference(self) -> list[str]:
         """Set the fastest mode that gives the reference's results, and return a notice for each fallback."""
         with torch.no_grad():
+            self._check_streaming()
             path, notices = self._fastest_sound_path()
             if path == "packed" and (reason := self.failure_on_any_rank(self._check_kv_cache)):
                 path = "padded"
@@ -70,6 +73,7 @@ class Probe:
     def choose_for_training(self) -> list[str]:
         """Set the fastest mode that also gives the reference's gradients, and return a notice for each fallback."""
         model = self.model.eval()  # Without LoRA's dropout, which would make any two passes differ.
+        self._check_streaming()
         with torch.no_grad():
             path, notices = self._fastest_sound_path()
             if path != "packed":  # Packed attention is causal, so a model that agrees with it is too.
@@ -77,7 +81,8 @@ class Probe:
         mode = REFERENCE_MODE
         if path != "plain":
             recomputes = self.spec.uses_selective_recomputation(on_cpu=capabilities(model.device).is_cpu)
-            wanted = ForwardMode(path, model.has_adapter and self.spec.kernels != "off", recomputes)
+            fuses_lora = model.has_adapter and self.spec.kernels != "off"
+            wanted = ForwardMode(path, fuses_lora, recomputes, tile_tokens=self.spec.tile_tokens)
             with model.deterministic_training():
                 mode, more_notices = self._fastest_mode_with_sound_gradients(wanted)
             notices += more_notices
@@ -112,7 +117,8 @@ class Probe:
                 return wanted, []  # There is nothing to compare with. Training lowers the loss scale, or says why not.
             first_reason = None
             for mode in _from_fastest_to_plainest(wanted):
-                reason = self.failure_on_any_rank(partial(self.check_pass, mode, self.examples, expected))
+                tried = replace(mode, tile_tokens=min(mode.tile_tokens, _TILE_TOKENS))
+                reason = self.failure_on_any_rank(partial(self.check_pass, tried, self.examples, expected))
                 if reason is None:
                     break
                 first_reason = first_reason or reason
@@ -138,6 +144,27 @@ class Probe:
             reason = f"it fails ({summarise(error)[:120]})"
         self.model.zero_grad()  # After a pass that raised, FSDP has only now put its sharded parameters back.
         return next(filter(None, self.all_gather(reason)), None)
+
+    def _check_streaming(self) -> None:
+        """Refuse a model that reads a streamed layer's weights when they are elsewhere, and a copy that comes late."""
+        model = self.model
+        if model.layer_stream is None:
+            return
+
+        def results() -> torch.Tensor:
+            if not torch.is_grad_enabled():
+                return model.token_logprobs(MicroBatch.padded(self.examples, model.device))[None]
+            with nonzero_adapter(model):
+                logprobs, gradients = self.measure_pass(REFERENCE_MODE, self.examples)
+            return torch.cat([logprobs, *gradients.values()])[None]
+
+        actual = results()
+        with model.layer_stream.poisoning():
+            expected = results()
+        is_wrong = bool(actual.isfinite().all()) and not _mean_relative_error(actual, expected) <= self._tolerance
+        if any(self.all_gather(is_wrong)):
+            cause = f"{self.spec.model} gives other results when only the running layer's weights are on the device."
+            raise FinetuneError("This model cannot be streamed", cause, "Use stream_layers=false, on a larger GPU.")
 
     def _check_head(self) -> None:
         """Swap the head's output for a wide ramp, so that a soft cap which ordinary logits barely touch shows too."""
@@ -274,7 +301,8 @@ class Probe:
 def _from_fastest_to_plainest(wanted: ForwardMode) -> list[ForwardMode]:
     """Return the modes to try, so that as little as possible is given up."""
     modes = [
-        replace(wanted, path=path, fused_lora=fused_lora, selective_recomputation=recomputes)
+        replace(wanted, path=path, fused_lora=fused_lora, selective_recomputation=recomputes, tile_tokens=tile_tokens)
+        for tile_tokens in (wanted.tile_tokens, 0)
         for path in (wanted.path, "padded")
         for fused_lora in (wanted.fused_lora, False)
         for recomputes in (wanted.selective_recomputation, False)
@@ -288,6 +316,7 @@ def _difference(wanted: ForwardMode, taken: ForwardMode) -> str:
         f"forward={wanted.path}": wanted.path != taken.path,
         "the fused LoRA layers": wanted.fused_lora != taken.fused_lora,
         "selective recomputation": wanted.selective_recomputation != taken.selective_recomputation,
+        "tiling": wanted.tile_tokens != taken.tile_tokens,
     }
     return " and ".join(name for name, is_lost in lost.items() if is_lost)
 

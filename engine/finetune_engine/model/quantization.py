@@ -7,6 +7,8 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from finetune_engine.contract.spec import Quant
+from finetune_engine.model.experts import expert_modules, quantise_experts
+from finetune_engine.model.ops.frozen_experts import use_frozen_forward
 
 
 def quantization_config(quant: Quant, dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
@@ -22,10 +24,17 @@ def quantization_config(quant: Quant, dtype: torch.dtype) -> transformers.BitsAn
     )
 
 
-def quantise_linears(
+def quantise(
     part: torch.nn.Module, head: torch.nn.Module, quant: Quant, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Replace the frozen linear layers in a part of a model, except the head, by 4-bit ones that FSDP can shard."""
+    """Replace the frozen linear layers in a part of a model, except the head, by 4-bit ones that FSDP can shard.
+
+    The experts are quantised too if `quant` says so.
+    """
+    for experts in expert_modules(part).values() if quant.experts else ():
+        if not hasattr(experts, "quantised"):
+            quantise_experts(experts, quant, dtype, device)
+            use_frozen_forward(experts)
     for parent in list(part.modules()):
         for name, child in parent.named_children():
             is_frozen_linear = type(child) in (torch.nn.Linear, Conv1D) and not child.weight.requires_grad

@@ -11,14 +11,25 @@ from finetune_engine.plan.workload import MicroBatchSize
 
 _BUCKET_PADDING = 1.1
 """Examples of similar length share one attention call, and are padded by 25% of its area at most."""
+_ATTENTION_TEMPORARIES = 6
+"""In a tiled layer, the output projection's casts and products add about this many tensors of the queries' size."""
+_OVERFLOW_FP16 = ("Gemma3", "Gemma4", "Glm4Moe", "GptOss", "Qwen3_5", "Qwen3Moe")
+"""These prefixes name the model classes that Unsloth keeps out of plain fp16. "Gemma3" covers Gemma 3n too.
+
+The list only makes the plan leave room. What overflows is found at start-up, in any model.
+"""
 
 
-def residual_dtype_bytes(spec: Spec) -> int:
+def is_expected_to_overflow(spec: Spec, model: ModelFacts) -> bool:
+    return spec.precision == "fp16" and model.architecture.startswith(_OVERFLOW_FP16)
+
+
+def residual_dtype_bytes(spec: Spec, model: ModelFacts) -> int:
     """Return the size of a number in the residual stream. It follows the embeddings, which autocast leaves in fp32."""
     has_fp32_embeddings = (
         spec.method == "full" and not spec.has_bf16_weights and spec.strategy not in SHARDED_STRATEGIES
     )
-    return FP32_BYTES if has_fp32_embeddings else compute_dtype_bytes(spec)
+    return FP32_BYTES if has_fp32_embeddings or is_expected_to_overflow(spec, model) else compute_dtype_bytes(spec)
 
 
 def saved_bytes_per_token(
@@ -30,7 +41,7 @@ def saved_bytes_per_token(
     """
     dims = model.layer_dims
     is_full = spec.method == "full"
-    residual_bytes = residual_dtype_bytes(spec)
+    residual_bytes = residual_dtype_bytes(spec, model)
 
     # An unfused norm saves its input in fp32 and, for its weight's gradient, the normalised copy. A fused one saves its
     # input as it is.
@@ -39,16 +50,42 @@ def saved_bytes_per_token(
         norms += dims.plain_norm_width * residual_bytes
     norms += dims.fused_norm_width * (FP32_BYTES if kind == "cuda" else residual_bytes)
 
+    mlp = _saved_in_mlp(spec, model, recomputes_activation=is_selective or with_kernels)
+    linear_inputs = _saved_linear_inputs(spec, model, is_selective=is_selective, with_kernels=with_kernels)
+    return norms + compute_dtype_bytes(spec) * (mlp + linear_inputs)
+
+
+def _saved_in_mlp(spec: Spec, model: ModelFacts, *, recomputes_activation: bool) -> float:
+    """Return how many numbers the MLP or the experts save for each token, apart from the inputs of linear layers."""
+    dims = model.layer_dims
+    is_full = spec.method == "full"
     # A gate saves both factors of its product. One is the activation function's result, which can be recomputed.
     mlp_tensors = dims.activation_copies
     if dims.is_gated:
-        mlp_tensors += 1 if is_selective or with_kernels else 2
+        mlp_tensors += 1 if recomputes_activation else 2
     mlp = mlp_tensors * dims.inner_width
 
     # Each chosen expert saves its output and, for its weights' gradients, its input.
-    experts = dims.experts_per_token * model.hidden_size * (2 if is_full else 1)
-    linear_inputs = _saved_linear_inputs(spec, model, is_selective=is_selective, with_kernels=with_kernels)
-    return norms + compute_dtype_bytes(spec) * (mlp + experts + linear_inputs)
+    has_expert_adapters = not is_full and bool(spec.lora.expert_rank and model.experts)
+    experts: float = dims.experts_per_token * model.hidden_size * (2 if is_full or has_expert_adapters else 1)
+    if has_expert_adapters:  # Each of its rows also meets the A matrices of all the layer's experts.
+        matrices = sum(group.count for group in model.experts) / model.layers
+        experts += dims.experts_per_token * matrices * spec.lora.expert_rank
+    return mlp + experts
+
+
+def tiled_bytes_per_token(spec: Spec, model: ModelFacts, kind: DeviceKind, *, with_kernels: bool) -> float:
+    """Return what a layer saves outside attention when it runs in tiles: its norms' inputs, and its two blocks'."""
+    dims = model.layer_dims
+    residual_bytes = residual_dtype_bytes(spec, model)
+    compute_bytes = compute_dtype_bytes(spec)
+    on_residual_stream = min(dims.plain_norm_width, 2 * model.hidden_size)
+    norms = on_residual_stream * residual_bytes + (dims.plain_norm_width - on_residual_stream) * compute_bytes
+    norms += dims.fused_norm_width * (FP32_BYTES if kind == "cuda" else residual_bytes)
+    readers = sum(group.count for group in model.linears if group.is_in_attention) / model.layers - 1
+    copies = 1 if _siblings_share_input(spec, model, with_kernels=with_kernels) else readers
+    attention_inputs = copies * model.hidden_size + dims.query_width  # The output projection reads attention's result.
+    return norms + model.hidden_size * residual_bytes + attention_inputs * compute_bytes
 
 
 def saved_attention_bytes(spec: Spec, model: ModelFacts, size: MicroBatchSize, longest: int, kind: DeviceKind) -> float:
@@ -67,7 +104,7 @@ def saved_attention_bytes(spec: Spec, model: ModelFacts, size: MicroBatchSize, l
     queries = query_tokens * dims.query_width
 
     if dims.holds_scores:
-        bytes_per_score = 2 * FP32_BYTES  # Both the capped scores and their softmax are kept.
+        bytes_per_score = FP32_BYTES * (2 if dims.caps_scores else 1)  # Capped scores are kept beside their softmax.
         if compute_bytes < FP32_BYTES:
             bytes_per_score += compute_bytes  # The softmax is cast for its matmul with the values.
         scores = query_tokens * (dims.heads * longest * bytes_per_score)
@@ -88,13 +125,36 @@ def saved_varlen_attention_bytes(spec: Spec, model: ModelFacts, size: MicroBatch
     return compute_dtype_bytes(spec) * (keys_and_values + queries_and_outputs) + log_sum_exp
 
 
-def backward_bytes_per_token(spec: Spec, model: ModelFacts, longest: int) -> int:
+def backward_bytes(spec: Spec, model: ModelFacts, tokens: float, longest: int, kind: DeviceKind) -> float:
     """Return the activation gradients that are alive at the widest point of a layer's backward pass."""
     dims = model.layer_dims
-    in_mlp = 2 * dims.inner_width * compute_dtype_bytes(spec)
-    in_attention = 2 * dims.heads * longest * FP32_BYTES if dims.holds_scores else 0
-    residual = model.hidden_size * residual_dtype_bytes(spec)
-    return max(in_mlp, in_attention) + residual
+    compute_bytes = compute_dtype_bytes(spec)
+    residual = tokens * model.hidden_size * residual_dtype_bytes(spec, model)
+    mlp_per_token = 2 * dims.inner_width * compute_bytes
+    # The softmax has two fp32 gradients. A cast of it has been freed by then, and the MLP's activations too.
+    bytes_per_score = 2 * FP32_BYTES - (compute_bytes if compute_bytes < FP32_BYTES else 0)
+    freed = 0 if is_tiled(spec, tokens) else compute_bytes * _saved_in_mlp(spec, model, recomputes_activation=False)
+    in_attention = tokens * (dims.heads * longest * bytes_per_score - freed) if dims.holds_scores else 0
+    if not is_tiled(spec, tokens):
+        return max(tokens * mlp_per_token, in_attention) + residual
+    # One tile is recomputed at a time, while the gradients of the tiles before it wait to be joined.
+    one_tile = spec.tile_tokens * (mlp_per_token + saved_bytes_per_token(spec, model, kind, is_selective=False))
+    around_attention = tokens * _ATTENTION_TEMPORARIES * dims.query_width * compute_bytes
+    return max(one_tile + 2 * residual, in_attention, around_attention) + residual
+
+
+def is_tiled(spec: Spec, tokens: float) -> bool:
+    return spec.forward != "plain" and 0 < spec.tile_tokens < tokens
+
+
+def _siblings_share_input(spec: Spec, model: ModelFacts, *, with_kernels: bool) -> bool:
+    """Return whether layers such as q, k and v save one input between them. Dropout or autocast makes a copy for each.
+
+    peft's own forward casts the input to the adapter's fp32, so autocast makes those copies there too.
+    """
+    is_full = spec.method == "full"
+    input_bytes = residual_dtype_bytes(spec, model) if is_full or with_kernels else FP32_BYTES
+    return (is_full or not spec.lora.dropout) and input_bytes == compute_dtype_bytes(spec)
 
 
 def _saved_linear_inputs(spec: Spec, model: ModelFacts, *, is_selective: bool, with_kernels: bool) -> float:
@@ -107,10 +167,7 @@ def _saved_linear_inputs(spec: Spec, model: ModelFacts, *, is_selective: bool, w
         group.name.partition(".")[0]: group.name for group in model.linears if group.outputs == model.hidden_size
     }
     has_dropout = not is_full and spec.lora.dropout > 0
-    # Siblings such as q, k and v save one input between them, unless dropout or autocast makes a copy for each.
-    # peft's own forward casts the input to the adapter's fp32, so autocast makes those copies there too.
-    input_bytes = residual_dtype_bytes(spec) if is_full or with_kernels else FP32_BYTES
-    siblings_share_input = not has_dropout and input_bytes == compute_dtype_bytes(spec)
+    siblings_share_input = _siblings_share_input(spec, model, with_kernels=with_kernels)
 
     saved: dict[str, int] = {}
     for group in groups:

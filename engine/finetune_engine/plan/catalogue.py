@@ -1,49 +1,84 @@
-"""These functions say which suggested models fit a machine, from the catalogue's shapes, with nothing downloaded."""
+"""These functions say which suggested models suit a machine, from the catalogue's shapes, with nothing downloaded."""
+
+from typing import NamedTuple
 
 from finetune_engine.contract.presets import CatalogueModel
 from finetune_engine.contract.reports import LayerDims, LinearGroup, ModelFacts
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
-from finetune_engine.plan.recommend import most_thorough_option
+from finetune_engine.plan.recommend import LENGTH_WITHOUT_DATA, most_thorough_option
+
+_TYPICAL_RUN_TOKENS = 500_000
+"""This is two epochs of 1,000 examples of 250 tokens."""
+_LONGEST_SUGGESTED_SECONDS = 4 * 3600
 
 
-def best_fit(entry: CatalogueModel, machine: Machine) -> str | None:
-    """Return the name of the most thorough set-up that fits, if any does."""
+class Fit(NamedTuple):
+    """The most thorough set-up that fits, and the time of a typical run with it."""
+
+    name: str
+    seconds: float
+
+    @property
+    def is_too_slow(self) -> bool:
+        return self.seconds > _LONGEST_SUGGESTED_SECONDS
+
+
+def best_fit(entry: CatalogueModel, machine: Machine) -> Fit | None:
     best = most_thorough_option(Spec.request({"model": entry.name}), machine, facts_of(entry))
-    return best.name if best else None
+    if best is None:
+        return None
+    steps = _TYPICAL_RUN_TOKENS / (best.spec.batch_size * LENGTH_WITHOUT_DATA)
+    return Fit(best.name + (", streamed" if best.spec.stream_layers else ""), steps * best.step_time.total)
 
 
 def facts_of(entry: CatalogueModel) -> ModelFacts:
-    """Return the facts of a catalogue model. They are all laid out like Llama."""
+    """Return the facts of a catalogue model, as if it were laid out like Llama or like Mixtral."""
     hidden, inner, layers, heads, key_heads, head_size, vocab = entry.shape
     queries = heads * head_size
     keys = key_heads * head_size
-    shapes = {
+
+    def groups(count: int, shapes: dict[str, tuple[int, int]]) -> list[LinearGroup]:
+        return [
+            LinearGroup(name=name, inputs=inputs, outputs=outputs, count=count, can_be_quantised=True)
+            for name, (inputs, outputs) in shapes.items()
+            if count
+        ]
+
+    attention = {
         "self_attn.q_proj": (hidden, queries),
         "self_attn.k_proj": (hidden, keys),
         "self_attn.v_proj": (hidden, keys),
         "self_attn.o_proj": (queries, hidden),
-        "mlp.gate_proj": (hidden, inner),
-        "mlp.up_proj": (hidden, inner),
-        "mlp.down_proj": (inner, hidden),
     }
+    mlp = {"mlp.gate_proj": (hidden, inner), "mlp.up_proj": (hidden, inner), "mlp.down_proj": (inner, hidden)}
+    expert = {"experts.gate_up_proj": (hidden, 2 * inner), "experts.down_proj": (inner, hidden)}
+    linears = groups(layers, attention if entry.experts.per_layer else attention | mlp)
+    experts = groups(layers * entry.experts.per_layer, expert)
     embeddings = vocab * hidden * (1 if entry.tie_word_embeddings else 2)
     return ModelFacts(
         name=entry.name,
         revision=None,
-        architecture="LlamaForCausalLM",
-        parameters=embeddings + layers * sum(inputs * outputs for inputs, outputs in shapes.values()),
+        architecture=entry.architecture,
+        parameters=embeddings + sum(group.inputs * group.outputs * group.count for group in [*linears, *experts]),
         embedding_parameters=embeddings,
         layers=layers,
         hidden_size=hidden,
         vocab_size=vocab,
         context_length=None,
-        linears=[
-            LinearGroup(name=name, inputs=inputs, outputs=outputs, count=layers, can_be_quantised=True)
-            for name, (inputs, outputs) in shapes.items()
-        ],
+        linears=linears,
+        experts=experts,
         layer_dims=LayerDims(
-            heads=heads, query_width=queries, key_width=keys, inner_width=inner, plain_norm_width=2 * hidden
+            heads=heads,
+            query_width=queries,
+            key_width=keys,
+            inner_width=inner * (entry.experts.per_token or 1),
+            plain_norm_width=2 * hidden,
+            holds_scores=entry.has_attention_sinks,
+            caps_scores=False,
+            experts_per_token=entry.experts.per_token,
+            idle_parameters=layers * (entry.experts.per_layer - entry.experts.per_token) * 3 * hidden * inner,
         ),
         is_tied=entry.tie_word_embeddings,
+        can_keep_embedding_on_host=not entry.tie_word_embeddings,
     )

@@ -8,6 +8,7 @@ from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.torch_build import supports_fp32_grad_accumulation
 from finetune_engine.plan import timing
+from finetune_engine.plan.offloading import estimate_offloaded
 from finetune_engine.plan.placement import process_group_sizes
 from finetune_engine.plan.state import quantised_parameters, sums_bf16_gradients_in_fp32
 from finetune_engine.plan.storage import HostNeeds, disk_room, disk_warning
@@ -49,6 +50,7 @@ def settings_error(spec: Spec, machine: Machine) -> InputError | None:
         ),
         (is_gaudi and is_8_bit_adam, "bitsandbytes has no 8-bit or paged optimizer for Gaudi.", "optimizer=fused"),
         (is_gaudi and is_8_bit_base, "bitsandbytes has only NF4 for Gaudi.", "quant.bits=4"),
+        (is_gaudi and bool(spec.stream_layers), "Layers are not streamed to a Gaudi.", "stream_layers=false"),
         (is_gaudi and is_fsdp, "Intel does not document FSDP2 for Gaudi.", "strategy=zero2"),
         (
             is_gaudi and spec.devices not in process_group_sizes(machine),
@@ -66,15 +68,25 @@ def setup_error(spec: Spec, machine: Machine, model: ModelFacts, host: HostNeeds
     """Return the error that rules the set-up out, if there is one."""
     if error := settings_error(spec, machine):
         return error
-    if spec.method == "qlora" and not quantised_parameters(model):
+    if spec.method == "qlora" and not quantised_parameters(spec, model):
         cause = f"bitsandbytes can quantise none of {model.architecture}'s layers."
         return InputError("No QLoRA for this model", cause, "Use --set method=lora.")
     if spec.activation_checkpointing and not model.can_checkpoint:
         cause = f"{model.architecture} does not support it."
         return InputError("No activation checkpointing", cause, "Leave activation_checkpointing unset.")
+    if spec.stream_layers and not model.can_stream:
+        cause = f"The layers of {model.architecture} share weights, or are not one list."
+        return InputError("This model cannot be streamed", cause, "Leave stream_layers unset.")
+    if model.stored_as and spec.method == "qlora" and spec.quant.bits == 8:
+        cause = f"A model that is stored in {model.stored_as} is converted to 4 bits only."
+        return InputError("No 8-bit base for this model", cause, "Use --set quant.bits=4.")
+    if host.streamed_layers > (room := machine.host.download_room - host.download) and host.streamed_layers:
+        needs = f"{format_bytes(host.streamed_layers)} of disk, and {format_bytes(max(0, room))} is free"
+        cause = f"The streamed layers that RAM cannot hold need {needs}."
+        return RamError("Too little RAM and disk", cause, "Free some, or set FINETUNE_HOME to a larger disk.")
     if host.ram > (free := machine.host.ram_free_bytes):
         when = "Loading" if host.ram == host.ram_at_load else "Saving"
-        if spec.cpu_offload:
+        if spec.cpu_offload or (spec.offload_activations and when == "Saving"):
             when = "Offloading"
         cause = f"{when} needs {format_bytes(host.ram)} of RAM, and {format_bytes(free)} is free."
         return RamError("Too little RAM", cause, "Use an adapter, fewer devices or a machine with more RAM.")
@@ -102,9 +114,15 @@ def setup_warnings(
         warnings.append(f"A step's {spec.batch_size} examples leave some of the {spec.world_size} devices idle.")
     if spec.method != "qlora" and any(key.startswith("quant.") for key in spec.set_by_user):
         warnings.append("The quant keys have no effect, since only method=qlora quantises the model.")
-    if spec.method == "qlora" and model.layer_dims.experts_per_token:
-        share = quantised_parameters(model) / model.parameters
-        warnings.append(f"bitsandbytes leaves fused experts alone, so only {share:.0%} of this model is quantised.")
+    if spec.method == "qlora" and model.layer_dims.experts_per_token and not (spec.quant.experts and model.experts):
+        share = quantised_parameters(spec, model) / model.parameters
+        warnings.append(f"The experts stay as they are, so only {share:.0%} of this model is quantised.")
+    if model.stored_as and spec.method != "qlora":
+        warnings.append(f"The model is stored in {model.stored_as}, and is dequantised as it loads.")
+    if spec.offload_activations and not spec.activation_checkpointing:
+        warnings.append("offload_activations has no effect, since no layer is recomputed.")
+    if machine.gpus and (mapped := estimate_offloaded(spec, model, workload, machine).mapped_layers):
+        warnings.append(f"RAM is short, so each pass reads {format_bytes(mapped)} of layers from disk.")
     if spec.early_stopping and not (spec.eval_fraction or spec.eval_data or workload.is_assumed):
         warnings.append("early_stopping has no effect, since there are too few examples to hold any out.")
     if spec.search and not spec.searches_learning_rate:

@@ -64,6 +64,8 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
         trained_tokens = 0 if workload.is_assumed else workload.trained_tokens * choices.spec.data_fraction
         choices.choose("lora.rank", _lora_rank(trained_tokens), "16, and more from two million trained tokens on.")
         choices.choose("lora.alpha", 2.0 * choices.spec.lora.rank, "Alpha is twice the rank.")
+        if model.experts:
+            _choose_experts(choices, model)
     if workload.is_assumed:
         choices.choose("max_length", max_length, "Assumed, since no data was given.")
         return
@@ -88,6 +90,19 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
 
 def warmup_steps(total_steps: int) -> int:
     return min(100, math.ceil(total_steps / 20))
+
+
+def _choose_experts(choices: Choices, model: ModelFacts) -> None:
+    lora = choices.spec.lora
+    if lora.dropout:
+        choices.choose("lora.expert_rank", 0, "peft's adapters on experts take no dropout.")
+    elif lora.targets != ("all-linear",):
+        choices.choose("lora.expert_rank", 0, "You have listed the layers to adapt.")
+    else:
+        rank = max(1, lora.rank // model.layer_dims.experts_per_token)
+        choices.choose("lora.expert_rank", rank, "A token's experts together have the rank of a dense layer.")
+    if choices.spec.method == "qlora" and choices.spec.quant.bits == 4:
+        choices.choose("quant.experts", True, "The experts are most of the model.")
 
 
 def _choose_search(choices: Choices, steps: int) -> None:

@@ -9,17 +9,25 @@ from functools import partial
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import DDP_BUFFERS, ZERO2_BUCKET_ELEMENTS, ddp_bucket_elements, logits_per_chunk
+from finetune_engine.contract.sizes import (
+    DDP_BUFFERS,
+    EXPERT_BLOCK_ELEMENTS,
+    ZERO2_BUCKET_ELEMENTS,
+    ddp_bucket_elements,
+    logits_per_chunk,
+)
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.machine import TorchVersion
 from finetune_engine.hardware.torch_build import supports_selective_recomputation
 from finetune_engine.plan.activations import (
-    backward_bytes_per_token,
+    backward_bytes,
+    is_tiled,
     residual_dtype_bytes,
     saved_attention_bytes,
     saved_bytes_per_token,
     saved_varlen_attention_bytes,
+    tiled_bytes_per_token,
 )
 from finetune_engine.plan.forward import with_actual_forward
 from finetune_engine.plan.state import (
@@ -214,21 +222,28 @@ def _activation_bytes(
     per_token = partial(saved_bytes_per_token, spec, model, kind, with_kernels=with_kernels)
     whole_layer = size.tokens * per_token(is_selective=False) + attention
     saved_layer = size.tokens * per_token(is_selective=True) + attention if is_selective else whole_layer
+    if is_tiled(spec, size.tokens):
+        tiled = tiled_bytes_per_token(spec, model, kind, with_kernels=with_kernels)
+        whole_layer = saved_layer = size.tokens * tiled + attention
 
     # A checkpointed layer saves only its input.
     checkpointed = spec.checkpointed_layers(model.layers)
     hidden_states = size.tokens * model.hidden_size
-    residual_bytes = residual_dtype_bytes(spec)
+    residual_bytes = residual_dtype_bytes(spec, model)
     layer_input = hidden_states * residual_bytes
-    saved = (model.layers - checkpointed) * saved_layer + checkpointed * layer_input + _autocast_copy_bytes(spec, model)
+    kept_inputs = min(1, checkpointed) if spec.offload_activations else checkpointed
+    saved = (model.layers - checkpointed) * saved_layer + kept_inputs * layer_input + _autocast_copy_bytes(spec, model)
     final_norm = hidden_states * (FP32_BYTES + 2 * residual_bytes)
 
     # A checkpointed layer is recomputed all at once. Selective recomputation restores half a layer at a time.
     recomputed = whole_layer if checkpointed == model.layers else (whole_layer - saved_layer) / 2
-    backward = size.tokens * backward_bytes_per_token(spec, model, longest)
+    backward = backward_bytes(spec, model, size.tokens, longest, kind)
     # A quantised weight is dequantised for its matmul. A trained weight's new gradient is held until it is accumulated.
     if spec.method == "qlora" or (spec.method == "full" and size.follows_another):
         largest_weight = max((group.inputs * group.outputs for group in model.linears), default=0)
+        if spec.method == "qlora" and spec.quant.experts:
+            stacks = (group.inputs * group.outputs * group.count // model.layers for group in model.experts)
+            largest_weight = max(largest_weight, min(EXPERT_BLOCK_ELEMENTS, max(stacks, default=0)))
         backward += largest_weight * compute_dtype_bytes(spec)
     return _ActivationBytes(
         after_forward=saved + final_norm,
@@ -282,6 +297,8 @@ def _loss_bytes(
         return _LossBytes(all_logits + max(cross_entropy, gradient_of_all_logits, head_gradient), is_chunked=False)
 
     chunk = logits_per_chunk(kind == "cpu")
+    if spec.tile_tokens:
+        chunk = min(chunk, spec.tile_tokens * model.vocab_size)
     if trained_logits <= chunk:
         # Only the logits' gradient is left by the time that the head's gradient is computed.
         head_backward = compute_bytes * trained_logits + head_gradient

@@ -7,15 +7,10 @@ from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.sizes import MAX_BF16_ACCUMULATION_STEPS
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.torch_build import supports_fp32_grad_accumulation
+from finetune_engine.plan.activations import is_expected_to_overflow
 from finetune_engine.plan.forward import with_actual_forward
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.workload import Workload
-
-_OVERFLOW_FP16 = ("Gemma3", "Gemma4", "Glm4Moe", "GptOss", "Qwen3_5", "Qwen3Moe")
-"""These prefixes name the model classes whose activations or gradients overflow fp16, which no loss scale can mend.
-
-These are the families that Unsloth keeps out of plain fp16. "Gemma3" covers Gemma 3n too.
-"""
 
 
 class OptimizerPrecision(IntEnum):
@@ -76,20 +71,17 @@ def choose_numerics(
 
 def _choose_precision(choices: Choices, machine: Machine, model: ModelFacts) -> list[str]:
     has_gpu = bool(machine.gpus)
-    overflows = model.architecture.startswith(_OVERFLOW_FP16)
     if not has_gpu:
         choices.choose("precision", "fp32", "16-bit arithmetic is slow on most CPUs.")
     elif machine.has_bf16:
         choices.choose("precision", "bf16", "The GPU has bf16.")
-    elif overflows:
-        choices.choose("precision", "fp32", "The GPU has no bf16, and this model overflows fp16.")
     else:
         choices.choose("precision", "fp16", "The GPU has no bf16, so fp16 runs with a loss scaler.")
 
     precision = choices.spec.precision
     warnings = []
-    if precision == "fp16" and overflows:
-        warnings.append("This model is known to overflow fp16. Use precision=fp32 if the run stops.")
+    if is_expected_to_overflow(choices.spec, model):
+        warnings.append("This family is known to overflow fp16. The parts that do will run in fp32, more slowly.")
     if precision == "tf32" and not machine.has_bf16:
         warnings.append("This device has no tf32, so the run is plain fp32.")
     if precision == "bf16" and has_gpu and not machine.has_bf16:

@@ -3,7 +3,7 @@
 import bisect
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from finetune_engine.contract.errors import InputError, RamError
@@ -18,6 +18,7 @@ from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
 from finetune_engine.plan.numerics import OptimizerPrecision, choose_numerics
 from finetune_engine.plan.placement import Placement, choose_placement
+from finetune_engine.plan.savings import Savings, can_stream, further_savings
 from finetune_engine.plan.storage import HostNeeds, background_copy_room, disk_room, estimate_host, exports_that_fit
 from finetune_engine.plan.time_budget import choose_time_budget
 from finetune_engine.plan.workload import Workload
@@ -67,6 +68,11 @@ class Option:
         return METHOD_NAMES[spec.method] + ("" if spec.strategy == "single" else f" + {STRATEGY_NAMES[spec.strategy]}")
 
     @property
+    def streams_unasked(self) -> bool:
+        """Whether it fits only by streaming, which the planner chooses when nothing else fits."""
+        return bool(self.spec.stream_layers) and "stream_layers" not in self.spec.set_by_user
+
+    @property
     def time_range(self) -> tuple[float, float]:
         low, high = timing.likely_range(self.seconds)
         budget = 60 * (self.spec.time_budget_minutes or math.inf)
@@ -106,10 +112,10 @@ class Option:
 
 
 class _Candidate(NamedTuple):
-    """A micro-batch budget in tokens, with the activation checkpointing that makes it fit."""
+    """A micro-batch budget in tokens, with the savings that make it fit."""
 
     budget: int
-    checkpointed_layers: int
+    savings: Savings
     step_seconds: float
 
 
@@ -128,21 +134,52 @@ class Search:
         is_full = self.learning.spec.method == "full"
         for optimizer_precision in list(OptimizerPrecision) if is_full else [OptimizerPrecision.EXACT]:
             fastest = self._fastest(optimizer_precision)
-            if (
-                fastest
-                and (option := self._option(optimizer_precision, fastest.budget, fastest.checkpointed_layers)).fits
-            ):
+            if fastest and (option := self._option(optimizer_precision, fastest.budget, fastest.savings)).fits:
                 return option
-        return self.smallest()
+        # Offloading needs RAM, so the fastest candidate may be ruled out where a slower one is not.
+        candidates = self._with_further_savings(optimizer_precision)
+        options = (self._option(optimizer_precision, one.budget, one.savings) for one in candidates)
+        return next((option for option in options if option.fits), None) or self.smallest()
 
     def smallest(self) -> Option:
-        """Return the settings that need the least memory, whether or not they fit."""
+        """Return the settings that need the least memory. They offload, tile and stream only if nothing else fits."""
         budget = self._budgets()[-1]
-        tried = [
-            self._option(OptimizerPrecision.BF16_MOMENTS, budget, layers, saves_memory=True)
-            for layers in (self.model.layers, 0)
-        ]
-        return min(tried, key=lambda option: option.memory.total)
+
+        def smallest_of(*savings: Savings) -> Option:
+            tried = (self._option(OptimizerPrecision.BF16_MOMENTS, budget, one, saves_memory=True) for one in savings)
+            return min(tried, key=lambda option: option.memory.total)
+
+        plain = smallest_of(Savings(self.model.layers), Savings())
+        return plain if plain.memory.total <= self._room_bytes else smallest_of(self._most_savings)
+
+    @cached_property
+    def _most_savings(self) -> Savings:
+        spec = self._placement_choices.spec
+        *_, most = further_savings(spec, self.model, self.machine.kind)
+        return most._replace(streamed_layers=self.model.layers * can_stream(spec, self.model, self.machine.kind))
+
+    def _with_further_savings(self, optimizer_precision: OptimizerPrecision) -> list[_Candidate]:
+        """Return the candidates that fit by offloading, tiling or streaming, the fastest first and the streaming last.
+
+        Streaming favours large micro-batches, since each one brings every streamed layer to the device twice.
+        """
+        candidates: list[_Candidate] = []
+        for budget in reversed(self._budgets()):
+            choices, _ = self._choose(optimizer_precision, budget)
+            if not self._fits(choices, self._most_savings):
+                break
+            for savings in further_savings(choices.spec, self.model, self.machine.kind):
+                variants = [savings._replace(streamed_layers=n) for n in range(self._most_savings.streamed_layers + 1)]
+                candidates += filter(None, [self._first_that_fits(choices, budget, variants)])
+            if self._takes_one_micro_batch(budget):
+                break
+        near_fastest = _WORTHWHILE_SPEED_UP * min((one.step_seconds for one in candidates), default=0)
+
+        def cost(candidate: _Candidate) -> tuple[bool, float, int]:
+            streamed = candidate.savings.streamed_layers
+            return streamed > 0, max(candidate.step_seconds, near_fastest), streamed
+
+        return sorted(candidates, key=cost)
 
     def _fastest(self, optimizer_precision: OptimizerPrecision) -> _Candidate | None:
         """Return the fastest micro-batch budget that fits at this optimizer precision, if any does."""
@@ -151,7 +188,7 @@ class Search:
             candidate = self._fewest_checkpointed(optimizer_precision, budget)
             if candidate is None:
                 break  # A larger budget needs more memory still.
-            is_free_on_cpu = not self.machine.gpus and candidate.checkpointed_layers == 0
+            is_free_on_cpu = not self.machine.gpus and candidate.savings.checkpointed_layers == 0
             if best is None or is_free_on_cpu or candidate.step_seconds * _WORTHWHILE_SPEED_UP < best.step_seconds:
                 best = candidate
             if self.machine.gpus and self._takes_one_micro_batch(budget):
@@ -185,6 +222,10 @@ class Search:
     def _capacity_bytes(self) -> int:
         return self._used_machine.capacity_bytes(self.placement.devices)
 
+    @property
+    def _room_bytes(self) -> float:
+        return self._capacity_bytes * USABLE_SHARE
+
     def _estimate_memory(self, spec: Spec) -> MemoryEstimate:
         return estimate_memory(spec, self.model, self.workload, self._used_machine.kind, self.machine.torch_version)
 
@@ -214,15 +255,6 @@ class Search:
         warnings += choose_numerics(choices, self._used_machine, self.model, self.workload, optimizer_precision)
         return choices, warnings
 
-    def _with_checkpointing(self, choices: Choices, layers: int) -> Choices:
-        choices = choices.copy()
-        if not self.model.can_checkpoint:
-            choices.choose("activation_checkpointing", False, "This architecture does not support it.")
-            return choices
-        reason = "Recomputing this many layers saves the memory needed." if layers else "It fits without."
-        choices.choose("activation_checkpointing", layers if 0 < layers < self.model.layers else bool(layers), reason)
-        return choices
-
     def _with_fsdp_reduction(self, choices: Choices, saves_memory: bool = False) -> Choices:
         """Have FSDP reduce once a step, if the memory that the other settings leave holds the unsharded gradients."""
         if choices.spec.strategy != "fsdp":
@@ -235,7 +267,7 @@ class Search:
             choices.choose("fsdp_reduce_once", False, "A typical step has only one micro-batch.")
         elif not holding.holds_unsharded_gradients:
             choices.choose("fsdp_reduce_once", False, "Unsharded gradients would be accumulated in bf16.")
-        elif saves_memory or self._estimate_memory(holding).total > self._capacity_bytes * USABLE_SHARE:
+        elif saves_memory or self._estimate_memory(holding).total > self._room_bytes:
             choices.choose("fsdp_reduce_once", False, "Sharded gradients need less memory.")
         else:
             choices.choose("fsdp_reduce_once", True, "The unsharded gradients fit, which saves communication.")
@@ -244,32 +276,32 @@ class Search:
     def _fewest_checkpointed(self, optimizer_precision: OptimizerPrecision, budget: int) -> _Candidate | None:
         """Return the candidate with the fewest checkpointed layers that fits, if any does."""
         choices, _ = self._choose(optimizer_precision, budget)
-        used = self._used_machine
-        room = self._capacity_bytes * USABLE_SHARE
+        return self._first_that_fits(choices, budget, [Savings(layers) for layers in range(self.model.layers + 1)])
 
-        def fits(layers: int) -> bool:
-            spec = self._with_checkpointing(choices, layers).spec
-            return self._estimate_memory(spec).total <= room
-
-        if fits(0):
-            layers = 0
-        elif fits(self.model.layers):
-            layers = bisect.bisect_left(range(self.model.layers), True, key=fits)
+    def _first_that_fits(self, choices: Choices, budget: int, rising_savings: list[Savings]) -> _Candidate | None:
+        fits = partial(self._fits, choices)
+        if fits(rising_savings[0]):
+            savings = rising_savings[0]
+        elif fits(rising_savings[-1]):
+            savings = rising_savings[bisect.bisect_left(rising_savings, True, key=fits)]
         else:
             return None
-        spec = self._with_fsdp_reduction(self._with_checkpointing(choices, layers)).spec
-        return _Candidate(budget, layers, timing.step_seconds(spec, self.model, self.workload, used))
+        spec = self._with_fsdp_reduction(savings.applied_to(choices, self.model)).spec
+        return _Candidate(budget, savings, timing.step_seconds(spec, self.model, self.workload, self._used_machine))
+
+    def _fits(self, choices: Choices, savings: Savings) -> bool:
+        return self._estimate_memory(savings.applied_to(choices, self.model).spec).total <= self._room_bytes
 
     def _option(
-        self, optimizer_precision: OptimizerPrecision, budget: int, layers: int, saves_memory: bool = False
+        self, optimizer_precision: OptimizerPrecision, budget: int, savings: Savings, saves_memory: bool = False
     ) -> Option:
         choices, warnings = self._choose(optimizer_precision, budget)
         used = self._used_machine
-        choices = self._with_fsdp_reduction(self._with_checkpointing(choices, layers), saves_memory)
-        host = estimate_host(choices.spec, self.model, used)
+        choices = self._with_fsdp_reduction(savings.applied_to(choices, self.model), saves_memory)
+        host = estimate_host(choices.spec, self.model, self.workload, used)
         if host.checkpoints + host.result > disk_room(host, used):
             choices.choose("keep_checkpoints", 1, "The disk has no room for two.")
-            host = estimate_host(choices.spec, self.model, used)
+            host = estimate_host(choices.spec, self.model, self.workload, used)
         step_time = timing.step_time(choices.spec, self.model, self.workload, used)
         memory = self._estimate_memory(choices.spec)
         seconds = self._run_seconds(choices.spec, step_time, host, memory)

@@ -1,6 +1,6 @@
 """A plan holds every method and strategy at its best for a machine, and says which to take for each goal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
 
@@ -17,9 +17,10 @@ from finetune_engine.plan.state import adapted_linears
 from finetune_engine.plan.workload import Workload
 from finetune_engine.util.units import format_parameters
 
+LENGTH_WITHOUT_DATA = 2048
 _FULL_NEEDS_EXAMPLES = 2000
-_LENGTH_WITHOUT_DATA = 2048
 _SHORTEST_SUGGESTED = 256
+_SAVING_KEYS = ("activation_checkpointing", "offload_activations", "tile_tokens", "stream_layers")
 _WORTH_ANOTHER_METHOD = 1.1
 """Another method than the recommended one must be this many times as fast to be called the fastest."""
 _TRADE_OFFS: dict[Method, str] = {
@@ -91,7 +92,7 @@ class Plan:
         has_data = self.data is not None
         recommended = self.recommended
         return {
-            "model": self.model.model_dump(exclude={"linears", "layer_dims"}),
+            "model": self.model.model_dump(exclude={"linears", "experts", "layer_dims"}),
             "recommended": recommended.as_json(has_data) if recommended else None,
             "alternatives": [option.as_json(has_data) for option in self.options if option is not recommended],
             "smallest_change": None if recommended else self._smallest_change(),
@@ -119,7 +120,7 @@ class Plan:
             settings = {key: chosen[key] for key in request.set_by_user} | changes
             return Spec.request({key: value for key, value in settings.items() if value is not None})
 
-        for key in ("micro_batch_tokens", "activation_checkpointing", "optimizer", "precision", "devices", "strategy"):
+        for key in ("micro_batch_tokens", *_SAVING_KEYS, "optimizer", "precision", "devices", "strategy"):
             if key in request.set_by_user:
                 yield _Change(f"Leave {key} unset.", request_with({key: None}), machine, workload)
         length = 1 << ((workload.longest - 1).bit_length() - 1)  # This is the next lower power of two.
@@ -139,7 +140,7 @@ class Plan:
 def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None) -> Plan:
     """Return the plan for a request. Raise an error if its settings cannot work, whatever the memory."""
     _check_request(request, model)
-    length = request.max_length or min(_LENGTH_WITHOUT_DATA, model.context_length or _LENGTH_WITHOUT_DATA)
+    length = request.max_length or min(LENGTH_WITHOUT_DATA, model.context_length or LENGTH_WITHOUT_DATA)
     workload = Workload.of(data) if data else Workload.assumed(length)
     pinned = request.replace({"model": model.name, "revision": model.revision})
     max_length = data.max_length if data else length
@@ -159,7 +160,10 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
             options.append(winners["least memory"])
         best_method = winners["best quality"].spec.method
         if best_method != preferred[0]:
-            reason = f"{METHOD_NAMES[preferred[0]]} does not fit. {_TRADE_OFFS[best_method]}"
+            why = "fits only by streaming" if shortlists[preferred[0]].best else "does not fit"
+            reason = f"{METHOD_NAMES[preferred[0]]} {why}. {_TRADE_OFFS[best_method]}"
+        if winners["best quality"].streams_unasked:
+            reason = f"Nothing fits whole, so layers are streamed. {_TRADE_OFFS[best_method]}"
 
     def with_verdict(option: Option) -> Option:
         goals = tuple(goal for goal, winner in winners.items() if winner is option)
@@ -177,7 +181,7 @@ def _winners(
     preferred: list[Method], searches: dict[Method, list[Search]], shortlists: dict[Method, Shortlist]
 ) -> dict[Goal, Option]:
     """Return the best option for each goal, or nothing if no preferred method fits."""
-    best = next(filter(None, (shortlists[method].best for method in preferred)), None)
+    best = _first_resident(shortlists[method].best for method in preferred)
     if best is None:
         return {}
 
@@ -186,14 +190,27 @@ def _winners(
 
     # A method that the user asked for has no rivals.
     methods = preferred if len(preferred) == 1 else list(shortlists)
-    fastest = filter(None, (shortlists[method].fastest for method in methods))
+    each_fastest = filter(None, (shortlists[method].fastest for method in methods))
+    fastest = [option for option in each_fastest if best.streams_unasked or not option.streams_unasked]
     fitting = [option for method in methods for option in shortlists[method].options if option.fits]
-    smallest = [option for method in methods for option in _smallest_options(searches[method])]
+    fitting += [option for method in methods for option in _smallest_options(searches[method])]
+    fitting = [option for option in fitting if best.streams_unasked or not option.streams_unasked]
     return {
         "best quality": best,
         "fastest": min(fastest, key=handicapped_seconds),
-        "least memory": min(fitting + smallest, key=lambda option: option.memory.total),
+        "least memory": min(fitting, key=lambda option: option.memory.total),
     }
+
+
+def _first_resident(best_options: Iterable[Option | None]) -> Option | None:
+    """Return the first option that fits without streaming, or else the fastest of those that stream."""
+    streaming = []
+    for option in filter(None, best_options):
+        if not option.streams_unasked:
+            return option
+        streaming.append(option)
+    # They are in order of preference, so a later one must be clearly faster.
+    return min(streaming, key=lambda one: one.seconds * _WORTH_ANOTHER_METHOD ** streaming.index(one), default=None)
 
 
 def _display_order(option: Option) -> tuple[int, bool]:
@@ -203,9 +220,9 @@ def _display_order(option: Option) -> tuple[int, bool]:
 
 def most_thorough_option(request: Spec, machine: Machine, model: ModelFacts) -> Option | None:
     """Return the best option of the first method that fits, without data. It is quicker than a whole plan."""
-    workload = Workload.assumed(_LENGTH_WITHOUT_DATA)
+    workload = Workload.assumed(LENGTH_WITHOUT_DATA)
     best_options = (shortlist(_searches(request, method, machine, model, workload)).best for method in get_args(Method))
-    return next(filter(None, best_options), None)
+    return _first_resident(best_options)
 
 
 def _searches(
@@ -240,6 +257,8 @@ def _why_not(option: Option, best: Option | None, preferred: list[Method], reaso
         if option.spec.optimizer_state != best.spec.optimizer_state:
             how = "with coarser moments" if option.spec.optimizer_state == "bf16" else "with finer moments"
         return f"Learns {how}, in about {option.seconds / best.seconds:.1f} times as long."
+    if option.streams_unasked:
+        return f"Fits only by streaming its layers. {_TRADE_OFFS[option.spec.method]}"
     passed_over = option.spec.method == "full" and "full" not in preferred and len(preferred) > 1
     return reason if passed_over else _TRADE_OFFS[option.spec.method]
 

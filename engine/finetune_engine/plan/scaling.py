@@ -2,6 +2,7 @@
 
 More GPUs are used only where they are faster, or where the run needs them to fit. The counts are tried in ascending
 order, and a choice is replaced only by one that is no slower, so adding GPUs to a machine never gives a slower plan.
+The exception is that any plan which holds the whole model is preferred to one that streams it.
 """
 
 import itertools
@@ -32,6 +33,7 @@ def shortlist(searches: list[Search]) -> Shortlist:
     """Pick one method's recommended and fastest options. `searches` must be in ascending order of devices."""
     tried = _try_placements(searches)
     fitting = [option for option in tried if option.fits]
+    fitting = [option for option in fitting if not option.streams_unasked] or fitting
     best = _select(fitting, prefer_precision=True)
     fastest = _select(fitting, prefer_precision=False)
     if best and fastest and best.seconds <= fastest.seconds:

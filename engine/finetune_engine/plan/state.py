@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import LinearGroup, ModelFacts
+from finetune_engine.contract.sizes import STREAM_BUFFERS
 from finetune_engine.contract.spec import Spec, StrategyName
 
 FP32_BYTES = 4
@@ -51,11 +52,32 @@ def trainable_parameters(spec: Spec, model: ModelFacts) -> int:
     if spec.method == "full":
         return model.parameters
     groups = adapted_linears(model, spec.lora.targets)
-    return spec.lora.rank * sum((group.inputs + group.outputs) * group.count for group in groups)
+    return spec.lora.rank * _summed_widths(groups) + spec.lora.expert_rank * _summed_widths(model.experts)
 
 
-def quantised_parameters(model: ModelFacts) -> int:
-    return sum(group.inputs * group.outputs * group.count for group in model.linears if group.can_be_quantised)
+def _summed_widths(groups: list[LinearGroup]) -> int:
+    return sum((group.inputs + group.outputs) * group.count for group in groups)
+
+
+def quantised_parameters(spec: Spec, model: ModelFacts) -> int:
+    return model.quantisable_parameters(with_experts=spec.quant.experts) if spec.method == "qlora" else 0
+
+
+def frozen_layer_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the size of an average decoder layer's frozen weights, with their quantisation scales."""
+    frozen = frozen_weight_bytes(spec, model) + _quantisation_scale_bytes(spec, model)
+    return max(0, frozen - model.embedding_parameters * compute_dtype_bytes(spec)) // model.layers
+
+
+def streamed_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the size of the layers that wait outside the device's memory."""
+    return spec.streamed_layers(model.layers) * frozen_layer_bytes(spec, model)
+
+
+def host_embedding_bytes(spec: Spec, model: ModelFacts) -> int:
+    """Return the size of the input embedding, if streaming leaves it on the host."""
+    is_on_host = bool(spec.stream_layers) and model.can_keep_embedding_on_host
+    return embedding_table_parameters(model) * compute_dtype_bytes(spec) if is_on_host else 0
 
 
 def embedding_table_parameters(model: ModelFacts) -> int:
@@ -82,6 +104,9 @@ def model_state(spec: Spec, model: ModelFacts) -> ModelState:
     sums_in_bf16 = spec.has_bf16_weights and spec.gradient_sum == "bf16"
     gradients = (HALF_BYTES if sums_in_bf16 else FP32_BYTES) * trainable
     optimizer = optimizer_bytes(spec, model)
+    if spec.stream_layers:
+        buffers = min(STREAM_BUFFERS, spec.streamed_layers(model.layers)) * frozen_layer_bytes(spec, model)
+        weights += buffers - streamed_bytes(spec, model) - host_embedding_bytes(spec, model)
     if spec.strategy != "fsdp":
         return ModelState(weights + scales, gradients, optimizer)
     if sums_bf16_gradients_in_fp32(spec):
@@ -105,7 +130,7 @@ def frozen_weight_bytes(spec: Spec, model: ModelFacts) -> int:
     """Return the size of the weights that are not trained, without their quantisation scales."""
     if spec.method == "full":
         return 0
-    quantised = quantised_parameters(model) if spec.method == "qlora" else 0
+    quantised = quantised_parameters(spec, model)
     return quantised * spec.quant.bits // 8 + (model.parameters - quantised) * compute_dtype_bytes(spec)
 
 
@@ -113,4 +138,4 @@ def _quantisation_scale_bytes(spec: Spec, model: ModelFacts) -> int:
     if spec.method != "qlora" or spec.quant.bits == 8:
         return 0
     scale_bytes = INT8_BYTES if spec.quant.double else FP32_BYTES
-    return quantised_parameters(model) * scale_bytes // _WEIGHTS_PER_SCALE
+    return quantised_parameters(spec, model) * scale_bytes // _WEIGHTS_PER_SCALE

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from finetune_engine.contract.export import BITS_PER_WEIGHT
-from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.reports import ModelFacts, QuantisedFormat
 from finetune_engine.contract.sizes import CHECKPOINT_SHARE_OF_FREE_RAM, MAX_SHARD_BYTES
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
+from finetune_engine.plan.offloading import PROCESS_BYTES, estimate_offloaded
 from finetune_engine.plan.state import (
     FP32_BYTES,
     SHARDED_STRATEGIES,
@@ -16,10 +17,10 @@ from finetune_engine.plan.state import (
     trainable_dtype_bytes,
     trainable_parameters,
 )
-from finetune_engine.util.units import GIB, format_bytes
+from finetune_engine.plan.workload import Workload
+from finetune_engine.util.units import format_bytes
 
-_PROCESS_BYTES = 3 * GIB // 2
-"""Each process holds this much for Python, torch and the GPU's libraries."""
+_BITS_PER_STORED_WEIGHT: dict[QuantisedFormat, float] = {"bitsandbytes 4-bit": 4.13, "MXFP4": 4.25, "FP8": 8}
 
 
 class HostNeeds(NamedTuple):
@@ -36,47 +37,64 @@ class HostNeeds(NamedTuple):
     """The merged model. Exports stream, so they need next to no RAM."""
     gguf_export: int
     """A q4_k_m file. While it is made, an f16 one lies on the same disk or on the temporary one."""
+    streamed_layers: int = 0
+    """The file in the cache folder that holds the streamed layers which RAM has no room for."""
 
     @property
     def ram(self) -> int:
         return max(self.ram_at_load, self.ram_at_save)
 
 
-def estimate_host(spec: Spec, model: ModelFacts, machine: Machine) -> HostNeeds:
+def estimate_host(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> HostNeeds:
     """Return the run's needs. Without a GPU, the RAM is what it needs beyond the memory model's estimate."""
     model_files = model.parameters * model.stored_width
     trained_weights = trainable_parameters(spec, model) * trainable_dtype_bytes(spec)
     checkpoint = trained_weights + optimizer_bytes(spec, model)
     best_weights = trained_weights if spec.eval_fraction or spec.eval_data else 0
 
-    # Files are mapped and read a layer at a time. Experts are rearranged first, which under FSDP copies them all.
-    if spec.strategy == "fsdp" and model.layer_dims.experts_per_token:
+    # Files are mapped and read a layer at a time. FSDP converts all experts and quantised weights first.
+    if spec.strategy == "fsdp" and (model.layer_dims.experts_per_token or model.stored_as):
         loading = model_files
     else:
         loading = FP32_BYTES * max(model.parameters // model.layers, embedding_table_parameters(model))
     gathered_weights = trained_weights if spec.strategy in SHARDED_STRATEGIES else 0
 
     resident = _resident_bytes(spec, model) if machine.gpus else 0
+    offloaded = estimate_offloaded(spec, model, workload, machine)
+    # Layers are pinned only into the RAM that is spare, so they are never the reason for too little of it.
+    required = spec.devices * (offloaded.activations + offloaded.embedding)
     write_buffers = 0
     if machine.gpus:
         writers = spec.devices if gathered_weights else 1
         write_buffers = min(MAX_SHARD_BYTES * writers, checkpoint)
     return HostNeeds(
         ram_at_load=resident + loading * spec.devices,
-        ram_at_save=resident + max(gathered_weights, write_buffers),
-        download=model_files if model.needs_download else 0,
+        ram_at_save=resident + required + max(gathered_weights, write_buffers),
+        download=_stored_bytes(model) if model.needs_download else 0,
         checkpoint=checkpoint,
         checkpoints=(spec.keep_checkpoints + 1) * checkpoint + best_weights,
         result=trained_weights,
         export=model_files,
         gguf_export=int(model.parameters * BITS_PER_WEIGHT["q4_k_m"] / 8),
+        streamed_layers=spec.devices * offloaded.written_layers,
     )
+
+
+def _stored_bytes(model: ModelFacts) -> int:
+    """Return the size of the model's files. MXFP4 has only the experts quantised, and bitsandbytes all but them."""
+    if model.stored_as is None:
+        return model.parameters * model.stored_width
+    linears = model.quantisable_parameters(with_experts=False)
+    experts = model.quantisable_parameters(with_experts=True) - linears
+    quantised = {"bitsandbytes 4-bit": linears, "MXFP4": experts, "FP8": linears + experts}[model.stored_as]
+    dense_bytes = (model.parameters - quantised) * model.stored_width
+    return dense_bytes + int(quantised * _BITS_PER_STORED_WEIGHT[model.stored_as] / 8)
 
 
 def _resident_bytes(spec: Spec, model: ModelFacts) -> int:
     """Return the RAM that a machine's processes hold throughout a run on GPUs."""
     offloaded = sum(model_state(spec, model)) if spec.cpu_offload else 0
-    return (_PROCESS_BYTES + offloaded) * spec.devices
+    return (PROCESS_BYTES + offloaded) * spec.devices
 
 
 def background_copy_room(spec: Spec, model: ModelFacts, machine: Machine, device_peak: int) -> float:
@@ -90,7 +108,7 @@ def disk_room(needs: HostNeeds, machine: Machine) -> int:
     """Return the bytes that are left for the run folder once the model is downloaded."""
     room = machine.host.disk_free_bytes
     if machine.host.cache_free_bytes is None:  # The download goes to the same disk.
-        room -= needs.download
+        room -= needs.download + needs.streamed_layers
     if machine.platform and machine.platform.quota_bytes:
         room = min(room, machine.platform.quota_bytes)
     return max(0, room)

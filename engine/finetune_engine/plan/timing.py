@@ -8,9 +8,10 @@ from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.gpu_table import closest_gpu_model
 from finetune_engine.plan import trials
-from finetune_engine.plan.activations import saved_bytes_per_token
+from finetune_engine.plan.activations import is_tiled, residual_dtype_bytes, saved_bytes_per_token
 from finetune_engine.plan.forward import with_actual_forward
 from finetune_engine.plan.kernels import LAYER_LAUNCHES
+from finetune_engine.plan.offloading import estimate_offloaded
 from finetune_engine.plan.state import (
     FP32_BYTES,
     compute_dtype_bytes,
@@ -32,6 +33,7 @@ _ATTENTION_PASSES = 3.5
 """Attention's backward pass costs two and a half times its forward pass."""
 _QUANTISED_WEIGHT_BYTES = 0.5
 _SECONDS_TO_LAUNCH_A_LAYER = {"full": 0.0012, "lora": 0.0025, "qlora": 0.004}
+_SECONDS_TO_LAUNCH_A_PRODUCT = 15e-6
 _EVALUATION_SHARE = 0.1
 _MAX_HIDDEN_SHARE = {"ddp": 1 - 1 / DDP_MIN_BUCKETS, "fsdp": 0.5}
 """Computation hides at most this share of the communication. Nothing runs beside DDP's last bucket.
@@ -53,6 +55,7 @@ _PCIE_BANDWIDTH = 8e9
 _NETWORK_BANDWIDTH = 2e9
 _DISK_BANDWIDTH = 300e6
 """This is assumed of a cloud disk. It covers writing a file and syncing it."""
+_DISK_READ_BANDWIDTH = 1e9
 
 
 class StepTime(NamedTuple):
@@ -61,10 +64,12 @@ class StepTime(NamedTuple):
     computation: float
     communication: float
     """This counts only what computation does not hide."""
+    transfers: float = 0
+    """The wait for streamed layers and offloaded activations."""
 
     @property
     def total(self) -> float:
-        return self.computation + self.communication
+        return self.computation + self.communication + self.transfers
 
     @property
     def communication_share(self) -> float:
@@ -97,9 +102,13 @@ def step_time(
     checkpointed_share = spec.checkpointed_layers(model.layers) / model.layers
 
     arithmetic = _step_flops(spec, model, workload, checkpointed_share) / speed.flops
-    reading_weights = micro_batches * _weight_traffic_bytes(spec, model, checkpointed_share) / speed.memory_bandwidth
+    passes = micro_batches * _tiles(spec, workload)
+    reading_weights = passes * _weight_traffic_bytes(spec, model, checkpointed_share) / speed.memory_bandwidth
     on_device = arithmetic + reading_weights
-    launching = micro_batches * model.layers * _SECONDS_TO_LAUNCH_A_LAYER[spec.method] * (1 + checkpointed_share / 2)
+    launching = passes * model.layers * _SECONDS_TO_LAUNCH_A_LAYER[spec.method] * (1 + checkpointed_share / 2)
+    if not (with_kernels and spec.precision == "bf16"):  # Each expert's products are launched one by one.
+        products = sum(group.count for group in model.experts) * (_matmuls_per_weight(spec) + checkpointed_share)
+        launching += passes * products * _SECONDS_TO_LAUNCH_A_PRODUCT
     fsdp_hooks = launching / 2 if spec.strategy == "fsdp" else 0  # They run on the host for every layer.
     if with_kernels:
         on_device -= _traffic_saved_by_kernels(spec, model, workload) / speed.memory_bandwidth
@@ -112,11 +121,29 @@ def step_time(
         overlapping = computation * _share_that_overlaps(spec, micro_batches, checkpointed_share)
         communication -= min(overlapping, _MAX_HIDDEN_SHARE.get(spec.strategy, 0) * communication)
 
+    transfers = _transfer_seconds(spec, model, workload, machine, computation)
     state = model_state(spec, model)
     optimizer_traffic = 2 * (state.gradients + state.optimizer)  # Each byte is read and written.
     computation += optimizer_traffic / (_CPU_MEMORY_BANDWIDTH if spec.cpu_offload else speed.memory_bandwidth)
     computation += fsdp_hooks
-    return StepTime(computation, communication)
+    return StepTime(computation, communication, transfers)
+
+
+def _transfer_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine, computation: float) -> float:
+    """Return how long a step waits for the host. Layers arrive beside the computation, and activations do not."""
+    if not (spec.stream_layers or spec.offload_activations):
+        return 0
+    offloaded = estimate_offloaded(spec, model, workload, machine)
+    link_bandwidth = _PCIE_BANDWIDTH if machine.gpus else _CPU_MEMORY_BANDWIDTH
+    one_pass = offloaded.pinned_layers / link_bandwidth + offloaded.mapped_layers * spec.devices / _DISK_READ_BANDWIDTH
+    # The forward pass has the least computation to hide a layer behind, so the two passes are counted apart.
+    layers = workload.micro_batches(spec) * one_pass
+    forward = computation / (_matmuls_per_weight(spec) + spec.checkpointed_layers(model.layers) / model.layers)
+    waiting = max(0, layers - forward) + max(0, layers - (computation - forward))
+    if spec.offload_activations:
+        layer_inputs = workload.tokens_per_step(spec) * model.hidden_size * spec.checkpointed_layers(model.layers)
+        waiting += 2 * layer_inputs * residual_dtype_bytes(spec, model) / link_bandwidth
+    return waiting
 
 
 def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds, copy_room: float) -> float:
@@ -154,6 +181,14 @@ def _share_that_overlaps(spec: Spec, micro_batches: int, checkpointed_share: flo
     return 0
 
 
+def _tiles(spec: Spec, workload: Workload) -> float:
+    """Return how many tiles a typical micro-batch has."""
+    if not spec.tile_tokens:
+        return 1
+    tokens = workload.tokens_per_step(spec) / workload.micro_batches(spec)
+    return tokens / spec.tile_tokens if is_tiled(spec, tokens) else 1
+
+
 def _matmuls_per_weight(spec: Spec) -> int:
     """Count a weight's matrix products: forward, for the input's gradient and, if it is trained, for its own."""
     return 3 if spec.method == "full" else 2
@@ -166,6 +201,9 @@ def _step_flops(spec: Spec, model: ModelFacts, workload: Workload, checkpointed_
     active_parameters = model.parameters - model.embedding_parameters - model.layer_dims.idle_parameters
     attention_forward = model.layers * model.layer_dims.query_width * workload.mean_length
     linears_per_token = (matmuls + checkpointed_share) * active_parameters
+    if _tiles(spec, workload) > 1:  # Each tile of an MLP is recomputed as well.
+        attention = sum(one.inputs * one.outputs * one.count for one in model.linears if one.is_in_attention)
+        linears_per_token += active_parameters - attention
     attention_per_token = (_ATTENTION_PASSES + checkpointed_share) * attention_forward
     in_layers = tokens * (linears_per_token + attention_per_token)
 
@@ -181,7 +219,7 @@ def _weight_traffic_bytes(spec: Spec, model: ModelFacts, checkpointed_share: flo
     reads = _matmuls_per_weight(spec) + checkpointed_share
     traffic = model.parameters * compute_bytes * reads
     if spec.method == "qlora":  # A quantised weight is first dequantised, which writes it out whole.
-        traffic += quantised_parameters(model) * (_QUANTISED_WEIGHT_BYTES + 2 * compute_bytes) * reads
+        traffic += quantised_parameters(spec, model) * (_QUANTISED_WEIGHT_BYTES + 2 * compute_bytes) * reads
     return traffic
 
 

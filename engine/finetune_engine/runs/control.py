@@ -48,7 +48,7 @@ def start(folder: RunFolder, machine: Machine, stop_after_step: int | None = Non
         if facts:
             check_disk(
                 machine.model_copy(update={"host": detect_host(folder.path)}),
-                estimate_host(spec, facts.model, machine)._replace(download=0),
+                estimate_host(spec, facts.model, facts.workload, machine)._replace(download=0),
             )
             folder.emit(facts.forecast(spec, machine))
         folder.clear_requests()

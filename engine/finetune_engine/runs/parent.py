@@ -6,7 +6,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.contract.spec import Spec
 
-_ADAPTER_KEYS = ("lora.rank", "lora.alpha", "lora.targets")
+_ADAPTER_KEYS = ("lora.rank", "lora.alpha", "lora.targets", "lora.expert_rank")
 
 
 def with_parent(settings: Mapping[str, object]) -> dict[str, object]:
@@ -26,7 +26,7 @@ def with_parent(settings: Mapping[str, object]) -> dict[str, object]:
     if earlier.trust_remote_code:
         optional.append("trust_remote_code")
     if earlier.method == "qlora":
-        optional += ["quant.bits", "quant.double"]
+        optional += ["quant.bits", "quant.double", "quant.experts"]
     if note.data_format == "text" and settings.get("data") == earlier.data:
         optional.append("max_length")  # The windows that were held out are then the same.
     inherited = {key: values[key] for key in optional if values[key] is not None}

@@ -31,7 +31,7 @@ def next_oom_fallback(spec: Spec, longest_example: int, can_checkpoint: bool) ->
     """Return the next change that saves memory and keeps the gradients, or None if there is none left.
 
     FSDP first stops holding unsharded gradients. Then the micro-batches halve down to the longest example, and then
-    every layer is checkpointed. So retries are few.
+    every layer is checkpointed. So retries are few. Offloading is left to the planner, which knows the host's RAM.
     """
     if spec.holds_unsharded_gradients:
         return OomFallback(key="fsdp_reduce_once", value=False)
@@ -46,7 +46,7 @@ def next_oom_fallback(spec: Spec, longest_example: int, can_checkpoint: bool) ->
 def diverged(folder: RunFolder, spec: Spec, skipped_steps: int) -> FinetuneError:
     cause = f"The gradients of {skipped_steps} steps in a row were not finite. Earlier checkpoints are kept."
     if spec.precision == "fp16":
-        next_step = "Some models overflow fp16. Start a new run with precision=bf16 or precision=fp32."
+        next_step = "Start a new run with a lower learning_rate, or with precision=bf16 or precision=fp32."
     else:
         next_step = "Start a new run with a lower learning_rate."
     return FinetuneError("Training diverged", cause, folder.with_kernel_advice(next_step))

@@ -107,6 +107,7 @@ def _describe_setup(probe: Probe) -> str:
     model = probe.model
     spec = probe.spec
     settings = {"method", "lora", "quant", "precision", "strategy", "devices", "activation_checkpointing"}
+    settings |= {"offload_activations", "stream_layers"}
     setup = {
         "device": device_name(model.device),
         "versions": [_version(name) for name in _LIBRARIES],

@@ -17,8 +17,9 @@ from finetune_engine.data.loading import load_data
 from finetune_engine.hardware.device import allow_tf32, capabilities, device_name, release_cached_memory, select_device
 from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.checkpointing import set_activation_checkpointing
 from finetune_engine.model.gradients import sample_gradients, sample_stride, sample_tensor
-from finetune_engine.model.load import load_model, set_activation_checkpointing
+from finetune_engine.model.load import load_model
 from finetune_engine.model.packing import Batcher
 from finetune_engine.model.placement import DTYPES, Placement
 from finetune_engine.model.probe import Probe

@@ -16,7 +16,7 @@ from finetune_engine.data.examples import Examples
 from finetune_engine.hardware.device import release_cached_memory
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
 from finetune_engine.model.causal_lm import CausalLM
-from finetune_engine.model.load import set_activation_checkpointing
+from finetune_engine.model.checkpointing import set_activation_checkpointing
 from finetune_engine.model.packing import Batcher
 from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.failures import is_out_of_memory, next_oom_fallback

@@ -16,9 +16,11 @@ from finetune_engine.data.eval_cases import save_held_out
 from finetune_engine.data.loading import load_data
 from finetune_engine.hardware.device import allow_tf32, synchronize
 from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.model.checkpointing import set_activation_checkpointing
 from finetune_engine.model.facts import auto_class, load_config, own_auto_class
 from finetune_engine.model.files import fetch_config
-from finetune_engine.model.load import load_model, set_activation_checkpointing
+from finetune_engine.model.load import load_model
+from finetune_engine.model.packing import Batcher
 from finetune_engine.model.probe import PROBE_TOKENS, Probe
 from finetune_engine.train import dry_run
 from finetune_engine.train.checkpoints import CheckpointManager
@@ -82,6 +84,8 @@ class Trainer:
             cause = f"{', '.join(spec.source_paths)} does not give the same examples on every machine."
             raise FinetuneError("The machines have different data", cause, "Put the data on the shared storage.")
         strategy.distribute(self.model, spec, reporter.notice)
+        self.model.fp32_parts.read(folder.fp32_parts_file)
+        self._widen_what_overflows(spec, self._opening_tokens())
         self._choose_forward_mode(spec)
         self.optimizer = strategy.create_optimizer(self.model, spec, reporter.notice)
         longest = int(self.data.train.lengths.max())
@@ -181,6 +185,8 @@ class Trainer:
         examples = self._examples_of(step)
         rate = learning_rate(self.spec, step, self.total_steps)
         loss, grad_norm, example_losses = self.stepper.step(examples, step, rate, self.state.scaler)
+        if not math.isfinite(loss) and self._widen_what_overflows(self.spec, examples):
+            loss, grad_norm, example_losses = self.stepper.step(examples, step, rate, self.state.scaler)
         self._loss_log.add_step(step, self._indices_of(step), example_losses)
         seconds = time.perf_counter() - began
         return events.Step(
@@ -211,6 +217,21 @@ class Trainer:
 
     def _examples_of(self, step: int) -> list[TokenizedExample]:
         return self.data.train.tokenized(self._indices_of(step)) + self._replay.for_step(self.spec, step)
+
+    def _widen_what_overflows(self, spec: Spec, examples: list[TokenizedExample]) -> bool:
+        """Move what overflows fp16 on these examples to fp32. Every rank runs them all, and so finds the same parts."""
+        model = self.model
+        batcher = Batcher.for_spec(spec, model.mode.path, self.strategy.device)
+        has_new_parts = model.widen_what_overflows(batch for batch, _ in batcher.micro_batches(examples))
+        if has_new_parts and self.strategy.rank == 0:
+            model.fp32_parts.write(self.folder.fp32_parts_file)
+            self.reporter.notice(model.fp32_parts.describe())
+        return has_new_parts
+
+    def _opening_tokens(self) -> list[TokenizedExample]:
+        """Return the first example's start, since the largest activations are usually at a sequence's first tokens."""
+        ((ids, _),) = self.data.train.tokenized([0])
+        return [(ids[: 2 * PROBE_TOKENS],) * 2, (self._probe_tokens(),) * 2]
 
     def _choose_forward_mode(self, spec: Spec) -> None:
         """Switch on the optimisations that prove right on this device, and of the kernels those that are faster too."""

@@ -13,7 +13,7 @@ from finetune_engine.model.causal_lm import ForwardMode
 from finetune_engine.model.kernels import COMPILED_LAYERS, LIGER_KERNELS
 from finetune_engine.model.ops.compiled_layers import CompiledLayers
 from finetune_engine.model.probe import Probe, nonzero_adapter
-from finetune_engine.model.quantization import quantise_linears
+from finetune_engine.model.quantization import quantise
 from finetune_engine.model.race import Race
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.process import run_and_record
@@ -143,7 +143,7 @@ def test_they_are_offered_to_dense_unquantised_models_on_cuda(monkeypatch, devic
     config = transformers.AutoConfig.for_model(architecture, vocab_size=32, **tiny.ARCHITECTURES[architecture])
     model = transformers.AutoModelForCausalLM.from_config(config)
     if is_4_bit:
-        quantise_linears(model.requires_grad_(False), model.get_output_embeddings(), Quant(), torch.float32, CPU)
+        quantise(model.requires_grad_(False), model.get_output_embeddings(), Quant(), torch.float32, CPU)
     if device:
         simulated_devices.simulate(monkeypatch, device)
     assert COMPILED_LAYERS.applies_to(model, CPU, torch.float32) == applies

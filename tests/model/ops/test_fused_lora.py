@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from finetune_engine.contract.spec import Quant
 from finetune_engine.model.ops import lora_linear
 from finetune_engine.model.ops.fused_lora import FusedLora, register_shared_input_hooks
-from finetune_engine.model.quantization import quantise_linears
+from finetune_engine.model.quantization import quantise
 from support import gradients, tiny
 from support.helpers import trainer_for
 
@@ -47,7 +47,7 @@ def adapted_model(architecture="llama", dtype=torch.float32, is_4_bit=False, tar
             torch.nn.init.normal_(parameter, std=0.1)
     model = with_adapter(model, target_modules=target_modules, fan_in_fan_out=architecture == "gpt2", **options)
     if is_4_bit:
-        quantise_linears(model, model.get_output_embeddings(), Quant(), dtype, torch.device("cpu"))
+        quantise(model, model.get_output_embeddings(), Quant(), dtype, torch.device("cpu"))
     model(input_ids=IDS)
     return model, FusedLora(model)
 

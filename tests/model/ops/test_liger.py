@@ -18,8 +18,8 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+from finetune_engine.model.checkpointing import set_activation_checkpointing
 from finetune_engine.model.kernels import FUSED_CROSS_ENTROPY, LIGER_KERNELS
-from finetune_engine.model.load import set_activation_checkpointing
 from finetune_engine.model.ops.gated_activation import gated_activation, gated_mlp
 from finetune_engine.model.ops.rms_norm import norm_formula
 from finetune_engine.model.ops.rotary import is_half_rotation

@@ -49,6 +49,12 @@ PREPARED = {"method": "lora", "learning_rate": None, "search": True, "replay": 0
 for strategy_cases in EXACT.values():
     strategy_cases["prepared-halves"] = PREPARED
 EXACT["fsdp"]["full-prepared"] = PREPARED | {"method": "full", "model": "llama"}
+SAVINGS = {"activation_checkpointing": True, "offload_activations": True, "tile_tokens": 16}
+for method in ("lora", "qlora"):
+    for family in ("five-layer-llama", "five-layer-qwen3_moe"):
+        case = {"method": method, "model": family, **SAVINGS}
+        EXACT["ddp"][f"streamed-{family}-{method}-halves"] = case | {"stream_layers": True}
+    EXACT["fsdp"][f"experts-{method}"] = {"method": method, "model": "five-layer-qwen3_moe", **SAVINGS}
 ROUNDED = {
     "ddp": {"12-bytes": BF16, "fp32-sums": BF16 | {"gradient_sum": "fp32"}},
     "fsdp": {
@@ -102,6 +108,8 @@ class Runs:
             return tiny.build_model(self._root / name, "qwen2", tiny.build_tokenizer(eos="</s>"))
         if name == "run":
             return train_here(self._root / name, self.model("llama"), self._data, max_steps=2).folder.path
+        if name.startswith("five-layer-"):
+            return tiny.build_model(self._root / name, name.removeprefix("five-layer-"), num_hidden_layers=5)
         if name == "gemma3":
             return shrinking.build_model(self._root / name, name)
         if name == "bf16":
@@ -152,7 +160,8 @@ class Runs:
         return folders[name]
 
     def alone(self, settings):
-        return train_here("alone", **self._arguments({k: v for k, v in settings.items() if k != "cpu_offload"}))
+        resident = {key: value for key, value in settings.items() if key not in ("cpu_offload", "stream_layers")}
+        return train_here("alone", **self._arguments(resident))
 
     def figures(self, strategy, name):
         return [json.loads((self.folder(strategy, name).path / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
@@ -186,6 +195,13 @@ def test_two_ranks_learn_what_one_process_does(runs, strategy, name):
         logits(together.folder), logits(alone.folder), atol=2e-3 if name == "8bit" else 1e-3, rtol=0
     )
     assert {p.name for p in together.folder.model_dir.iterdir()} == {p.name for p in alone.folder.model_dir.iterdir()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in EXACT["ddp"] if name.startswith("streamed")])
+def test_two_ranks_that_stream_offload_and_tile_have_the_plain_runs_losses(runs, name):
+    plain = runs.alone({key: EXACT["ddp"][name][key] for key in ("method", "model")})
+    assert losses(RunState.read(runs.folder("ddp", name))) == pytest.approx(losses(plain), abs=1e-5)
 
 
 @pytest.mark.parametrize(("strategy", "name"), cases(ROUNDED))

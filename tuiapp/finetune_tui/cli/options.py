@@ -39,7 +39,8 @@ Locations = Annotated[
 ]
 Preset = Annotated[str | None, typer.Option("--preset", help="A recipe, which the other options override.")]
 Hardware = Annotated[
-    str | None, typer.Option("--hardware", metavar="NxGPU", help="Plan for another machine, such as 4xL4.")
+    str | None,
+    typer.Option("--hardware", metavar="NxGPU", help="Plan for another machine, such as 4xL4, 1x8GB or T4,ram=12GB."),
 ]
 Checkpoint = Annotated[
     str | None, typer.Option("--checkpoint", help="Use a checkpoint in place of the final model: `best`, or its step.")

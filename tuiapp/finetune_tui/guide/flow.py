@@ -17,6 +17,7 @@ from finetune_tui.draft import NO_COLUMNS, Draft, model_warning, start_run, trai
 from finetune_tui.guide.check import FailedRunError
 from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, retry_on_error, say
 from finetune_tui.guide.result import use_the_model
+from finetune_tui.views.catalogue import fit_mark
 from finetune_tui.views.data import example_view, summary_rows
 from finetune_tui.views.hardware import hardware_lines
 from finetune_tui.views.plan import option_line, settings_rows
@@ -81,7 +82,7 @@ def _earlier_run() -> RunFolder | None:
 def _choose_model(draft: Draft, worker: Worker) -> None:
     labels = {}
     for model in catalogue():
-        fit = best_fit(model, draft.machine) or "does not fit"
+        fit = fit_mark(best_fit(model, draft.machine)).plain
         labels[model.name] = f"{model.name}, {model.size}: {fit}. {model.note}."
     default = default_model(bool(draft.machine.gpus))
     draft.update({"model": pick_or_type("Model (a number, Hub id or folder)", labels, default)})

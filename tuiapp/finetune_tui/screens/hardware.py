@@ -49,9 +49,8 @@ class HardwareScreen(WizardScreen):
             except FinetuneError as error:
                 self.show_error(error)
 
-        self.app.push_screen(
-            PromptDialog(f"Which machine? Write it like 4xL4. The GPUs are {', '.join(gpu_models())}."), use
-        )
+        question = f"Which machine? Write it like 4xL4, 1x8GB or T4,ram=12GB. The GPUs are {', '.join(gpu_models())}."
+        self.app.push_screen(PromptDialog(question), use)
 
     def _show(self, machine: Machine) -> None:
         self._draft.machine = machine

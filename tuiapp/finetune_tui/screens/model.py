@@ -15,6 +15,7 @@ from finetune_engine.plan.catalogue import best_fit
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog
 from finetune_tui.draft import Draft, model_warning
 from finetune_tui.screens.base import WizardScreen
+from finetune_tui.views.catalogue import fit_mark
 from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.field import Field
 
@@ -25,7 +26,8 @@ class ModelScreen(WizardScreen):
     STEP = "Model"
     HELP = (
         "Use any causal language model that transformers supports. "
-        "The list shows the most thorough method that fits this machine, with examples of 2,048 tokens."
+        "The list shows the most thorough method that fits this machine, with examples of 2,048 tokens, "
+        "and how long it would take for two epochs of 1,000 short examples. More than four hours is too slow."
     )
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -58,8 +60,7 @@ class ModelScreen(WizardScreen):
         """Mark whether one model fits, and schedule the next, so that keys are answered in between."""
         if index < len(self._catalogue) and self.is_attached:
             model = self._catalogue[index]
-            fit = best_fit(model, self._draft.machine)
-            mark = Text(f"✓ {fit}", "green") if fit else Text("does not fit", "red")
+            mark = fit_mark(best_fit(model, self._draft.machine))
             self.choices.replace_option_prompt_at_index(index, self._label(model, mark))
             self.call_later(self._mark_fits, index + 1)
 

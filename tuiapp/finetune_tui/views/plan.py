@@ -69,7 +69,7 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     layers = spec.checkpointed_layers(model.layers)
     recomputed = f", {plural(layers, 'layer')} recomputed" if layers else ""
     devices = f"{spec.world_size} devices, " if spec.world_size > 1 else ""
-    disk = format_bytes(host.download + host.checkpoints + host.result)
+    disk = format_bytes(host.download + host.streamed_layers + host.checkpoints + host.result)
     ram = f" and {format_bytes(host.ram)} of RAM" if plan.machine.gpus else ""
     leaves_gpus_idle = option.fits and spec.devices < plan.machine.matching_gpu_count and "devices" in option.choices
     return [
@@ -79,11 +79,28 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
         *([("Time limit", format_duration(60 * spec.time_budget_minutes))] if spec.time_budget_minutes else []),
         *_task_rows(plan, option),
         ("Set-up", f"{devices}{spec.precision}, {spec.micro_batch_tokens:,} tokens a pass{recomputed}"),
+        *_savings_rows(plan, option),
         *([("Devices", option.choices["devices"])] if leaves_gpus_idle else []),
         *_kernels_rows(plan, option),
         ("Host", f"up to {disk} of disk{ram}"),
         ("Export", _exports_text(option)),
     ]
+
+
+def _savings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
+    spec = option.spec
+    streamed = spec.streamed_layers(plan.model.layers)
+    parts = {
+        f"{streamed} of {plan.model.layers} layers streamed": streamed,
+        "activations in RAM": spec.offload_activations,
+        f"tiles of {spec.tile_tokens:,} tokens": spec.tile_tokens,
+    }
+    if not any(parts.values()):
+        return []
+    text = ", ".join(part for part, is_used in parts.items() if is_used)
+    if streamed or spec.offload_activations:
+        text += f"; transfers add {option.step_time.transfers / option.step_time.computation:.0%} to the time"
+    return [("To fit", text)]
 
 
 def _exports_text(option: Option) -> str:

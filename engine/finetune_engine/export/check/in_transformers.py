@@ -13,7 +13,6 @@ from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.sizes import MAX_PARAMETERS_CHECKED_IN_FP32
 from finetune_engine.contract.spec import Spec
 from finetune_engine.export.check.runner import CannotCheckError, Question, Reply, Runner
-from finetune_engine.export.stored_tensors import StoredTensors
 from finetune_engine.hardware.device import CPU, available_bytes, capabilities, release_cached_memory, select_device
 from finetune_engine.model.adapter_names import ADAPTER_CONFIG
 from finetune_engine.model.batch import TokenizedExample
@@ -21,6 +20,7 @@ from finetune_engine.model.facts import load_config, own_auto_class
 from finetune_engine.model.files import ModelFiles, fetch_weights
 from finetune_engine.model.load import reporting_weights_loaded
 from finetune_engine.model.placement import DTYPES
+from finetune_engine.model.stored_tensors import StoredTensors
 from finetune_engine.util.progress import ignore_progress
 from finetune_engine.util.units import GIB, format_bytes
 

@@ -149,8 +149,9 @@ def _is_worth_compiling(layer: torch.nn.Module) -> bool:
     """Return False for a layer with experts or with quantised weights, or whose forward has already been replaced.
 
     Experts get other numbers of tokens in each pass. With quantised weights, the compiler is free to keep each
-    dequantised matrix for the backward pass, which would undo the saving in memory.
+    dequantised matrix for the backward pass, which would undo the saving in memory. Streaming and the fp32
+    parts of an fp16 model work through hooks, and mark their layers with `runs_eagerly`.
     """
     has_experts = any("expert" in name for name, _ in layer.named_modules())
     is_quantised = any(type(module).__module__.startswith("bitsandbytes") for module in layer.modules())
-    return not (has_experts or is_quantised or "forward" in vars(layer))
+    return not (has_experts or is_quantised or "forward" in vars(layer) or "runs_eagerly" in vars(layer))

@@ -131,7 +131,7 @@ class _Group:
             if not self._waiting:
                 self._input = None
             return output
-        dtype = _compute_dtype(x)
+        dtype = compute_dtype(x)
         is_alone = len(self.layers) == 1
         if not (is_alone or self._may_join) or not all(_can_fuse(member, dtype) for member in self.layers):
             return _unfused_forward(layer, x)
@@ -170,7 +170,7 @@ def _forward(layer: "LoraLinear", x: torch.Tensor) -> torch.Tensor:
 
 def _unfused_forward(layer: "LoraLinear", x: torch.Tensor) -> torch.Tensor:
     """Compute one layer with ordinary differentiable operations, on any base layer."""
-    dtype = _compute_dtype(x)
+    dtype = compute_dtype(x)
     x = x.to(dtype)
     lora_a = layer.lora_A[_ADAPTER].weight.to(dtype)
     lora_b = layer.lora_B[_ADAPTER].weight.to(dtype)
@@ -184,7 +184,8 @@ def _reset(group: _Group, is_in_parent: bool, *_: object) -> None:
         group.reset(is_in_parent)
 
 
-def _compute_dtype(x: torch.Tensor) -> torch.dtype:
+def compute_dtype(x: torch.Tensor) -> torch.dtype:
+    """Return the dtype in which a matrix product would take this input."""
     kind = x.device.type
     is_autocast = not x.is_meta and torch.is_autocast_enabled(kind)  # The meta device has no autocast to ask about.
     return torch.get_autocast_dtype(kind) if is_autocast else x.dtype

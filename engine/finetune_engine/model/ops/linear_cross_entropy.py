@@ -37,8 +37,9 @@ def _soft_cap(config: PreTrainedConfig) -> float | None:
     return getattr(config, "final_logit_softcapping", None)
 
 
-def tokens_per_chunk(config: PreTrainedConfig, device: torch.device) -> int:
-    return max(1, logits_per_chunk(capabilities(device).is_cpu) // int(config.vocab_size))
+def tokens_per_chunk(config: PreTrainedConfig, device: torch.device, tile_tokens: int = 0) -> int:
+    tokens = max(1, logits_per_chunk(capabilities(device).is_cpu) // int(config.vocab_size))
+    return min(tokens, tile_tokens or tokens)
 
 
 def chunked_logprobs(
@@ -47,6 +48,7 @@ def chunked_logprobs(
     hidden_states: torch.Tensor,
     labels: torch.Tensor,
     token_weights: torch.Tensor | None = None,
+    tile_tokens: int = 0,
 ) -> torch.Tensor:
     """Map hidden states [tokens, hidden] and labels [tokens] to the labels' log-probabilities [tokens].
 
@@ -54,7 +56,7 @@ def chunked_logprobs(
     that is trained needs that promise to compute its logits only once. A frozen head never computes them twice.
     """
     parameters = [parameter for parameter in head.parameters() if parameter.requires_grad]
-    chunked_head = ChunkedHead(head, config, tokens_per_chunk(config, hidden_states.device))
+    chunked_head = ChunkedHead(head, config, tokens_per_chunk(config, hidden_states.device, tile_tokens))
     needs_gradients = torch.is_grad_enabled() and (hidden_states.requires_grad or bool(parameters))
     needs_two_passes = needs_gradients and bool(parameters) and token_weights is None
     gains_from_kernel = uses_fused_cross_entropy(head) and len(labels) > 0 and not needs_two_passes

@@ -25,8 +25,9 @@ from finetune_engine.hardware.device import capabilities
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.ops.trainable_tokens import stored_weight
+from finetune_engine.model.placeholders import is_placeholder
 from finetune_engine.model.placement import DTYPES, Placement
-from finetune_engine.model.quantization import quantise_linears
+from finetune_engine.model.quantization import quantise
 from finetune_engine.train.distributed.base import Notice
 from finetune_engine.train.distributed.fsdp_recovery import abandon_step, failing_together
 from finetune_engine.train.distributed.process_group import ProcessGroupStrategy
@@ -75,7 +76,7 @@ class Fsdp(ProcessGroupStrategy):
         self._units = self._units_below_root(model, notice)
         for unit in [*self._units, model]:
             self._materialise(unit, model, placement)
-            sharded = shard(unit)
+            sharded = shard(unit, ignored_params=set(filter(is_placeholder, unit.parameters())))
             if capabilities(self.device).is_cpu:
                 # In torch 2.8, gloo's reduce-scatter sums when it is asked for the mean. This way FSDP itself divides.
                 sharded.set_force_sum_reduction_for_comms(True)
@@ -147,7 +148,7 @@ class Fsdp(ProcessGroupStrategy):
     def _materialise(self, unit: torch.nn.Module, model: CausalLM, placement: Placement) -> None:
         """Quantise and convert a unit's weights, and move them to the device. What is sharded already is skipped."""
         if placement.quantization:
-            quantise_linears(unit, model.head, placement.quantization, placement.dtype, self.device)
+            quantise(unit, model.head, placement.quantization, placement.dtype, self.device)
         for parameter in unit.parameters():
             if type(parameter) is torch.nn.Parameter:
                 is_adapter = parameter.requires_grad and model.has_adapter
