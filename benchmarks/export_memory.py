@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -14,26 +13,17 @@ import torch
 
 import offline
 from finetune_engine.util.units import format_bytes
+from private_memory import peak_private_bytes
 from support import tiny
 from support.helpers import COMMAND, cli
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 17, "vocab_size": 128_256}
 
 
-def private_bytes(process: psutil.Process) -> int:
-    """Return the memory of a process and its children that is not mapped from files, which the kernel can drop."""
-    statuses = [Path(f"/proc/{one.pid}/status").read_text() for one in (process, *process.children(recursive=True))]
-    return 1024 * sum(int(size) for status in statuses for size in re.findall(r"RssAnon:\s+(\d+)", status))
-
-
 def measure(*arguments: str) -> None:
     began = time.monotonic()
     process = psutil.Popen([*COMMAND, "export", "run", *arguments], stderr=subprocess.DEVNULL)
-    peak = 0
-    while process.poll() is None:
-        with contextlib.suppress(OSError, psutil.Error):
-            peak = max(peak, private_bytes(process))
-        time.sleep(0.02)
+    peak = peak_private_bytes(process, lambda: [process, *process.children(recursive=True)])
     print(f"export {' '.join(arguments)}: {format_bytes(peak)} in {time.monotonic() - began:.0f} s", flush=True)
 
 

@@ -1,7 +1,8 @@
-"""Check what only a GPU can show, with no network, in three commands of under nine minutes each.
+"""Check what only a GPU can show, with no network, in four commands of under nine minutes each.
 
-`works` asks whether it works, `speed` how fast it is, and `memory` how much memory it takes. The exit status is 1 if a
-probe failed, timed out or was not reached. docs/gpu-check.md has the details.
+`works` asks whether it works, `speed` how fast it is, `memory` how much memory it takes, and `large` whether large
+models fit small cards. The exit status is 1 if a probe failed, timed out or was not reached. docs/gpu-check.md has the
+details.
 """
 
 # Only the standard library is imported here, because the other packages may come from the bundle.

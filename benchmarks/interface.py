@@ -134,7 +134,7 @@ if __name__ == "__main__":
         os.environ["FINETUNE_HOME"] = name
         report("The first frame", [seconds_of(partial(open_terminal, until="New run")) for _ in range(10)])
         request = Spec.request({"model": "any"})
-        model = facts_of(catalogue()[-1])
+        model = next(facts_of(entry) for entry in catalogue() if entry.name == "Qwen/Qwen3-8B")
         report(
             "Planning again",
             [

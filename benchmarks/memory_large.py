@@ -17,6 +17,7 @@ import offline
 from finetune_engine.plan.memory import CONTEXT_BYTES
 from finetune_engine.util.units import GIB
 from support.helpers import CPU_MACHINE, gpu_machine, plan_for
+from support.large_models import save_config
 from support.tracing import traced_peak
 
 CORPUS = offline.corpus()
@@ -36,10 +37,7 @@ def traces(scratch: Path) -> Table:
     table = Table("Model, cut to 4 layers", "Method", "Checkpointed", "Traced GiB", "Predicted")
     for name, method, recomputes in itertools.product(TRACED, ("full", "lora"), (False, True)):
         config = transformers.AutoConfig.from_pretrained(CORPUS / "model-configs" / name)
-        config.update(
-            {"num_hidden_layers": 4} | ({"layer_types": t[:4]} if (t := getattr(config, "layer_types", None)) else {})
-        )
-        config.save_pretrained(scratch)
+        save_config(config, scratch, layers=4)
         settings = {"method": method, "precision": "bf16", "activation_checkpointing": recomputes, "batch_size": 2}
         option = plan_for(scratch, machine=CPU_MACHINE.model_copy(update={"host": AMPLE}), **settings).recommended
         traced = traced_peak(scratch, option.spec)

@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))  # Benchmarks use the tests' helpers too.
-from support import tiny
+from support import large_models, tiny
 
 SMOLLM2_135M = transformers.LlamaConfig(
     vocab_size=49152,
@@ -40,9 +40,7 @@ LLAMA32_1B = transformers.LlamaConfig(
     max_position_embeddings=8192,
     tie_word_embeddings=True,
 )
-LLAMA3_8B = transformers.LlamaConfig(
-    vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=8192
-)
+LLAMA3_8B = large_models.CONFIGS["llama3-8b"]
 
 
 def corpus() -> Path:

@@ -243,7 +243,7 @@ def main() -> None:
     count = len(list(BUNDLE.rglob("*.whl")))
     print(f"{BUNDLE.name} holds {count} wheels. With the repository, it takes {total_mib:.1f} MiB.")
     print("Copy both to the machine, and run these in the repository's root:")
-    for command in ("works", "speed", "memory"):
+    for command in ("works", "speed", "memory", "large"):
         print("  " + shlex.join(["python3", "benchmarks/gpu_check.py", command, "--bundle", BUNDLE.name]))
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 from probes.probe import Case, Probe, Settings
+from probes.targets import TARGETS
 
 _SET_UPS: dict[str, Settings] = {
     **{
@@ -47,6 +48,15 @@ WORKS = [
         Probe(f"fsdp-{name}", "probes.training:fsdp_matches_one_process", {"settings": settings}, limit_seconds=240)
         for name, settings in _FSDP_SET_UPS.items()
     ),
+    *(
+        Probe(
+            f"streaming-{architecture}",
+            "probes.training:savings_match_resident_run",
+            {"architecture": architecture, "settings": {"method": method, "precision": precision}},
+        )
+        for architecture, method, precision in (("llama", "lora", "fp16"), ("qwen3_moe", "qlora", "bf16"))
+    ),
+    Probe("fp16-overflow", "probes.training:overflowing_model_matches_fp32"),
     Probe("doctor", "probes.commands:doctor", limit_seconds=300),
     *(
         Probe(f"train-{name}", "probes.training:learns_and_replies", {"settings": settings})
@@ -134,4 +144,9 @@ MEMORY = [
     _memory("0.5B", None, "lora", activation_checkpointing=True),
 ]
 
-COMMANDS = {"works": WORKS, "speed": SPEED, "memory": MEMORY}
+LARGE = [
+    Probe(f"large-{target.name}", "probes.memory:large_model_fits", {"target": target}, 400, exclusive=True)
+    for target in TARGETS
+]
+
+COMMANDS = {"works": WORKS, "speed": SPEED, "memory": MEMORY, "large": LARGE}

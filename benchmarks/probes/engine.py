@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import transformers
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.examples import Examples
@@ -24,17 +25,20 @@ from finetune_engine.infer.generation.requests import TextRequest
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.kernels import KERNEL_GROUPS
+from finetune_engine.model.layerwise import LayerwiseLoader
 from finetune_engine.model.probe import REFERENCE_MODE, Probe
 from finetune_engine.model.race import Race
+from finetune_engine.model.stored_tensors import StoredTensors
 from finetune_engine.plan.memory import CONTEXT_BYTES
 from finetune_engine.plan.timing import step_seconds
 from finetune_engine.runs.create import create_run
 from finetune_engine.runs.state import RunState
 from finetune_engine.train import process as training
 from finetune_engine.train.schedule import step_indices
-from finetune_engine.util.progress import ignore_progress
+from finetune_engine.util.progress import Progress, ignore_progress
 from probes.measures import Step
 from probes.probe import Settings, SkipError
+from probes.weights import draw_weight, weight_shapes
 from support import helpers
 
 CUDA_CONTEXT_BYTES = CONTEXT_BYTES["cuda"]
@@ -88,6 +92,46 @@ def train(
         if training.train(folder, device).status == "failed":
             raise RunState.read(folder).failure()
     return read_steps(run.path)
+
+
+def memory_settings(model: Path, hardware: str, tokens: int) -> Settings:
+    """Return what the planner chooses to make a model fit a machine, with examples of this length."""
+    made = helpers.plan_for(model, machine=machine_from_gpu_name(hardware), max_length=tokens)
+    settings = made.require_recommended().spec.by_key()
+    savings = ("activation_checkpointing", "offload_activations", "tile_tokens", "stream_layers")
+    return {key: settings[key] for key in ("method", "precision", "micro_batch_tokens", *savings)}
+
+
+def free_bytes_of(gpu: str) -> int:
+    return machine_from_gpu_name(gpu).gpus[0].free_bytes
+
+
+@contextlib.contextmanager
+def random_layers(model: Path, device: str, on_load: Callable[[], None]) -> Iterator[None]:
+    """Make the engine load a layer at a time, as it does a released quantised model, and draw each in place of reading.
+
+    So no GPU or RAM ever holds the whole model in 16 bits.
+    """
+    config = transformers.AutoConfig.from_pretrained(model)
+    shapes = weight_shapes(config)
+    listed = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in shapes.items()}
+    load = LayerwiseLoader.load
+
+    def read(_: StoredTensors, name: str, *__: object) -> torch.Tensor:
+        return draw_weight(config, name, shapes[name], device).cpu()
+
+    def load_and_call(loader: LayerwiseLoader, progress: Progress) -> object:
+        loaded = load(loader, progress)
+        on_load()
+        return loaded
+
+    with (
+        mock.patch("finetune_engine.model.load.stored_format", return_value="FP8"),
+        mock.patch.object(StoredTensors, "open", return_value=StoredTensors({"drawn": listed})),
+        mock.patch.object(StoredTensors, "read", read),
+        mock.patch.object(LayerwiseLoader, "load", load_and_call),
+    ):
+        yield
 
 
 def posing_as_t4() -> contextlib.AbstractContextManager[object]:

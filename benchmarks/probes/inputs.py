@@ -1,23 +1,23 @@
 """The models and the data that probes train on."""
 
-import copy
 import random
+import string
 from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
 import torch
-import transformers
 
 import offline
 from probes.probe import Context, SkipError
-from support import tiny
+from support import large_models, tiny
 
 BATCH_SIZE = 16
-_CONFIGS = {"0.5B": offline.QWEN2_05B, "1B": offline.LLAMA32_1B, "8B": offline.LLAMA3_8B}
+_CONFIGS = {"0.5B": offline.QWEN2_05B, "1B": offline.LLAMA32_1B, "8B": offline.LLAMA3_8B} | large_models.CONFIGS
 _BYTES_TO_DRAW_8B = 36 * 2**30
 """Room for the drawn weights and a converted copy."""
-_DRY_RUN_SIZES = {"vocab_size": 512, "max_position_embeddings": 2048} | tiny.ARCHITECTURES["llama"]
+_TEMPLATE_TOKENS = 32
+_DRY_RUN_SIZES = {"vocab_size": 512, "max_position_embeddings": 2048}
 
 
 def tiny_model_and_data(context: Context) -> tuple[Path, Path]:
@@ -29,19 +29,25 @@ def tiny_model_and_data(context: Context) -> tuple[Path, Path]:
 def weightless_model(context: Context, size: str, layers: int | None = None) -> Path:
     """Write the config and a tokenizer of a real model's shape, for `random_weights` to fill in."""
     folder = context.folder / "model"
-    config = copy.deepcopy(_CONFIGS[size])
-    if layers:
-        config.num_hidden_layers = layers
+    config = _CONFIGS[size]
     if context.is_dry_run:
-        config = type(config)(tie_word_embeddings=config.tie_word_embeddings, **_DRY_RUN_SIZES)
+        sizes = _DRY_RUN_SIZES | (tiny.ARCHITECTURES | tiny.EXPERT_ARCHITECTURES)[config.model_type]
+        config = type(config)(**sizes | {"tie_word_embeddings": config.tie_word_embeddings})
     elif size == "8B" and torch.cuda.mem_get_info()[1] < _BYTES_TO_DRAW_8B:
         raise SkipError("This GPU is too small to draw an 8B model's weights on.")
-    config.dtype = torch.bfloat16
-    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-    config.save_pretrained(folder)
+    large_models.save_config(config, folder, layers)
     tiny.build_tokenizer().save_pretrained(folder)
     safetensors.torch.save_file({}, folder / "model.safetensors")
     return folder
+
+
+def full_length_data(context: Context, count: int, tokens: int) -> Path:
+    """Write examples that are nearly all reply, and that fall just short of `tokens`."""
+    generator = random.Random(0)
+    replies = ("".join(generator.choices(string.digits, k=tokens - _TEMPLATE_TOKENS)) for _ in range(count))
+    return offline.save_pairs(
+        ((str(index), reply) for index, reply in enumerate(replies)), context.folder / "long.jsonl"
+    )
 
 
 def varied_data(

@@ -9,6 +9,7 @@ from probes.probe import Context, Metrics, Settings
 from support import tiny
 
 _SHORT_RUN = {"max_steps": 6, "learning_rate": 1e-3}
+_SAVINGS = {"stream_layers": True, "activation_checkpointing": True, "offload_activations": True, "tile_tokens": 16}
 
 
 def learns_and_replies(context: Context, settings: Settings) -> Metrics:
@@ -47,6 +48,31 @@ def fsdp_matches_one_process(context: Context, settings: Settings) -> Metrics:
     finetune_tui("train", sharded.path)
     single = engine.plan(context.folder / "single", model, data, common | {"cpu_offload": False})
     return _compare_losses(engine.read_steps(sharded.path), engine.train(single, context.device), rtol=0.01, atol=0)
+
+
+def savings_match_resident_run(context: Context, architecture: str, settings: Settings) -> Metrics:
+    """Check that streaming on a second stream, offloading and tiling give the losses of a run without them."""
+    model = tiny.build_model(context.folder / "model", architecture, num_hidden_layers=5)
+    data = offline.save_pairs(tiny.PAIRS, context.folder / "pairs.jsonl")
+    resident = engine.plan(context.folder / "resident", model, data, _SHORT_RUN | settings)
+    saving = engine.plan(context.folder / "saving", model, data, _SHORT_RUN | settings | _SAVINGS)
+    expected = engine.train(resident, context.device)
+    metrics = _compare_losses(engine.train(saving, context.device), expected, rtol=0.01, atol=0)
+    engine.generate_one_token(saving)
+    return metrics | {"kernels": engine.read_kernels(saving), "notices": engine.read_notices(saving.path)}
+
+
+def overflowing_model_matches_fp32(context: Context) -> Metrics:
+    """Check that a model whose MLP overflows fp16 trains in fp16 as it does in fp32."""
+    factors = {f"model.layers.1.mlp.{name}": 300 for name in ("up_proj", "gate_proj")}
+    model = tiny.build_scaled_model(context.folder / "model", factors)
+    data = offline.save_pairs(tiny.PAIRS, context.folder / "pairs.jsonl")
+    settings = _SHORT_RUN | {"method": "qlora", "max_steps": 3}
+    half, exact = (
+        engine.train(engine.plan(context.folder / name, model, data, settings | {"precision": name}), context.device)
+        for name in ("fp16", "fp32")
+    )
+    return _compare_losses(half, exact, rtol=0.01, atol=0)
 
 
 def resume_matches_unbroken_run(context: Context, optimizer: str) -> Metrics:

@@ -42,15 +42,19 @@ def random_weights(device: str, on_load: Callable[[torch.nn.Module], None] | Non
 
 
 def _draw(config: transformers.PreTrainedConfig, device: str) -> dict[str, torch.Tensor]:
-    """Return a new model's weights. Each matrix is seeded by its name, so the order of the modules does not matter."""
+    return {name: draw_weight(config, name, shape, device) for name, shape in weight_shapes(config).items()}
+
+
+def weight_shapes(config: transformers.PreTrainedConfig) -> dict[str, torch.Size]:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
-    weights = {}
-    for name, parameter in model.named_parameters():
-        weight = torch.empty(parameter.shape, dtype=torch.bfloat16, device=device)
-        if weight.ndim > 1:
-            generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-            weights[name] = weight.normal_(std=config.initializer_range, generator=generator)
-        else:
-            weights[name] = weight.fill_(0 if name.endswith("bias") else 1)
-    return weights
+    return {name: parameter.shape for name, parameter in model.named_parameters()}
+
+
+def draw_weight(config: transformers.PreTrainedConfig, name: str, shape: torch.Size, device: str) -> torch.Tensor:
+    """Return a new weight. A matrix is seeded by its name, so the order of the modules does not matter."""
+    weight = torch.empty(shape, dtype=torch.bfloat16, device=device)
+    if weight.ndim == 1:
+        return weight.fill_(0 if name.endswith("bias") else 1)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return weight.normal_(std=config.initializer_range, generator=generator)
