@@ -29,8 +29,8 @@ NEVER_BUNDLED = {"torch", "triton", "numpy", "pandas", "pyarrow"}
 """The packages that are too large to copy."""
 ONLY_FOR_DOWNLOADS = {"hf-xet", "hf-transfer"}
 """The packages that a machine with no network never imports."""
-ONLY_FOR_USING_A_MODEL = {"llguidance", "sacrebleu", "scikit-learn", "scipy", "starlette", "uvicorn"}
-"""The packages of `eval`, `predict` and `serve` that do not use the GPU, and for which the bundle has no room."""
+ONLY_FOR_USING_A_MODEL = {"jsonschema", "llguidance", "sacrebleu", "scikit-learn", "scipy", "starlette", "uvicorn"}
+"""The packages of `eval`, `predict`, `serve` and rewards that use no GPU, and for which the bundle has no room."""
 ONLY_FOR_DOCUMENTS = {"beautifulsoup4", "mammoth", "markdownify", "pypdf"}
 """The readers of PDF, Word and HTML files, which no probe opens."""
 UNSLOTH = ["unsloth==2026.10.9", "unsloth-zoo==2026.12.13"]

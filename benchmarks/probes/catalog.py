@@ -56,6 +56,10 @@ WORKS = [
         )
         for architecture, method, precision in (("llama", "lora", "fp16"), ("qwen3_moe", "qlora", "bf16"))
     ),
+    *(
+        Probe(f"objective-{case}", "probes.training:objective_matches_across_micro_batches", {"case": case})
+        for case in ("dpo", "grpo-beta", "orpo", "kto")
+    ),
     Probe("fp16-overflow", "probes.training:overflowing_model_matches_fp32"),
     Probe("doctor", "probes.commands:doctor", limit_seconds=300),
     *(

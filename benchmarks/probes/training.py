@@ -6,7 +6,7 @@ import offline
 from probes import engine, inputs
 from probes.commands import finetune_tui
 from probes.probe import Context, Metrics, Settings
-from support import tiny
+from support import feedback, tiny
 
 _SHORT_RUN = {"max_steps": 6, "learning_rate": 1e-3}
 _SAVINGS = {"stream_layers": True, "activation_checkpointing": True, "offload_activations": True, "tile_tokens": 16}
@@ -60,6 +60,18 @@ def savings_match_resident_run(context: Context, architecture: str, settings: Se
     metrics = _compare_losses(engine.train(saving, context.device), expected, rtol=0.01, atol=0)
     engine.generate_one_token(saving)
     return metrics | {"kernels": engine.read_kernels(saving), "notices": engine.read_notices(saving.path)}
+
+
+def objective_matches_across_micro_batches(context: Context, case: str) -> Metrics:
+    """Check that preferences or rewards train, with the same losses whether a step is one micro-batch or several."""
+    model = tiny.build_model(context.folder / "model")
+    settings = _SHORT_RUN | feedback.settings_for(case, context.folder) | {"precision": "fp32", "max_steps": 3}
+    data = settings.pop("data")
+    whole, split = (
+        engine.plan(context.folder / f"run-{tokens}", model, data, settings | {"micro_batch_tokens": tokens})
+        for tokens in (4096, 128)
+    )
+    return _compare_losses(engine.train(split, context.device), engine.train(whole, context.device), rtol=0, atol=1e-3)
 
 
 def overflowing_model_matches_fp32(context: Context) -> Metrics:

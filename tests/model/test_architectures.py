@@ -40,7 +40,7 @@ def test_experts_are_chosen_and_weighed_as_at_inference(tmp_path, data, architec
 @pytest.mark.parametrize(
     ("architecture", "targets", "left_alone"),
     [
-        ("qwen2_moe", "all-linear", ".experts."),
+        ("qwen2_moe", "all-linear", ".mlp.gate."),
         ("qwen2_moe", "down_proj", ".experts."),
         ("gemma3", "all-linear", "vision"),
         ("gemma4", "q_proj,v_proj", "vision"),

@@ -117,7 +117,8 @@ def test_only_as_many_layers_are_checkpointed_as_memory_needs(tmp_path):
 
     counts = [option(gib).spec.checkpointed_layers(32) for gib in (80, 26, 22)]
     assert 0 == counts[0] < counts[1] < counts[2] < 32
-    assert option(22, activation_checkpointing=counts[2] - 1) is None
+    fewer = {"activation_checkpointing": counts[2] - 1, "offload_activations": False, "tile_tokens": 0}
+    assert option(22, stream_layers=False, **fewer) is None
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -22,7 +22,7 @@ from finetune_tui.screens.plan import PlanScreen
 from finetune_tui.screens.result import ResultScreen
 from finetune_tui.screens.training import TrainingScreen
 from support import hub_stand_in, tiny
-from support.piloting import ask, enter, reach, screen_text, see, until
+from support.piloting import ask, enter, reach, see, until
 
 KERNELS = [
     "sequence packing",
@@ -105,7 +105,7 @@ async def tour(pilot, finished_run):
     yield "hardware"
     await pilot.press("enter")
     await reach(pilot, ModelScreen)
-    await until(pilot, lambda: screen_text(pilot).count("✓") == 8)
+    await until(pilot, lambda: all("✓" in str(option.prompt) for option in pilot.app.screen.choices.options))
     yield "model"
     await enter(pilot, "acme/seven-b")
     await reach(pilot, DataScreen)

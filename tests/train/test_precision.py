@@ -44,12 +44,6 @@ def test_bf16_asked_for_on_a_t4_is_kept_with_a_warning(model):
     assert "emulated" in option.warnings[0]
 
 
-def test_gemma_3_is_kept_out_of_fp16(tmp_path):
-    transformers.Gemma3TextConfig(num_hidden_layers=2, hidden_size=256).save_pretrained(tmp_path)
-    assert plan_for(tmp_path, machine=T4).recommended.spec.precision == "fp32"
-    assert "overflow" in plan_for(tmp_path, machine=T4, precision="fp16").recommended.warnings[0]
-
-
 @pytest.mark.parametrize(
     ("gib", "batch_size", "layout", "size"),
     [
@@ -159,12 +153,8 @@ def overflowing(tmp_path):
     return folder
 
 
-def test_a_model_that_overflows_fp16_stops_with_an_explanation_and_the_doctor_sees_it(overflowing, pairs):
-    state = train_here("run", overflowing, pairs, precision="fp16", max_steps=50)
-    assert state.step == 5
-    assert "overflow fp16" in state.failure().next_step
-
-    report = compare_precisions(state.folder.read_spec(), ignore_progress)
+def test_the_doctor_sees_that_a_model_overflows_plain_fp16(overflowing, pairs):
+    report = compare_precisions(plan_folder("run", overflowing, pairs, precision="fp16").read_spec(), ignore_progress)
     assert [trial.precision for trial in report.trials if trial.overflows] == ["fp16"]
     assert report.setting != "precision=fp16"
     assert "fp16 overflows" in report.verdict

@@ -77,6 +77,8 @@ class Draft:
     """The keys that describe a recipe's own dataset, which are unset when other data is chosen."""
     earlier_sources: list[str] = field(default_factory=list)
     """In the wizard, the sources that were chosen before the present one, to be mixed with it."""
+    keeps_objective: bool = False
+    """Whether the draft repeats a run, and so must not be given the objective that its data suggests."""
 
     @classmethod
     def from_arguments(cls, settings: Settings, out: str | None = None, hardware: str | None = None) -> Self:
@@ -101,7 +103,7 @@ class Draft:
         values = spec.by_key()
         keys = [key for key in ("data", *spec.set_by_user) if key != "parent" and values.get(key) is not None]
         settings = {key: values[key] for key in keys} | {"model": spec.parent or spec.model}
-        return cls(settings, earlier_sources=list(spec.source_paths[:-1]))
+        return cls(settings, earlier_sources=list(spec.source_paths[:-1]), keeps_objective=True)
 
     @classmethod
     def going_on_from(cls, folder: RunFolder) -> Self:
@@ -137,6 +139,8 @@ class Draft:
         own = {key: self.settings.pop(key) for key in SOURCE_KEYS if key in self.settings}
         self.settings |= {f"sources.{number}.{key}": value for key, value in own.items()}
         self.update({"data_weights": None, "task": None})
+        if self.settings.get("objective") != "grpo":  # The next source may have no preferences.
+            self.update({"objective": None})
 
     def remove_source(self) -> None:
         """Forget the source that is being chosen, and go back to the one before it."""
@@ -179,6 +183,19 @@ class Draft:
         """Report on the data, with this many examples to show. A `preview` reads only the first rows."""
         return worker.inspect(self.request(), examples, progress, preview)
 
+    def read_data_and_choose_objective(
+        self, worker: Worker, progress: Progress, examples: int, preview: bool = False
+    ) -> DataReport:
+        """Read the data as the wizard does: by DPO if it has pairs, and by KTO if it has good and bad replies."""
+        settings = self.settings
+        report = self.read_data(worker, progress, examples, preview)
+        is_open = not (self.keeps_objective or {"objective", "task", "search", "replay"} & settings.keys())
+        # The user may have typed another path while this one was read.
+        if report.suggested_objective and is_open and self.settings is settings:
+            self.update({"objective": report.suggested_objective})
+            return self.read_data(worker, progress, examples, preview)
+        return report
+
     def plan(self, worker: Worker, progress: Progress, changes: Settings | None = None) -> Plan:
         """Read the model and the data, and plan against the disk that the run folder will be on."""
         machine = self.machine
@@ -214,6 +231,12 @@ class Draft:
             settings["data"] = [*self.earlier_sources, *filter(None, [changes["data"]])]
             if not changes["data"]:
                 settings.pop("data_weights", None)
+        if changes.get("reward"):  # Neither of these two keys can be set without the other.
+            settings["objective"] = changes.get("objective") or "grpo"
+        elif "objective" in changes and changes["objective"] != "grpo":
+            settings["reward"] = None
+            if changes["objective"] in (None, "", "sft"):
+                settings["beta"] = None
         return {key: value for key, value in settings.items() if value is not None}
 
 

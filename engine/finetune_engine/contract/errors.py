@@ -50,6 +50,10 @@ class CancelledError(FinetuneError):
     """The user has cancelled the work. Code that survives other errors must let this one pass."""
 
 
+class RewardError(FinetuneError):
+    """A reward has raised, hung or given something other than a number."""
+
+
 class InputError(FinetuneError):
     """The input is bad, and this was found before anything was started or changed."""
 

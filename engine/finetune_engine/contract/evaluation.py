@@ -8,7 +8,16 @@ from pydantic import BaseModel, computed_field
 from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
 from finetune_engine.contract.spec import Task
 
-Metric = Literal["accuracy", "mean_field_accuracy", "call_accuracy", "final_number_accuracy", "exact_match", "loss"]
+Metric = Literal[
+    "accuracy",
+    "mean_field_accuracy",
+    "call_accuracy",
+    "final_number_accuracy",
+    "preference_accuracy",
+    "reward",
+    "exact_match",
+    "loss",
+]
 """The scores that can decide a verdict. Each is a field of `Scores`."""
 Verdict = Literal["better", "same", "worse"]
 
@@ -22,6 +31,11 @@ SCORE_LABELS = {
     "function_accuracy": ("Right function", ".1%"),
     "call_accuracy": ("Right function and arguments", ".1%"),
     "final_number_accuracy": ("Right final number", ".1%"),
+    "preference_accuracy": ("Preference accuracy", ".1%"),
+    "preference_margin": ("Preference margin", ".3f"),
+    "ranking_accuracy": ("Better reply is likelier", ".1%"),
+    "reward": ("Reward", ".3f"),
+    "reply_tokens": ("Tokens in a reply", ".1f"),
     "chrf": ("chrF", ".1f"),
     "loss": ("Loss", ".3f"),
     "perplexity": ("Perplexity", ",.2f"),
@@ -91,6 +105,15 @@ class Scores(BaseModel):
     final_number_accuracy: float | None = None
     chrf: float | None = None
     """It runs from 0 to 100."""
+
+    preference_accuracy: float | None = None
+    """How often training has raised the better reply's likelihood more than the worse one's. The base gets a half."""
+    preference_margin: float | None = None
+    """By how much, in log-probability times beta."""
+    ranking_accuracy: float | None = None
+    """How often the better reply has the higher mean log-probability."""
+    reward: float | None = None
+    reply_tokens: float | None = None
 
     source_losses: dict[str, float | None] = {}
     """Where the data has several sources, the loss on each one's held-out examples."""

@@ -87,6 +87,8 @@ class Step(_Event):
     seconds: float = 0
     mfu: float | None = None
     """The model FLOPs utilisation, from 0 to 1. It is None on a CPU, and on a GPU whose peak is not known."""
+    metrics: dict[str, float] = {}
+    """The objective's own figures, by their names in `METRIC_LABELS`."""
 
 
 class DeviceMemory(BaseModel):
@@ -126,6 +128,8 @@ class Eval(_Event):
     """For classification and extraction, the share of examples whose greedy reply has just the reference's tokens."""
     source_losses: dict[str, float | None] = {}
     """Where the data has several sources, the loss on each one's held-out examples."""
+    metrics: dict[str, float] = {}
+    """As in a step. GRPO has only these, and no loss."""
 
 
 class Sample(_Event):
@@ -137,6 +141,7 @@ class Sample(_Event):
     reference: str
     reply: str
     stopped: bool
+    reward: float | None = None
 
 
 class Checkpoint(_Event):
@@ -203,6 +208,14 @@ Event = (
     | Outcome
     | End
 )
+METRIC_LABELS = {
+    "preference_accuracy": ("preference accuracy", ".0%"),
+    "preference_margin": ("margin", ".2f"),
+    "reward": ("reward", ".3g"),
+    "reply_tokens": ("reply tokens", ".0f"),
+    "cut_off": ("cut off", ".0%"),
+}
+"""The name and the number format of each figure that an objective may report."""
 _ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 _CHUNK_BYTES = 2**20
 _MAX_BYTES_READ_IN_FULL = 2**22
@@ -212,6 +225,11 @@ _ROUTINE = re.compile(rb'"type": ?"(?:step|memory|phase|sample)"')
 
 def format_number(value: float | None) -> str:
     return f"{value:.4f}" if value is not None and math.isfinite(value) else "not finite"
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    labels = METRIC_LABELS.items()
+    return ", ".join(f"{label} {metrics[name]:{style}}" for name, (label, style) in labels if name in metrics)
 
 
 def format_mfu(share: float) -> str:
@@ -239,12 +257,16 @@ def describe(event: Event) -> str | None:
         case Step():
             numbers = f"loss {format_number(event.loss)}  grad norm {format_number(event.grad_norm)}"
             share = "" if event.mfu is None else f"  {format_mfu(event.mfu)}"
-            return f"Step {event.step}  {numbers}  lr {event.learning_rate:.2e}{share}"
+            metrics = f"  {format_metrics(event.metrics)}" if event.metrics else ""
+            return f"Step {event.step}  {numbers}  lr {event.learning_rate:.2e}{share}{metrics}"
+        case Eval(metrics={"reward": _}):
+            return f"Held out at step {event.step}: {format_metrics(event.metrics)}"
         case Eval():
             accuracy = "" if event.accuracy is None else f", accuracy {event.accuracy:.1%}"
             sources = ", ".join(f"{name} {format_number(loss)}" for name, loss in event.source_losses.items())
             by_source = f" ({sources})" if sources else ""
-            return f"Held-out loss at step {event.step}: {format_number(event.loss)}{by_source}{accuracy}"
+            metrics = f", {format_metrics(event.metrics)}" if event.metrics else ""
+            return f"Held-out loss at step {event.step}: {format_number(event.loss)}{by_source}{accuracy}{metrics}"
         case Checkpoint():
             return f"Saved {event.path}"
         case Notice():

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.objectives import ObjectiveName
 from finetune_engine.contract.spec import Task
 from finetune_engine.util.units import plural
 
@@ -122,6 +123,12 @@ class Span(_Report):
     trained: bool
 
 
+class ShownSequence(_Report):
+    input_ids: list[int]
+    labels: list[int]
+    spans: list[Span]
+
+
 class ShownExample(_Report):
     """Holds one example as the user previews it: its source, its tokens, and which of them are trained."""
 
@@ -133,6 +140,12 @@ class ShownExample(_Report):
     input_ids: list[int]
     labels: list[int]
     spans: list[Span]
+    rejected: ShownSequence | None = None
+    """In a preference pair, the same prompt with the rejected reply."""
+    is_good: bool | None = None
+    """For KTO, whether a reply that is not one of a pair is marked as good."""
+    reference: str | None = None
+    """For GRPO, the reply that the reward may read. The example's tokens are then only its prompt."""
 
 
 class LengthBin(_Report):
@@ -167,6 +180,9 @@ class DataReport(_Report):
 
     format: str
     task: Task = "chat"
+    objective: ObjectiveName = "sft"
+    suggested_objective: ObjectiveName | None = None
+    """Where SFT would leave out the rejected or the bad replies, the objective that learns from them too."""
     labels: list[LabelCount] | None = None
     """A classification task's labels, from the commonest to the rarest."""
     base_chats: bool = True
@@ -183,8 +199,11 @@ class DataReport(_Report):
     duplicates: int
     warnings: list[str]
     example_count: int
+    rejected_count: int = 0
+    """How many of the examples have a rejected reply that is trained on. The counts of tokens include those."""
     tokens: int
     trained_tokens: int
+    longest_reply: int = 0
     shared_fraction: float
     """The share of a typical step's tokens that repeat another example's prefix."""
     longest: int

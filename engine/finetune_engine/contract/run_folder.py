@@ -104,6 +104,11 @@ class RunFolder:
         return self.path / "fp32_parts.json"
 
     @property
+    def reference_dir(self) -> Path:
+        """Return the folder of the reference model's log-probabilities, which DPO and KTO compare with."""
+        return self.path / "reference"
+
+    @property
     def eval_file(self) -> Path:
         return self.path / "eval.json"
 

@@ -24,6 +24,10 @@ PREFIX_SHARING_BATCH = 16
 """A data report measures what prefix sharing saves in batches of this many examples."""
 MAX_BF16_ACCUMULATION_STEPS = 32
 """The most micro-batches whose gradients are accumulated in bf16. The error is about 0.5% over 16, 1.6% over 256."""
+FORWARD_SHARE_OF_A_STEP = 0.45
+"""A forward pass without gradients takes about this share of the time of a forward and a backward pass."""
+MAX_GENERATED_ROWS = 128
+"""Generation batches at most this many replies."""
 STREAM_BUFFERS = 2
 """One streamed layer runs while the next one arrives."""
 RAM_LEFT_BY_PINNING = 2**31

@@ -28,6 +28,7 @@ from pydantic import (
 )
 
 from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.objectives import REWARD_FORMS, ObjectiveName, Reward
 from finetune_engine.util.units import ceil_div, plural
 
 Method = Literal["full", "lora", "qlora"]
@@ -129,6 +130,10 @@ def _text_encoding(name: str | None) -> str | None:
         raise ValueError("it must be an encoding such as utf-8, cp1252 or shift_jis") from None
 
 
+def _valid_reward(text: str | None) -> str | None:
+    return str(Reward.parse(text)) if text else None
+
+
 def is_template_variable(name: str) -> bool:
     """Return whether a chat template's variable may be set under this name. Rendering itself sets the others."""
     reserved = ("messages", "tools", "add_generation_prompt", "true", "false", "none")
@@ -174,7 +179,7 @@ class Columns(_Section):
     is_good: Annotated[
         str | None,
         _InputKey(
-            "A column that marks each reply as good or bad. Bad ones are dropped. An empty value means none.",
+            "A column that marks each reply as good or bad. Only KTO keeps the bad ones. An empty value means none.",
             resets_with_data=True,
         ),
     ] = None
@@ -272,6 +277,25 @@ class Spec(_Section):
             is_planned=True,
         ),
     ] = None
+    objective: Annotated[
+        ObjectiveName,
+        _InputKey(
+            "`sft` learns from replies, `dpo`, `orpo` and `kto` from preferences, and `grpo` from a reward.",
+            on_resume="compared",
+            resets_with_data=True,
+            on_data_screen=True,
+        ),
+    ] = "sft"
+    reward: Annotated[
+        str | None,
+        AfterValidator(_valid_reward),
+        _InputKey(
+            f"What GRPO scores a reply by: {REWARD_FORMS}.",
+            on_resume="compared",
+            resets_with_data=True,
+            on_data_screen=True,
+        ),
+    ] = None
     system_prompt: Annotated[str | None, _InputKey("Used in training and in chat, unless a row has its own.")] = None
     template_date: Annotated[datetime.date, _InputKey("The date that a chat template sees.")] = Field(
         default_factory=datetime.date.today
@@ -298,6 +322,18 @@ class Spec(_Section):
     method: Annotated[Method, _LearningKey("`full`, `lora` or `qlora`.", is_planned=True)] = "lora"
     lora: Lora = Lora()
     quant: Quant = Quant()
+
+    beta: Annotated[
+        float | None,
+        _LearningKey(
+            "How strongly DPO, KTO and GRPO hold the model to its start, or the weight of ORPO's odds ratio.",
+            is_planned=True,
+        ),
+    ] = Field(None, ge=0)
+    group_size: Annotated[int, _LearningKey("How many replies GRPO samples for each prompt.")] = Field(8, ge=2, le=1024)
+    max_reply_tokens: Annotated[
+        PositiveInt | None, _LearningKey("GRPO cuts a sampled reply off at this length.", is_planned=True)
+    ] = None
 
     learning_rate: Annotated[float, _LearningKey("The size of an update, at its peak.", is_planned=True)] = Field(
         2e-4, gt=0
@@ -413,6 +449,9 @@ class Spec(_Section):
         Literal["best", "last"],
         _ResumeKey("`last`, or `best`: the best evaluated step, if the last one is clearly worse.", is_planned=True),
     ] = "last"
+    reward_timeout_seconds: Annotated[
+        float, _ResumeKey("The run stops if the reward takes longer than this for one prompt's replies.")
+    ] = Field(60, gt=0, le=10**6)
     report_to: Annotated[
         tuple[Literal["tensorboard", "wandb"], ...],
         BeforeValidator(_names_or_none),
@@ -515,7 +554,10 @@ class Spec(_Section):
         has_8bit_base = self.method == "qlora" and self.quant.bits == 8
         has_8bit_optimizer = "8bit" in self.optimizer
         streams = bool(self.stream_layers)
+        is_grpo = self.objective == "grpo"
         return [
+            (is_grpo and (is_fsdp or is_zero2), "GRPO samples from a whole model on each device.", "strategy=ddp"),
+            (is_grpo and streams, "GRPO would stream every layer for each token.", "stream_layers=false"),
             (self.strategy == "single" and self.world_size > 1, "strategy=single uses one device.", "strategy=ddp"),
             (self.cpu_offload and not is_fsdp, "Only FSDP offloads to the CPU.", "strategy=fsdp"),
             (is_fsdp and has_8bit_base, "FSDP cannot split 8-bit weights.", "quant.bits=4"),
@@ -533,10 +575,28 @@ class Spec(_Section):
             ),
         ]
 
+    def check_objective(self) -> None:
+        """Raise an error if another key does not suit the objective. This needs no plan."""
+        is_sft = self.objective == "sft"
+        is_grpo = self.objective == "grpo"
+        rules: list[Rule] = [
+            (is_grpo and not self.reward, "GRPO needs a reward.", f"reward to {REWARD_FORMS}"),
+            (not is_grpo and bool(self.reward), "Only GRPO uses a reward.", "objective=grpo"),
+            (is_sft and self.beta is not None, "SFT has no beta.", "objective to dpo, orpo, kto or grpo"),
+            (not (is_sft or is_grpo) and self.beta == 0, "With a beta of 0, no preference is learnt.", "beta=0.1"),
+            (not is_sft and self.task not in (None, "chat"), f"task={self.task} is trained by SFT.", "task=chat"),
+            (not is_sft and self.search, "Only SFT has trials of the learning rate.", "search=false"),
+            (not is_sft and bool(self.replay), "Only SFT replays general examples.", "replay=0"),
+        ]
+        _require(rules)
+
     def check_consistency(self) -> None:
         """Raise an error if two keys conflict, whatever the hardware and the model. The planner must have run."""
+        self.check_objective()
         rules: list[Rule] = [
             *self.strategy_rules(),
+            (self.objective != "sft" and self.beta is None, "The objective needs a beta.", "beta=0.1"),
+            (self.objective == "grpo" and not self.max_reply_tokens, "GRPO needs a limit.", "max_reply_tokens=256"),
             (
                 self.optimizer_state == "bf16" and self.optimizer != "fused",
                 f"optimizer_state=bf16 needs stochastic rounding, which optimizer={self.optimizer} lacks.",
@@ -554,9 +614,12 @@ class Spec(_Section):
                 "eval_fraction above 0",
             ),
         ]
-        for is_broken, cause, remedy in rules:
-            if is_broken:
-                raise InputError("These settings do not go together", cause, f"Set {remedy}.")
+        _require(rules)
+
+    @property
+    def requested_task(self) -> Task | None:
+        """The task, or None if it is still to be recognised. Preferences and rewards are always about free replies."""
+        return self.task or (None if self.objective == "sft" else "chat")
 
     @property
     def has_held_out_data(self) -> bool:
@@ -611,6 +674,12 @@ class Spec(_Section):
     def streamed_layers(self, layers: int) -> int:
         """Return how many of the model's layers are streamed."""
         return layers if self.stream_layers is True else min(layers, int(self.stream_layers))
+
+
+def _require(rules: Iterable[Rule]) -> None:
+    for is_broken, cause, remedy in rules:
+        if is_broken:
+            raise InputError("These settings do not go together", cause, f"Set {remedy}.")
 
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
@@ -669,7 +738,9 @@ def _declared_keys(section: type[_Section], prefix: str = "") -> Iterator[tuple[
 KEY_INFO = dict(_declared_keys(Spec))
 KEYS = tuple(KEY_INFO)
 
-SOURCE_KEYS = tuple(key for key, info in KEY_INFO.items() if info.resets_with_data and key != "task")
+SOURCE_KEYS = tuple(
+    key for key, info in KEY_INFO.items() if info.resets_with_data and key not in ("task", "objective", "reward")
+)
 """These keys say how one source is read."""
 
 LEARNING_KEYS = tuple(key for key, info in KEY_INFO.items() if info.on_resume == "compared")

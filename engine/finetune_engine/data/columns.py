@@ -99,6 +99,7 @@ def column_choice_error(columns: TableColumns, prompts: list[str], responses: li
     if len(columns.all) == 1:
         cause = f"There is only the column {join_names(columns.all)}, and pairs need two."
         next_step = f"Add the other column, or train on plain text with --text-column {shlex.quote(columns.all[0])}."
+        next_step += " Prompts alone can be trained with a reward, by objective=grpo."
         return ColumnChoiceError("A column is missing", cause, next_step, columns.all, [], [])
     prompts, responses = _guess_by_content(columns, prompts, responses)
     pair = next(((prompt, reply) for prompt in prompts for reply in responses if prompt != reply), None)

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
+from finetune_engine.contract.objectives import RewardInput
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.examples import EvalPrompt, Examples, split_before_last_reply
@@ -36,9 +37,21 @@ class EvalCase(BaseModel):
     row_hash: int
     window_hash: int
     """By these two, `TrainedRows` tells whether a run has trained on the example."""
+    is_good: bool = True
+    rejected: tuple[list[int], list[int]] | None = None
+    """The `input_ids` and `labels` of a pair's second sequence."""
+    reward_input: RewardInput | None = None
+
+    @property
+    def has_good_reply(self) -> bool:
+        """Whether the case ends in a reply that a model should give, and not in a bad one or a placeholder."""
+        return self.is_good and not (self.reward_input and self.reward_input.reference is None)
 
     def tokenized(self) -> tuple[TokenIds, TokenIds]:
         return np.array(self.input_ids, np.int64), np.array(self.labels, np.int64)
+
+    def rejected_tokenized(self) -> tuple[TokenIds, TokenIds] | None:
+        return (np.array(self.rejected[0], np.int64), np.array(self.rejected[1], np.int64)) if self.rejected else None
 
     def eval_prompt(self) -> EvalPrompt:
         return split_before_last_reply(*self.tokenized(), is_plain_text=self.messages is None)
@@ -64,6 +77,7 @@ def cases_of(source: PreparedSource, examples: Examples) -> list[EvalCase]:
     cases = []
     for index, conversation in enumerate(source.conversations(examples)):
         ids, labels = examples.tokens(index)
+        rejected = examples.rejected_tokens(index)
         cases.append(
             EvalCase(
                 row=int(rows[index]),
@@ -74,6 +88,9 @@ def cases_of(source: PreparedSource, examples: Examples) -> list[EvalCase]:
                 source=names[sources[index]] if len(names) > 1 else None,
                 row_hash=hashes[index][0],
                 window_hash=hashes[index][1],
+                is_good=conversation.is_good if conversation else True,
+                rejected=(rejected[0].tolist(), rejected[1].tolist()) if rejected else None,
+                reward_input=conversation.reward_input if conversation else None,
             )
         )
     return cases
@@ -86,6 +103,7 @@ def save_held_out(folder: RunFolder, data: RunData, renderer: Renderer) -> None:
     with atomic_dir(folder.held_out_dir) as staged:
         _write_lines(staged / _CASES_FILE, cases_of(data.held_out_source, data.held_out))
         facts = gather_task_facts(data.train, renderer, data.task).following(saved_task_facts(folder.parent_dir))
+        facts.longest_reply = max(facts.longest_reply, data.source.spec.max_reply_tokens or 0)
         save_task_facts(facts, staged)
         TrainedRows.of(data.train, data.held_out).write(staged)
         (staged / _FINGERPRINT_FILE).write_text(_fingerprint(data))

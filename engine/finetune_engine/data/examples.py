@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.spec import DEFAULT_MAX_LENGTH_LIMIT, Spec
+from finetune_engine.data.judged import JudgedReplies
 from finetune_engine.data.shuffle import splitmix64
 from finetune_engine.data.store import TokenStore, reply_ends
 from finetune_engine.util.units import ceil_div
@@ -54,8 +55,22 @@ class Examples:
 
     def tokens(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return an example's `input_ids` and its `labels`, which are not shifted. Both have shape [tokens]."""
-        start = int(self.index["start"][index])
-        length = int(self.index["length"][index])
+        return self._tokens_at(int(self.index["start"][index]), int(self.index["length"][index]))
+
+    def rejected_tokens(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+        """Return the same of the example's prompt with its rejected reply, if it is a pair."""
+        sequence = self.store.sequences[self.index["sequence"][index]]
+        length = int(sequence["rejected_length"])
+        return self._tokens_at(int(sequence["start"] + sequence["length"]), length) if length else None
+
+    def judged(self, indices: Iterable[int]) -> JudgedReplies:
+        sequences = self.store.sequences
+        return JudgedReplies.of(
+            (self.tokens(index), sequences["is_good"][self.index["sequence"][index]], self.rejected_tokens(index))
+            for index in indices
+        )
+
+    def _tokens_at(self, start: int, length: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         ids = np.array(self.store.ids[start : start + length], np.int64)
         labels = np.where(self.store.trained[start : start + length], ids, IGNORE_INDEX)
         labels[0] = IGNORE_INDEX
@@ -65,6 +80,11 @@ class Examples:
     def lengths(self) -> NDArray[np.int32]:
         """Return the number of tokens in each example. Shape [examples]."""
         return self.index["length"]
+
+    @property
+    def total_lengths(self) -> NDArray[np.int64]:
+        """Return the same, with the second sequence of each pair added. Shape [examples]."""
+        return np.asarray(self.lengths + self.of_sequences("rejected_length"))
 
     def tokenized(self, indices: Iterable[int]) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
         """Return the `input_ids` and `labels` of each of these examples."""
@@ -98,7 +118,7 @@ def choose_max_length(store: TokenStore, spec: Spec, model_limit: int | None) ->
     spec.check_max_length(model_limit)
     if spec.max_length is not None:
         return spec.max_length
-    lengths = store.sequences["length"]
+    lengths = store.longer_lengths()
     is_text = store.sequences["is_text"]
     wanted = min(int(lengths[is_text].max(initial=0)), _TEXT_WINDOW)
     if len(lengths := lengths[~is_text]):
@@ -131,7 +151,10 @@ def _split_into_windows(store: TokenStore, max_length: int) -> NDArray[np.void]:
 
 
 def _truncate_conversations(store: TokenStore, max_length: int) -> NDArray[np.void]:
-    """Cut each conversation after its last whole reply that fits, and leave it out if none does."""
+    """Cut each conversation after its last whole reply that fits, and leave it out if none does.
+
+    A pair has one reply in each of its sequences, so it is kept or left out whole.
+    """
     sequences = store.sequences
     records = np.empty(len(sequences), EXAMPLE_DTYPE)
     records["sequence"] = np.arange(len(sequences))
@@ -146,4 +169,4 @@ def _truncate_conversations(store: TokenStore, max_length: int) -> NDArray[np.vo
         records["length"][index] = length
         records["trained"][index] = np.count_nonzero(trained[:length])
     is_kept: NDArray[np.bool_] = (records["length"] > 0) & ~sequences["is_text"]
-    return records[is_kept]
+    return records[is_kept & (sequences["rejected_length"] <= max_length)]

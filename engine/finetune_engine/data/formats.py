@@ -15,6 +15,7 @@ Cells = dict[str, object]
 
 REPLY_ROLES = ("response", "rejected", "is_good")
 """The roles that give or judge the reply, and so are no part of a prompt."""
+BAD_REPLY = "is marked as a bad reply"
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class DatasetFormat:
     def _normalised(self) -> dict[str, str]:
         return {role: names.normalise(column) for role, column in self.roles.items()}
 
-    def _cells_by_role(self, row: Row) -> Cells:
+    def cells_by_role(self, row: Row) -> Cells:
         by_name = {names.normalise(column): value for column, value in row.cells.items()}
         return {role: by_name.get(column) for role, column in self._normalised.items()}
 
     def convert(self, row: Row, system_prompt: str | None, warnings: WarningLog) -> Conversation | Document:
         """Return the row as a conversation or a document, or raise RowError with the reason why it is neither."""
-        cells = self._cells_by_role(row)
+        cells = self.cells_by_role(row)
         for role in ("text", "messages", "response", "prompt"):
             if role in cells and is_blank(cells[role]) and (role != "prompt" or is_blank(cells.get("context"))):
                 absent = self._normalised[role] not in map(names.normalise, row.cells)
@@ -64,7 +65,7 @@ class DatasetFormat:
 
     def prompt_of(self, row: Row) -> Conversation:
         """Return the conversation that a model is to answer, without any reply at its end, or raise RowError."""
-        cells = self._cells_by_role(row)
+        cells = self.cells_by_role(row)
         messages = self._prompt_messages(cells, set())
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
@@ -81,7 +82,7 @@ class DatasetFormat:
             if names.is_among(column, names.MEDIA) and not is_blank(value) and column not in self.roles.values():
                 raise RowError(f"has media in '{column}', and only text can be trained on")
         if not is_blank(flag := cells.get("is_good")) and not as_flag(flag):
-            judged = "is marked as a bad reply" if as_flag(flag) is False else "is marked neither good nor bad"
+            judged = BAD_REPLY if as_flag(flag) is False else "is marked neither good nor bad"
             raise RowError(f"{judged} by '{self.roles['is_good']}'")
 
     def _text(self, cells: Cells, role: str) -> str:
@@ -118,7 +119,9 @@ class DatasetFormat:
 def _rejected(cells: Cells) -> list[Message] | None:
     """Return a pair's rejected reply. One that cannot be read does not spoil the chosen one."""
     with contextlib.suppress(RowError):
-        return None if is_blank(cells.get("rejected")) else _with_response([], cells["rejected"], set())[-1:]
+        reply = {} if is_blank(cells.get("rejected")) else _with_response([], cells["rejected"], set())[-1]
+        if reply.get("role") == "assistant" and (reply["content"].strip() or reply.get("tool_calls")):
+            return [reply]
     return None
 
 

@@ -33,7 +33,7 @@ def load_data(spec: Spec, progress: Progress, folder: RunFolder | None = None) -
     prepared = prepare(spec, renderer, model_limit, progress)
     prepared.require_examples()
     examples = split.sample(prepared.examples, spec.sampled_count(len(prepared.examples)), spec.seed)
-    task = recognise_task(prepared.examples, renderer, spec.task)
+    task = recognise_task(prepared.examples, renderer, spec.requested_task)
     notices = []
     if spec.eval_data is None:
         # A run of format version 1 names no task, and so keeps the split that it was trained with.

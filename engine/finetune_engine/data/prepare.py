@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -76,10 +76,11 @@ class PreparedSource:
         row_keys = store.row_keys()
         starts_row = store.sequences["first_reply"] == 0
         has_example = np.isin(row_keys, row_keys[self.examples.index["sequence"]])
-        too_long = f"does not fit max_length {self.max_length:,} up to the end of its first reply"
+        too_long = f"does not fit max_length {self.max_length:,}"
         rows = list(store.summary.dropped)
         for sequence in store.sequences[starts_row & ~has_example]:
-            rows.append((int(sequence["table"]), int(sequence["row"]), too_long))
+            part = "with each of its replies" if sequence["rejected_length"] else "up to the end of its first reply"
+            rows.append((int(sequence["table"]), int(sequence["row"]), f"{too_long} {part}"))
         return sorted(rows)
 
     def conversations(self, examples: Examples) -> Iterator[Conversation | None]:
@@ -102,11 +103,21 @@ class PreparedSource:
             messages = conversation.messages[: conversation.trained_replies()[last_reply] + 1]
             # The round trip replaces whatever JSON cannot hold.
             written = json.dumps([messages, conversation.tools], default=str, ensure_ascii=False)
-            yield Conversation(conversation.number, *json.loads(written.encode(errors="replace")))
+            messages, tools = json.loads(written.encode(errors="replace"))
+            yield replace(item, messages=messages, tools=tools)
 
     def require_examples(self) -> None:
         if not len(self.examples):
             raise nothing_to_train_on(self.dropped())
+
+    def require_both_judgements(self) -> None:
+        """Raise an error if KTO's replies are all good or all bad."""
+        examples = self.examples
+        if self.spec.objective != "kto" or examples.of_sequences("rejected_length").any():
+            return
+        if examples.store.summary.complete and len(judgements := np.unique(examples.of_sequences("is_good"))) == 1:
+            cause = f"Every reply is marked as {'good' if judgements[0] else 'bad'}."
+            raise InputError("KTO needs good and bad replies", cause, "Add the other kind, or use objective=sft.")
 
 
 @dataclass(frozen=True)
@@ -141,7 +152,9 @@ def prepare(
         open_source(str(own.data), own.data_config, own.data_split, ["train"], preview)
         for own in spec.split_by_source()
     ]
-    return PreparedSource.from_sources(sources, spec, renderer, model_limit, progress, preview)
+    prepared = PreparedSource.from_sources(sources, spec, renderer, model_limit, progress, preview)
+    prepared.require_both_judgements()
+    return prepared
 
 
 def prepare_eval_data(spec: Spec, renderer: Renderer, max_length: int, progress: Progress) -> PreparedSource:

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import replace
 
 from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.objectives import ObjectiveName
 from finetune_engine.contract.spec import Columns
 from finetune_engine.data import names
 from finetune_engine.data.cells import as_flag, is_blank, parse_json
@@ -15,7 +16,7 @@ from finetune_engine.data.records import Row, RowError, WarningLog
 
 
 def recognise(
-    sample: list[Row], requested: Columns, headerless: bool, warnings: WarningLog
+    sample: list[Row], requested: Columns, headerless: bool, warnings: WarningLog, objective: ObjectiveName = "sft"
 ) -> tuple[DatasetFormat, list[str]]:
     """Return a table's format and its column names. Raise an error if more than one format is plausible."""
     columns = TableColumns(sample)
@@ -32,6 +33,8 @@ def recognise(
 
     if text_column:
         detected = DatasetFormat("text", {"text": columns.find(text_column)})
+    elif objective == "grpo" and (prompts := _detect_prompts_alone(columns, requested)):
+        detected = prompts
     elif is_pair_requested:
         detected = _detect_pairs(columns, requested)
     else:
@@ -44,7 +47,13 @@ def recognise(
         )
     if detected.name != "text":
         detected = _with_optional_roles(detected, columns, requested)
-        _warn_of_unused_columns(detected, columns, warnings)
+        if objective != "grpo":  # A reward may read any column.
+            _warn_of_unused_columns(detected, columns, warnings)
+        if objective == "sft" and "rejected" in detected.roles:
+            warnings.add(
+                "These are preference pairs: the chosen reply is trained, and the rejected one is not used. "
+                "To learn from both, set objective=dpo."
+            )
     named = {"text": requested.text, "prompt": requested.prompt, "context": requested.context}
     detected = replace(detected, json_roles=frozenset(role for role, column in named.items() if column))
     for role in named:
@@ -109,8 +118,20 @@ def _warn_of_unused_columns(detected: DatasetFormat, columns: TableColumns, warn
     for column in set(unused) & set(columns.named(names.IS_GOOD)):
         if {as_flag(value) for value in columns.values[column]} == {True, False}:
             warnings.add(f"If '{column}' marks replies as good or bad, add --set columns.is_good={column}.")
-    if "rejected" in detected.roles:
-        warnings.add("These are preference pairs: the chosen reply is trained, and the rejected one is not used.")
+
+
+def _detect_prompts_alone(columns: TableColumns, requested: Columns) -> DatasetFormat | None:
+    """Recognise a table of prompts, none of whose other columns is named as a reply."""
+    if requested.response or columns.named(names.RESPONSE | names.LABEL | names.CHOSEN):
+        return None
+    prompts = [columns.find(requested.prompt)] if requested.prompt else columns.named(names.PROMPT)
+    prompts = prompts or (columns.all if len(columns.all) == 1 and not _conversation_columns(columns) else [])
+    if len(prompts) != 1:
+        return None
+    context = {"context": columns.find(requested.context)} if requested.context else {}
+    if requested.context is None:
+        context = _context_role(columns, prompts[0], "")
+    return DatasetFormat("prompts", {"prompt": prompts[0], **context})
 
 
 def _detect_headerless_pairs(columns: TableColumns, headerless: bool, warnings: WarningLog) -> DatasetFormat | None:

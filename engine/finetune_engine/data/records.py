@@ -1,9 +1,10 @@
 """Records carry conversations and documents from a data source to chat templating and tokenization."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from finetune_engine.contract.objectives import RewardInput
 from finetune_engine.util.units import plural
 
 Message = dict[str, Any]
@@ -51,6 +52,13 @@ class Conversation:
     """The variables that this row sets in the chat template, such as `enable_thinking`."""
     rejected: list[Message] | None = None
     """In a preference pair, the reply that was rejected in favour of the last one."""
+    is_good: bool = True
+    reward_input: RewardInput | None = None
+
+    def with_last_reply(self, reply: Message) -> "Conversation":
+        """Return the conversation with this reply in place of its last, and with no other reply trained."""
+        prompt = [one | {"weight": 0} if one["role"] == "assistant" else one for one in self.messages[:-1]]
+        return replace(self, messages=[*prompt, reply])
 
     def trained_replies(self) -> list[int]:
         """Return the indices of the messages that the model learns to write."""

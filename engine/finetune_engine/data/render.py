@@ -225,6 +225,11 @@ class Renderer:
                 rendered.append(BadRow(item.number, str(error)))
         return rendered
 
+    def render_rejected(self, pairs: Sequence[Conversation]) -> list[TokenSequence | BadRow]:
+        """Return each pair's prompt with its rejected reply, or the reason why that cannot be rendered."""
+        rendered = self.render([pair.with_last_reply(*pair.rejected or ()) for pair in pairs], WarningLog())
+        return [one if isinstance(one, BadRow) else one[-1] for one in rendered]
+
     def _apply_template(self, item: Conversation | Document, warnings: WarningLog) -> _RenderedText | BadRow:
         """Return an item's turns and the texts to tokenise for it, or the reason why it is dropped."""
         try:

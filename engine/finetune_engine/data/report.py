@@ -8,16 +8,26 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune_engine.contract.reports import IGNORE_INDEX, DataReport, LengthBin, ShownExample, SourceReport, Span
+from finetune_engine.contract.objectives import ObjectiveName
+from finetune_engine.contract.reports import (
+    IGNORE_INDEX,
+    DataReport,
+    LengthBin,
+    ShownExample,
+    ShownSequence,
+    SourceReport,
+    Span,
+)
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.eval_cases import saved_task_facts
 from finetune_engine.data.examples import Examples
+from finetune_engine.data.formats import BAD_REPLY
 from finetune_engine.data.label_checks import label_warnings
 from finetune_engine.data.mixing import weighted
 from finetune_engine.data.prepare import PreparedSource
-from finetune_engine.data.records import warning_with_rows
+from finetune_engine.data.records import BadRow, Conversation, warning_with_rows
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.shuffle import shuffled
 from finetune_engine.data.tasks import count_labels, labels_of, recognise_task
@@ -36,7 +46,7 @@ def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int
     duplicates = _duplicate_rows(examples)
     earlier = saved_task_facts(RunFolder.at(spec.parent).held_out_dir) if spec.parent else None
     known_labels = earlier.labels if earlier else set()
-    task = recognise_task(examples, renderer, spec.task, known_labels)
+    task = recognise_task(examples, renderer, spec.requested_task, known_labels)
     labels = labels_of(examples, renderer) if task == "classification" else []
     label_counts = count_labels(labels)
     warnings = list(_warnings(prepared, duplicates))
@@ -53,6 +63,8 @@ def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int
     return DataReport(
         format=summary.format,
         task=task,
+        objective=spec.objective,
+        suggested_objective=_suggested_objective(prepared),
         labels=label_counts if task == "classification" else None,
         base_chats=renderer.base_chats(summary.end_ids),
         complete=summary.complete,
@@ -66,15 +78,28 @@ def describe(prepared: PreparedSource, spec: Spec, renderer: Renderer, show: int
         duplicates=len(duplicates),
         warnings=warnings,
         example_count=len(mixed),
-        tokens=int(mixed.lengths.sum(dtype=np.int64)),
-        trained_tokens=int(mixed.index["trained"].sum(dtype=np.int64)),
+        rejected_count=np.count_nonzero(mixed.of_sequences("rejected_length")),
+        tokens=int(mixed.total_lengths.sum()),
+        trained_tokens=int((mixed.index["trained"] + mixed.of_sequences("rejected_trained")).sum()),
+        longest_reply=int(examples.index["trained"].max(initial=0)),
         shared_fraction=_shared_fraction(mixed, spec),
-        longest=int(examples.lengths.max(initial=0)),
+        longest=int(np.maximum(examples.lengths, examples.of_sequences("rejected_length")).max(initial=0)),
         length_deviation=float(mixed.lengths.std()) if len(mixed) else 0,
         max_length=prepared.max_length,
         histogram=_histogram(examples, prepared.max_length),
         examples=list(_shown_examples(prepared, renderer, show)),
     )
+
+
+def _suggested_objective(prepared: PreparedSource) -> ObjectiveName | None:
+    summary = prepared.examples.store.summary
+    if prepared.spec.objective != "sft":
+        return None
+    if all("rejected" in source.roles for source in summary.sources):
+        return "dpo"
+    are_judged = all(not source.roles.keys().isdisjoint(("rejected", "is_good")) for source in summary.sources)
+    has_bad_replies = any(reason.startswith(BAD_REPLY) for *_, reason in summary.dropped)
+    return "kto" if are_judged and has_bad_replies and len(prepared.examples) else None
 
 
 def _warnings(prepared: PreparedSource, duplicates: NDArray[np.int64]) -> Iterator[str]:
@@ -86,6 +111,8 @@ def _warnings(prepared: PreparedSource, duplicates: NDArray[np.int64]) -> Iterat
             "Training on documents teaches a model to continue text like them, and not to answer questions about them. "
             "For answers, add a source of questions and answers."
         )
+    if _suggested_objective(prepared) == "kto":
+        yield "The replies that are marked as bad are not used. To learn from them too, set objective=kto."
     for name in prepared.renderer.unused_template_kwargs():
         yield f"The model's chat template has no variable '{name}', so template_kwargs.{name} changes nothing."
     shortened = _shortened_rows(prepared.examples)
@@ -119,9 +146,9 @@ def _shared_fraction(examples: Examples, spec: Spec) -> float:
     """Estimate the fraction of tokens that prefix sharing saves, from a few sampled steps."""
     whole_steps = max(1, min(_SAMPLED_STEPS, len(examples) // PREFIX_SHARING_BATCH))
     drawn = shuffled(np.arange(len(examples)), spec.seed, 0)[: whole_steps * PREFIX_SHARING_BATCH]
-    sequences = [examples.tokens(index)[0] for index in drawn]
-    steps = [sequences[start : start + PREFIX_SHARING_BATCH] for start in range(0, len(drawn), PREFIX_SHARING_BATCH)]
-    return sum(map(shared_tokens, steps)) / max(1, sum(map(len, sequences)))
+    batches = (drawn[start : start + PREFIX_SHARING_BATCH] for start in range(0, len(drawn), PREFIX_SHARING_BATCH))
+    steps = [[ids for ids, _ in examples.judged(batch).sequences] for batch in batches]
+    return sum(map(shared_tokens, steps)) / max(1, int(examples.total_lengths[drawn].sum()))
 
 
 def _duplicate_rows(examples: Examples) -> NDArray[np.int64]:
@@ -147,7 +174,7 @@ def _histogram(examples: Examples, max_length: int) -> list[LengthBin]:
     """Return equal bins up to `max_length`, and one more for everything past it. Plain text counts its windows."""
     sequences = examples.store.sequences
     windows = examples.lengths[examples.of_sequences("is_text")]
-    lengths = np.concatenate([windows, sequences["length"][~sequences["is_text"]]])
+    lengths = np.concatenate([windows, examples.store.longer_lengths()[~sequences["is_text"]]])
     edges = sorted({ceil_div(max_length * step, _BINS) for step in range(1, _BINS + 1)})
     if (longest := int(lengths.max(initial=0))) > max_length:
         edges.append(longest)
@@ -163,15 +190,43 @@ def _shown_examples(prepared: PreparedSource, renderer: Renderer, show: int) -> 
     names = prepared.spec.source_names
     for index, conversation in enumerate(prepared.conversations(examples)):
         ids, labels = examples.tokens(index)
+        messages = conversation.messages if conversation else None
+        reward_input = conversation.reward_input if conversation else None
+        if reward_input and messages:  # GRPO writes its own replies.
+            ids, labels = ids[labels == IGNORE_INDEX], labels[labels == IGNORE_INDEX]
+            messages = messages[:-1]
+        rejected = _shown_rejected(examples, index, conversation, renderer)
+        is_labelled = prepared.spec.objective == "kto" and not rejected
         yield ShownExample(
             row=int(examples.store.sequences["row"][examples.index["sequence"][index]]),
             source=names[sources[is_shown][index]] if len(names) > 1 else None,
-            messages=conversation.messages if conversation else None,
+            messages=messages,
             text=None if conversation else renderer.decode(ids.tolist(), skip_special=True),
             input_ids=ids.tolist(),
             labels=labels.tolist(),
             spans=list(_spans(ids.tolist(), labels.tolist(), renderer)),
+            rejected=rejected,
+            is_good=conversation.is_good if conversation and is_labelled else None,
+            reference=reward_input.reference if reward_input else None,
         )
+
+
+def _shown_rejected(
+    examples: Examples, index: int, conversation: Conversation | None, renderer: Renderer
+) -> ShownSequence | None:
+    """Return a pair's second sequence. SFT does not store it, so then it is rendered here."""
+    if stored := examples.rejected_tokens(index):
+        ids, labels = stored
+    elif conversation and conversation.rejected:
+        (tokens,) = renderer.render_rejected([conversation])
+        if isinstance(tokens, BadRow):
+            return None
+        ids = tokens.ids.astype(np.int64)
+        labels = np.where(tokens.trained, ids, IGNORE_INDEX)
+    else:
+        return None
+    spans = list(_spans(ids.tolist(), labels.tolist(), renderer))
+    return ShownSequence(input_ids=ids.tolist(), labels=labels.tolist(), spans=spans)
 
 
 def _spans(ids: list[int], labels: list[int], renderer: Renderer) -> Iterator[Span]:

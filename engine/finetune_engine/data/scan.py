@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import cast
 
 from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.objectives import PREFERENCE_OBJECTIVES
 from finetune_engine.contract.spec import Columns, Spec
+from finetune_engine.data import objective_rows
 from finetune_engine.data.columns import MissingColumnError
 from finetune_engine.data.formats import DatasetFormat
 from finetune_engine.data.names import is_known, normalise
@@ -38,6 +40,11 @@ class Scan:
         self.columns: list[str] = []
         self.missing_column: MissingColumnError | None = None
         """The error that `shares_columns` has excused, if any."""
+
+    @property
+    def keeps_rejected(self) -> bool:
+        """Whether the objective trains on the rejected replies of pairs."""
+        return self._spec.objective in PREFERENCE_OBJECTIVES
 
     @property
     def encoding(self) -> str | None:
@@ -90,7 +97,7 @@ class Scan:
                     f"'{late_column[:40]}' is not used, since none of the first {_SAMPLE_ROWS} rows has it", row.number
                 )
             try:
-                item = dataset_format.convert(row, self._spec.system_prompt, self.warnings)
+                item = objective_rows.convert(dataset_format, row, self._spec, self.warnings)
             except RowError as error:
                 yield BadRow(row.number, str(error))
                 continue
@@ -105,18 +112,20 @@ class Scan:
             bad_rows = [f"Row {row.number} {row.reason}" for row in sample if isinstance(row, BadRow)]
             cause = f"{bad_rows[0]}, and the rows after it are no better." if bad_rows else "Its records hold none."
             raise InputError(f"No readable rows in {table.name}", cause, "Check that its name matches its format.")
+        objective = self._spec.objective
         try:
-            dataset_format, columns = recognise(rows, self._spec.columns, table.headerless, self.warnings)
+            dataset_format, columns = recognise(rows, self._spec.columns, table.headerless, self.warnings, objective)
         except MissingColumnError as error:
             if not self._shares_columns:
                 raise
             self.missing_column = error
-            dataset_format, columns = recognise(rows, Columns(), table.headerless, self.warnings)
+            dataset_format, columns = recognise(rows, Columns(), table.headerless, self.warnings, objective)
         self.columns = self.columns or columns
         return dataset_format, columns
 
     def _record_format(self, dataset_format: DatasetFormat, table: Table) -> None:
         """Take the first table's format as the source's, and check that each later table agrees with it."""
+        objective_rows.check_format(dataset_format, self._spec)
         if self.format is None:
             self.format = dataset_format
             if dataset_format.name == "text" and self._spec.system_prompt:

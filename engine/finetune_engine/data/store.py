@@ -43,6 +43,9 @@ SEQUENCE_DTYPE = np.dtype(
         ("letters_hash", "<u8"),  # A hash of the first user message's letters and digits.
         ("match_hash", "<u8"),  # A hash of `near_duplicates.match_key`.
         ("signature", "<u4", SIGNATURE_LENGTH),  # The first user message's MinHash signature.
+        ("is_good", "?"),  # Only KTO keeps the replies that are marked as bad.
+        ("rejected_length", "<i8"),  # A pair's second sequence, if it is trained on, follows the tokens of the first.
+        ("rejected_trained", "<i8"),
     ]
 )
 """This record describes one stored sequence. A row gives several where the chat template rewrites earlier turns."""
@@ -114,6 +117,10 @@ class TokenStore:
     @property
     def is_plain_text(self) -> bool:
         return self.summary.format == "text"
+
+    def longer_lengths(self) -> NDArray[np.int64]:
+        """Return each sequence's length, or that of its pair's rejected one if that is longer. Shape [sequences]."""
+        return np.asarray(np.maximum(self.sequences["length"], self.sequences["rejected_length"]))
 
     def row_keys(self) -> NDArray[np.int64]:
         """Return a key for each sequence's row that is unique across all tables. Shape [sequences]."""
@@ -200,10 +207,20 @@ def _write_source(writer: "_Writer", scan: Scan, renderer: Renderer, progress: P
             summary.complete = False
             break
         rendered = iter(renderer.render([item for _, item in batch if not isinstance(item, BadRow)], scan.warnings))
-        for table, item in batch:
+        pairs = {
+            index: item
+            for index, (_, item) in enumerate(batch)
+            if scan.keeps_rejected and isinstance(item, Conversation) and item.rejected
+        }
+        rejected = dict(zip(pairs, renderer.render_rejected(list(pairs.values())), strict=True))
+        for index, (table, item) in enumerate(batch):
             rows_read += not isinstance(item, Document) or item.is_first
-            writer.add(first_table + table, item, item if isinstance(item, BadRow) else next(rendered))
-            if isinstance(item, Conversation):
+            sequences = item if isinstance(item, BadRow) else next(rendered)
+            if isinstance(other := rejected.get(index), BadRow):
+                writer.add(first_table + table, item, other)
+            else:
+                writer.add(first_table + table, item, sequences, other)
+            if isinstance(item, Conversation) and item.is_good:
                 checks.check(item)
         progress("Tokenising", scan.progress())
     writer.finish_document()
@@ -268,7 +285,9 @@ class _Writer:
         self._document: _OpenDocument | None = None
         self.summary = StoreSummary(sources=[], table_names=[], complete=True, dropped=[], end_ids=[], highest_id=0)
 
-    def add(self, table: int, item: ScanItem, rendered: list[TokenSequence] | BadRow) -> None:
+    def add(
+        self, table: int, item: ScanItem, rendered: list[TokenSequence] | BadRow, rejected: TokenSequence | None = None
+    ) -> None:
         """Append a row of the source that follows those in the summary."""
         if isinstance(rendered, BadRow):
             self.summary.dropped.append((table, rendered.number, _without_surrogates(rendered.reason)))
@@ -281,20 +300,27 @@ class _Writer:
             if item.is_last:
                 self.finish_document()
         elif isinstance(item, Conversation):
-            self._add_conversation(table, item, rendered)
+            self._add_conversation(table, item, rendered, rejected)
 
-    def _add_conversation(self, table: int, conversation: Conversation, rendered: list[TokenSequence]) -> None:
+    def _add_conversation(
+        self, table: int, conversation: Conversation, rendered: list[TokenSequence], rejected: TokenSequence | None
+    ) -> None:
+        """Append a conversation's sequences. One with a `rejected` sequence has only one of its own."""
         prompt = next(message["content"] for message in conversation.messages if message["role"] == "user")
         letters = letters_of(prompt)
         key = match_key(letters, conversation.messages[-1]["content"])
         prompt_hash = xxhash.xxh3_64_intdigest(" ".join(prompt.casefold().split()).encode())
-        row_hash = xxhash.xxh3_64_intdigest(b"".join(tokens.ids.tobytes() for tokens in rendered))
+        row_hash = xxhash.xxh3_64_intdigest(b"".join(_what_is_learnt(conversation, rendered, rejected)))
+        rejected_sizes = (len(rejected.ids), np.count_nonzero(rejected.trained)) if rejected else (0, 0)
         likeness = (xxhash.xxh3_64_intdigest(letters), xxhash.xxh3_64_intdigest(key), signature(letters))
         for tokens in rendered:
             extent = (self._token_count, len(tokens.ids), int(np.count_nonzero(tokens.trained)))
             origin = (table, conversation.number, tokens.first_reply)
-            self._write_record(*extent, *origin, prompt_hash, row_hash, len(self.summary.sources), False, *likeness)
+            identity = (prompt_hash, row_hash, len(self.summary.sources), False, *likeness)
+            self._write_record(*extent, *origin, *identity, conversation.is_good, *rejected_sizes)
             self._write_tokens(tokens)
+            if rejected:
+                self._write_tokens(rejected)
             if new_end_ids := set(tokens.end_ids).difference(self.summary.end_ids):
                 self.summary.end_ids = sorted([*self.summary.end_ids, *new_end_ids])
 
@@ -303,7 +329,7 @@ class _Writer:
             length = self._token_count - document.start
             digest = document.digest.intdigest()
             place = (document.start, length, length - 1, document.table, document.row, 0)
-            self._write_record(*place, digest, digest, len(self.summary.sources), True, digest, digest, 0)
+            self._write_record(*place, digest, digest, len(self.summary.sources), True, digest, digest, 0, True, 0, 0)
             self._document = None
 
     def _write_tokens(self, tokens: TokenSequence) -> None:
@@ -315,6 +341,17 @@ class _Writer:
     def _write_record(self, *fields: object) -> None:
         """Write one sequence's record, given its fields in the order of `SEQUENCE_DTYPE`."""
         self._sequences.write(np.array(fields, SEQUENCE_DTYPE).tobytes())
+
+
+def _what_is_learnt(
+    conversation: Conversation, rendered: list[TokenSequence], rejected: TokenSequence | None
+) -> Iterator[bytes]:
+    """Yield the parts of a row's hash. Checkpoints depend on it, so for SFT it must stay the tokens alone."""
+    yield from (tokens.ids.tobytes() for tokens in (*rendered, rejected) if tokens)
+    if not conversation.is_good:
+        yield b"bad"
+    if conversation.reward_input:
+        yield conversation.reward_input.model_dump_json(exclude={"row"}).encode()
 
 
 def reply_ends(trained: Mask) -> NDArray[np.intp]:

@@ -86,7 +86,7 @@ def allow_tf32(is_allowed: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = is_allowed
 
 
-def to_device(array: NDArray[np.int64] | NDArray[np.int32], device: torch.device) -> torch.Tensor:
+def to_device(array: NDArray[np.number], device: torch.device) -> torch.Tensor:
     """Return an array as a tensor on a device, without waiting for the work that is queued there."""
     return torch.from_numpy(array).to(device, non_blocking=True)
 

@@ -38,6 +38,11 @@ def audit(folder: RunFolder, count: int | None, out: str | None, progress: Progr
     models = RunModels(folder, None, progress)
     if models.is_trained_on_text:
         raise InputError("Plain text cannot be audited", "It has no replies to be wrong.", "Audit a run with replies.")
+    if models.spec.objective != "sft":
+        cause = f"A {models.spec.objective.upper()} run does not learn its rows' replies one by one."
+        raise InputError(
+            "Only an SFT run can be audited", cause, "Train on this data with objective=sft, and audit that."
+        )
     record = TrainingRecord(folder, models.note, progress)
     facts = record.task_facts()
     notices: list[str] = []

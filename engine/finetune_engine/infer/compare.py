@@ -23,6 +23,9 @@ from finetune_engine.infer.selection import Selection
 from finetune_engine.util.progress import Progress
 from finetune_engine.util.units import plural
 
+_AS_REPLIES = {"objective": "sft", "reward": None}
+"""Whatever the runs' objectives, they are compared on the good replies."""
+
 
 @dataclass(frozen=True)
 class _Entrant:
@@ -46,6 +49,8 @@ def compare_runs(
         cause = "One was trained on plain text, and another on prompts with replies."
         raise InputError("These runs cannot be compared", cause, "Compare runs of one kind.")
     notices: list[str] = []
+    if any(entrant.models.spec.objective != "sft" for entrant in entrants):
+        notices.append("This ranks the runs on the good replies alone. `eval` measures a preference or a reward.")
     rows = _untrained_rows(entrants, data, notices, progress)
     rows = [rows[index] for index in sample_indices(len(rows), min(max_rows or len(rows), len(rows)), seed=0)]
     rendered = [render_for(entrant.models, rows) for entrant in entrants]
@@ -84,10 +89,10 @@ def _untrained_rows(
     if data is None:
         pool = [(case, entrant.models) for entrant in entrants for case in entrant.record.held_out()]
     else:
-        prepared = Selection(first.models, first.record, None, notices).read_file(data, {}, progress)
+        prepared = Selection(first.models, first.record, None, notices).read_file(data, _AS_REPLIES, progress)
         pool = [(case, first.models) for case in cases_of(prepared, prepared.examples)]
     if not first.models.is_trained_on_text:
-        pool = [(case, models) for case, models in pool if case.messages]
+        pool = [(case, models) for case, models in pool if case.messages and case.has_good_reply]
     trained = sum((entrant.record.trained_rows() for entrant in entrants), TrainedRows())
     hashes = np.array([(case.row_hash, case.window_hash) for case, _ in pool], np.uint64).reshape(-1, 2)
     rows: dict[str, CommonRow] = {}
@@ -100,7 +105,7 @@ def _untrained_rows(
         else:
             rows.setdefault(content, row)
     if not rows:
-        cause = "One of them has trained on every row." if pool else "None of them has held any rows out."
+        cause = "One of them has trained on every row." if pool else "None of them has held out any rows with replies."
         raise InputError(
             "There are no rows to compare the runs on", cause, "Give rows that are new to all with --data."
         )

@@ -8,12 +8,14 @@ import numpy as np
 
 from finetune_engine.contract.comparison import RunScore
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.evaluation import Comparison, EvalExample, EvalReport, Metric, Scores
+from finetune_engine.contract.evaluation import Comparison, EvalExample, EvalReport, Scores
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.data.eval_cases import EvalCase
 from finetune_engine.data.table_files import new_table_path
 from finetune_engine.data.training_record import TrainingRecord
 from finetune_engine.infer.classifier import calibrate
 from finetune_engine.infer.eval_set import EvalSet
+from finetune_engine.infer.evaluate_objective import evaluate_preferences, evaluate_rewards
 from finetune_engine.infer.evaluator import Evaluator, ModelResult, SampleSizes
 from finetune_engine.infer.mistakes import write_mistakes
 from finetune_engine.infer.run_models import RunModels
@@ -48,9 +50,14 @@ def evaluate(
     models = RunModels(folder, checkpoint, progress)
     if mistakes_path and models.is_trained_on_text:
         raise InputError("Plain text has no mistakes", "It has no replies to get wrong.", "Leave out --mistakes.")
+    if (mistakes_path or task not in (None, "chat")) and models.spec.objective != "sft":
+        cause = f"A {models.spec.objective.upper()} run is scored by its objective, and has no right answers to list."
+        raise InputError("That is only for SFT", cause, "Leave out --mistakes and task.")
     record = TrainingRecord(folder, models.note, progress, WITHOUT_TRAINING_DATA)
     selection = Selection(models, record, max_rows, [])
     cases = selection.held_out(settings) if data is None else selection.from_file(data, settings, progress)
+    if models.spec.objective != "sft":
+        return _evaluate_by_objective(models, selection, cases, data, progress)
     examples = EvalSet(models, selection.task_facts(task), cases)
 
     tuned, sizes, worst_first = _run_tuned(models, record, examples, mistakes_path is not None, progress)
@@ -75,12 +82,7 @@ def evaluate(
         notices=notices,
         summary=summarise_evaluation(base.scores, tuned.scores, comparison),
     )
-    if checkpoint is None:
-        with contextlib.suppress(OSError):  # A run on read-only storage can be evaluated all the same.
-            replace_text(folder.eval_file, report.model_dump_json())
-            write_card(folder, folder.model_dir, "result")
-        if comparison:
-            _save_score(folder, report, comparison.metric)
+    _save(models, report)
     if mistakes_path:
         answers = tuned.result.answers
         wrong = {index: answers[index] for index in worst_first if examples.row_score(index, answers[index]) < 1}
@@ -88,10 +90,41 @@ def evaluate(
     return report
 
 
-def _save_score(folder: RunFolder, report: EvalReport, metric: Metric) -> None:
-    tuned = report.tuned
-    score, rows = getattr(tuned, metric), tuned.sample_sizes[metric]
-    RunScore(step=report.step, metric=metric, score=score, interval=tuned.accuracy_interval, rows=rows).save(folder)
+def _evaluate_by_objective(
+    models: RunModels, selection: Selection, cases: list[EvalCase], data: str | None, progress: Progress
+) -> EvalReport:
+    measure = evaluate_rewards if models.spec.objective == "grpo" else evaluate_preferences
+    found = measure(models, selection.task_facts(None), cases, progress)
+    verdict = summarise_evaluation(found.base, found.tuned, found.comparison)
+    report = EvalReport(
+        step=models.note.step,
+        data=data,
+        task="chat",
+        rows=len(cases),
+        generated_rows=len(found.examples),
+        base=found.base,
+        tuned=found.tuned,
+        comparison=found.comparison,
+        examples=found.examples[:MAX_LISTED_EXAMPLES],
+        notices=[*selection.notices, *models.notices],
+        summary=" ".join([verdict, *found.warnings] if found.comparison else found.warnings or [verdict]),
+    )
+    _save(models, report)
+    return report
+
+
+def _save(models: RunModels, report: EvalReport) -> None:
+    """Keep the report of a run's result, also in its model card and as its score."""
+    folder = models.folder
+    if not models.is_result:
+        return
+    with contextlib.suppress(OSError):  # A run on read-only storage can be evaluated all the same.
+        replace_text(folder.eval_file, report.model_dump_json())
+        write_card(folder, folder.model_dir, "result")
+    if report.comparison:
+        tuned, metric = report.tuned, report.comparison.metric
+        score, rows = getattr(tuned, metric), tuned.sample_sizes[metric]
+        RunScore(step=report.step, metric=metric, score=score, interval=tuned.accuracy_interval, rows=rows).save(folder)
 
 
 @dataclass(frozen=True)

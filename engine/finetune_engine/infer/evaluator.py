@@ -70,7 +70,7 @@ class ModelResult:
 
     def loss(self, index: int) -> float | None:
         one = self.teacher_forced.get(index)
-        return _finite_or_none(mean_token_loss([one])) if one else None
+        return finite_or_none(mean_token_loss([one])) if one else None
 
 
 class Evaluator:
@@ -96,15 +96,17 @@ class Evaluator:
         examples = self._examples
         result = self.result
         indices = examples.sample(sizes.teacher_forced)
-        tokenized = [examples.cases[index].tokenized() for index in indices] + self._general_examples()
+        tokenized = [examples.cases[index].tokenized() for index in indices] + general_examples(
+            self._models, self._model
+        )
         scores = self.score(tokenized)
         result.teacher_forced = dict(zip(indices, scores, strict=False))
-        result.general_loss = _finite_or_none(mean_token_loss(scores[len(indices) :]))
+        result.general_loss = finite_or_none(mean_token_loss(scores[len(indices) :]))
         known = {id(examples.cases[index]): one for index, one in result.teacher_forced.items()}
         for name, cases in examples.by_source.items():
             unscored = [case.tokenized() for case in cases if id(case) not in known]
             own = [known[id(case)] for case in cases if id(case) in known] + (self.score(unscored) if unscored else [])
-            result.source_losses[name] = _finite_or_none(mean_token_loss(own))
+            result.source_losses[name] = finite_or_none(mean_token_loss(own))
 
         exact = {index: self._is_exact_by_argmax(index) for index in indices} if examples.has_exact_match else {}
         undecided = [index for index, is_exact in exact.items() if is_exact is None]
@@ -140,7 +142,7 @@ class Evaluator:
         """Return all the scores, with the task's own taken on the examples in `scored`, which must be answered."""
         examples = self._examples
         result = self.result
-        loss = _finite_or_none(mean_token_loss(list(result.teacher_forced.values())))
+        loss = finite_or_none(mean_token_loss(list(result.teacher_forced.values())))
         exact_match = sum(result.exact.values()) / len(result.exact) if result.exact else None
         by_sample: list[tuple[int, dict[str, object]]] = [
             (sizes.teacher_forced, {"loss": loss, "exact_match": exact_match}),
@@ -182,13 +184,6 @@ class Evaluator:
     def _prompts(self, indices: Sequence[int]) -> list[list[int]]:
         return [self._examples.prompts[index].prompt_ids for index in indices]
 
-    def _general_examples(self) -> list[TokenizedExample]:
-        """Return a page of ordinary prose in windows. A rise in its loss shows what the model has forgotten."""
-        window = min(max_context(self._model), _GENERAL_TEXT_WINDOW)
-        ids = np.array(self._models.renderer.text_ids(general_text()))
-        windows = [ids[start : start + window] for start in range(0, len(ids) - 1, window)]
-        return [(part, part) for part in windows]
-
     def _is_exact_by_argmax(self, index: int) -> bool | None:
         """Return whether the greedy reply would be exact, or None if only generating it can tell.
 
@@ -213,7 +208,15 @@ class Evaluator:
         return None if any(_without_spaces(text).startswith(beginning) for text in references) else False
 
 
-def _finite_or_none(value: float) -> float | None:
+def general_examples(models: RunModels, model: CausalLM) -> list[TokenizedExample]:
+    """Return a page of ordinary prose in windows. A rise in its loss shows what the model has forgotten."""
+    window = min(max_context(model), _GENERAL_TEXT_WINDOW)
+    ids = np.array(models.renderer.text_ids(general_text()))
+    windows = [ids[start : start + window] for start in range(0, len(ids) - 1, window)]
+    return [(part, part) for part in windows]
+
+
+def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 

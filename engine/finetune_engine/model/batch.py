@@ -47,6 +47,9 @@ class MicroBatch:
     """Only a packed row has them. Shape [1, length]."""
     attention_layout: AttentionLayout | None = None
     """Only a packed row has one."""
+    example_count: int = 0
+    constants: torch.Tensor | None = None
+    """What the objective needs besides the log-probabilities, with a row for each example or each trained token."""
 
     def model_inputs(self) -> dict[str, torch.Tensor]:
         """Return the keyword arguments of the model's forward. Inputs besides tokens, such as images, belong here."""
@@ -54,6 +57,10 @@ class MicroBatch:
         if self.position_ids is not None:
             inputs["position_ids"] = self.position_ids
         return inputs
+
+    def constant_columns(self) -> tuple[torch.Tensor, ...]:
+        assert self.constants is not None
+        return self.constants.unbind(1)
 
     def sum_by_example(self, values: torch.Tensor, examples: int) -> torch.Tensor:
         """Sum values [trained tokens] within each example. The result is [examples], and then 0 for rows of padding."""

@@ -14,6 +14,7 @@ from finetune_engine.contract import events
 from finetune_engine.contract.errors import redact
 from finetune_engine.contract.evaluation import SCORE_LABELS
 from finetune_engine.contract.lineage import Ancestor, ancestors_of
+from finetune_engine.contract.objectives import Reward
 from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
 from finetune_engine.contract.spec import LEARNING_KEYS, METHOD_NAMES, Spec
 from finetune_engine.util.disk import replace_text
@@ -163,6 +164,12 @@ def _settings_section(spec: Spec) -> str:
     if spec.max_steps:
         omitted_prefixes.append("epochs")
     omitted_prefixes += [key for key in ("search", "replay", "time_budget_minutes") if not values[key]]
+    if spec.objective == "sft":
+        omitted_prefixes.append("objective")
+    if spec.reward is None:
+        omitted_prefixes.append("group_size")
+    elif (reward := Reward.parse(spec.reward)).path:
+        values["reward"] = str(reward._replace(path=Path(reward.path).name))
     keys = [key for key in (*LEARNING_KEYS, "max_length") if not key.startswith(tuple(omitted_prefixes))]
     return _bullet_list({key: _inline_code(str(values[key])) for key in keys if values[key] is not None})
 
@@ -171,24 +178,26 @@ def _training_results(history: list[events.Event], start: events.Start | None, s
     """Summarise training up to the step that was saved. For a long run, `history` has only a sample of the steps."""
     limit = math.inf if saved_step is None else saved_step
     steps = {event.step: event for event in history if isinstance(event, events.Step) and event.step <= limit}
-    held_out = {event.step: event.loss for event in history if isinstance(event, events.Eval) and event.step <= limit}
+    held_out = {event.step: event for event in history if isinstance(event, events.Eval) and event.step <= limit}
     if not steps:
         return ""
     last_step = max(steps)
     mean_seconds = statistics.fmean(event.seconds for event in steps.values())
+    losses = {"Training loss": _first_and_last(steps), "Held-out loss": _first_and_last(held_out)}
+    ends = sorted({min(held_out), max(held_out)}) if held_out else []
     return _bullet_list(
         {
             "Steps": f"{last_step:,} of {start.total_steps:,}" if start else f"{last_step:,}",
             "Time in those steps": format_duration(last_step * mean_seconds),
-            "Training loss": _first_and_last({step: event.loss for step, event in steps.items()}),
-            "Held-out loss": _first_and_last(held_out),
+            **({} if "reward" in steps[last_step].metrics else losses),  # GRPO's loss says nothing of its progress.
+            **{f"Held out at step {step:,}": events.format_metrics(held_out[step].metrics) for step in ends},
         }
     )
 
 
-def _first_and_last(losses: Mapping[int, float | None]) -> str:
-    steps = sorted({min(losses), max(losses)}) if losses else []
-    return ", ".join(f"{events.format_number(losses[step])} at step {step:,}" for step in steps)
+def _first_and_last(by_step: Mapping[int, events.Step | events.Eval]) -> str:
+    steps = sorted({min(by_step), max(by_step)}) if by_step else []
+    return ", ".join(f"{events.format_number(by_step[step].loss)} at step {step:,}" for step in steps)
 
 
 def _evaluation_results(report: _Evaluation) -> str:

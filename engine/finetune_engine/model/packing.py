@@ -1,7 +1,7 @@
 """Spreads a step's examples over ranks, and cuts them into micro-batches that fit a budget of tokens."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self, TypeVar
 
@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.sizes import SHARED_TOKEN_COST_DIVISOR
 from finetune_engine.contract.spec import ForwardPath, Spec
-from finetune_engine.hardware.device import capabilities
+from finetune_engine.hardware.device import capabilities, to_device
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
 from finetune_engine.model.prefixes import TokenIds, prefix_order, shared_prefix_length
 
 Indices = list[int]
+Constants = Sequence[NDArray[np.float64]]
+"""Each example's rows of `MicroBatch.constants`. Each array is [1, columns] or [trained tokens, columns]."""
 _Lengths = TypeVar("_Lengths", int, NDArray[np.int64])
 
 _DUMMY_EXAMPLE: TokenizedExample = (np.zeros(2, np.int64), np.full(2, IGNORE_INDEX))
@@ -83,21 +85,28 @@ class Batcher:
         # A rank that ran fewer passes would leave the others waiting in a collective.
         return own + [[] for _ in range(max(map(len, by_rank)) - len(own))]
 
-    def collate(self, examples: Sequence[TokenizedExample], indices: Indices) -> MicroBatch:
+    def collate(
+        self, examples: Sequence[TokenizedExample], indices: Indices, constants: Constants | None = None
+    ) -> MicroBatch:
         """Return the tensors of the micro-batch that holds the examples at `indices`."""
         chosen = [examples[index] for index in indices] or [_DUMMY_EXAMPLE]
         if self.is_packed:
-            return MicroBatch.packed(chosen, self.device)
-        longest = max(len(ids) for ids, _ in chosen)
-        return MicroBatch.padded(
-            chosen, self.device, self.fixed_shapes.shape_for(longest) if self.fixed_shapes else None
-        )
+            batch = MicroBatch.packed(chosen, self.device)
+        else:
+            shape = self.fixed_shapes.shape_for(max(len(ids) for ids, _ in chosen)) if self.fixed_shapes else None
+            batch = MicroBatch.padded(chosen, self.device, shape)
+        if constants is None:
+            return batch
+        rows = np.concatenate([constants[index] for index in indices] or [constants[0][:0]], dtype=np.float32)
+        return replace(batch, example_count=len(indices), constants=to_device(rows, self.device))
 
-    def micro_batches(self, examples: Sequence[TokenizedExample]) -> Iterator[tuple[MicroBatch, bool]]:
+    def micro_batches(
+        self, examples: Sequence[TokenizedExample], constants: Constants | None = None
+    ) -> Iterator[tuple[MicroBatch, bool]]:
         """Yield this rank's micro-batches, each with whether it is the last."""
         assignment = self.assign([ids for ids, _ in examples])
         for count, indices in enumerate(assignment, 1):
-            yield self.collate(examples, indices), count == len(assignment)
+            yield self.collate(examples, indices, constants), count == len(assignment)
 
     def _padded_length(self, length: int) -> int:
         return self.fixed_shapes.padded_length(length) if self.fixed_shapes else length

@@ -51,6 +51,7 @@ def settings_error(spec: Spec, machine: Machine) -> InputError | None:
         (is_gaudi and is_8_bit_adam, "bitsandbytes has no 8-bit or paged optimizer for Gaudi.", "optimizer=fused"),
         (is_gaudi and is_8_bit_base, "bitsandbytes has only NF4 for Gaudi.", "quant.bits=4"),
         (is_gaudi and bool(spec.stream_layers), "Layers are not streamed to a Gaudi.", "stream_layers=false"),
+        (is_gaudi and spec.objective != "sft", "A Gaudi's fixed shapes hold only SFT's examples.", "objective=sft"),
         (is_gaudi and is_fsdp, "Intel does not document FSDP2 for Gaudi.", "strategy=zero2"),
         (
             is_gaudi and spec.devices not in process_group_sizes(machine),

@@ -2,13 +2,16 @@
 
 import math
 
+from finetune_engine.contract.objectives import PREFERENCE_OBJECTIVES
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.contract.spec import Spec, Task
 from finetune_engine.plan import trials
+from finetune_engine.plan.objectives import RATE_DIVISORS
 from finetune_engine.plan.workload import Workload
 
 _MIN_STEPS = 60
 _MAX_EPOCHS = 10
+_MAX_PREFERENCE_EPOCHS = 3
 _REPLAY_SHARE = 0.2
 _MIN_REPLY_TOKENS_FOR_REPLAY = 16
 """A general reply has 32 tokens or more, so beside shorter replies than this it would take over a third of the loss."""
@@ -51,16 +54,9 @@ class Choices:
 
 def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max_length: int) -> None:
     """Choose the keys that change what is learnt, such as the learning rate, the batch size and the epochs."""
-    if choices.spec.method == "full":
-        rate = min(1e-4, 1e-5 * 4096 / model.hidden_size)
-        choices.choose(
-            "learning_rate", _one_significant_digit(rate), "1e-5 at a width of 4096, and higher for narrower models."
-        )
-    else:
-        rate = min(1e-3, 2e-4 * (4096 / model.hidden_size) ** 0.8)
-        choices.choose(
-            "learning_rate", _one_significant_digit(rate), "2e-4 at a width of 4096, and higher for narrower models."
-        )
+    _choose_learning_rate(choices, model)
+    _choose_for_objective(choices, workload)
+    if choices.spec.method != "full":
         trained_tokens = 0 if workload.is_assumed else workload.trained_tokens * choices.spec.data_fraction
         choices.choose("lora.rank", _lora_rank(trained_tokens), "16, and more from two million trained tokens on.")
         choices.choose("lora.alpha", 2.0 * choices.spec.lora.rank, "Alpha is twice the rank.")
@@ -78,7 +74,8 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     batch_size = _batch_size(examples * epochs, choices.spec)
     choices.choose("batch_size", batch_size, "Little data, or few passes over it, teach more in smaller steps.")
     enough_epochs = math.ceil(_MIN_STEPS / math.ceil(examples / choices.spec.batch_size))
-    choices.choose("epochs", min(_MAX_EPOCHS, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
+    most_epochs = _MAX_PREFERENCE_EPOCHS if choices.spec.objective in PREFERENCE_OBJECTIVES else _MAX_EPOCHS
+    choices.choose("epochs", min(most_epochs, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
     _choose_evaluation(choices, examples, workload.label_count)
     steps = workload.steps(choices.spec)
     choices.choose("warmup_steps", warmup_steps(steps), "A twentieth of the steps, and 100 at most.")
@@ -90,6 +87,27 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
 
 def warmup_steps(total_steps: int) -> int:
     return min(100, math.ceil(total_steps / 20))
+
+
+def _choose_learning_rate(choices: Choices, model: ModelFacts) -> None:
+    if choices.spec.method == "full":
+        rate = min(1e-4, 1e-5 * 4096 / model.hidden_size)
+        reason = "1e-5 at a width of 4096, and higher for narrower models."
+    else:
+        rate = min(1e-3, 2e-4 * (4096 / model.hidden_size) ** 0.8)
+        reason = "2e-4 at a width of 4096, and higher for narrower models."
+    if (divisor := RATE_DIVISORS[choices.spec.objective]) > 1:
+        reason = f"SFT's rate for this model, divided by {divisor}."
+    choices.choose("learning_rate", _one_significant_digit(rate / divisor), reason)
+
+
+def _choose_for_objective(choices: Choices, workload: Workload) -> None:
+    if choices.spec.objective == "grpo":
+        choices.choose("beta", 0.0, "A reward that can be checked needs no pull towards the reference.")
+        reason = "Over twice the longest reference if a reply must match it, and otherwise room for some reasoning."
+        choices.choose("max_reply_tokens", workload.reply_limit, reason)
+    elif choices.spec.objective != "sft":
+        choices.choose("beta", 0.1, "The value that the objective's authors use.")
 
 
 def _choose_experts(choices: Choices, model: ModelFacts) -> None:
@@ -106,7 +124,9 @@ def _choose_experts(choices: Choices, model: ModelFacts) -> None:
 
 
 def _choose_search(choices: Choices, steps: int) -> None:
-    if "learning_rate" in choices.spec.set_by_user:
+    if choices.spec.objective != "sft":
+        choices.choose("search", False, "Only SFT has trials of the learning rate.")
+    elif "learning_rate" in choices.spec.set_by_user:
         choices.choose("search", False, "You have set the learning rate.")
     elif trials.is_affordable(steps):
         choices.choose("search", True, "Short trials choose the learning rate, for under a fifth of the run's time.")
@@ -115,7 +135,9 @@ def _choose_search(choices: Choices, steps: int) -> None:
 
 
 def _choose_replay(choices: Choices, workload: Workload) -> None:
-    if choices.spec.task != "chat":
+    if choices.spec.objective != "sft":
+        choices.choose("replay", 0.0, "Only SFT replays general examples.")
+    elif choices.spec.task != "chat":
         choices.choose("replay", 0.0, "Only a model for chat needs to keep its general replies.")
     elif workload.trained_tokens < _MIN_REPLY_TOKENS_FOR_REPLAY * workload.examples:
         choices.choose("replay", 0.0, "The replies are so short that general ones would outweigh them.")
@@ -130,11 +152,13 @@ def _choose_evaluation(choices: Choices, examples: int, label_count: int) -> Non
     steps = choices.spec.total_steps(examples)
     batch_size = choices.spec.batch_size
     affordable_examples = steps * batch_size * _EVAL_SHARE_OF_RUN / _EVAL_COST
+    if choices.spec.objective == "grpo":  # A held-out prompt gets one reply, and not a group.
+        affordable_examples *= choices.spec.group_size * _EVAL_COST
     if choices.spec.eval_data:
         choices.choose("eval_fraction", 0, "eval_data is held out instead.")
     elif examples < _MIN_EXAMPLES_TO_HOLD_OUT:
         choices.choose("eval_fraction", 0, "There are too few examples to spare any.")
-    elif choices.spec.task in ("classification", "extraction"):
+    elif choices.spec.task in ("classification", "extraction") or choices.spec.objective != "sft":
         enough_for_a_score = min(max(200, 5 * label_count), 1000)
         held_out = max(1, min(examples * 0.15, enough_for_a_score, affordable_examples))
         reason = (
@@ -162,6 +186,8 @@ def _lora_rank(trained_tokens: float) -> int:
 
 def _usual_epochs(examples: int, spec: Spec) -> int:
     """Return the number of epochs. An adapter overfits free text in a few, but keeps gaining on labels and fields."""
+    if spec.objective != "sft":
+        return 1
     if spec.method == "full":
         return 3 if examples < 1000 else 2 if examples < 5000 else 1
     if spec.task in ("classification", "extraction") and examples < 20_000:
@@ -171,6 +197,10 @@ def _usual_epochs(examples: int, spec: Spec) -> int:
 
 def _batch_size(examples_seen: float, spec: Spec) -> int:
     """Return the examples in a step. A full run takes more, since each step updates and exchanges every weight."""
+    if spec.objective == "grpo":
+        return 8
+    if spec.objective != "sft":  # One preference says less than one reply.
+        return 8 if examples_seen < 2000 else 16
     short_run, medium_run = (600, 3000) if spec.method == "full" else (3000, 20_000)
     return 4 if examples_seen < short_run else 8 if examples_seen < medium_run else 16
 

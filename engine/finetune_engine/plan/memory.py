@@ -30,6 +30,7 @@ from finetune_engine.plan.activations import (
     tiled_bytes_per_token,
 )
 from finetune_engine.plan.forward import with_actual_forward
+from finetune_engine.plan.objectives import generated_rows, kv_cache_bytes
 from finetune_engine.plan.state import (
     FP32_BYTES,
     SHARDED_STRATEGIES,
@@ -120,6 +121,9 @@ def estimate_memory(
             spec, model, size, workload.longest, kind, is_selective=is_selective, with_kernels=with_kernels
         )
         phases += _phases(spec, model, workload, size, kind, activation_bytes, gradients)
+    if rows := generated_rows(spec, workload):  # The rollouts come before any gradient exists.
+        logits = rows * model.vocab_size * (FP32_BYTES + compute_dtype_bytes(spec))
+        phases.append(MemoryPhase(gradients=0, activations=kv_cache_bytes(spec, model, workload), loss=logits))
     peak = max(phases, key=sum)
 
     # Gradients that do not exist yet at the peak later reuse the activations' memory, and are shown as gradients.

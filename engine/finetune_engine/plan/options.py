@@ -17,6 +17,7 @@ from finetune_engine.plan.kernels import KernelEstimate, expects_kernels
 from finetune_engine.plan.learning import Choices
 from finetune_engine.plan.memory import MemoryEstimate, estimate_memory
 from finetune_engine.plan.numerics import OptimizerPrecision, choose_numerics
+from finetune_engine.plan.objectives import reference_steps
 from finetune_engine.plan.placement import Placement, choose_placement
 from finetune_engine.plan.savings import Savings, can_stream, further_savings
 from finetune_engine.plan.storage import HostNeeds, background_copy_room, disk_room, estimate_host, exports_that_fit
@@ -239,7 +240,8 @@ class Search:
 
     def _run_seconds(self, spec: Spec, step_time: timing.StepTime, host: HostNeeds, memory: MemoryEstimate) -> float:
         copy_room = background_copy_room(spec, self.model, self._used_machine, memory.total)
-        return timing.run_seconds(spec, self.workload.steps(spec), step_time, host, copy_room)
+        reference = reference_steps(spec, self.workload) * step_time.computation
+        return reference + timing.run_seconds(spec, self.workload.steps(spec), step_time, host, copy_room)
 
     def _takes_one_micro_batch(self, budget: int) -> bool:
         spec = self._placement_choices.spec.model_copy(update={"micro_batch_tokens": budget})

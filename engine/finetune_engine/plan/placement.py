@@ -53,6 +53,8 @@ def _strategies(request: Spec, machine: Machine, devices: int) -> list[StrategyN
         return ["fsdp"]
     if devices * request.machines == 1:
         return ["single"]
+    if request.objective == "grpo":
+        return ["ddp"]
     return ["ddp", "zero2" if machine.kind == "hpu" else "fsdp"]
 
 

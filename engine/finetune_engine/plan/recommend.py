@@ -123,7 +123,9 @@ class Plan:
         for key in ("micro_batch_tokens", *_SAVING_KEYS, "optimizer", "precision", "devices", "strategy"):
             if key in request.set_by_user:
                 yield _Change(f"Leave {key} unset.", request_with({key: None}), machine, workload)
-        length = 1 << ((workload.longest - 1).bit_length() - 1)  # This is the next lower power of two.
+        length = 1 << (
+            (workload.longest - workload.reply_limit - 1).bit_length() - 1
+        )  # This is the next lower power of two.
         while length >= _SHORTEST_SUGGESTED:
             yield _Change(f"Use --set max_length={length}.", request, machine, workload.cut_to(length))
             length //= 2
@@ -141,7 +143,7 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
     """Return the plan for a request. Raise an error if its settings cannot work, whatever the memory."""
     _check_request(request, model)
     length = request.max_length or min(LENGTH_WITHOUT_DATA, model.context_length or LENGTH_WITHOUT_DATA)
-    workload = Workload.of(data) if data else Workload.assumed(length)
+    workload = (Workload.of(data) if data else Workload.assumed(length)).for_objective(request, data)
     pinned = request.replace({"model": model.name, "revision": model.revision})
     max_length = data.max_length if data else length
     # A run that goes on from another trains the same weights: that run's adapter, or all of them.
@@ -289,6 +291,7 @@ def _preference(request: Spec, machine: Machine, model: ModelFacts, data: DataRe
 def _check_request(request: Spec, model: ModelFacts) -> None:
     """Raise an error for settings that the model cannot take, or that contradict each other."""
     request.check_max_length(model.context_length)
+    request.check_objective()
     if (
         request.early_stopping
         and "eval_fraction" in request.set_by_user

@@ -75,7 +75,7 @@ def _try_placements(searches: list[Search]) -> list[Option]:
 def _could_improve_on(previous: Option, search: Search) -> bool:
     """Return whether more GPUs would reduce the per-GPU batch, or further shard a model that is short of memory."""
     scaled_spec = previous.spec.model_copy(update={"devices": search.placement.devices})
-    if search.workload.examples_per_device(scaled_spec) < search.workload.examples_per_device(previous.spec):
+    if search.workload.sequences_per_device(scaled_spec) < search.workload.sequences_per_device(previous.spec):
         return True
     is_short_of_memory = (
         not previous.fits

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import DDP_MIN_BUCKETS
+from finetune_engine.contract.sizes import DDP_MIN_BUCKETS, FORWARD_SHARE_OF_A_STEP
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.gpu_table import closest_gpu_model
@@ -11,6 +11,7 @@ from finetune_engine.plan import trials
 from finetune_engine.plan.activations import is_tiled, residual_dtype_bytes, saved_bytes_per_token
 from finetune_engine.plan.forward import with_actual_forward
 from finetune_engine.plan.kernels import LAYER_LAUNCHES
+from finetune_engine.plan.objectives import generated_rows, has_extra_forward_pass, kv_bytes_per_token
 from finetune_engine.plan.offloading import estimate_offloaded
 from finetune_engine.plan.state import (
     FP32_BYTES,
@@ -34,6 +35,7 @@ _ATTENTION_PASSES = 3.5
 _QUANTISED_WEIGHT_BYTES = 0.5
 _SECONDS_TO_LAUNCH_A_LAYER = {"full": 0.0012, "lora": 0.0025, "qlora": 0.004}
 _SECONDS_TO_LAUNCH_A_PRODUCT = 15e-6
+_SECONDS_TO_SAMPLE_A_TOKEN = 1e-4
 _EVALUATION_SHARE = 0.1
 _MAX_HIDDEN_SHARE = {"ddp": 1 - 1 / DDP_MIN_BUCKETS, "fsdp": 0.5}
 """Computation hides at most this share of the communication. Nothing runs beside DDP's last bucket.
@@ -66,10 +68,12 @@ class StepTime(NamedTuple):
     """This counts only what computation does not hide."""
     transfers: float = 0
     """The wait for streamed layers and offloaded activations."""
+    preparation: float = 0
+    """The sampling of GRPO's replies, and any forward pass that estimates a KL divergence."""
 
     @property
     def total(self) -> float:
-        return self.computation + self.communication + self.transfers
+        return self.computation + self.communication + self.transfers + self.preparation
 
     @property
     def communication_share(self) -> float:
@@ -122,11 +126,27 @@ def step_time(
         communication -= min(overlapping, _MAX_HIDDEN_SHARE.get(spec.strategy, 0) * communication)
 
     transfers = _transfer_seconds(spec, model, workload, machine, computation)
+    preparation = FORWARD_SHARE_OF_A_STEP * computation * has_extra_forward_pass(spec)
+    preparation += _rollout_seconds(spec, model, workload, machine, speed)
     state = model_state(spec, model)
     optimizer_traffic = 2 * (state.gradients + state.optimizer)  # Each byte is read and written.
     computation += optimizer_traffic / (_CPU_MEMORY_BANDWIDTH if spec.cpu_offload else speed.memory_bandwidth)
     computation += fsdp_hooks
-    return StepTime(computation, communication, transfers)
+    return StepTime(computation, communication, transfers, preparation)
+
+
+def _rollout_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine, speed: _DeviceSpeed) -> float:
+    """Return the time to sample a step's replies. Each token takes a pass, which reads the weights and the KV cache."""
+    if not (rows := generated_rows(spec, workload)):
+        return 0
+    passes = workload.reply_limit * ceil_div(workload.sequences_per_device(spec), rows)
+    matmuls = _matmuls_per_weight(spec)
+    arithmetic = _step_flops(spec, model, workload, 0) / matmuls / speed.flops
+    cache_bytes = rows * (workload.mean_length - workload.reply_limit / 2) * kv_bytes_per_token(spec, model)
+    traffic = passes * (_weight_traffic_bytes(spec, model, 0) / matmuls + cache_bytes) / speed.memory_bandwidth
+    layers = model.layers * _SECONDS_TO_LAUNCH_A_LAYER[spec.method] * FORWARD_SHARE_OF_A_STEP
+    launching = passes * (layers + rows * _SECONDS_TO_SAMPLE_A_TOKEN)
+    return max(arithmetic + traffic, launching) if machine.gpus else arithmetic + traffic + launching
 
 
 def _transfer_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine, computation: float) -> float:
@@ -207,7 +227,7 @@ def _step_flops(spec: Spec, model: ModelFacts, workload: Workload, checkpointed_
     attention_per_token = (_ATTENTION_PASSES + checkpointed_share) * attention_forward
     in_layers = tokens * (linears_per_token + attention_per_token)
 
-    trained_tokens = workload.examples_per_device(spec) * workload.trained_tokens / workload.examples
+    trained_tokens = workload.sequences_per_device(spec) * workload.trained_tokens / workload.sequences
     head_tokens = tokens if spec.forward == "plain" else trained_tokens
     in_head = head_tokens * matmuls * model.vocab_size * model.hidden_size
     return _FLOPS_PER_MULTIPLY_ADD * (in_layers + in_head)

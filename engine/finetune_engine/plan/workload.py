@@ -5,12 +5,15 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from finetune_engine.contract.objectives import PAIRED_OBJECTIVES, Reward
 from finetune_engine.contract.reports import DataReport
 from finetune_engine.contract.sizes import PREFIX_SHARING_BATCH, SHARED_TOKEN_COST_DIVISOR
 from finetune_engine.contract.spec import Spec, Task
 from finetune_engine.util.units import ceil_div
 
 _EXAMPLES_WITHOUT_DATA = 10_000
+_USUAL_REPLY_LIMIT = 256
+_SPARE_REPLY_TOKENS = 16
 
 
 class MicroBatchSize(NamedTuple):
@@ -41,6 +44,11 @@ class Workload(BaseModel):
     base_chats: bool = False
     is_assumed: bool = False
     """The plan has no data, so typical example lengths are assumed."""
+    sequences_per_example: float = 1
+    """A preference pair has two sequences, and a prompt for GRPO has its group."""
+    sequences_kept_together: int = 1
+    reply_limit: int = 0
+    """For GRPO, the length of every sampled reply, since the plan must have room for that."""
 
     @classmethod
     def of(cls, data: DataReport) -> Self:
@@ -64,13 +72,54 @@ class Workload(BaseModel):
             examples=_EXAMPLES_WITHOUT_DATA, tokens=tokens, trained_tokens=tokens, longest=length, is_assumed=True
         )
 
+    def for_objective(self, request: Spec, data: DataReport | None) -> Self:
+        """Return the workload of the sequences that the request's objective makes of the examples."""
+        if request.objective == "sft":
+            return self
+        if request.objective == "grpo":
+            return self._with_rollouts(request, data)
+        per_example = 1 + data.rejected_count / data.example_count if data else 2
+        tokens, trained_tokens = (count if data else 2 * count for count in (self.tokens, self.trained_tokens))
+        if request.objective == "orpo":  # It also trains the prompt of each chosen sequence.
+            trained_tokens = (tokens + trained_tokens) // 2
+        sizes = {"tokens": tokens, "trained_tokens": trained_tokens, "sequences_per_example": per_example}
+        return self.model_copy(update=sizes | {"sequences_kept_together": 1 + (request.objective in PAIRED_OBJECTIVES)})
+
+    def _with_rollouts(self, request: Spec, data: DataReport | None) -> Self:
+        limit = _USUAL_REPLY_LIMIT
+        if data and request.reward and Reward.parse(request.reward).kind in ("exact_match", "json"):
+            limit = 2 * data.longest_reply + _SPARE_REPLY_TOKENS
+        limit = request.max_reply_tokens or limit
+        group = request.group_size
+        prompt_tokens = self.tokens - self.trained_tokens if data else self.tokens
+        tokens = group * (prompt_tokens + self.examples * limit)
+        sizes = {
+            "tokens": tokens,
+            "trained_tokens": group * self.examples * limit,
+            "longest": self.longest + limit,
+            "shared_fraction": (group - 1) * prompt_tokens / tokens,
+            "sequences_per_example": group,
+            "reply_limit": limit,
+        }
+        return self.model_copy(update=sizes)
+
+    @property
+    def sequences(self) -> float:
+        return self.examples * self.sequences_per_example
+
     @property
     def mean_length(self) -> float:
-        return self.tokens / self.examples
+        return self.tokens / self.sequences
+
+    @property
+    def _smallest_micro_batch(self) -> int:
+        """The tokens of the largest part of a step that cannot be split."""
+        return self.longest * self.sequences_kept_together
 
     def cut_to(self, length: int) -> Self:
         """Return the workload with its examples truncated to `length`."""
-        tokens = min(self.tokens, self.examples * length)
+        length += self.reply_limit
+        tokens = min(self.tokens, int(self.sequences * length))
         trained = self.trained_tokens * tokens // self.tokens
         return self.model_copy(
             update={"longest": min(self.longest, length), "tokens": tokens, "trained_tokens": trained}
@@ -84,14 +133,15 @@ class Workload(BaseModel):
     def steps(self, spec: Spec) -> int:
         return spec.total_steps(self.training_examples(spec))
 
-    def examples_per_device(self, spec: Spec) -> int:
-        """Return the largest number of a step's examples that one device gets."""
+    def sequences_per_device(self, spec: Spec) -> int:
+        """Return the largest number of a step's sequences that one device gets."""
         own_examples = min(spec.batch_size, self.training_examples(spec))
-        return ceil_div(own_examples + spec.replay_examples(own_examples), spec.world_size)
+        per_device = ceil_div(own_examples + spec.replay_examples(own_examples), spec.world_size)
+        return math.ceil(per_device * self.sequences_per_example)
 
     def tokens_per_step(self, spec: Spec) -> float:
         """Return the tokens that one device computes in a typical step, after prefix sharing."""
-        examples = self.examples_per_device(spec)
+        examples = self.sequences_per_device(spec)
         if spec.forward != "packed":
             return examples * self.mean_length
         # The first example of a batch shares with nothing, both in the measured batch and in this one.
@@ -102,9 +152,9 @@ class Workload(BaseModel):
 
     def micro_batches(self, spec: Spec) -> int:
         """Return about how many micro-batches a device runs in a step."""
-        examples = self.examples_per_device(spec)
+        examples = self.sequences_per_device(spec) // self.sequences_kept_together
         is_mostly_shared = spec.forward == "packed" and self.shared_fraction >= 0.5
-        if 2 * self.mean_length > spec.micro_batch_tokens and not is_mostly_shared:
+        if 2 * self.sequences_kept_together * self.mean_length > spec.micro_batch_tokens and not is_mostly_shared:
             return examples  # No two examples fit together.
         return min(examples, math.ceil(self.tokens_per_step(spec) / spec.micro_batch_tokens))
 
@@ -113,15 +163,15 @@ class Workload(BaseModel):
         return self._largest_packed(spec) if spec.forward == "packed" else self._largest_padded(spec)
 
     def _largest_padded(self, spec: Spec) -> list[MicroBatchSize]:
-        step_tokens = self.examples_per_device(spec) * self.longest
-        tokens = max(self.longest, min(spec.micro_batch_tokens, step_tokens))
+        step_tokens = self.sequences_per_device(spec) * self.longest
+        tokens = max(self._smallest_micro_batch, min(spec.micro_batch_tokens, step_tokens))
         sizes = [MicroBatchSize(tokens, tokens)]
         if step_tokens > tokens:
             sizes.append(MicroBatchSize(tokens, tokens, follows_another=True))
         return sizes
 
     def _largest_packed(self, spec: Spec) -> list[MicroBatchSize]:
-        examples = self.examples_per_device(spec)
+        examples = self.sequences_per_device(spec)
         budget = spec.micro_batch_tokens
         typical_step = self.tokens_per_step(spec)
         # The largest of n draws lies about sqrt(2 ln n) standard deviations above the mean.
@@ -132,14 +182,14 @@ class Workload(BaseModel):
         shared_tokens = examples * self.mean_length - typical_step
 
         def part_of_step(share: float, *, follows_another: bool) -> MicroBatchSize:
-            tokens = max(self.longest, largest_step * share)
-            key_tokens = max(self.longest, (largest_step + shared_tokens) * share)
+            tokens = max(self._smallest_micro_batch, largest_step * share)
+            key_tokens = max(self._smallest_micro_batch, (largest_step + shared_tokens) * share)
             return MicroBatchSize(tokens, key_tokens, follows_another)
 
         cost = largest_step + shared_tokens / SHARED_TOKEN_COST_DIVISOR
-        if cost <= budget or examples == 1:
+        if cost <= budget or examples == self.sequences_kept_together:
             return [part_of_step(1, follows_another=False)]
-        if self.longest >= budget:
+        if self._smallest_micro_batch >= budget:
             first_share = 0.0  # The largest micro-batch is then the longest example alone.
         elif self.length_deviation:
             first_share = budget / cost

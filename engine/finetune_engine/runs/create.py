@@ -8,6 +8,7 @@ from pathlib import Path
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.events import Notice
 from finetune_engine.contract.input_paths import InputPaths
+from finetune_engine.contract.objectives import Reward
 from finetune_engine.contract.reports import no_data, no_weights
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
@@ -34,7 +35,13 @@ def make_request(settings: Mapping[str, object]) -> Spec:
             paths[key] = (
                 [absolute(str(one)) for one in value] if isinstance(value, list | tuple) else absolute(str(value))
             )
-    return Spec.request(with_parent({**settings, **paths}))
+    request = Spec.request(with_parent({**settings, **paths}))
+    request.check_objective()
+    if request.reward and (reward := Reward.parse(request.reward)).path:
+        if not _exists(expand_home(reward.path)):
+            raise InputError("No such file", f"The reward's file {reward.path} does not exist.", "Check its path.")
+        request = request.replace({"reward": str(reward._replace(path=absolute(reward.path)))})
+    return request
 
 
 def absolute(name: str) -> str:

@@ -164,6 +164,7 @@ class RunState:
             "skipped_steps": self.skipped_steps,
             "loss": self.last_step.loss if self.last_step else None,
             "eval_loss": self.last_eval.loss if self.last_eval else None,
+            "eval_metrics": {**self.last_eval.metrics} if self.last_eval else {},
             "peak_bytes": self.end.peak_bytes if self.end else None,
             "kernels": None if self.kernels is None else [*self.kernels],
             "mfu": self.mfu,

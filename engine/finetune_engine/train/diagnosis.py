@@ -12,6 +12,8 @@ def decline_notice(state: TrainState) -> str | None:
     if not (state.latest and state.best and state.latest.is_clearly_worse_than(state.best)):
         return None
     since = f"since step {state.best.step:,}" if state.best.step else "than before training"
+    if state.latest.rewards:
+        return f"The model earns less reward on held-out prompts {since}."
     if _has_training_loss_risen(state, state.best):
         return f"The model is worse {since}, on its training examples too, so the learning rate is probably too high."
     return f"The model is worse on held-out examples {since}, though not on its training examples: it is overfitting."
@@ -24,6 +26,8 @@ def ended_worse_warning(state: TrainState, spec: Spec) -> str | None:
         if not state.latest.is_clearly_worse_than(state.initial):
             return None
         change = state.latest.describe_change_from(state.initial)
+    elif spec.objective == "grpo":  # Its loss says nothing of its progress.
+        return None
     elif first_loss is not None and last_loss is not None and is_ruined(last_loss, first_loss):
         change = f"training loss went from {first_loss:.3g} to {last_loss:.3g}"
     else:
@@ -32,7 +36,7 @@ def ended_worse_warning(state: TrainState, spec: Spec) -> str | None:
 
 
 def _likely_cause(state: TrainState, spec: Spec) -> str:
-    if state.initial is None or _has_training_loss_risen(state, state.initial):
+    if state.initial is None or state.initial.rewards or _has_training_loss_risen(state, state.initial):
         cause = f"The learning rate of {spec.learning_rate:g} is probably too high."
         if "learning_rate" in spec.set_by_user:
             return f"{cause} Start a new run with learning_rate unset."

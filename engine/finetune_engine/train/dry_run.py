@@ -1,7 +1,6 @@
 """The choice of micro-batches for the dry run, which finds out before the first step whether a run fits in memory."""
 
 import heapq
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,13 +8,11 @@ from numpy.typing import NDArray
 
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
-from finetune_engine.data.examples import Examples
 from finetune_engine.hardware.device import capabilities
 from finetune_engine.hardware.host import ram
-from finetune_engine.model.batch import MicroBatch, TokenizedExample
-from finetune_engine.model.packing import Batcher
+from finetune_engine.model.batch import MicroBatch
 from finetune_engine.plan.forecast import PlanFacts
-from finetune_engine.train.schedule import step_indices
+from finetune_engine.train.feedback.base import Feedback
 from finetune_engine.util.units import ceil_div
 
 _STEPS_SEARCHED = 16
@@ -30,24 +27,22 @@ def is_worthwhile(folder: RunFolder, spec: Spec, device: torch.device) -> bool:
     return 2 * spec.devices * facts.peak_bytes_here(spec, "cpu") > free_ram
 
 
-def trial_steps(
-    examples: Examples, spec: Spec, batcher: Batcher, replayed: Callable[[int], list[TokenizedExample]]
-) -> list[list[MicroBatch]]:
-    """Return the micro-batches of three steps to try: the largest, one with the longest example, and a typical one.
-
-    `replayed` returns the general examples of a step, and the first step's stand for them all.
-    """
+def trial_steps(feedback: Feedback) -> list[list[MicroBatch]]:
+    """Return the micro-batches of three steps to try: the largest, one with the longest example, and a typical one."""
+    examples = feedback.data.train
+    lengths = examples.total_lengths
+    spec = feedback.stepper.spec
     steps_to_see = min(spec.total_steps(len(examples)), ceil_div(len(examples), spec.batch_size))
-    steps = [step_indices(len(examples), spec.batch_size, spec.seed, step) for step in range(1, steps_to_see + 1)]
+    steps = [feedback.indices_of(step) for step in range(1, steps_to_see + 1)]
 
     def token_count(indices: NDArray[np.intp]) -> int:
-        return int(examples.lengths[indices].sum())
+        return int(lengths[indices].sum())
 
     def micro_batches(indices: NDArray[np.intp]) -> list[MicroBatch]:
-        return [batch for batch, _ in batcher.micro_batches(examples.tokenized(indices) + replayed(1))]
+        return [batch for batch, _ in feedback.stepper.batcher.micro_batches(*feedback.sized_like(indices))]
 
     largest_steps = heapq.nlargest(_STEPS_SEARCHED, steps, key=token_count)
-    longest = examples.lengths.argmax()
+    longest = lengths.argmax()
     with_longest = np.append(longest, np.setdiff1d(largest_steps[0], longest)[: spec.batch_size - 1])
     typical = sorted(steps, key=token_count)[len(steps) // 2]
     return [

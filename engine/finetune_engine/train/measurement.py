@@ -22,6 +22,8 @@ class Measurement(BaseModel):
     example_losses: list[float] = []
     is_exact: list[bool] = []
     """For classification and extraction, whether each example's greedy reply is its reference."""
+    rewards: list[float] = []
+    """For GRPO, each example's reward. The loss is then their mean, negated."""
     training_loss: float | None = None
     """The smoothed training loss at that step."""
 
@@ -37,6 +39,8 @@ class Measurement(BaseModel):
 
     def is_clearly_worse_than(self, other: "Measurement") -> bool:
         """Return whether the task's score is worse by more than the noise of so many examples."""
+        if self.rewards:
+            return _is_positive(np.subtract(other.rewards, self.rewards))
         if self._compares_by_accuracy(other) and len(self.is_exact) >= _MIN_EXAMPLES:
             is_worse = _is_positive(np.subtract(other.is_exact, self.is_exact, dtype=float))
             return is_worse or (self._is_ruined_beside(other) and other.is_better_than(self))
@@ -47,6 +51,8 @@ class Measurement(BaseModel):
         return has_risen and are_paired and _is_positive(np.subtract(self.example_losses, other.example_losses))
 
     def describe_change_from(self, other: "Measurement") -> str:
+        if self.rewards:
+            return f"held-out reward went from {-other.loss:.3g} to {-self.loss:.3g}"
         if self._compares_by_accuracy(other):
             return f"held-out accuracy went from {other.accuracy:.1%} to {self.accuracy:.1%}"
         if self.loss >= NOT_FINITE:

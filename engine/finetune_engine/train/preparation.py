@@ -4,7 +4,7 @@ Each outcome is kept in the run's folder, and what it changes is written to run.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from finetune_engine.contract import events
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.data.prepare import RunData
-from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.learning import warmup_steps
 from finetune_engine.train import search
 from finetune_engine.train.checkpoints import CheckpointManager
+from finetune_engine.train.feedback.base import Feedback
 from finetune_engine.train.state import TrainState
 from finetune_engine.train.stepper import Stepper
 from finetune_engine.train.time_budget import TimeBudget
@@ -35,7 +35,7 @@ class Preparation:
     data: RunData
     checkpoints: CheckpointManager
 
-    def fit_time_budget(self, examples_of: Callable[[int], list[TokenizedExample]], deadline: float) -> None:
+    def fit_time_budget(self, feedback: Feedback, deadline: float) -> None:
         """Shorten the run as far as its time budget demands."""
         spec = self.stepper.spec
         if not spec.time_budget_minutes or self._is_recorded(self.folder.budget_file):
@@ -43,8 +43,7 @@ class Preparation:
         reporter = self.stepper.reporter
         reporter.emit(events.Phase(name="Measuring the speed"))
         planned_steps = spec.total_steps(len(self.data.train))
-        held_out_tokens = int(self.data.held_out.lengths.sum())
-        budget = TimeBudget(self.stepper, examples_of, held_out_tokens, self.checkpoints.weight_bytes, deadline)
+        budget = TimeBudget(self.stepper, feedback, self.checkpoints.weight_bytes, deadline)
         record = budget.fit(planned_steps)
 
         speed = f"At {record.step_seconds:.2g} s a step"

@@ -18,7 +18,7 @@ from finetune_engine.train.telemetry import Reporter
 
 _MAX_NEW_TOKENS = 64
 _TOKENS_BEYOND_REFERENCE = 8
-_SHOWN_CHARACTERS = 400
+SHOWN_CHARACTERS = 400
 _SHARE_OF_TRAINING_TIME = 0.03
 _MIN_SECONDS = 1
 
@@ -75,8 +75,8 @@ class SampleWriter:
         return [
             Sample(
                 step=step,
-                prompt=self.renderer.last_message(prompt.prompt_ids)[-_SHOWN_CHARACTERS:],
-                reference=self.renderer.reply_text(prompt.reference_ids, self.stop_ids)[:_SHOWN_CHARACTERS],
+                prompt=self.renderer.last_message(prompt.prompt_ids)[-SHOWN_CHARACTERS:],
+                reference=self.renderer.reply_text(prompt.reference_ids, self.stop_ids)[:SHOWN_CHARACTERS],
                 reply=self.renderer.reply_text(reply, self.stop_ids),
                 stopped=reply[-1] in self.stop_ids,
             )

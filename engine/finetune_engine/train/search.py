@@ -17,7 +17,7 @@ from finetune_engine.data.examples import Examples
 from finetune_engine.plan import trials
 from finetune_engine.train.schedule import learning_rate, step_indices
 from finetune_engine.train.state import LossScaler
-from finetune_engine.train.stepper import Stepper
+from finetune_engine.train.stepper import StepInputs, Stepper
 from finetune_engine.util.units import ceil_div
 
 MIN_EXAMPLES = 4
@@ -90,7 +90,7 @@ class RateSearch:
         for step in range(1, steps + 1):
             report((step - 1) / steps)
             examples = train.tokenized(step_indices(len(train), spec.batch_size, spec.seed, step))
-            take_step = partial(stepper.step, examples, step, learning_rate(spec, step, steps), scaler)
+            take_step = partial(stepper.step, StepInputs(examples), step, learning_rate(spec, step, steps), scaler)
             has_diverged = not math.isfinite(stepper.retrying_out_of_memory(take_step).loss)
             if has_diverged or stepper.strategy.any_rank(stepper.reporter.folder.stop_requested()):
                 return trial

@@ -17,7 +17,7 @@ from finetune_engine.hardware.device import release_cached_memory
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.checkpointing import set_activation_checkpointing
-from finetune_engine.model.packing import Batcher
+from finetune_engine.model.packing import Batcher, Constants
 from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.failures import is_out_of_memory, next_oom_fallback
 from finetune_engine.train.loss_log import ExampleValues
@@ -27,6 +27,16 @@ from finetune_engine.train.state import LossScaler
 from finetune_engine.train.telemetry import Reporter
 
 Result = TypeVar("Result")
+
+
+class StepInputs(NamedTuple):
+    sequences: list[TokenizedExample]
+    constants: Constants | None = None
+    """What the objective needs of each sequence besides its log-probabilities."""
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(ids) for ids, _ in self.sequences)
 
 
 class StepResult(NamedTuple):
@@ -68,13 +78,13 @@ class Stepper:
         group_size = self.objective.group_size
         return replace(batcher, rank=self.strategy.rank, world_size=self.strategy.world_size, group_size=group_size)
 
-    def step(self, examples: Sequence[TokenizedExample], step: int, rate: float, scaler: LossScaler) -> StepResult:
+    def step(self, inputs: StepInputs, step: int, rate: float, scaler: LossScaler) -> StepResult:
         """Update the weights from one step's examples. A step whose gradients are not finite changes nothing."""
         initial_scale = scaler.scale
         while True:  # An fp16 step that overflows is done again with a lower loss scale.
             if self.spec.lora.dropout:  # Dropout is seeded by the step, so that a resumed run draws the same masks.
                 torch.manual_seed(hash((self.spec.seed, step, self.strategy.rank)) % 2**32)
-            mean_loss, example_losses = self.accumulate_gradients(examples, scaler.scale)
+            mean_loss, example_losses = self.accumulate_gradients(inputs.sequences, scaler.scale, inputs.constants)
             loss, grad_norm = self.optimizer.step(rate, scaler.scale, mean_loss)
             if math.isfinite(grad_norm):
                 scaler.record_success()
@@ -85,7 +95,7 @@ class Stepper:
         return StepResult(loss, grad_norm, example_losses)
 
     def accumulate_gradients(
-        self, examples: Sequence[TokenizedExample], loss_scale: float = 1
+        self, examples: Sequence[TokenizedExample], loss_scale: float = 1, constants: Constants | None = None
     ) -> tuple[torch.Tensor, ExampleValues]:
         """Leave the gradients of the examples' mean loss, times the loss scale, on the parameters.
 
@@ -100,11 +110,11 @@ class Stepper:
             self._warn_of_long_bf16_accumulation()
         with self.model.fused_lora.casting_once():
             for count, indices in enumerate(assignment, 1):
-                batch = batcher.collate(examples, indices)
+                batch = batcher.collate(examples, indices, constants)
                 loss, logprobs = self.micro_batch_loss(batch)
                 self.strategy.backward(loss / normaliser, loss_scale, is_last=count == len(assignment))
                 total_loss += loss.detach()
-                example_losses.add(indices, batch, -logprobs.detach())
+                example_losses.add(indices, batch, -self.objective.reply_logprobs(logprobs.detach(), batch))
         return self.strategy.all_reduce(total_loss) / normaliser, example_losses
 
     def micro_batch_loss(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
@@ -112,7 +122,7 @@ class Stepper:
         logprobs = self.strategy.token_logprobs(self.model, batch, self.objective.token_weights(batch))
         loss = self.objective.loss(logprobs, batch)
         if (router_loss := self.model.take_router_loss()) is not None:
-            loss = loss + router_loss * (batch.labels >= 0).sum()  # The router's loss is a mean, and ours is a sum.
+            loss = loss + router_loss * self.objective.share_of_normaliser(batch)
         return loss, logprobs
 
     def run_without_learning(self, batches: list[MicroBatch], loss_scale: float) -> None:
@@ -144,8 +154,23 @@ class Stepper:
                     logprobs = self.strategy.token_logprobs(self.model, batch, None)
                 losses.add(chosen[indices].tolist(), batch, -logprobs)
         self.model.train()
-        is_exact = self._gathered(mistakes, len(examples)) == 0 if checks_replies else None
-        return ExampleScores(self._gathered(losses, len(examples)), is_exact)
+        is_exact = self.gathered(mistakes, len(examples)) == 0 if checks_replies else None
+        return ExampleScores(self.gathered(losses, len(examples)), is_exact)
+
+    @torch.no_grad()
+    def token_logprobs(self, sequences: Sequence[TokenizedExample]) -> list[NDArray[np.float32]]:
+        """Return each sequence's log-probabilities [trained tokens], on every rank. They are batched as in a step."""
+        batcher = self.batcher
+        own: dict[int, NDArray[np.float32]] = {}
+        self.model.eval()
+        with self.model.fused_lora.casting_once():
+            for indices in batcher.assign([ids for ids, _ in sequences]):
+                logprobs = self.strategy.token_logprobs(self.model, batcher.collate(sequences, indices), None)
+                counts = [np.count_nonzero(sequences[index][1][1:] != IGNORE_INDEX) for index in indices]
+                own.update(zip(indices, np.split(logprobs.cpu().numpy(), np.cumsum(counts)), strict=False))
+        self.model.train()
+        gathered = {index: values for part in self.strategy.all_gather(own) for index, values in part.items()}
+        return [gathered[index] for index in range(len(sequences))]
 
     def retrying_out_of_memory(self, work: Callable[[], Result]) -> Result:
         """Return what `work` returns. If it runs out of memory, do it again with settings that need less."""
@@ -170,7 +195,8 @@ class Stepper:
             set_activation_checkpointing(self.model, self.spec)
             self.reporter.notice(f"{fallback.notice} The gradients are the same.")
 
-    def _gathered(self, own: ExampleValues, count: int) -> NDArray[np.float64]:
+    def gathered(self, own: ExampleValues, count: int) -> NDArray[np.float64]:
+        """Return the values of all ranks' examples. Shape [examples]."""
         values = np.empty(count)
         for indices, part in self.strategy.all_gather(own.to_host()):
             values[indices] = part

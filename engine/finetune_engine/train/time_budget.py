@@ -3,7 +3,6 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,9 +13,9 @@ from finetune_engine.contract import events
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.platforms import detect_platform
-from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.plan import trials
 from finetune_engine.plan.time_budget import usable_seconds
+from finetune_engine.train.feedback.base import Feedback
 from finetune_engine.train.state import LossScaler
 from finetune_engine.train.stepper import Stepper
 
@@ -57,9 +56,7 @@ def deadline_of(folder: RunFolder, spec: Spec, started_at: float) -> float:
 @dataclass(frozen=True)
 class TimeBudget:
     stepper: Stepper
-    examples_of: Callable[[int], list[TokenizedExample]]
-    """This returns the examples of a step."""
-    held_out_tokens: int
+    feedback: Feedback
     weight_bytes: int
     deadline: float
 
@@ -68,9 +65,11 @@ class TimeBudget:
         spec = self.stepper.spec
         token_seconds = self._measure_seconds_per_token()
         some_steps = range(1, min(planned_steps, _STEPS_FOR_MEAN_LENGTH) + 1)
-        step_seconds = token_seconds * float(np.mean([_token_count(self.examples_of(step)) for step in some_steps]))
+        step_seconds = token_seconds * float(np.mean(list(map(self._token_count, some_steps))))
+        step_seconds *= 1 + self.feedback.unmeasured_share
         saving = self.weight_bytes / _BYTES_WRITTEN_A_SECOND
-        evaluation = token_seconds * _FORWARD_COST * self.held_out_tokens + saving if self.held_out_tokens else 0
+        held_out_tokens = self.feedback.held_out_tokens
+        evaluation = token_seconds * _FORWARD_COST * held_out_tokens + saving if held_out_tokens else 0
         seconds = (self.deadline - time.time()) * _USABLE_SHARE - 2 * evaluation - saving - _SECONDS_TO_END
         seconds /= 1 + 3 * saving / (60 * spec.save_every_minutes)  # A checkpoint is three times the weights.
         affordable = int(seconds / (step_seconds + evaluation / (spec.eval_every_steps or math.inf)))
@@ -91,15 +90,14 @@ class TimeBudget:
         tokens = []
         for step in range(1, _MAX_TIMED_STEPS + 2):
             began = time.perf_counter()
-            examples = self.examples_of(step)
-            stepper.retrying_out_of_memory(partial(stepper.step, examples, step, 0.0, scaler))
+            inputs = stepper.retrying_out_of_memory(partial(self.feedback.inputs_for, step))
+            stepper.retrying_out_of_memory(partial(stepper.step, inputs, step, 0.0, scaler))
             seconds.append(time.perf_counter() - began)
-            tokens.append(_token_count(examples))
+            tokens.append(self._token_count(step))
             if step > _MIN_TIMED_STEPS and stepper.strategy.any_rank(time.time() > stop_at):
                 break
         stepper.optimizer.reset()
         return sum(seconds[1:]) / sum(tokens[1:])
 
-
-def _token_count(examples: list[TokenizedExample]) -> int:
-    return sum(len(ids) for ids, _ in examples)
+    def _token_count(self, step: int) -> int:
+        return self.feedback.sized_like(self.feedback.indices_of(step)).token_count

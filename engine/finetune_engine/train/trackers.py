@@ -31,6 +31,8 @@ def metrics_of(event: events.Step | events.Eval) -> dict[str, float]:
         }
         if event.mfu is not None:
             metrics["train/mfu"] = event.mfu
+    prefix = "eval" if isinstance(event, events.Eval) else "train"
+    metrics |= {f"{prefix}/{name}": value for name, value in event.metrics.items()}
     return {name: math.nan if value is None else value for name, value in metrics.items()}
 
 

@@ -1,5 +1,6 @@
 """The one training loop. Strategies vary how it uses devices, and objectives vary its loss."""
 
+import contextlib
 import math
 import time
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from finetune_engine.contract import events
-from finetune_engine.contract.errors import FinetuneError
+from finetune_engine.contract.errors import FinetuneError, RewardError
 from finetune_engine.contract.run_folder import ResultNote, RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.eval_cases import save_held_out
@@ -26,17 +27,12 @@ from finetune_engine.train import dry_run
 from finetune_engine.train.checkpoints import CheckpointManager
 from finetune_engine.train.diagnosis import decline_notice, ended_worse_warning
 from finetune_engine.train.distributed.base import Strategy
-from finetune_engine.train.evaluation import evaluate
 from finetune_engine.train.failures import diverged
+from finetune_engine.train.feedback import feedback_class
 from finetune_engine.train.kernel_choice import choose_kernels
 from finetune_engine.train.lineage import inherit
-from finetune_engine.train.loss_log import LossLog
-from finetune_engine.train.objectives.base import Objective
-from finetune_engine.train.objectives.sft import Sft
 from finetune_engine.train.preparation import Preparation
-from finetune_engine.train.replay import Replay, ReplayWriter
-from finetune_engine.train.samples import SampleWriter
-from finetune_engine.train.schedule import learning_rate, step_indices
+from finetune_engine.train.schedule import learning_rate
 from finetune_engine.train.state import LossScaler, TrainState, check_unchanged, learnt_from
 from finetune_engine.train.stepper import Stepper
 from finetune_engine.train.telemetry import Reporter
@@ -49,9 +45,7 @@ _MAX_SKIPPED_IN_A_ROW = 5
 class Trainer:
     """Trains one run on one rank. `run` is the loop, and `train_step` takes a step from examples to new weights."""
 
-    def __init__(
-        self, folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Reporter, objective: Objective | None = None
-    ) -> None:
+    def __init__(self, folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Reporter) -> None:
         """Load the data and the model, choose the forward mode, and create the optimizer."""
         self.folder = folder
         self.strategy = strategy
@@ -88,8 +82,9 @@ class Trainer:
         self._widen_what_overflows(spec, self._opening_tokens())
         self._choose_forward_mode(spec)
         self.optimizer = strategy.create_optimizer(self.model, spec, reporter.notice)
-        longest = int(self.data.train.lengths.max())
-        self.stepper = Stepper(spec, self.model, self.optimizer, strategy, objective or Sft(), reporter, longest)
+        longest = int(self.data.train.total_lengths.max()) + (spec.max_reply_tokens or 0)
+        objective = feedback_class(spec).objective_for(spec)
+        self.stepper = Stepper(spec, self.model, self.optimizer, strategy, objective, reporter, longest)
 
         base_config = load_config(spec, fetch_config(spec))
         note = ResultNote(
@@ -106,9 +101,7 @@ class Trainer:
         )
         self.needs_dry_run = strategy.any_rank(dry_run.is_worthwhile(folder, spec, strategy.device))
         self.meter = UtilisationMeter.create(folder, spec, strategy)
-        self._samples = SampleWriter(self.renderer, self.data.held_out, self.stop_ids, strategy, reporter)
-        self._loss_log = LossLog(folder, strategy.rank)
-        self._replay = Replay([])
+        self.feedback = feedback_class(spec)(self.stepper, self.data, self.stop_ids)
 
     @property
     def spec(self) -> Spec:
@@ -121,25 +114,26 @@ class Trainer:
 
     def run(self) -> Literal["finished", "stopped"]:
         """Train from the last checkpoint, if there is one, until the end or a stop request. Save the result."""
-        with self.checkpoints.finishing_writes():
-            return self._train_and_save() if self.start() else "stopped"
+        with contextlib.closing(self.feedback), self.checkpoints.finishing_writes():
+            try:
+                return self._train_and_save() if self.start() else "stopped"
+            except RewardError:  # All ranks raise it together, between two steps.
+                if self.checkpoints.saved_step < self.state.step:
+                    self._save_checkpoint(in_background=False)
+                raise
 
     def start(self) -> bool:
         """Do all that comes before the next step. Return False if the run was asked to stop meanwhile."""
-        if self.spec.replay:  # This needs the base model, so it comes before a checkpoint is loaded.
-            writer = ReplayWriter(self.stepper, self.renderer, self.data.train, self._deadline)
-            replay = self.strategy.all_gather(Replay.read(self.folder))[0] or writer.write(self.total_steps)
-            if replay is None:
-                return False
-            self._replay = replay
+        if not self.feedback.prepare(self._deadline):
+            return False
         self.state = self.checkpoints.restore() or self.state
         if self.needs_dry_run:
             self.reporter.emit(events.Phase(name="Trying the largest micro-batch"))
             self.reporter.report_dry_run(self.strategy, self.stepper.retrying_out_of_memory(self.memory_dry_run))
         if self.state.step == 0:
             preparation = Preparation(self.folder, self.stepper, self.data, self.checkpoints)
-            preparation.fit_time_budget(self._examples_of, self._deadline)
-            if not preparation.search_learning_rate(self.state):
+            preparation.fit_time_budget(self.feedback, self._deadline)
+            if not (preparation.search_learning_rate(self.state) and self.feedback.begin()):
                 return False
             self.state.learnt_from = learnt_from(self.spec, self.data)
         start = events.Start(
@@ -182,28 +176,28 @@ class Trainer:
     def train_step(self, step: int) -> events.Step:
         """Take a step on its own examples, at its own learning rate."""
         began = time.perf_counter()
-        examples = self._examples_of(step)
+        inputs = self.feedback.inputs_for(step)
         rate = learning_rate(self.spec, step, self.total_steps)
-        loss, grad_norm, example_losses = self.stepper.step(examples, step, rate, self.state.scaler)
-        if not math.isfinite(loss) and self._widen_what_overflows(self.spec, examples):
-            loss, grad_norm, example_losses = self.stepper.step(examples, step, rate, self.state.scaler)
-        self._loss_log.add_step(step, self._indices_of(step), example_losses)
+        result = self.stepper.step(inputs, step, rate, self.state.scaler)
+        if not math.isfinite(result.loss) and self._widen_what_overflows(self.spec, inputs.sequences):
+            result = self.stepper.step(inputs, step, rate, self.state.scaler)
+        metrics = self.feedback.record(step, result)
         seconds = time.perf_counter() - began
         return events.Step(
             step=step,
-            loss=loss,
+            loss=result.loss,
             learning_rate=rate,
-            grad_norm=grad_norm,
-            tokens=sum(len(ids) for ids, _ in examples),
+            grad_norm=result.grad_norm,
+            tokens=inputs.token_count,
             seconds=seconds,
-            mfu=self.meter.share_of_peak(examples, seconds) if self.meter else None,
+            mfu=self.meter.share_of_peak(inputs.sequences, seconds) if self.meter else None,
+            metrics=metrics,
         )
 
     def memory_dry_run(self) -> float:
         """Reach the run's peak memory now, without changing a weight. Return the seconds of a typical step's passes."""
         self.optimizer.allocate_state()
-        general = partial(self._replay.for_step, self.spec)
-        *largest, typical = dry_run.trial_steps(self.data.train, self.spec, self.stepper.batcher, general)
+        *largest, typical = dry_run.trial_steps(self.feedback)
         for batches in largest:
             self.stepper.run_without_learning(batches, self.state.scaler.scale)
         synchronize(self.strategy.device)
@@ -211,12 +205,6 @@ class Trainer:
         self.stepper.run_without_learning(typical, self.state.scaler.scale)
         synchronize(self.strategy.device)
         return time.perf_counter() - began
-
-    def _indices_of(self, step: int) -> np.typing.NDArray[np.intp]:
-        return step_indices(len(self.data.train), self.spec.batch_size, self.spec.seed, step)
-
-    def _examples_of(self, step: int) -> list[TokenizedExample]:
-        return self.data.train.tokenized(self._indices_of(step)) + self._replay.for_step(self.spec, step)
 
     def _widen_what_overflows(self, spec: Spec, examples: list[TokenizedExample]) -> bool:
         """Move what overflows fp16 on these examples to fp32. Every rank runs them all, and so finds the same parts."""
@@ -262,10 +250,7 @@ class Trainer:
             return
         state = self.state
         self.reporter.emit(events.Phase(name="Evaluating"))
-        event, measurement = self.stepper.retrying_out_of_memory(partial(evaluate, self.stepper, self.data, state))
-        self.reporter.emit(event)
-        self._loss_log.write_held_out(state.step, np.array(measurement.example_losses))
-        self._samples.write(self.model, self.spec, state.step)
+        measurement = self.feedback.evaluate(state)
         state.record_measurement(measurement, self.data.held_out_fingerprint)
         if state.step == 0 and self.spec.may_return_to_best:
             self.checkpoints.save_initial(state)
@@ -277,7 +262,7 @@ class Trainer:
     def _save_final_result(self) -> None:
         """Save the last step's weights, or go back to the best step's. Say so if the run ended worse than it began."""
         state = self.state
-        self._loss_log.write_steps()
+        self.feedback.flush()
         step = self._go_back_to_best() if self._should_go_back() else state.step
         warning = ended_worse_warning(state, self.spec)
         self._save_result(step=step, is_final=True, is_worse=bool(warning) and step == state.step)
@@ -316,7 +301,7 @@ class Trainer:
 
     def _save_checkpoint(self, in_background: bool) -> None:
         self.reporter.emit(events.Phase(name="Saving a checkpoint"))
-        self._loss_log.write_steps()
+        self.feedback.flush()
         try:
             self.checkpoints.require_room(self.optimizer.checkpoint_bytes(), "A checkpoint")
         except FinetuneError:

@@ -4,7 +4,6 @@ import copy
 import gc
 import sys
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
+from finetune_engine.contract.spec import Spec
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM, ForwardMode
 from finetune_engine.model.checkpointing import set_activation_checkpointing
@@ -92,7 +92,7 @@ def test_a_checkpointed_layer_with_frozen_norms_gets_the_same_gradients():
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("norm" not in name)
     expected = loss_and_gradients(model, ForwardMode())
-    set_activation_checkpointing(model, SimpleNamespace(activation_checkpointing=True, checkpointed_layers=int))
+    set_activation_checkpointing(model, Spec(model="tiny", activation_checkpointing=True))
     with triton_on_cpu.interpreted() as launches:
         got = loss_and_gradients(model, ForwardMode("packed", selective_recomputation=True, kernels=KERNELS))
     gradients.assert_same(got, expected)
@@ -101,7 +101,7 @@ def test_a_checkpointed_layer_with_frozen_norms_gets_the_same_gradients():
 
 def test_a_checkpointed_layer_keeps_nothing_of_its_fused_mlp():
     model = build("llama").train()
-    set_activation_checkpointing(model, SimpleNamespace(activation_checkpointing=True, checkpointed_layers=int))
+    set_activation_checkpointing(model, Spec(model="tiny", activation_checkpointing=True))
     storages = []
     model.model.model.layers[0].mlp.gate_proj.register_forward_hook(
         lambda _, __, output: storages.append(weakref.ref(output.untyped_storage()))

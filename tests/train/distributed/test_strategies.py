@@ -18,7 +18,7 @@ from finetune_engine.data.example_losses import read_losses
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.process import train
-from support import gradients, shrinking, tiny
+from support import feedback, gradients, shrinking, tiny
 from support.helpers import CPU_MACHINE, gpu_machine, inspect, launch_of, load_result, losses, plan_folder, train_here
 
 # 17 examples leave one for the third step, and so one rank with nothing to do.
@@ -55,6 +55,15 @@ for method in ("lora", "qlora"):
         case = {"method": method, "model": family, **SAVINGS}
         EXACT["ddp"][f"streamed-{family}-{method}-halves"] = case | {"stream_layers": True}
     EXACT["fsdp"][f"experts-{method}"] = {"method": method, "model": "five-layer-qwen3_moe", **SAVINGS}
+FEEDBACK = {
+    "ddp": {f"{case}-halves": {"case": case} for case in ("dpo", "orpo", "kto-labels", "grpo", "grpo-beta")},
+    "fsdp": {
+        "dpo-full-halves": FULL | {"case": "dpo"},
+        "orpo-lora": {"case": "orpo"},
+        "kto-qlora-halves": METHODS["qlora"] | {"case": "kto"},
+    },
+    "zero2": {"dpo-lora": {"case": "dpo"}},
+}
 ROUNDED = {
     "ddp": {"12-bytes": BF16, "fp32-sums": BF16 | {"gradient_sum": "fp32"}},
     "fsdp": {
@@ -121,11 +130,13 @@ class Runs:
 
     def _arguments(self, settings):
         settings = {"eval_data": self._held_out, **SETTINGS, **settings}
+        if case := settings.pop("case", None):  # Three of the twenty rows are held out.
+            settings |= feedback.settings_for(case, self._root) | {"eval_data": None, "eval_fraction": 0.15}
         settings = {key: value for key, value in settings.items() if value is not None}
         return {"model": self.model(settings.pop("model", "llama")), "data": self._data, **settings}
 
     def _together(self, strategy, slow):
-        table = EXACT[strategy] | ROUNDED[strategy] | OTHERS.get(strategy, {})
+        table = EXACT[strategy] | FEEDBACK[strategy] | ROUNDED[strategy] | OTHERS.get(strategy, {})
         spread = {"strategy": strategy, "devices": 2, "micro_batch_tokens": 64}
         table = {
             name: spread | settings | ({"data": self.rows} if name.endswith("-gradients") else {})
@@ -202,6 +213,15 @@ def test_two_ranks_learn_what_one_process_does(runs, strategy, name):
 def test_two_ranks_that_stream_offload_and_tile_have_the_plain_runs_losses(runs, name):
     plain = runs.alone({key: EXACT["ddp"][name][key] for key in ("method", "model")})
     assert losses(RunState.read(runs.folder("ddp", name))) == pytest.approx(losses(plain), abs=1e-5)
+
+
+@pytest.mark.parametrize(("strategy", "name"), cases(FEEDBACK))
+def test_two_ranks_learn_from_preferences_and_rewards_what_one_process_does(runs, strategy, name):
+    together, alone = RunState.read(runs.folder(strategy, name)), runs.alone(FEEDBACK[strategy][name])
+    assert losses(together) == pytest.approx(losses(alone), abs=1e-4)
+    assert norms(together) == pytest.approx(norms(alone), rel=1e-3)
+    assert together.last_eval.metrics == pytest.approx(alone.last_eval.metrics, abs=1e-4)
+    assert together.start.step == 3 * name.endswith("halves")
 
 
 @pytest.mark.parametrize(("strategy", "name"), cases(ROUNDED))

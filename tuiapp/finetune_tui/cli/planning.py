@@ -53,7 +53,7 @@ def inspect(
         show(Rule("Labels"), labels_view(report.labels, _MAX_SHOWN_LABELS))
     for example in report.examples:
         show(Rule(literal(f"{example.source}, row {example.row}" if example.source else f"Row {example.row}")))
-        show(example_view(example, brackets=not has_terminal()), wrap=False)
+        show(example_view(example, report.objective, brackets=not has_terminal()), wrap=False)
     if notices := report.notices():
         show("", notices_view(notices), wrap=False)
 

@@ -114,16 +114,17 @@ def _choose_data(draft: Draft, worker: Worker, attached: Sequence[Path]) -> None
     draft.request(changes)  # An invalid value raises here, and so is not kept.
     draft.update(changes)
     try:
-        report = draft.read_data(worker, progress_lines(), examples=1)
+        report = draft.read_data_and_choose_objective(worker, progress_lines(), examples=1)
     except ColumnChoiceError as error:
         prompt = pick("Which column holds the prompt", {name: name for name in (*error.prompts, *error.columns)})
         others = {name: name for name in (*error.responses, *error.columns) if name != prompt}
         reply = pick("Which holds the reply", {**others, "": f"None: train on {prompt} as plain text"})
         draft.update({"columns.prompt": prompt, "columns.response": reply} if reply else {"columns.text": prompt})
-        report = draft.read_data(worker, progress_lines(), examples=1)
+        report = draft.read_data_and_choose_objective(worker, progress_lines(), examples=1)
     report.require_examples()
     say(*(f"{name}: {value}" for name, value in summary_rows(report)), *report.notices())
-    say("The first example, with its trained part in ⟦ ⟧:", example_view(report.examples[0], brackets=True).plain)
+    first = example_view(report.examples[0], report.objective, brackets=True)
+    say("The first example, with its trained part in ⟦ ⟧:", first.plain)
 
 
 def _plan_and_start(draft: Draft, worker: Worker) -> RunFolder | None:

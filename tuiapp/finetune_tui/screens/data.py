@@ -15,6 +15,7 @@ from finetune_engine.contract.reports import DataReport, nothing_to_train_on
 from finetune_engine.contract.spec import KEY_INFO
 from finetune_engine.util.locations import expand_home
 from finetune_tui.dialogs.columns import ask_for_columns
+from finetune_tui.dialogs.objective import ask_for_objective
 from finetune_tui.dialogs.settings import SettingsDialog
 from finetune_tui.draft import Draft
 from finetune_tui.screens.base import WizardScreen
@@ -29,8 +30,8 @@ _HELP = """\
 Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, PDF, Word, HTML, \
 a folder of files, or a Hub dataset.
 
-Pairs such as question and answer, chat messages and plain text are all recognised. \
-You will see what is trained before anything starts."""
+Pairs such as question and answer, chat messages, preferences and plain text are all recognised. \
+You will see what is trained before anything starts. F6 then offers other ways to learn, such as from a reward."""
 
 
 class DataScreen(WizardScreen):
@@ -46,6 +47,7 @@ class DataScreen(WizardScreen):
         Binding("f3", "settings", "Settings", tooltip="Set the split, the sheet, the length limit and more"),
         Binding("f4", "add_source", "Add", tooltip="Mix another source with this one"),
         Binding("f5", "remove_source", "Remove", show=False, tooltip="Take the last source out of the mix"),
+        Binding("f6", "objective", "Learn from replies, from preferences or from a reward", show=False),
     ]
 
     path = getters.query_one("#path", Input)
@@ -120,6 +122,17 @@ class DataScreen(WizardScreen):
             responses = [source.roles["response"]] if "response" in source.roles else []
             ask_for_columns(self.app, source.columns, prompts, responses, self._apply)
 
+    def action_objective(self) -> None:
+        def use(changes: Mapping[str, str | None]) -> None:
+            try:
+                self._draft.request(changes)
+            except FinetuneError as error:
+                self.show_error(error)
+            else:
+                self._apply(changes)
+
+        ask_for_objective(self.app, use)
+
     def action_add_source(self) -> None:
         self._draft.add_source()
         self._show_sources()
@@ -145,7 +158,7 @@ class DataScreen(WizardScreen):
         self.app.push_screen(dialog, lambda change: self._apply(change) if change else None)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "settings":
+        if action in ("settings", "objective"):
             return bool(self._draft.last_source)
         if action == "remove_source":
             return bool(self._draft.earlier_sources)
@@ -164,7 +177,9 @@ class DataScreen(WizardScreen):
         if "data" in self._draft.settings:
             self.request(
                 "Reading the data",
-                lambda worker, progress: self._draft.read_data(worker, progress, _EXAMPLES_TO_BROWSE, preview),
+                lambda worker, progress: self._draft.read_data_and_choose_objective(
+                    worker, progress, _EXAMPLES_TO_BROWSE, preview
+                ),
                 self._handle_report,
                 self._handle_error,
             )

@@ -20,9 +20,17 @@ from finetune_tui.dialogs.basic import ChoiceDialog, FailedRunDialog, TextDialog
 from finetune_tui.draft import start_run
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
-from finetune_tui.views.curves import curve_of
+from finetune_tui.views.curves import curve_of, latest_metrics
 from finetune_tui.views.data import notices_view
-from finetune_tui.views.monitor import devices_view, kernels_view, progress_view, samples_view, trends_view, trials_view
+from finetune_tui.views.monitor import (
+    devices_view,
+    kernels_view,
+    metrics_view,
+    progress_view,
+    samples_view,
+    trends_view,
+    trials_view,
+)
 from finetune_tui.views.runs import status_view
 from finetune_tui.widgets.charts import AccuracyChart, Chart, LossChart
 from finetune_tui.widgets.frame import Activity
@@ -82,6 +90,7 @@ class TrainingScreen(WizardScreen):
             with Vertical(id="side-charts"):
                 yield Chart("Learning rate", id="learning_rate")
                 yield Chart("Gradient norm", id="grad_norm")
+        yield Static(id="metrics")
         yield Static(id="trends")
         yield Static(id="kernels")
         yield Static(id="devices")
@@ -251,8 +260,11 @@ class TrainingScreen(WizardScreen):
             parts.insert(1, Text("the engine has fallen silent", "bold red"))
         self.query_one("#headline", Static).update(Text(" · ").join(parts), layout=False)
         self.query_one("#progress", Static).update(progress_view(state), layout=False)
+        metrics = self.query_one("#metrics", Static)
+        metrics.display = bool(latest_metrics(state))
+        metrics.update(metrics_view(state), layout=False)
         kernels = self.query_one("#kernels", Static)
-        has_room = self.size.height - len(state.memory) >= _LINES_BESIDE_DEVICES
+        has_room = self.size.height - len(state.memory) - metrics.display >= _LINES_BESIDE_DEVICES
         kernels.display = has_room and state.kernels is not None
         kernels.update(kernels_view(state.kernels or []), layout=False)
         devices = self.query_one("#devices", Static)

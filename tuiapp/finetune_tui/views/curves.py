@@ -28,11 +28,12 @@ class Curve(NamedTuple):
 
 
 def curve_of(events: Mapping[int, Step] | Mapping[int, Eval], field: str) -> Curve:
-    """Return one field of the events, without the values that are not finite.
+    """Return one field or metric of the events, without the values that are not finite.
 
     Neighbours are averaged once there are more points than a chart can draw.
     """
-    pairs = [(step, value) for step, event in events.items() if (value := getattr(event, field)) is not None]
+    values = ((step, getattr(event, field, event.metrics.get(field))) for step, event in events.items())
+    pairs = [(step, value) for step, value in values if value is not None]
     points = np.array(pairs, np.float64).reshape(-1, 2)
     points = points[np.isfinite(points[:, 1])]
     if len(points) > _MAX_POINTS:
@@ -41,9 +42,20 @@ def curve_of(events: Mapping[int, Step] | Mapping[int, Eval], field: str) -> Cur
     return Curve(points[:, 0], points[:, 1])
 
 
+def latest_metrics(state: RunState) -> dict[str, float]:
+    """Return the objective's figures on the held-out examples, or else in the last step."""
+    latest = state.last_eval or state.last_step
+    return latest.metrics if latest else {}
+
+
+def main_figure(state: RunState) -> str:
+    """Return the field that shows a run's progress. GRPO's loss does not, so there it is the reward."""
+    return "reward" if "reward" in latest_metrics(state) else "loss"
+
+
 def training_curve(state: RunState) -> Curve:
-    return curve_of(state.steps, "loss").smoothed()
+    return curve_of(state.steps, main_figure(state)).smoothed()
 
 
 def held_out_curve(state: RunState) -> Curve:
-    return curve_of(state.evals, "loss")
+    return curve_of(state.evals, main_figure(state))

@@ -1,15 +1,18 @@
 """These views show the data report."""
 
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.contract.reports import DataReport, LabelCount, ShownExample, SourceReport
+from finetune_engine.contract.objectives import OBJECTIVE_SUMMARIES, ObjectiveName
+from finetune_engine.contract.reports import DataReport, LabelCount, ShownExample, ShownSequence, SourceReport, Span
 from finetune_engine.util.units import plural
 from finetune_tui.text import escape_controls, literal
 from finetune_tui.views.bars import bar
 
 TRAINED_STYLE = "bold underline green"
 """Underlined as well, so that it shows without colour."""
+_AVOIDED_STYLE = "underline red"
 _MAX_SHOWN_CHARS = 20_000
 
 
@@ -17,11 +20,15 @@ def summary_rows(report: DataReport) -> list[tuple[str, str]]:
     """Return the name and the text of each line of the summary."""
     rows = f"{report.rows_read:,} read, {report.rows_used:,} used, {len(report.dropped):,} dropped"
     share = report.trained_tokens / max(1, report.tokens)
-    amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}, {share:.0%} trained"
+    amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}"
+    if report.objective != "grpo":  # It trains on replies that do not exist yet.
+        amounts += f", {share:.0%} trained" if report.objective != "orpo" else f", {share:.0%} in replies"
     so_far = "" if report.complete else " so far"
     lines = [
         *_source_rows(report),
-        ("Task", _task_text(report)),
+        ("Task", _task_text(report))
+        if report.objective == "sft"
+        else ("Learns", OBJECTIVE_SUMMARIES[report.objective]),
         ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}{so_far}"),
         ("Tokens", f"{amounts}, longest {report.longest:,}"),
     ]
@@ -94,14 +101,48 @@ def histogram_view(report: DataReport) -> Table:
     return table
 
 
-def example_view(example: ShownExample, brackets: bool = False) -> Text:
+def example_view(example: ShownExample, objective: ObjectiveName, brackets: bool = False) -> Text:
     """Return an example as the model sees it. `brackets` marks the trained text where there are no styles."""
+    if example.rejected and objective != "sft":
+        prompt, chosen, rejected = _pair_parts(example, example.rejected, brackets)
+        return Text.assemble(prompt, ("\nChosen: ", "bold"), chosen, ("\nRejected: ", "bold"), rejected)
+    text = _spans_view(example.spans, brackets, _AVOIDED_STYLE if example.is_good is False else TRAINED_STYLE)
+    if example.is_good is not None:
+        return Text.assemble(("Good reply\n" if example.is_good else "Bad reply\n", "bold"), text)
+    if example.reference is not None:
+        return Text.assemble(text, ("\nReference: ", "bold"), literal(example.reference[:_MAX_SHOWN_CHARS]))
+    return text
+
+
+def example_page(example: ShownExample, objective: ObjectiveName) -> RenderableType:
+    """Return an example for a screen, where a pair's chosen reply stands beside its rejected one."""
+    if not example.rejected or objective == "sft":
+        return example_view(example, objective)
+    prompt, *replies = _pair_parts(example, example.rejected, brackets=False)
+    table = Table(box=None, expand=True, pad_edge=False)
+    for heading in ("Chosen", "Rejected"):
+        table.add_column(heading, ratio=1, overflow="fold")
+    table.add_row(*replies)
+    prompt.rstrip()
+    return Group(prompt, table)
+
+
+def _pair_parts(example: ShownExample, rejected: ShownSequence, brackets: bool) -> tuple[Text, Text, Text]:
+    """Return the prompt and the two replies. Each sequence of a pair is its prompt's span and then its reply's."""
+    return (
+        _spans_view(example.spans[:-1], brackets, TRAINED_STYLE),
+        _spans_view(example.spans[-1:], brackets, TRAINED_STYLE),
+        _spans_view(rejected.spans[-1:], brackets, _AVOIDED_STYLE),
+    )
+
+
+def _spans_view(spans: list[Span], brackets: bool, trained_style: str) -> Text:
     text = Text()
-    for span in example.spans:
+    for span in spans:
         shown = escape_controls(span.text)
         if len(shown) > _MAX_SHOWN_CHARS:
             shown = f"{shown[: _MAX_SHOWN_CHARS // 2]} […] {shown[-_MAX_SHOWN_CHARS // 2 :]}"
-        text.append(f"⟦{shown}⟧" if brackets and span.trained else shown, TRAINED_STYLE if span.trained else "dim")
+        text.append(f"⟦{shown}⟧" if brackets and span.trained else shown, trained_style if span.trained else "dim")
     return text
 
 

@@ -13,16 +13,18 @@ from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.util.units import plural
 from finetune_tui.text import literal
 
-_ALWAYS_MEASURED = ("loss", "perplexity", "general_loss")
+_LOSSES = ("loss", "perplexity", "general_loss")
+"""One of these that has no value was not finite, except that a run with a reward measures only the last."""
 
 
 def score_rows(report: EvalReport) -> list[tuple[str, str, str, str]]:
     """Return each score's name, its value for the base and the tuned model, and the examples that it was taken on."""
     both = (report.base, report.tuned)
+    measured = _LOSSES if report.tuned.reward is None else _LOSSES[-1:]
     rows = []
     for field, (label, number_format) in SCORE_LABELS.items():
         values = [getattr(scores, field) for scores in both]
-        if values != [None, None] or field in _ALWAYS_MEASURED:
+        if values != [None, None] or field in measured:
             base, tuned = ("not finite" if value is None else format(value, number_format) for value in values)
             sizes = dict.fromkeys(f"{scores.sample_sizes[field]:,}" for scores in both if field in scores.sample_sizes)
             rows.append((label, base, tuned, " and ".join(sizes)))
@@ -55,7 +57,8 @@ def replies_view(example: EvalExample) -> Table:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     table.add_row("Prompt", literal(example.prompt))
-    table.add_row("Reference", literal(example.reference))
+    if example.reference:
+        table.add_row("Reference", literal(example.reference))
     table.add_row(Text("Tuned ✓" if is_right else "Tuned"), reply)
     table.add_row("Base", literal(example.base, "dim"))
     return table

@@ -6,12 +6,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.contract.events import DeviceMemory, Trial, format_number
+from finetune_engine.contract.events import DeviceMemory, Trial, format_metrics, format_number
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.units import format_bytes, format_duration, plural
 from finetune_tui.text import literal
 from finetune_tui.views.bars import Sparkline, bar
-from finetune_tui.views.curves import curve_of
+from finetune_tui.views.curves import curve_of, latest_metrics
 from finetune_tui.views.runs import memory_text, speed_and_eta, steps_done
 
 
@@ -62,6 +62,13 @@ def devices_view(state: RunState, is_wide: bool) -> Group:
     return Group(table, Text(" · ".join(facts), "dim", no_wrap=True, overflow="ellipsis"))
 
 
+def metrics_view(state: RunState) -> Text:
+    """Return the objective's own figures, such as the margin of a preference or the length of sampled replies."""
+    return Text.assemble(
+        ("Held out " if state.last_eval else "This step ", "bold"), format_metrics(latest_metrics(state))
+    )
+
+
 def kernels_view(names: list[str]) -> Text:
     """Return the optimisations in use. The raced kernels, which are the last to be chosen and vary most, come first."""
     return Text.assemble(("Kernels ", "bold"), literal(", ".join(reversed(names)) or "none", "dim"))
@@ -84,6 +91,8 @@ def samples_view(state: RunState) -> RenderableType:
             reply = literal(f"✓ {sample.reply}", "green")
         else:
             reply = literal(sample.reply)
+        if sample.reward is not None:
+            reply.append(f"  reward {sample.reward:.3g}", "bold")
         table.add_row(literal(sample.prompt, "dim"), reply, literal(sample.reference, "dim"))
     return table
 

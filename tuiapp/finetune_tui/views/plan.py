@@ -113,6 +113,11 @@ def _exports_text(option: Option) -> str:
 
 def _task_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     spec = option.spec
+    if spec.objective == "grpo":
+        replies = f"{spec.group_size} replies to each prompt, of up to {spec.max_reply_tokens:,} tokens"
+        return [("Objective", f"GRPO, rewarding {spec.reward}; {replies}")]
+    if spec.objective != "sft":
+        return [("Objective", f"{spec.objective.upper()}, with a beta of {spec.beta:g}")]
     if spec.task not in ("classification", "extraction"):
         return []
     held_out = spec.sampled_count(plan.workload.examples) - plan.workload.training_examples(spec)

@@ -7,11 +7,13 @@ from textual_plot import HiResMode, PlotWidget
 
 from finetune_engine.contract.events import format_number
 from finetune_engine.runs.state import RunState
-from finetune_tui.views.curves import Curve, curve_of, held_out_curve
+from finetune_tui.views.curves import Curve, curve_of, held_out_curve, latest_metrics, main_figure
+
+_PREFERENCE = "preference_accuracy"
 
 
 class Chart(PlotWidget, can_focus=False):
-    """Draws curves as lines or dots, on axes that start at zero."""
+    """Draws curves as lines or dots, on axes that include zero."""
 
     def __init__(self, title: str, id: str | None = None) -> None:
         super().__init__(allow_pan_and_zoom=False, id=id)
@@ -29,8 +31,9 @@ class Chart(PlotWidget, can_focus=False):
         self.set_xlimits(0, max(1, last_step))
         # The plot's own ticks crowd a low chart.
         highest = max((curve.values.max(initial=0) for curve, _ in (*lines, *dots)), default=0)
-        ticks = _ticks(highest or 1, max_intervals=max(1, min(5, (self.size.height - 3) // 2)))
-        self.set_ylimits(0, ticks[-1])
+        lowest = min((curve.values.min(initial=0) for curve, _ in (*lines, *dots)), default=0)
+        ticks = _ticks(lowest, highest if highest > lowest else 1, max(1, min(5, (self.size.height - 3) // 2)))
+        self.set_ylimits(ticks[0], ticks[-1])
         self.set_yticks(ticks)
         for curve, style in lines:
             if len(curve.steps):
@@ -41,17 +44,18 @@ class Chart(PlotWidget, can_focus=False):
 
 
 class LossChart(Chart):
-    """Draws the training and held-out losses, with the latest of each in its title."""
+    """Draws the training and held-out losses, with the latest of each in its title. For GRPO, it draws the reward."""
 
     def show(self, state: RunState, is_smoothed: bool) -> None:
-        raw = curve_of(state.steps, "loss")
-        title = ["Loss"]
-        if state.last_step:
-            title.append(f"[$text-primary]{format_number(state.last_step.loss)}[/]")
+        figure = main_figure(state)
+        raw = curve_of(state.steps, figure)
+        title = [figure.capitalize()]
+        if step := state.last_step:
+            title.append(f"[$text-primary]{format_number(step.metrics.get(figure, step.loss))}[/]")
         if is_smoothed:
             title.append("(line smoothed)")
-        if state.last_eval:
-            title.append(f"· held-out [$text-warning]● {format_number(state.last_eval.loss)}[/]")
+        if held_out := state.last_eval:
+            title.append(f"· held-out [$text-warning]● {format_number(held_out.metrics.get(figure, held_out.loss))}[/]")
         if state.skipped_steps:  # The plot would leave these out without a word.
             title.append(f"· [$text-error]{state.skipped_steps} not finite[/]")
         self.border_title = " ".join(title)
@@ -61,21 +65,24 @@ class LossChart(Chart):
 
 
 class AccuracyChart(Chart):
-    """Draws the accuracy on the held-out examples. It is hidden for a task that has none."""
+    """Draws the held-out accuracy, and a preference's in training too. It is hidden for a task that has none."""
 
     def show(self, state: RunState) -> None:
-        curve = curve_of(state.evals, "accuracy")
-        self.display = bool(len(curve.steps))
+        has_preferences = _PREFERENCE in latest_metrics(state)
+        dots = curve_of(state.evals, _PREFERENCE if has_preferences else "accuracy")
+        line = curve_of(state.steps, _PREFERENCE).smoothed() if has_preferences else dots
+        latest = (dots if len(dots.steps) else line).values[-1:]
+        self.display = bool(len(latest))
         if self.display:
-            self.border_title = f"Held-out accuracy [$text-success]{curve.values[-1]:.0%}[/]"
+            name = "Preference accuracy" if has_preferences else "Held-out accuracy"
+            self.border_title = f"{name} [$text-success]{latest[0]:.0%}[/]"
             last_step = state.start.total_steps if state.start else state.step
-            self.draw(last_step, [(curve, "green")], [(curve, "green")])
+            self.draw(last_step, [(line, "cyan" if has_preferences else "green")], [(dots, "green")])
 
 
-def _ticks(highest: float, max_intervals: int) -> list[float]:
-    """Return round, evenly spaced values from zero to `highest` or just past it."""
-    magnitude = 10.0 ** math.floor(math.log10(highest / max_intervals))
-    spacing = next(
-        magnitude * factor for factor in (1, 2, 3, 5, 10, 20) if highest <= max_intervals * magnitude * factor
-    )
-    return [spacing * index for index in range(math.ceil(highest / spacing) + 1)]
+def _ticks(lowest: float, highest: float, max_intervals: int) -> list[float]:
+    """Return round, evenly spaced values that reach from `lowest` to `highest`, or just past them."""
+    span = highest - lowest
+    magnitude = 10.0 ** math.floor(math.log10(span / max_intervals))
+    spacing = next(magnitude * factor for factor in (1, 2, 3, 5, 10, 20) if span <= max_intervals * magnitude * factor)
+    return [spacing * index for index in range(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)]

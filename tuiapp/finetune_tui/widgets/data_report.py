@@ -12,7 +12,7 @@ from textual.widgets import Static
 from finetune_engine.contract.reports import DataReport
 from finetune_engine.util.units import plural
 from finetune_tui.text import escape_controls, literal
-from finetune_tui.views.data import TRAINED_STYLE, example_view, histogram_view, labels_view, notices_view, summary_view
+from finetune_tui.views.data import TRAINED_STYLE, example_page, histogram_view, labels_view, notices_view, summary_view
 
 _MAX_LISTED_ROWS = 500
 
@@ -86,7 +86,7 @@ class DataReportPanel(Vertical):
             content.update(labels_view(report.labels, _MAX_LISTED_ROWS))
         elif page == "Examples" and report.examples:
             index = self._example_index % len(report.examples)
-            content.update(example_view(report.examples[index]))
+            content.update(example_page(report.examples[index], report.objective))
             source = f" · {escape_controls(name)}" if (name := report.examples[index].source) else ""
             position = f"{source} · row {report.examples[index].row} · {index + 1} of the first {len(report.examples)}"
             frame.border_subtitle = Text.assemble(("trained", TRAINED_STYLE), " ", ("context", "dim"), position)

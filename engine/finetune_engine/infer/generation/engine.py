@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from finetune_engine.contract.sizes import MAX_GENERATED_ROWS
 from finetune_engine.hardware.device import available_bytes, capabilities, release_cached_memory
 from finetune_engine.infer.generation.requests import Request
 from finetune_engine.model.batch import Continuation, MicroBatch
@@ -17,7 +18,6 @@ from finetune_engine.model.ops.kv_cache import KvCache, Slots
 from finetune_engine.model.prefixes import prefix_order, shared_prefix_length
 from finetune_engine.util.units import GIB
 
-MAX_BATCH_ROWS = 128
 _TOKENS_PER_PASS = {"cpu": 1024, "cuda": 4096, "hpu": 4096}
 _CACHE_SHARE_OF_FREE_MEMORY = 0.4
 """The cache may grow to one and a half times what it holds, and a pass needs room too."""
@@ -37,7 +37,7 @@ class Engine(ABC):
     def __init__(self, model: CausalLM) -> None:
         self._model = model
         self._waiting: deque[Request] = deque()
-        self._max_rows = MAX_BATCH_ROWS
+        self._max_rows = MAX_GENERATED_ROWS
         self._tokens_per_pass = _TOKENS_PER_PASS[capabilities(model.device).kind]
 
     def submit(self, request: Request) -> None:

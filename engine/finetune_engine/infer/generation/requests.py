@@ -83,7 +83,13 @@ class TextRequest(Request):
         if not self._sampling.temperature:
             return int(logits.argmax())
         temperature = max(self._sampling.temperature, 1e-6)  # A smaller one would overflow.
-        probabilities, tokens = (logits / temperature).softmax(0).sort(descending=True)
+        probabilities = (logits / temperature).softmax(0)
+        if self._sampling.top_p == 1:  # Sorting the vocabulary would take most of a small model's time.
+            cumulative = probabilities.cumsum(0)
+            # The threshold is above zero and at most the total, so the token that it finds has some probability.
+            drawn = torch.searchsorted(cumulative, cumulative[-1] * (1 - self._random.random()))
+            return int(drawn.clamp(max=len(logits) - 1))
+        probabilities, tokens = probabilities.sort(descending=True)
         cumulative = probabilities.cumsum(0)
         nucleus_size = int(((cumulative - probabilities < self._sampling.top_p) & (probabilities > 0)).sum())
         last = max(nucleus_size, 1) - 1

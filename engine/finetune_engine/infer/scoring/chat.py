@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from finetune_engine.data.json_fields import same_json
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.replies import final_number
 from finetune_engine.data.tool_calls import ToolCall, ToolCallFormat
 from finetune_engine.infer.answers import Answer
 from finetune_engine.infer.scoring.base import Answers, Scorer
-from finetune_engine.infer.scoring.extraction import same_json
 
 
 class ToolCallScorer(Scorer):

@@ -1,0 +1,53 @@
+"""Replies that have been generated and scored, and what they show of a reward."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from finetune_engine.contract.reports import IGNORE_INDEX
+from finetune_engine.model.batch import TokenizedExample
+
+LENGTH_WARNING = (
+    "The reward has risen only as the replies have grown longer, so it may be rewarding length. "
+    "Read some replies, and if they are no better, mend the reward."
+)
+_MIN_LENGTH_RATIO = 1.25
+_EXPLAINED_SHARE = 0.75
+_Z_SCORE = 1.96
+
+
+class Rollout(NamedTuple):
+    prompt_ids: list[int]
+    reply_ids: list[int]
+    has_stopped: bool
+    reward: float
+
+    def tokenized(self) -> TokenizedExample:
+        labels = [IGNORE_INDEX] * len(self.prompt_ids) + self.reply_ids
+        return np.array(self.prompt_ids + self.reply_ids, np.int64), np.array(labels, np.int64)
+
+
+def metrics_of(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    return {
+        "reward": float(np.mean([one.reward for one in rollouts])),
+        "reply_tokens": float(np.mean([len(one.reply_ids) for one in rollouts])),
+        "cut_off": float(np.mean([not one.has_stopped for one in rollouts])),
+    }
+
+
+def rises_only_with_length(earlier: Sequence[Rollout], later: Sequence[Rollout]) -> bool:
+    """Return whether the reward has clearly risen, and by about as much as the replies' greater length predicts.
+
+    The prediction is an analysis of covariance. Its slope comes from within each sample, so a model whose replies have
+    become both longer and better is not blamed.
+    """
+    samples = [np.array([(len(one.reply_ids), one.reward) for one in sample]) for sample in (earlier, later)]
+    (length_before, reward_before), (length_after, reward_after) = (sample.mean(0) for sample in samples)
+    gain = reward_after - reward_before
+    standard_error = np.sqrt(sum(sample[:, 1].var() / len(sample) for sample in samples))
+    if length_after < _MIN_LENGTH_RATIO * length_before or gain <= _Z_SCORE * standard_error:
+        return False
+    lengths, rewards = np.concatenate([sample - sample.mean(0) for sample in samples]).T
+    slope = lengths @ rewards / max(lengths @ lengths, 1)
+    return bool(slope * (length_after - length_before) >= _EXPLAINED_SHARE * gain)

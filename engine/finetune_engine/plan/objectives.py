@@ -1,0 +1,42 @@
+"""The planner's choices for the objectives other than SFT, and the time and the memory that those add to a step."""
+
+import math
+
+from finetune_engine.contract.objectives import ObjectiveName
+from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.sizes import FORWARD_SHARE_OF_A_STEP, MAX_GENERATED_ROWS
+from finetune_engine.contract.spec import Spec
+from finetune_engine.plan.state import compute_dtype_bytes
+from finetune_engine.plan.workload import Workload
+
+RATE_DIVISORS: dict[ObjectiveName, int] = {"sft": 1, "dpo": 10, "orpo": 2, "kto": 10, "grpo": 5}
+"""An objective's learning rate is SFT's, divided by this."""
+_CACHE_GROWTH = 1.5
+
+
+def reference_steps(spec: Spec, workload: Workload) -> float:
+    """Return the time that scoring the reference takes before the first step, in steps' forward and backward passes."""
+    first_epoch = min(workload.steps(spec), math.ceil(workload.training_examples(spec) / spec.batch_size))
+    return first_epoch * FORWARD_SHARE_OF_A_STEP * {"dpo": 1, "kto": 2}.get(spec.objective, 0)
+
+
+def has_extra_forward_pass(spec: Spec) -> bool:
+    """Return whether each step first runs as many tokens without gradients, to estimate a KL divergence."""
+    return spec.objective == "kto" or (spec.objective == "grpo" and bool(spec.beta))
+
+
+def generated_rows(spec: Spec, workload: Workload) -> int:
+    """Return how many replies a device samples at a time."""
+    return min(workload.sequences_per_device(spec), MAX_GENERATED_ROWS) if workload.reply_limit else 0
+
+
+def kv_bytes_per_token(spec: Spec, model: ModelFacts) -> int:
+    return 2 * model.layers * model.layer_dims.key_width * compute_dtype_bytes(spec)
+
+
+def kv_cache_bytes(spec: Spec, model: ModelFacts, workload: Workload) -> float:
+    """Return the KV cache of the rollouts that run together. A group shares the slots of its prompt."""
+    rows = generated_rows(spec, workload)
+    prompts = math.ceil(rows / spec.group_size)
+    tokens = rows * workload.reply_limit + prompts * (workload.longest - workload.reply_limit)
+    return _CACHE_GROWTH * tokens * kv_bytes_per_token(spec, model)

@@ -1,0 +1,75 @@
+"""Supervised fine-tuning's feedback: the data's own replies, and the general examples that are replayed beside them."""
+
+from functools import partial
+
+import numpy as np
+
+from finetune_engine.contract import events
+from finetune_engine.contract.spec import Spec
+from finetune_engine.data.prepare import RunData
+from finetune_engine.train.feedback.base import FeedbackWithReplies, Indices
+from finetune_engine.train.loss_log import LossLog
+from finetune_engine.train.measurement import NOT_FINITE, Measurement
+from finetune_engine.train.objectives.sft import Sft
+from finetune_engine.train.replay import Replay, ReplayWriter
+from finetune_engine.train.state import TrainState
+from finetune_engine.train.stepper import StepInputs, Stepper, StepResult
+
+
+class Demonstrations(FeedbackWithReplies):
+    def __init__(self, stepper: Stepper, data: RunData, stop_ids: list[int]) -> None:
+        super().__init__(stepper, data, stop_ids)
+        self._loss_log = LossLog(self.folder, self.strategy.rank)
+        self._replay = Replay([])
+
+    @staticmethod
+    def objective_for(spec: Spec) -> Sft:
+        return Sft()
+
+    def prepare(self, deadline: float) -> bool:
+        if not self.stepper.spec.replay:
+            return True
+        writer = ReplayWriter(self.stepper, self.data.source.renderer, self.data.train, deadline)
+        replay = self.strategy.all_gather(Replay.read(self.folder))[0] or writer.write(self.total_steps)
+        self._replay = replay or self._replay
+        return replay is not None
+
+    def inputs_for(self, step: int) -> StepInputs:
+        general = self._replay.for_step(self.stepper.spec, step)
+        return StepInputs(self.data.train.tokenized(self.indices_of(step)) + general)
+
+    def sized_like(self, indices: Indices) -> StepInputs:
+        """The first step's general examples stand for every step's."""
+        return StepInputs(self.data.train.tokenized(indices) + self._replay.for_step(self.stepper.spec, 1))
+
+    def record(self, step: int, result: StepResult) -> dict[str, float]:
+        self._loss_log.add_step(step, self.indices_of(step), result.example_losses)
+        return {}
+
+    def flush(self) -> None:
+        self._loss_log.write_steps()
+
+    def evaluate(self, state: TrainState) -> Measurement:
+        held_out = self.data.held_out
+        score = partial(self.stepper.score, held_out, self.data.task in ("classification", "extraction"))
+        losses, is_exact = self.stepper.retrying_out_of_memory(score)
+        tokens = held_out.index["trained"]
+        loss = losses.sum() / tokens.sum()
+        names = self.data.held_out_source.spec.source_names
+        sources = held_out.of_sequences("source")
+        source_losses = {
+            names[source]: losses[sources == source].sum() / tokens[sources == source].sum()
+            for source in (np.unique(sources) if len(names) > 1 else ())
+        }
+        accuracy = None if is_exact is None else is_exact.mean()
+        self._report(events.Eval(step=state.step, loss=loss, accuracy=accuracy, source_losses=source_losses))
+        # A run of format version 1 names no task, and has always been ranked by its loss.
+        measurement = Measurement(
+            step=state.step,
+            loss=np.fmin(loss, NOT_FINITE),
+            example_losses=np.fmin(losses, NOT_FINITE).round(6).tolist(),
+            is_exact=[] if is_exact is None or self.stepper.spec.task is None else is_exact.tolist(),
+            training_loss=state.training_loss,
+        )
+        self._loss_log.write_held_out(state.step, np.array(measurement.example_losses))
+        return measurement

@@ -1,0 +1,84 @@
+"""The reference model's log-probabilities. They are computed once from the initial weights, and kept with the run."""
+
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from finetune_engine.data.examples import Examples
+from finetune_engine.data.judged import JudgedReplies
+from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.train.feedback.base import Indices
+from finetune_engine.train.stepper import Stepper
+from finetune_engine.util.disk import atomic_dir
+
+_FILE = "logprobs.npz"
+
+
+def summed_logprobs(stepper: Stepper, sequences: Sequence[TokenizedExample]) -> NDArray[np.float64]:
+    """Return each sequence's log-probability under the model as it now is. Shape [sequences]."""
+    by_token = stepper.retrying_out_of_memory(partial(stepper.token_logprobs, sequences))
+    return np.array([values.sum(dtype=np.float64) for values in by_token])
+
+
+@dataclass
+class Reference:
+    """Holds one number for each sequence of some examples. Until they are computed, they are all 0."""
+
+    name: str
+    examples: Examples
+    sequences_of: Callable[[Indices], list[TokenizedExample]]
+    """This returns as many sequences as `examples.judged` does, and in its order."""
+    _logprobs: NDArray[np.float64] = field(init=False)
+    """Shape [examples, 2]. The second column is for a pair's rejected reply."""
+
+    def __post_init__(self) -> None:
+        self._logprobs = np.zeros((len(self.examples), 2))
+
+    def of(self, indices: Indices, judged: JudgedReplies) -> NDArray[np.float64]:
+        """Return the log-probabilities of these examples' sequences. Shape [sequences]."""
+        return np.asarray(self._logprobs[_places(indices, judged)])
+
+    def fill(self, stepper: Stepper, batches: Sequence[Indices]) -> bool:
+        """Read the run's file, or compute these batches and write it. Return False if the run was asked to stop."""
+        strategy = stepper.strategy
+        reporter = stepper.reporter
+        folder = reporter.folder.reference_dir / self.name
+        spec = stepper.spec
+        # A run that is stopped before its first checkpoint may go on with other settings.
+        setup = (stepper.model.model.name_or_path, spec.method, spec.quant, spec.precision, spec.max_length)
+        fingerprint = xxhash.xxh3_128(repr((setup, self.examples.fingerprint())).encode())
+        for indices in batches:
+            fingerprint.update(indices.tobytes())
+        if (saved := strategy.all_gather(_read(folder, fingerprint.hexdigest()))[0]) is not None:
+            self._logprobs = saved
+            return True
+        for done, indices in enumerate(batches):
+            if strategy.any_rank(reporter.folder.stop_requested()):
+                return False
+            reporter.progress("Scoring the replies before training", done / len(batches))
+            places = _places(indices, self.examples.judged(indices))
+            self._logprobs[places] = summed_logprobs(stepper, self.sequences_of(indices))
+        if strategy.rank == 0:
+            folder.parent.mkdir(exist_ok=True)
+            with atomic_dir(folder) as staged:
+                np.savez(staged / _FILE, logprobs=self._logprobs, fingerprint=fingerprint.hexdigest())
+        return True
+
+
+def _places(indices: Indices, judged: JudgedReplies) -> tuple[Indices, Indices]:
+    return indices[judged.examples], judged.is_rejected.astype(np.intp)
+
+
+def _read(folder: Path, fingerprint: str) -> NDArray[np.float64] | None:
+    """Return the saved log-probabilities, unless they are missing, damaged or of other examples."""
+    try:
+        with np.load(folder / _FILE) as file:
+            return np.asarray(file["logprobs"]) if file["fingerprint"] == fingerprint else None
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+        return None

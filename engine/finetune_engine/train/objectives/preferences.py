@@ -1,0 +1,82 @@
+"""The losses that learn from preferences. Each is a mean over the step's pairs or, for KTO, over its replies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import logsigmoid
+
+from finetune_engine.model.batch import MicroBatch, TokenizedExample
+from finetune_engine.train.objectives.base import Objective
+
+_HIGHEST_MEAN_LOGPROB = -1e-7
+"""A reply that is certain would have infinite odds."""
+
+
+@dataclass(frozen=True)
+class PreferenceObjective(Objective):
+    beta: float
+
+    def normaliser(self, examples: Sequence[TokenizedExample]) -> int:
+        return len(examples) // self.group_size
+
+    def share_of_normaliser(self, batch: MicroBatch) -> int:
+        return batch.example_count // self.group_size
+
+
+class Dpo(PreferenceObjective):
+    """Direct preference optimisation (Rafailov et al. 2023). Its constants are [sequences, 1]: the reference's sum."""
+
+    group_size = 2
+
+    def loss(self, logprobs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        (reference,) = batch.constant_columns()
+        return self.pair_losses(_sum_by_sequence(logprobs, batch) - reference).sum()
+
+    def pair_losses(self, log_ratios: torch.Tensor) -> torch.Tensor:
+        """Map the log-ratios of the model to its reference [sequences] to losses [pairs]."""
+        return -logsigmoid(self.beta * (log_ratios[::2] - log_ratios[1::2]))
+
+
+class Orpo(PreferenceObjective):
+    """Odds ratio preference optimisation (Hong et al. 2024), which needs no reference.
+
+    As in TRL, its cross-entropy covers all of the chosen sequence, with the prompt. Its constants are
+    [trained tokens, 2]: each token's weight in that cross-entropy, and in its reply's mean log-probability.
+    """
+
+    group_size = 2
+
+    def loss(self, logprobs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        in_cross_entropy, in_reply = batch.constant_columns()
+        odds_losses = self.pair_losses(_sum_by_sequence(logprobs * in_reply, batch))
+        return odds_losses.sum() - (logprobs * in_cross_entropy).sum()
+
+    def pair_losses(self, mean_logprobs: torch.Tensor) -> torch.Tensor:
+        """Map the replies' mean log-probabilities [sequences] to the odds ratio's part of the loss [pairs]."""
+        log_odds = mean_logprobs - torch.log(-torch.expm1(mean_logprobs.clamp(max=_HIGHEST_MEAN_LOGPROB)))
+        return -self.beta * logsigmoid(log_odds[::2] - log_odds[1::2])
+
+    def reply_logprobs(self, logprobs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        _, in_reply = batch.constant_columns()
+        return logprobs.where(in_reply > 0, 0)
+
+
+class Kto(PreferenceObjective):
+    """Kahneman-Tversky optimisation (Ethayarajh et al. 2024).
+
+    Its constants are [sequences, 2]: the reference's sum plus the step's estimate of the KL divergence, and the
+    reply's weight, which is negative for a bad one.
+    """
+
+    def loss(self, logprobs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        baselines, signed_weights = batch.constant_columns()
+        return self.reply_losses(_sum_by_sequence(logprobs, batch) - baselines, signed_weights).sum()
+
+    def reply_losses(self, gains: torch.Tensor, signed_weights: torch.Tensor) -> torch.Tensor:
+        """All three shapes are [sequences]."""
+        return signed_weights.abs() * torch.sigmoid(-self.beta * signed_weights.sign() * gains)
+
+
+def _sum_by_sequence(values: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+    return batch.sum_by_example(values, batch.example_count)[: batch.example_count]

@@ -1,0 +1,143 @@
+"""Rewards: the built-in ones, a user's own, and those that fail."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from finetune_engine.contract.errors import InputError, RewardError
+from finetune_engine.contract.objectives import Reward, RewardInput
+from finetune_engine.infer.rewards.functions import Group, load
+from finetune_engine.infer.rewards.process import RewardProcess
+from finetune_engine.infer.rewards.rollouts import Rollout, rises_only_with_length
+from finetune_engine.runs.state import RunState
+from finetune_engine.train.process import train
+from support import feedback
+from support.helpers import losses, request_for, train_here
+
+
+def group_of(*replies, reference=None, prompt="Why?", **columns):
+    row = RewardInput(row=7, prompt=prompt, reference=reference, columns=columns)
+    return Group(row, list(replies), [[1]] * len(replies), 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("reward", "reference", "scores"),
+    [
+        ("exact_match", "blue", {" blue\n": 1, "Blue": 0, "": 0}),
+        ("final_number", "So 2 + 3.\n#### 1,200", {"It is $1200.00.": 1, "1200 or 5": 0, "many": 0}),
+        ("regex:^A: \\d+$", None, {"A: 12": 1, "A: x": 0}),
+        ("json", '{"a": 1, "b": {"c": true}}', {'```json\n{"a": 1.0, "b": {"c": 1}}\n```': 0.5, "{a: 1}": 0}),
+        ("json:schema.json", None, {'{"age": 3}': 1, '{"age": "3"}': 0, "{}": 0, "__import__('os')": 0}),
+    ],
+)
+def test_a_built_in_reward(reward, reference, scores):
+    Path("schema.json").write_text(json.dumps({"required": ["age"], "properties": {"age": {"type": "integer"}}}))
+    assert str(Reward.parse(reward)) == reward
+    assert load(Reward.parse(reward))(group_of(*scores, reference=reference)) == list(scores.values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"objective": "grpo"}, "needs a reward"),
+        ({"reward": "json"}, "Only GRPO"),
+        ({"objective": "grpo", "reward": "regex:("}, "not a regular expression"),
+        ({"objective": "grpo", "reward": "rewards.py"}, "FILE.py:FUNCTION"),
+        ({"objective": "grpo", "reward": "gone.py:score"}, "does not exist"),
+        ({"objective": "dpo", "beta": 0}, "beta of 0"),
+        ({"objective": "dpo", "replay": 0.2}, "Only SFT"),
+        ({"beta": 0.1}, "SFT has no beta"),
+    ],
+)
+def test_settings_that_do_not_suit_the_objective_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        request_for("model", **settings)
+
+
+def process_for(source):
+    Path("own.py").write_text(source)
+    return RewardProcess(request_for("model", objective="grpo", reward="own.py:score"), "Mend it.")
+
+
+def test_a_users_function_gets_trls_arguments_and_may_print_be_asynchronous_and_import_its_neighbours():
+    Path("neighbour.py").write_text("BONUS = 10")
+    source = """
+import numpy, neighbour
+async def score(prompts, completions, level, trainer_state, log_metric, **_):
+    print("scoring")
+    log_metric("anything", 1)
+    texts = [one if isinstance(prompts[0], str) else one[0]["content"] * 2 for one in completions]
+    return numpy.array([len(text) + own + neighbour.BONUS * trainer_state.max_steps for text, own in zip(texts, level)])
+"""
+    with process_for(source) as reward:
+        assert reward.score(group_of("a", "bcd", level=100)) == [111, 113]
+        assert reward.score(group_of("a", "bcd", level=0, prompt=[{"role": "user", "content": "Hi"}])) == [12, 16]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return [1, float('nan')]", "nan, which is not a finite number"),
+        ("return [1, None]", "None, which is not a finite number"),
+        ("return 1", "a list of 2 numbers"),
+        ("__import__('os')._exit(1)", "process has ended"),
+    ],
+)
+def test_a_function_that_gives_no_numbers_is_named_with_the_row(body, cause):
+    with process_for(f"def score(**_): {body}") as reward, pytest.raises(RewardError, match=f"row 7.*{cause}"):
+        reward.score(group_of("a", "b"))
+
+
+def test_a_function_that_hangs_is_stopped():
+    Path("own.py").write_text("import threading\ndef score(**_): threading.Event().wait()")
+    spec = request_for("model", objective="grpo", reward="own.py:score", reward_timeout_seconds=0.05)
+    with RewardProcess(spec, "Mend it.") as reward, pytest.raises(RewardError, match=r"row 7.*no answer in 0\.05 s"):
+        reward.score(group_of("a"))
+
+
+@pytest.mark.parametrize(("source", "cause"), [("def (", "SyntaxError"), ("other = 1", "no function 'score'")])
+def test_a_file_that_cannot_be_loaded_says_why(source, cause):
+    with process_for(source) as reward, pytest.raises(RewardError, match=cause):
+        reward.require_loaded()
+
+
+def test_a_reward_that_raises_stops_the_run_with_a_checkpoint_from_which_it_goes_on_once_mended(model, tmp_path):
+    settings = feedback.settings_for("grpo", tmp_path) | {"max_steps": 5, "batch_size": 4}
+    expected = losses(train_here("unbroken", model, **settings))
+    failing = "\nsound = letters\ndef letters(trainer_state, **rest):\n"
+    failing += "    return sound(**rest) if trainer_state.global_step < 3 else 1 / 0\n"
+    Path("rewards.py").write_text(feedback.REWARDS + failing)
+    state = train_here("run", model, **settings)
+    assert state.failure().title.startswith("The reward failed on row ")
+    assert "ZeroDivisionError" in state.failure().cause
+    assert state.checkpoint.step == 3
+
+    Path("rewards.py").write_text(feedback.REWARDS)
+    train(state.folder)
+    assert losses(RunState.read(state.folder)) == expected
+
+
+def test_a_reward_that_never_differs_is_refused_before_training(model, tmp_path):
+    state = train_here("run", model, **feedback.settings_for("grpo", tmp_path) | {"reward": "regex:^unreachable$"})
+    assert (state.failure().title, state.step) == ("There is nothing to learn from this reward", 0)
+    assert "SFT" in state.failure().next_step
+
+
+@pytest.mark.parametrize(
+    ("later_length", "reward_of", "warns"),
+    [
+        (60, lambda length, is_later: length / 100, True),
+        (60, lambda length, is_later: 0.2 + 0.6 * is_later, False),
+        (21, lambda length, is_later: length / 100 + 0.5 * is_later, False),
+    ],
+)
+def test_only_a_rise_that_length_explains_earns_the_warning(later_length, reward_of, warns):
+    generator = np.random.default_rng(0)
+
+    def sample(mean, is_later):
+        lengths = generator.integers(mean - 10, mean + 10, 100)
+        return [Rollout([], [0] * n, True, reward_of(n, is_later) + generator.normal(0, 0.02)) for n in lengths]
+
+    assert rises_only_with_length(sample(20, False), sample(later_length, True)) == warns
