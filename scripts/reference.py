@@ -18,6 +18,7 @@ from finetune_tui.widgets.eval_report import EvalPages
 
 SCREENS = (
     "home",
+    "job",
     "hardware",
     "model",
     "data",

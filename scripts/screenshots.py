@@ -9,6 +9,7 @@ from pathlib import Path
 
 from finetune_tui.app import FinetuneApp
 from finetune_tui.screens.chat import ChatScreen
+from finetune_tui.screens.model import ModelScreen
 from finetune_tui.screens.plan import PlanScreen
 from finetune_tui.screens.training import TrainingScreen
 
@@ -39,6 +40,8 @@ async def main() -> None:
     app = FinetuneApp()
     async with app.run_test(size=(100, 26)) as pilot:
         await pilot.press("down")
+        await go_on_to(ModelScreen)
+        save("model")
         await go_on_to(PlanScreen)
         save("plan")
         await go_on_to(TrainingScreen)

@@ -73,3 +73,9 @@ async def ask(pilot, prompt):
     await pilot.press("enter")
     await until(pilot, lambda: len(chat.conversation.turns) > count)
     return chat.conversation.turns[-1].replies
+
+
+async def pick_setting(pilot, key, direction):
+    """In the settings dialog, move up or down to a key."""
+    while pilot.app.screen.field.border_title != key:
+        await pilot.press(direction)

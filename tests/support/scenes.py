@@ -22,7 +22,7 @@ from finetune_tui.screens.plan import PlanScreen
 from finetune_tui.screens.result import ResultScreen
 from finetune_tui.screens.training import TrainingScreen
 from support import hub_stand_in, tiny
-from support.piloting import ask, enter, reach, see, until
+from support.piloting import ask, enter, reach, see
 
 KERNELS = [
     "sequence packing",
@@ -101,15 +101,17 @@ async def tour(pilot, finished_run):
     await pilot.press("escape", "escape", "end", "enter")
     await see(pilot, "320/500")
     yield "monitor-1"
-    await pilot.press("escape", "home", "enter", "o", *"4xL4", "enter")
+    await pilot.press("escape", "home", "enter")
+    await enter(pilot, "colours.csv")
+    await see(pilot, "If that is right")
+    yield "job"
+    await pilot.press("enter", "f3", "o", *"4xL4", "enter")
     yield "hardware"
     await pilot.press("enter")
     await reach(pilot, ModelScreen)
-    await until(pilot, lambda: all("✓" in str(option.prompt) for option in pilot.app.screen.choices.options))
+    await pilot.press("down")
     yield "model"
     await enter(pilot, "acme/seven-b")
-    await reach(pilot, DataScreen)
-    await enter(pilot, "colours.csv")
     await reach(pilot, DataScreen)
     yield "data"
     await pilot.press("enter")

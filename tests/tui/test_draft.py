@@ -53,7 +53,7 @@ async def test_every_front_end_plans_a_model_without_weights_and_none_starts_it(
 
     assert cause in command("train", "--model", "bare", "--data", pairs, status=2).stderr
 
-    guided = command("--plain", typed=f"bare\n{pairs}\n\nyes\n", status=130).stdout
+    guided = command("--plain", typed=f"{pairs}\n\nbare\n\nyes\n", status=130).stdout
     before_start, _, after_start = guided.partition("Start training?")
     assert "You can plan a run with it" in before_start
     assert cause in after_start

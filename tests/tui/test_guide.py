@@ -56,13 +56,15 @@ def test_the_example_notebook_leads_from_its_questions_to_a_reply_and_reattaches
     (code,) = [source for cell in cells if "finetune_tui.notebook()" in (source := "".join(cell["source"]))]
     manager, client = start_new_kernel(cwd=os.getcwd())  # noqa: PTH109
     try:
-        answers = ["no/such/model", str(model), "", "5", "learning_rate=1e-2", "5", "max_steps=100", "", ""]
+        answers = ["", "", "no/such/model", str(model), "learning_rate=1e-2", "max_steps=100", "", ""]
         first = run_cell(manager, client, code, answers, interrupt_on="<svg")
         assert all(
-            words in first for words in ("Model not found", "⟦green<|im_end|>⟧", "best quality", "Training goes on")
+            words in first for words in ("Model not found", "⟦green<|im_end|>⟧", "Best result", "Training goes on")
         )
-        second = run_cell(manager, client, code, ["What colour is snow?", ""])
+        commands = ["/eval colours.csv", "/predict colours.csv", "", "/export merged", ""]
+        second = run_cell(manager, client, code, ["What colour is snow?", *commands, ""])
         assert all(words in second for words in ("is training", "100/100", "<meter", "planned", "Model: white"))
+        assert all(words in second for words in ("Class, weakest first", "Wrote 20 rows", "Exported to"))
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
@@ -71,15 +73,15 @@ def test_the_example_notebook_leads_from_its_questions_to_a_reply_and_reattaches
 
 def test_plain_asks_about_columns_prints_no_escape_code_and_ends_on_the_end_of_its_input(command, tmp_path, model):
     tiny.write_csv(tmp_path / "odd.csv", [("\x1b[31ma", "b", "c")] * 3, header=("one", "two", "three"))
-    printed = command("--plain", typed=f"{model}\n\n1\n2\n1\n", status=130).stdout
+    printed = command("--plain", typed=f"\n1\n2\n\n{model}\n1\n", status=130).stdout
     assert all(words in printed for words in ("prompt ← one, response ← three", "␛[31ma", "--set columns.prompt=one"))
     assert not set(printed) & set("\x1b█░")
     assert not (tmp_path / "runs").exists()
 
 
 def test_plain_takes_a_setting_for_data_that_was_refused(command, model, halves):
-    printed = command("--plain", typed=f"{model}\n{halves}\ndata_split=right\n", status=130).stdout
-    assert all(words in printed for words in ("Which split?", "right<|im_end|>", "best quality"))
+    printed = command("--plain", typed=f"{halves}\ndata_split=right\n\n{model}\n", status=130).stdout
+    assert all(words in printed for words in ("Which split?", "right<|im_end|>", "Best result"))
 
 
 def test_on_kaggle_the_stored_token_is_used_and_the_model_cache_leaves_the_output_folder(tmp_path, monkeypatch):

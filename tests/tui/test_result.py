@@ -28,7 +28,7 @@ async def test_the_wizard_charts_the_accuracy_draws_the_scores_labels_a_file_and
         await see(pilot, "Held-out accuracy")
         await pilot.press("enter")
         await reach(pilot, ResultScreen)
-        await see(pilot, "better than its base", "card_lost", "5 of 5", "l Label", "Serve")
+        await see(pilot, "better than its base", "card_lost", "5 of 5", "l label a file", "s serve it")
         await pilot.press("space", "space")
         await see(pilot, "Confidence at least")
         await pilot.press("l")

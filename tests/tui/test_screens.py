@@ -22,17 +22,18 @@ from support.piloting import screen_text, see, until
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 SCENES_BY_SIZE = {
-    (80, 24): ["home", "compare", "monitor-8", "help", "hardware", "model", "data", "plan", "settings"],
+    (80, 24): ["home", "compare", "monitor-8", "help", "job", "hardware", "model", "data", "plan", "settings"],
     (160, 50): ["monitor-8", "monitor-1"],
 }
 KEYS = ["enter"] * 5 + ["escape", "up", "down", "left", "right", "tab", "space", "end", "pagedown", "backspace"]
 KEYS += [
-    *"cdklmnosvwx1[",
+    *"acdeklmnosvwx1[",
     "f1",
     "f2",
     "f3",
     "f4",
     "f5",
+    "f6",
     "f9",
     "ctrl+p",
     "ctrl+r",
@@ -181,12 +182,13 @@ def test_the_wizard_leads_to_training_in_a_real_terminal_and_finds_the_run_again
         assert terminal.exitstatus == 0
 
     session(
-        *(("New run", "\r"), ("This machine", "\r"), ("Which model", f"{model}\r"), ("Give your examples", "my c")),
-        *(("my colours.csv", "\x1b[C\r"), ("20 used", "\r"), ("best quality", "s"), ("learning_rate", "\x1b[B")),
+        *(("New run", "\r"), ("Give your examples", "my c"), ("my colours.csv", "\x1b[C\r"), ("If that is", "\r")),
+        *(("Which model", f"{model}\r"), ("20 used", "\r"), ("Best result", "s"), ("learning_rate", "\x1b[B")),
         *(
             ("Passes over", "100000\r"),
+            ("set by you", "\x1b"),
             ("500,000 steps", "\r"),
-            ("Repeat:", "\r"),
+            ("Ready?", "\r"),
             ("tokens/s", "\x11"),
             ("Leave it", "\r"),
         ),

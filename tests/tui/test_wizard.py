@@ -1,7 +1,6 @@
 """These tests drive the wizard by keyboard at 80×24, with the real engine."""
 
 import os
-import re
 import shutil
 from types import SimpleNamespace
 
@@ -9,14 +8,15 @@ import pytest
 import transformers
 from textual.screen import Screen
 
-from finetune_engine.contract.spec import KEYS
+from finetune_engine.contract.presets import catalogue
+from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_tui.app import FinetuneApp
 from finetune_tui.dialogs.basic import ChoiceDialog, ErrorDialog, PromptDialog, TextDialog
 from finetune_tui.draft import Draft
 from finetune_tui.screens.chat import ChatScreen
 from finetune_tui.screens.data import DataScreen
-from finetune_tui.screens.hardware import HardwareScreen
 from finetune_tui.screens.home import HomeScreen
+from finetune_tui.screens.job import JobScreen
 from finetune_tui.screens.model import ModelScreen
 from finetune_tui.screens.plan import PlanScreen
 from finetune_tui.screens.result import ResultScreen
@@ -24,12 +24,14 @@ from finetune_tui.screens.review import ReviewScreen
 from finetune_tui.screens.training import TrainingScreen
 from support import hub_stand_in, tiny
 from support.helpers import fake_nvml
-from support.piloting import ask, enter, reach, screen_text, see, until
+from support.piloting import ask, enter, pick_setting, reach, screen_text, see, until
 
 
-async def to_data(pilot, model):
+async def to_data(pilot, model, data):
     await pilot.press("enter")
-    await reach(pilot, HardwareScreen)
+    await reach(pilot, JobScreen)
+    await enter(pilot, data)
+    await see(pilot, "If that is right")
     await pilot.press("enter")
     await reach(pilot, ModelScreen)
     await enter(pilot, model)
@@ -38,9 +40,7 @@ async def to_data(pilot, model):
 
 async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
     async with FinetuneApp().run_test() as pilot:
-        await to_data(pilot, model)
-        await enter(pilot, pairs)
-        await reach(pilot, DataScreen)
+        await to_data(pilot, model, pairs)
         await see(pilot, "20 read, 20 used")
         await see(pilot, "green<|im_end|>")
         await pilot.press("right")
@@ -48,27 +48,31 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
 
         await pilot.press("enter")
         await reach(pilot, PlanScreen)
-        await see(pilot, "Full", "LoRA", "QLoRA", "best quality")
-        await pilot.press("s", *["down"] * 5, *"full", "enter", "s", *"fast", "enter")
+        await see(pilot, "Best result")
+        assert pilot.app.screen.choices.option_count <= 3
+        await pilot.press("a")
+        await see(pilot, "Full", "LoRA", "QLoRA")
+        await pilot.press("s", *["down"] * 5, *"full", "enter", *["up"] * 5, *"fast", "enter")
         await see(pilot, "learning_rate is 'fast'")
         await enter(pilot, "5e-3")
-        await reach(pilot, PlanScreen)
-        await see(pilot, "rate 0.005")
-        await pilot.press("s", *["up"] * (len(KEYS) - list(KEYS).index("kernels")))
+        await pick_setting(pilot, "kernels", "up")
         await see(pilot, "fused kernel")
         await enter(pilot, "off")
+        await pilot.press("escape")
         await reach(pilot, PlanScreen)
+        await see(pilot, "rate 0.005")
 
         await pilot.press("escape", "escape")
         assert (await reach(pilot, ModelScreen)).field.value == str(model)
         for screen in (DataScreen, PlanScreen, ReviewScreen):
             await pilot.press("enter")
             await reach(pilot, screen)
-        await see(pilot, "use_cpu: true", "Repeat: finetune-tui train")
+        await see(pilot, "learns to give each text one of your labels", "20 examples in colours.csv", "Takes", "Folder")
         assert pilot.app.screen._option.spec.kernels == "off"
-        assert "-m finetune_engine.train" in str(pilot.app.screen.query_one("#command Static").content)
+        await pilot.press("f3")
+        await see(pilot, "Repeat: finetune-tui train", "finetune_engine.train", "accelerate.yaml")
 
-        await pilot.press("enter")
+        await pilot.press("escape", "enter")
         state = (await reach(pilot, TrainingScreen)).state
         await until(pilot, lambda: state.status == "finished")
         spec = state.folder.read_spec()
@@ -88,11 +92,12 @@ async def test_a_new_run_leads_from_a_file_to_a_chat(model, pairs):
         await see(pilot, state.folder.path.name)
 
 
-async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, model):
+async def test_the_job_and_data_screens_explain_ask_and_show_text_as_text(tmp_path, model):
     rows = [("[bold]hi[/nothing]", "\x1b[31mred", "other"), ("q", "", "x")]
     tiny.write_csv(tmp_path / "odd.csv", rows, header=("[b]one", "two", "three"))
     async with FinetuneApp().run_test() as pilot:
-        await to_data(pilot, model)
+        await pilot.press("enter")
+        await reach(pilot, JobScreen)
         await enter(pilot, "od.csv")
         assert "Did you mean odd.csv?" in (await reach(pilot, ErrorDialog)).error.cause
         await pilot.press("enter", "ctrl+o")
@@ -104,20 +109,25 @@ async def test_the_data_screen_explains_asks_and_shows_text_as_text(tmp_path, mo
         await pilot.press("enter")
         await see(pilot, "reply to learn")
         await pilot.press("enter")
-        await reach(pilot, DataScreen)
-        await see(pilot, "[bold]hi[/nothing]")
-        await see(pilot, "␛[31mred")
+        await see(pilot, "If that is right", "[bold]hi[/nothing]", "␛[31mred")
+        await pilot.press("enter")
+        await reach(pilot, ModelScreen)
+        await enter(pilot, model)
+        screen = await reach(pilot, DataScreen)
+        await see(pilot, "[bold]hi[/nothing]", "␛[31mred")
         await pilot.press("space")
         await see(pilot, "← max_length")
         await pilot.press("space")
         await see(pilot, "row 3 has an empty 'two'")
+        screen.system_prompt.value = "\x1b[32mgreen"
+        await see(pilot, "␛[32mgreen")
 
 
 async def test_a_split_is_chosen_on_the_data_screen_and_goes_with_its_data(model, pairs, halves):
     draft = Draft({"model": str(model), "data": halves})
     async with FinetuneApp(lambda: DataScreen(draft)).run_test() as pilot:
         assert "F3" in (await reach(pilot, ErrorDialog)).error.next_step
-        await pilot.press("enter", "f3", "down", *"right", "enter")
+        await pilot.press("enter", "f3", "down", *"right", "enter", "escape")
         await see(pilot, "1 read, 1 used", "right<|im_end|>")
     draft.update({"data": str(pairs)})
     assert "data_split" not in draft.settings
@@ -130,9 +140,8 @@ async def test_an_empty_context_column_means_none_until_it_is_reset(tmp_path, mo
         screen = await reach(pilot, DataScreen)
         for key, has_context in (("enter", False), ("ctrl+r", True)):
             await pilot.press("f3")
-            while pilot.app.screen.field.border_title != "columns.context":
-                await pilot.press("down")
-            await pilot.press(key)
+            await pick_setting(pilot, "columns.context", "down")
+            await pilot.press(key, "escape")
             await reach(pilot, DataScreen)
             assert ("2 and 2" in "".join(span.text for span in screen.panel.report.examples[0].spans)) == has_context
 
@@ -148,11 +157,12 @@ async def test_the_plan_screen_compares_precisions(model, pairs):
 
 async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(tmp_path, model, pairs, monkeypatch):
     monkeypatch.setenv("FINETUNE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("finetune_tui.screens.model.default_model", lambda _: str(model))
+    small = catalogue()[0].model_copy(update={"name": str(model)})
+    monkeypatch.setattr("finetune_engine.plan.suggestions.catalogue", lambda: [small])
     async with FinetuneApp().run_test() as pilot:
         presses = 0
         while not isinstance(screen := await reach(pilot, Screen), TrainingScreen):
-            if isinstance(screen, DataScreen) and not screen.path.value:
+            if isinstance(screen, JobScreen) and not screen.path.value:
                 screen.path.value = str(pairs)
             await pilot.press("enter")
             presses += 1
@@ -161,6 +171,7 @@ async def test_enter_alone_leads_from_a_csv_to_training_in_seven_presses(tmp_pat
 
         await pilot.press("escape")
         await see(pilot, "Past runs", screen.state.folder.path.name)
+        await see(pilot, "finished")  # Home stays current without a key.
         await pilot.press("end", "c", "enter")
         assert (await reach(pilot, DataScreen)).path.value == str(pairs)
 
@@ -172,16 +183,14 @@ async def test_mistral_on_four_l4s_is_trained_in_full_with_fsdp(tmp_path, corpus
     tiny.build_tokenizer().save_pretrained(model := tmp_path / "mistral")
     shutil.copy(corpus / "model-configs/mistralai--Mistral-7B-Instruct-v0.2/config.json", model)
     async with FinetuneApp().run_test() as pilot:
-        await to_data(pilot, model)
-        await enter(pilot, corpus / "data/banking77_train.csv")
-        await reach(pilot, DataScreen)
+        await to_data(pilot, model, corpus / "data/banking77_train.csv")
         await pilot.press("enter")
         await reach(pilot, PlanScreen)
-        await see(pilot, "best quality")
-        assert re.search(r"Full \+ FSDP.*\n.*★ best quality", screen_text(pilot))
+        await see(pilot, "★ Best result Full + FSDP")
         await pilot.press("enter")
         await reach(pilot, ReviewScreen)
-        await see(pilot, "fsdp_config:", "fsdp_version: 2")
+        await pilot.press("f3", "pagedown")
+        await see(pilot, "fsdp_version: 2")
 
 
 async def test_a_gated_model_asks_for_a_token_which_is_masked_and_stored_only_by_the_hubs_library(
@@ -190,14 +199,18 @@ async def test_a_gated_model_asks_for_a_token_which_is_masked_and_stored_only_by
     transformers.MistralConfig().save_pretrained(tmp_path / "hub/acme/gated")
     with hub_stand_in.serving(tmp_path / "hub", tmp_path / "hf") as variables:
         monkeypatch.setattr(os, "environ", variables)
-        async with FinetuneApp(lambda: ModelScreen(Draft({"model": "acme/gated"}))).run_test() as pilot:
+        async with FinetuneApp(
+            lambda: ModelScreen(Draft({"model": "acme/gated"}, machine_from_gpu_name("H100")))
+        ).run_test() as pilot:
             await pilot.press("enter")
             await reach(pilot, PromptDialog)
             pilot.app.focused.value = hub_stand_in.TOKEN
             await see(pilot, "••••")
             assert "hf_" not in screen_text(pilot)
             await pilot.press("enter")
-            await reach(pilot, DataScreen)
+            await reach(pilot, PlanScreen)
+            await pilot.press("enter")  # A config alone is planned without data, and can be saved.
+            await see(pilot, "no data yet")
     holders = [
         path for path in tmp_path.rglob("*") if path.is_file() and hub_stand_in.TOKEN.encode() in path.read_bytes()
     ]
@@ -208,7 +221,7 @@ async def test_a_gated_model_asks_for_a_token_which_is_masked_and_stored_only_by
 async def test_the_demo_ends_in_a_chat_that_knows_the_new_facts():
     async with FinetuneApp().run_test() as pilot:
         await pilot.press("down")
-        for screen in (HardwareScreen, ModelScreen, DataScreen, PlanScreen, ReviewScreen, TrainingScreen):
+        for screen in (JobScreen, JobScreen, ModelScreen, DataScreen, PlanScreen, ReviewScreen, TrainingScreen):
             await pilot.press("enter")
             await reach(pilot, screen)
         state = pilot.app.screen.state

@@ -1,6 +1,6 @@
 """The Textual application holds the order of the screens, and the keys that work on all of them.
 
-A new run goes through Home, Hardware, Model, Data, Plan, Review, Training, Result and Chat. Each screen is imported
+A new run goes through Home, Job, Model, Data, Plan, Review, Training, Result and Chat. Each screen is imported
 only when it is opened, so that the first frame does not wait for the others.
 """
 
@@ -56,16 +56,25 @@ class FinetuneApp(BaseApp):
             self.call_after_refresh(self.worker)
 
     def draft_opened(self, draft: "Draft") -> None:
+        from finetune_tui.screens.job import JobScreen
+
+        self.push_screen(JobScreen(draft))
+
+    def open_hardware(self, draft: "Draft") -> None:
         from finetune_tui.screens.hardware import HardwareScreen
 
         self.push_screen(HardwareScreen(draft))
 
-    def hardware_chosen(self, draft: "Draft") -> None:
+    def job_chosen(self, draft: "Draft") -> None:
         from finetune_tui.screens.model import ModelScreen
 
         self.push_screen(ModelScreen(draft))
 
     def model_chosen(self, draft: "Draft") -> None:
+        """Show the data as this model sees it. Without any, the model's config alone is planned."""
+        (self.open_data if draft.last_source else self.data_chosen)(draft)
+
+    def open_data(self, draft: "Draft") -> None:
         from finetune_tui.screens.data import DataScreen
 
         self.push_screen(DataScreen(draft))

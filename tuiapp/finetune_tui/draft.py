@@ -16,7 +16,8 @@ from finetune_engine.contract.comparison import CompareReport
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.inference import PredictReport
-from finetune_engine.contract.presets import Recipe
+from finetune_engine.contract.jobs import JOBS, JobName, Survey
+from finetune_engine.contract.presets import Recipe, default_model
 from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import KEY_INFO, SOURCE_KEYS, Spec, declared_key, flatten
@@ -25,6 +26,7 @@ from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.hardware.host import detect_host
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan, make_plan
+from finetune_engine.plan.suggestions import Suggestion, suggest_models
 from finetune_engine.runs import control, travel
 from finetune_engine.runs.create import (
     absolute,
@@ -77,6 +79,8 @@ class Draft:
     """The keys that describe a recipe's own dataset, which are unset when other data is chosen."""
     earlier_sources: list[str] = field(default_factory=list)
     """In the wizard, the sources that were chosen before the present one, to be mixed with it."""
+    survey: Survey | None = None
+    """The job that the data was last seen to be for. Choosing other data forgets it."""
     keeps_objective: bool = False
     """Whether the draft repeats a run, and so must not be given the objective that its data suggests."""
 
@@ -157,12 +161,17 @@ class Draft:
         """Check the settings as they would be after `changes`, and return them as a spec."""
         return make_request(self._settings_after(changes or {}))
 
+    def data_request(self, changes: Settings | None = None) -> Spec:
+        """Do the same before a model has been chosen. Any model will do to check the data's settings."""
+        return self.request({"model": self.settings.get("model") or default_model(has_gpu=False), **(changes or {})})
+
     def update(self, changes: Settings) -> None:
         """Apply `changes`. Choosing other data or another model unsets the keys that described the old one."""
         if "data" in changes and changes["data"] != self.last_source:
             data_keys = [key for key, info in KEY_INFO.items() if info.resets_with_data]
             changes = {**dict.fromkeys((*data_keys, *self.recipe_data_keys)), **changes}
             self.recipe_data_keys = frozenset()
+            self.survey = None
         if changes.get("model", self.settings.get("model")) != self.settings.get("model"):
             changes = {"trust_remote_code": None, "revision": None, **changes}  # Trust is given to one model only.
         self.settings = self._settings_after(changes)
@@ -174,6 +183,14 @@ class Draft:
     def folder(self) -> RunFolder:
         """Return the folder that the run would get if it were created now."""
         return self.default_folder() if self.out is None else RunFolder.at(self.out)
+
+    def survey_data(self, worker: Worker, progress: Progress, changes: Settings | None = None) -> Survey:
+        """Say what job the data would be for after `changes`. This needs no model."""
+        return worker.survey(self.data_request(changes), progress)
+
+    def suggested_models(self) -> list[Suggestion]:
+        """Return up to three models for the surveyed job on this machine, the recommended one first."""
+        return suggest_models(self.survey, self.machine) if self.survey else []
 
     def read_model(self, worker: Worker, progress: Progress) -> ModelFacts:
         """Read the model's config. That is enough to plan with, so missing weights are an error only in `create`."""
@@ -232,7 +249,7 @@ class Draft:
             if not changes["data"]:
                 settings.pop("data_weights", None)
         if changes.get("reward"):  # Neither of these two keys can be set without the other.
-            settings["objective"] = changes.get("objective") or "grpo"
+            settings |= {"objective": changes.get("objective") or "grpo", "task": changes.get("task")}
         elif "objective" in changes and changes["objective"] != "grpo":
             settings["reward"] = None
             if changes["objective"] in (None, "", "sft"):
@@ -290,6 +307,13 @@ def compare_runs(
     for folder in distinct:
         folder.require_model()
     return worker.compare(distinct, None if data is None else absolute(data), rows, progress)
+
+
+def job_settings(job: JobName, survey: Survey | None) -> dict[str, str | None]:
+    """Return the changes that train for a job. The job of earning a reward needs that reward instead."""
+    if job == "preferences":
+        return {"task": None, "objective": "dpo" if survey and "rejected" in survey.roles else "kto"}
+    return {"task": JOBS[job].task, "objective": "sft"}
 
 
 def export_options(choice: str) -> dict[str, str]:

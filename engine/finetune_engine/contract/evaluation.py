@@ -38,7 +38,7 @@ SCORE_LABELS = {
     "reply_tokens": ("Tokens in a reply", ".1f"),
     "chrf": ("chrF", ".1f"),
     "loss": ("Loss", ".3f"),
-    "perplexity": ("Perplexity", ",.2f"),
+    "perplexity": ("Perplexity", ".4g"),
     "exact_match": ("Exact match", ".1%"),
     "stop_rate": ("Replies that stop", ".1%"),
     "general_loss": ("Loss on general text", ".3f"),

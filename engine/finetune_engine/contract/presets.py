@@ -46,6 +46,7 @@ class CatalogueModel(BaseModel):
     experts: ExpertCounts = ExpertCounts()
     has_attention_sinks: bool = False
     tie_word_embeddings: bool = False
+    is_gated: bool = False
     default_with_gpu: bool = False
 
 

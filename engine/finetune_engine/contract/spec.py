@@ -721,7 +721,8 @@ def _describe_invalid_values(error: ValidationError) -> str:
         path = [str(part) for part in detail["loc"]]
         key = ".".join(path[:2]) if ".".join(path[:2]) in KEYS else path[0]
         given = "is missing" if detail["type"] == "missing" else f"is {detail['input']!r}"
-        problems.setdefault(key, f"{key} {given}: {detail['msg'][0].lower()}{detail['msg'][1:]}.")
+        why = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        problems.setdefault(key, f"{key} {given}: {why[0].lower()}{why[1:]}.")
     return " ".join(problems.values())
 
 

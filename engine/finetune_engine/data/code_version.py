@@ -14,7 +14,7 @@ import xxhash
 TOKEN_CONSUMERS = frozenset(
     {"cache", "code_version", "examples", "loading", "prepare", "report", "split"}
     | {"eval_cases", "label_checks", "mixing", "prompts", "table_files", "tasks", "tool_calls"}
-    | {"corrections", "json_fields", "judged", "same_inputs", "trained_rows", "training_record"}
+    | {"corrections", "json_fields", "judged", "same_inputs", "survey", "trained_rows", "training_record"}
 )
 """These modules cannot change what is stored. Every other module counts, so a new one is safe by default."""
 

@@ -110,7 +110,9 @@ def column_choice_error(columns: TableColumns, prompts: list[str], responses: li
         cause = f"The columns are {join_names(columns.all)}, and no two of them are plainly a prompt and its reply."
         flags = "with --prompt-column and --response-column"
     next_step = f"Name them, {flags}. For plain text, use --text-column."
-    return ColumnChoiceError("Which columns should be trained on?", cause, next_step, columns.all, prompts, responses)
+    return ColumnChoiceError(
+        "Which columns hold the prompt and the reply?", cause, next_step, columns.all, prompts, responses
+    )
 
 
 def _guess_by_content(columns: TableColumns, prompts: list[str], responses: list[str]) -> tuple[list[str], list[str]]:

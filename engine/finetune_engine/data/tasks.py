@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -80,11 +80,15 @@ def recognise_task(
     sample = _sampled_replies(examples, renderer)
     if sum(reply in known_labels for reply in sample) > len(sample) / 2:
         return "classification"
+    return task_of_replies(sample, partial(labels_of, examples, renderer), examples.store.summary.format)
+
+
+def task_of_replies(sample: Sequence[str], all_replies: Callable[[], Sequence[str]], format_name: str) -> Task:
+    """Return the task that some replies suggest. All of them are read only if the sample's could be labels."""
     if sample and sum(json_in(reply) is not None for reply in sample) >= _MIN_JSON_SHARE * len(sample):
         return "extraction"
     are_short = all(len(reply) <= _MAX_LABEL_CHARS and "\n" not in reply for reply in sample)
-    has_label_column = examples.store.summary.format == "text_label"
-    if are_short and _look_like_labels(Counter(labels_of(examples, renderer)), has_label_column):
+    if are_short and _look_like_labels(Counter(all_replies()), has_label_column=format_name == "text_label"):
         return "classification"
     return "chat"
 

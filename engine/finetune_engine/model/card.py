@@ -18,6 +18,7 @@ from finetune_engine.contract.objectives import Reward
 from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
 from finetune_engine.contract.spec import LEARNING_KEYS, METHOD_NAMES, Spec
 from finetune_engine.util.disk import replace_text
+from finetune_engine.util.text import escape_controls
 from finetune_engine.util.units import format_duration, format_parameters
 
 ModelForm = Literal["result", "merged", "gguf"]
@@ -105,7 +106,7 @@ def write_card(folder: RunFolder, target: Path, form: ModelForm, auto_class: str
         f"Trained with finetune-tui{method}{saved_as}.",
         *(f"## {title}\n\n{text}" for title, text in sections.items() if text),
     )
-    replace_text(target / "README.md", redact(card) + "\n")
+    replace_text(target / "README.md", escape_controls(redact(card)) + "\n")
 
 
 def _front_matter(spec: Spec | None, form: ModelForm, is_adapter: bool) -> str:

@@ -92,10 +92,9 @@ def warmup_steps(total_steps: int) -> int:
 def _choose_learning_rate(choices: Choices, model: ModelFacts) -> None:
     if choices.spec.method == "full":
         rate = min(1e-4, 1e-5 * 4096 / model.hidden_size)
-        reason = "1e-5 at a width of 4096, and higher for narrower models."
     else:
         rate = min(1e-3, 2e-4 * (4096 / model.hidden_size) ** 0.8)
-        reason = "2e-4 at a width of 4096, and higher for narrower models."
+    reason = "The usual rate for this method and a model of this size. Smaller models take higher ones."
     if (divisor := RATE_DIVISORS[choices.spec.objective]) > 1:
         reason = f"SFT's rate for this model, divided by {divisor}."
     choices.choose("learning_rate", _one_significant_digit(rate / divisor), reason)

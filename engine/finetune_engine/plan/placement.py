@@ -67,7 +67,7 @@ def choose_placement(choices: Choices, machine: Machine, placement: Placement) -
     elif devices == 1:
         reason = "The GPU with the most free memory."
     elif devices == machine.matching_gpu_count:
-        reason = "Every GPU of the same model as the freest one, unless it is busy."
+        reason = "All the idle GPUs that are of one kind."
     else:
         reason = f"The {devices} GPUs with the most free memory."
     choices.choose("devices", devices, reason)

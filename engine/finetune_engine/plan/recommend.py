@@ -15,19 +15,23 @@ from finetune_engine.plan.placement import candidate_placements
 from finetune_engine.plan.scaling import Shortlist, shortlist
 from finetune_engine.plan.state import adapted_linears
 from finetune_engine.plan.workload import Workload
-from finetune_engine.util.units import format_parameters
+from finetune_engine.util.units import format_bytes, format_parameters
 
 LENGTH_WITHOUT_DATA = 2048
 _FULL_NEEDS_EXAMPLES = 2000
 _SHORTEST_SUGGESTED = 256
 _SAVING_KEYS = ("activation_checkpointing", "offload_activations", "tile_tokens", "stream_layers")
+_NEGLIGIBLE_TIME_CHANGE = 0.06
 _WORTH_ANOTHER_METHOD = 1.1
 """Another method than the recommended one must be this many times as fast to be called the fastest."""
 _TRADE_OFFS: dict[Method, str] = {
-    "full": "Trains every weight: learns the most from large data, and forgets the most.",
-    "lora": "Trains a small adapter on the frozen model: fast, and hard to overdo.",
-    "qlora": "LoRA on a quantised model: less memory, but slower and a little less exact.",
+    "full": "It changes the whole model, which learns the most from large data, and forgets the most.",
+    "lora": "It trains a small add-on, an adapter, which is hard to overdo.",
+    "qlora": "It trains a small adapter on a compressed model, which is a little less exact.",
 }
+
+
+_SPOKEN_NAMES = METHOD_NAMES | {"full": "Changing the whole model"}
 
 
 class _Preference(NamedTuple):
@@ -82,7 +86,7 @@ class Plan:
 
     def does_not_fit_error(self) -> InputError:
         """Return the error for a plan with nothing to recommend."""
-        methods = _preference(self.request, self.machine, self.model, self.data).methods
+        methods = _preference(self.request, self.machine, self.model, self.workload).methods
         asked = [option for option in self.options if option.spec.method in methods]
         nearest = min(asked, key=lambda option: option.memory.total)
         cause = f"Even at its smallest, {nearest.name} does not. {nearest.why_it_does_not_fit}"
@@ -104,7 +108,7 @@ class Plan:
         if fitting := next((option for option in self.options if option.fits), None):
             return f"Use --set method={fitting.spec.method}."
         for advice, request, machine, workload in self._changes():
-            methods = _preference(request, machine, self.model, self.data).methods
+            methods = _preference(request, machine, self.model, workload).methods
             if _smallest_options(_searches(request, methods[-1], machine, self.model, workload)):
                 return advice
         return "Choose a smaller model."
@@ -151,7 +155,7 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
     searches = {method: _searches(pinned, method, machine, model, workload, max_length) for method in methods}
     shortlists = {method: shortlist(searches[method]) for method in searches}
     options = [option for listed in shortlists.values() for option in listed.options]
-    preferred, reason = _preference(request, machine, model, data)
+    preferred, reason = _preference(request, machine, model, workload)
     asked = [option for option in options if option.spec.method in preferred]
     if all(option.error and not isinstance(option.error, RamError) for option in asked):
         raise next(option.error for option in asked if option.spec.method == preferred[0] and option.error)
@@ -163,17 +167,13 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
         best_method = winners["best quality"].spec.method
         if best_method != preferred[0]:
             why = "fits only by streaming" if shortlists[preferred[0]].best else "does not fit"
-            reason = f"{METHOD_NAMES[preferred[0]]} {why}. {_TRADE_OFFS[best_method]}"
+            reason = f"{_SPOKEN_NAMES[preferred[0]]} {why}, so this is the next best. {_TRADE_OFFS[best_method]}"
         if winners["best quality"].streams_unasked:
-            reason = f"Nothing fits whole, so layers are streamed. {_TRADE_OFFS[best_method]}"
+            reason = "The model is too large for the memory, so its layers are streamed: brought in one at a time."
 
     def with_verdict(option: Option) -> Option:
         goals = tuple(goal for goal, winner in winners.items() if winner is option)
-        verdict = (
-            reason if "best quality" in goals else _why_not(option, winners.get("best quality"), preferred, reason)
-        )
-        if "least memory" in goals and sum(other.name == option.name for other in options) > 1:
-            verdict = f"{option.name} at its smallest. {verdict}"
+        verdict = reason if "best quality" in goals else _why_not(option, winners.get("best quality"), goals)
         return replace(option, verdict=verdict, goals=goals, choices=option.choices | {"method": verdict})
 
     return Plan(request, machine, model, data, workload, sorted(map(with_verdict, options), key=_display_order))
@@ -227,6 +227,12 @@ def most_thorough_option(request: Spec, machine: Machine, model: ModelFacts) -> 
     return _first_resident(best_options)
 
 
+def recommended_option(request: Spec, machine: Machine, model: ModelFacts, workload: Workload) -> Option | None:
+    """Return the option that a whole plan would recommend, without the others."""
+    methods = _preference(request, machine, model, workload).methods
+    return _first_resident(shortlist(_searches(request, method, machine, model, workload)).best for method in methods)
+
+
 def _searches(
     request: Spec,
     method: Method,
@@ -250,22 +256,27 @@ def _smallest_options(searches: list[Search]) -> list[Option]:
     return [option for option in smallest if option.fits]
 
 
-def _why_not(option: Option, best: Option | None, preferred: list[Method], reason: str) -> str:
-    """Return the verdict on an option that is not the recommended one."""
+def _why_not(option: Option, best: Option | None, goals: tuple[Goal, ...]) -> str:
+    """Return the verdict on an option that is not the recommended one: what it would gain, and what it would cost."""
     if not option.fits:
         return option.why_it_does_not_fit
-    if best and option.spec.method == best.spec.method:
-        how = "the same"
-        if option.spec.optimizer_state != best.spec.optimizer_state:
-            how = "with coarser moments" if option.spec.optimizer_state == "bf16" else "with finer moments"
-        return f"Learns {how}, in about {option.seconds / best.seconds:.1f} times as long."
-    if option.streams_unasked:
-        return f"Fits only by streaming its layers. {_TRADE_OFFS[option.spec.method]}"
-    passed_over = option.spec.method == "full" and "full" not in preferred and len(preferred) > 1
-    return reason if passed_over else _TRADE_OFFS[option.spec.method]
+    trade_off = _TRADE_OFFS[option.spec.method]
+    if best is None:
+        return trade_off
+    ratio = option.seconds / best.seconds
+    time = f"takes {ratio:.1f} times as long" if ratio > 1 else f"saves {1 - ratio:.0%} of the time"
+    if abs(ratio - 1) < _NEGLIGIBLE_TIME_CHANGE:
+        time = "takes about as long"
+    saving = best.memory.total - option.memory.total
+    gain = f"It needs {format_bytes(saving)} less, and {time}." if "least memory" in goals else f"It {time}."
+    if option.spec.method != best.spec.method:
+        return f"{gain} {'Its layers are streamed. ' * option.streams_unasked}{trade_off}"
+    if option.spec.optimizer_state == best.spec.optimizer_state:
+        return f"{gain} The model comes out the same."
+    return f"{gain} Its updates are a little {'less' if option.spec.optimizer_state == 'bf16' else 'more'} exact."
 
 
-def _preference(request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None) -> _Preference:
+def _preference(request: Spec, machine: Machine, model: ModelFacts, workload: Workload) -> _Preference:
     """Return the methods that suit the request, the machine and the amount of data."""
     adapters: list[Method] = ["lora", "qlora"]
     if request.parent:
@@ -278,14 +289,15 @@ def _preference(request: Spec, machine: Machine, model: ModelFacts, data: DataRe
         return _Preference(adapters, "You set the adapter's options.")
     if not machine.gpus:
         return _Preference(
-            adapters, "With no GPU, an adapter trains fastest, and learns about as much as full training."
+            adapters,
+            "With no GPU, a small add-on trains fastest, and learns about as much as changing the whole model.",
         )
-    if data and (examples := request.sampled_count(data.example_count)) < _FULL_NEEDS_EXAMPLES:
+    if not workload.is_assumed and (examples := request.sampled_count(workload.examples)) < _FULL_NEEDS_EXAMPLES:
         size = format_parameters(model.parameters)
         return _Preference(
-            adapters, f"{examples:,} examples are too few to retrain {size} weights; an adapter forgets less."
+            adapters, f"{examples:,} examples are too few to change all {size} weights, so it trains a small add-on."
         )
-    return _Preference(["full", *adapters], "It fits, and training every weight learns the most.")
+    return _Preference(["full", *adapters], "It changes the whole model, which learns the most from this much data.")
 
 
 def _check_request(request: Spec, model: ModelFacts) -> None:

@@ -16,11 +16,12 @@ from finetune_engine.model.generate import generate, max_context
 from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.telemetry import Reporter
 
-_MAX_NEW_TOKENS = 64
+_MAX_NEW_TOKENS = 96
 _TOKENS_BEYOND_REFERENCE = 8
 SHOWN_CHARACTERS = 400
 _SHARE_OF_TRAINING_TIME = 0.03
-_MIN_SECONDS = 1
+_MIN_SECONDS = 3
+"""A small model on a CPU then writes a sentence or two."""
 
 
 @dataclass

@@ -21,6 +21,7 @@ from finetune_engine.contract.comparison import CompareReport
 from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.export import ExportReport
 from finetune_engine.contract.inference import PredictReport, ServerReport
+from finetune_engine.contract.jobs import Survey
 from finetune_engine.contract.precision import PrecisionReport
 from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
@@ -68,6 +69,13 @@ class Operations:
         from finetune_engine.model.facts import describe_model
 
         return describe_model(spec)
+
+    @_activity("Reading the data")
+    def survey(self, spec: Spec, progress: Progress = ignore_progress) -> Survey:
+        """Say what job the data is for, from its first rows. The spec's model is not used."""
+        from finetune_engine.data.survey import survey
+
+        return survey(spec)
 
     def inspect(self, spec: Spec, show: int, progress: Progress = ignore_progress, preview: bool = False) -> DataReport:
         """Tokenise the data, or with `preview` only its start, and report on it with `show` examples."""

@@ -10,9 +10,9 @@ import typer
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import INTERRUPTED
 from finetune_engine.runs.state import RunState
+from finetune_engine.util.text import escape_controls
 from finetune_engine.util.units import ceil_div
 from finetune_tui.cli.output import has_screen, print_error, print_json, say
-from finetune_tui.text import escape_controls
 from finetune_tui.views.runs import speed_and_eta
 
 _POLL_SECONDS = 0.2

@@ -11,7 +11,8 @@ from rich.console import Console, RenderableType
 
 from finetune_engine.contract.errors import FinetuneError, InputError
 from finetune_engine.util.progress import Progress, throttled
-from finetune_tui.text import escape_controls, literal, progress_text
+from finetune_engine.util.text import escape_controls
+from finetune_tui.text import literal, progress_text
 from finetune_tui.views.errors import error_view
 
 

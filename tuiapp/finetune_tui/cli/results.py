@@ -8,11 +8,12 @@ from rich.rule import Rule
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.export import DEFAULT_CHECK_SECONDS, ExportFormat, Quantisation
+from finetune_engine.util.text import escape_controls
 from finetune_engine.worker.client import Worker
 from finetune_tui.cli import options
 from finetune_tui.cli.output import print_json, progress_display, require_screen, say, show
 from finetune_tui.draft import evaluate_run
-from finetune_tui.text import escape_controls, literal
+from finetune_tui.text import literal
 from finetune_tui.views.evaluation import check_view, replies_view, scores_view
 from finetune_tui.views.task_scores import task_views
 

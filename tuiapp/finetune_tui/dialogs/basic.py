@@ -15,6 +15,7 @@ from textual.widgets.option_list import Option
 from finetune_engine.contract.errors import FinetuneError
 from finetune_tui.text import literal
 from finetune_tui.views.errors import error_view
+from finetune_tui.widgets.field import LiteralInput
 
 
 class TextDialog(ModalScreen[str | None]):
@@ -81,7 +82,7 @@ class PromptDialog(ModalScreen[str | None]):
     ) -> None:
         super().__init__()
         self._question = question
-        self._field = Input(value, password=is_secret, suggester=suggester)
+        self._field = LiteralInput(value, password=is_secret, suggester=suggester)
 
     def compose(self) -> ComposeResult:
         with VerticalGroup(classes="dialog") as frame:

@@ -11,6 +11,7 @@ from textual.widgets import Input, Label, Static
 
 from finetune_engine.contract.chat import Sampling
 from finetune_tui.text import literal
+from finetune_tui.widgets.field import LiteralInput
 
 _FIELDS = {
     "system_prompt": ("System", "None"),
@@ -38,7 +39,7 @@ class SamplingDialog(ModalScreen[Sampling | None]):
             for key, (label, hint) in _FIELDS.items():
                 with HorizontalGroup(classes="field"):
                     yield Label(label)
-                    yield Input(str(self._values.get(key, "")), hint, id=key, compact=True)
+                    yield LiteralInput(str(self._values.get(key, "")), hint, id=key, compact=True)
             yield Static(id="error")
 
     def on_input_submitted(self) -> None:

@@ -13,10 +13,10 @@ from finetune_engine.contract.events import format_metrics, format_number
 from finetune_engine.hardware.platforms import detect_platform
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.locations import model_cache_dir
+from finetune_engine.util.text import escape_controls
 from finetune_tui.guide.check import FailedRunError, offer_full_check
 from finetune_tui.guide.dialogue import say
 from finetune_tui.guide.flow import guide
-from finetune_tui.text import escape_controls
 from finetune_tui.views.curves import Curve, held_out_curve, latest_metrics, main_figure, training_curve
 from finetune_tui.views.runs import memory_text, speed_and_eta, steps_done
 

@@ -1,17 +1,39 @@
-"""These functions ask and answer in plain lines, with no colour, bars or cursor movement."""
+"""These functions ask and answer in plain lines, with no colour or cursor movement. A notebook gets tables too."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
+
+from rich.console import Console, RenderableType
 
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.util.progress import Progress, throttled
-from finetune_tui.text import escape_controls, progress_text
+from finetune_engine.util.text import escape_controls
+from finetune_tui.text import progress_text
+from finetune_tui.views.tables import rows_view
 
 Key = TypeVar("Key")
 
 
 def say(*lines: str, end: str = "\n") -> None:
     print(*map(escape_controls, lines), sep="\n", end=end, flush=True)
+
+
+def is_in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
+def show_table(table: RenderableType) -> None:
+    """Display a table or its bars as HTML in a notebook's cell."""
+    Console(force_jupyter=True, width=100).print(table)
+
+
+def show_rows(rows: Sequence[tuple[str, str]]) -> None:
+    if is_in_notebook():
+        show_table(rows_view(rows))
+    else:
+        say(*(f"{name}: {text}" for name, text in rows))
 
 
 def progress_lines() -> Progress:

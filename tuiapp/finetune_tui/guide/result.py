@@ -4,12 +4,22 @@ from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.conversation import Conversation
 from finetune_engine.worker.client import Worker
-from finetune_tui.draft import EXPORT_CHOICES, default_predictions_path, evaluate_run, export_options, predict_with_run
+from finetune_tui.draft import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    EXPORT_CHOICES,
+    default_predictions_path,
+    evaluate_run,
+    export_options,
+    predict_with_run,
+)
 from finetune_tui.guide import improve
-from finetune_tui.guide.dialogue import ask, confirm, pick, progress_lines, say
-from finetune_tui.views.evaluation import predict_lines, score_rows
+from finetune_tui.guide.dialogue import ask, confirm, is_in_notebook, pick, progress_lines, say, show_table
+from finetune_tui.views.evaluation import predict_lines, score_rows, scores_view, server_lines
+from finetune_tui.views.task_scores import task_views
 
 _WEAKEST_SHOWN = 5
+_CLASSES_DRAWN = 20
 
 
 def use_the_model(folder: RunFolder, has_held_out: bool) -> None:
@@ -20,7 +30,7 @@ def use_the_model(folder: RunFolder, has_held_out: bool) -> None:
     with Worker() as worker:
         if has_held_out and confirm("Compare it with its base model on the held-out examples?", default=True):
             _evaluate(folder, worker, None)
-        say("Type a message, /predict FILE to label a file, /eval FILE to test on one, or /export FOLDER.")
+        say("Type a message, /predict FILE to label a file, /eval FILE to test on one, /export FOLDER, or /serve.")
         say("To do better, /audit finds the wrong rows of the data, and /compare RUN ranks this run against another.")
         while line := ask("You (an empty line ends the chat)"):
             word, _, file = line.partition(" ")
@@ -29,9 +39,9 @@ def use_the_model(folder: RunFolder, has_held_out: bool) -> None:
                     is_chat_loaded = False  # Every command frees the chat's model.
                     command(folder, worker, file.strip() or ask("Which file or folder"))
                     continue
-                if word == "/audit":
+                if command_without_file := {"/audit": improve.audit, "/serve": _serve}.get(word):
                     is_chat_loaded = False
-                    improve.audit(folder, worker)
+                    command_without_file(folder, worker)
                     continue
                 if not is_chat_loaded:
                     worker.load_chat(folder, progress=progress_lines())
@@ -56,6 +66,10 @@ def _reply(worker: Worker, conversation: Conversation, prompt: str) -> None:
 def _evaluate(folder: RunFolder, worker: Worker, data: str | None) -> None:
     report = evaluate_run(folder, worker, progress_lines(), data or None)
     say(report.summary)
+    if is_in_notebook():
+        for table in (scores_view(report), *task_views(report.tuned, _CLASSES_DRAWN).values()):
+            show_table(table)
+        return
     for name, base, tuned, examples in score_rows(report):
         say(f"  {name}: {tuned}, against {base}" + (f" (examples: {examples})" if examples else ""))
     scores = report.tuned
@@ -67,6 +81,14 @@ def _evaluate(folder: RunFolder, worker: Worker, data: str | None) -> None:
         say(f"Weakest: {', '.join(weakest[:_WEAKEST_SHOWN])}")
     for notice in report.notices:
         say(notice)
+
+
+def _serve(folder: RunFolder, worker: Worker) -> None:
+    say(*server_lines(worker.start_server(folder, DEFAULT_HOST, DEFAULT_PORT, None, None, progress_lines())))
+    try:
+        ask("Enter stops the server")
+    finally:
+        worker.stop_server()
 
 
 def _export(folder: RunFolder, worker: Worker, out: str) -> None:

@@ -160,7 +160,7 @@ class AuditScreen(WizardScreen):
         def train(answer: str | None) -> None:
             try:
                 if answer:
-                    self.app.model_chosen(Draft.with_corrected_data(self._folder, report))
+                    self.app.open_data(Draft.with_corrected_data(self._folder, report))
             except FinetuneError as error:
                 self.show_error(error)
 

@@ -14,11 +14,12 @@ from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.conversation import Conversation, held_out_prompts
 from finetune_engine.util.progress import Progress
+from finetune_engine.util.text import escape_controls
 from finetune_engine.worker.client import Worker
 from finetune_tui.dialogs.basic import ChoiceDialog
 from finetune_tui.dialogs.sampling import SamplingDialog
 from finetune_tui.screens.base import WizardScreen
-from finetune_tui.text import escape_controls, literal
+from finetune_tui.text import literal
 from finetune_tui.widgets.conversation import MessageInput, ReplyPanel
 
 

@@ -10,13 +10,12 @@ from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup
 from textual.widgets import Input, Label, Static
 
-from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, InputError
+from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError
 from finetune_engine.contract.reports import DataReport, nothing_to_train_on
-from finetune_engine.contract.spec import KEY_INFO
-from finetune_engine.util.locations import expand_home
 from finetune_tui.dialogs.columns import ask_for_columns
+from finetune_tui.dialogs.files import ask_for_file
 from finetune_tui.dialogs.objective import ask_for_objective
-from finetune_tui.dialogs.settings import SettingsDialog
+from finetune_tui.dialogs.settings import DATA_KEYS, SettingsDialog, with_settings_key
 from finetune_tui.draft import Draft
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
@@ -25,7 +24,6 @@ from finetune_tui.widgets.data_report import DataReportPanel
 from finetune_tui.widgets.field import Field
 
 _EXAMPLES_TO_BROWSE = 50
-_DATA_KEYS = [key for key, info in KEY_INFO.items() if info.on_data_screen]
 _HELP = """\
 Give your examples as they are: CSV, TSV, JSON, JSONL, Parquet, xlsx, text, PDF, Word, HTML, \
 a folder of files, or a Hub dataset.
@@ -38,7 +36,10 @@ class DataScreen(WizardScreen):
     """Reads the data on Enter, and goes on to the plan on the next Enter."""
 
     STEP = "Data"
-    HELP = "Underlined text is trained, and the rest is context. The right arrow key completes a path."
+    HELP = (
+        "This is exactly what the model will see. It learns to write the underlined text, and only reads the rest. "
+        "A token is a word or a piece of one. If the examples look right, press Enter."
+    )
     AUTO_FOCUS = "#path"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "next", "Continue"),
@@ -105,15 +106,11 @@ class DataScreen(WizardScreen):
             self.app.data_chosen(self._draft)
 
     def action_browse(self) -> None:
-        from textual_fspicker import FileOpen
+        def use(path: str) -> None:
+            self.path.value = path
+            self._apply({"data": path})
 
-        def use(path: Path | None) -> None:
-            if path:
-                self.path.value = str(path)
-                self._apply({"data": str(path)})
-
-        beside = expand_home(self.path.value).parent
-        self.app.push_screen(FileOpen(beside if beside.is_dir() else ".", "Choose a data file"), use)
+        ask_for_file(self.app, self.path.value, use)
 
     def action_columns(self) -> None:
         if report := self.panel.report:
@@ -154,7 +151,7 @@ class DataScreen(WizardScreen):
         self._show(None)
 
     def action_settings(self) -> None:
-        dialog = SettingsDialog(self._draft, None, None, first=_DATA_KEYS)
+        dialog = SettingsDialog(self._draft, None, None, first=DATA_KEYS)
         self.app.push_screen(dialog, lambda change: self._apply(change) if change else None)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
@@ -199,10 +196,8 @@ class DataScreen(WizardScreen):
         self.path.focus()
         if isinstance(error, ColumnChoiceError):
             ask_for_columns(self.app, error.columns, error.prompts, error.responses, self._apply)
-        elif any(key in error.next_step for key in _DATA_KEYS):
-            self.show_error(InputError(error.title, error.cause, f"{error.next_step} Here, F3 opens the settings."))
         else:
-            self.show_error(error)
+            self.show_error(with_settings_key(error))
 
     def _show(self, report: DataReport | None) -> None:
         if report is None:

@@ -19,10 +19,10 @@ from finetune_tui.views.hardware import hardware_view
 class HardwareScreen(WizardScreen):
     """Sets the machine that the draft is planned for: this one, or one that the user describes."""
 
-    STEP = "Hardware"
+    STEP = "Model"
     HELP = "What a run can use here. To see what would fit before renting a machine, plan for another."
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "next", "Continue"),
+        Binding("enter", "next", "Use it"),
         Binding("r", "detect", "Detect again"),
         Binding("o", "other_machine", "Plan for another machine"),
     ]
@@ -58,4 +58,4 @@ class HardwareScreen(WizardScreen):
         self.query_one("#hardware", Static).update(hardware_view(machine))
 
     def action_next(self) -> None:
-        self.app.hardware_chosen(self._draft)
+        self.action_back()

@@ -30,6 +30,7 @@ _ACTIONS = {
     "recipe": ("Recipe", "Start from a set-up for a known model and machine"),
 }
 _MAX_LISTED_RUNS = 30
+_REFRESH_SECONDS = 3
 
 
 class HomeScreen(Screen[None]):
@@ -54,9 +55,16 @@ class HomeScreen(Screen[None]):
     def compose(self) -> ComposeResult:
         with Vertical(id="body"):
             yield Label("finetune-tui", id="name")
-            yield Label("From a file of examples to a chat with your own model.", classes="hint")
+            yield Label("Teach a language model a job, from a file of examples.", classes="hint")
             yield Choices(*self._action_options())
         yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.set_interval(_REFRESH_SECONDS, self._refresh_if_training)
+
+    def _refresh_if_training(self) -> None:
+        if self.is_current and any(run.status == "running" for run in self._runs):
+            self._read_runs()
 
     def on_screen_resume(self) -> None:
         self.call_after_refresh(self._read_runs)
@@ -88,7 +96,7 @@ class HomeScreen(Screen[None]):
 
         try:
             if run := self._highlighted_run():
-                self.app.hardware_chosen(Draft.cloned_from(run.folder))  # A clone is planned for this machine.
+                self.app.job_chosen(Draft.cloned_from(run.folder))  # A clone is planned for this machine.
         except FinetuneError as error:
             self.app.push_screen(ErrorDialog(error))
 
@@ -121,7 +129,7 @@ class HomeScreen(Screen[None]):
                 self._drafts[key] = (
                     Draft.from_recipe(recipe) if recipe else Draft(dict(demo_settings()) if key == "demo" else {})
                 )
-            self.app.draft_opened(self._drafts[key])
+            (self.app.job_chosen if key in recipes() else self.app.draft_opened)(self._drafts[key])
 
     @work(thread=True, exclusive=True)
     def _read_runs(self) -> None:

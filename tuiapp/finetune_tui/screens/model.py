@@ -1,4 +1,4 @@
-"""The Model screen takes a model from the catalogue, any Hub id, or a folder."""
+"""The Model screen suggests three models for the job, and takes any other Hub id, folder or run."""
 
 from typing import ClassVar
 
@@ -15,7 +15,7 @@ from finetune_engine.plan.catalogue import best_fit
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog
 from finetune_tui.draft import Draft, model_warning
 from finetune_tui.screens.base import WizardScreen
-from finetune_tui.views.catalogue import fit_mark
+from finetune_tui.views.catalogue import fit_mark, suggestion_lines
 from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.field import Field
 
@@ -25,14 +25,16 @@ class ModelScreen(WizardScreen):
 
     STEP = "Model"
     HELP = (
-        "Use any causal language model that transformers supports. "
-        "The list shows the most thorough method that fits this machine, with examples of 2,048 tokens, "
-        "and how long it would take for two epochs of 1,000 short examples. More than four hours is too slow."
+        "Training starts from a model that already knows language. A larger one learns a job better, and takes longer. "
+        "Any text model that transformers supports will do. In the list of all models, the time is for two passes over "
+        "1,000 short examples, and more than four hours counts as too slow."
     )
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up", "move(-1)", "Previous model", show=False, priority=True),
-        Binding("down", "move(1)", "Pick from the list", key_display="↑↓", priority=True),
+        Binding("down", "move(1)", "Pick", key_display="↑↓", priority=True, tooltip="Pick from the list"),
+        Binding("f2", "toggle_all", "All models", tooltip="List all the models, or only the suggested ones"),
+        Binding("f3", "hardware", "Machine", tooltip="See this machine, or plan for another"),
     ]
 
     field = getters.query_one(Input)
@@ -41,38 +43,72 @@ class ModelScreen(WizardScreen):
     def __init__(self, draft: Draft) -> None:
         super().__init__()
         self._draft = draft
-        self._catalogue = catalogue()
+        self._machine = draft.machine
+        self._suggestions = draft.suggested_models()
+        self._shows_all = False
+        self._listed: list[CatalogueModel] = []
 
     def compose_body(self) -> ComposeResult:
-        yield Label("Which model do you start from?", classes="heading")
-        chosen = self._draft.text("model") or default_model(bool(self._draft.machine.gpus))
-        yield Field(chosen, suggester=Completion([model.name for model in self._catalogue]))
-        yield Label("Type a Hub id, a folder or an earlier run, or pick one of these.", classes="hint")
-        choices = OptionList(*(self._label(model, Text("")) for model in self._catalogue))
+        yield Label("Which model should learn it?" if self._draft.last_source else "Which model?", classes="heading")
+        recommended = self._suggestions[0].model.name if self._suggestions else default_model(bool(self._machine.gpus))
+        names = [model.name for model in catalogue()]
+        yield Field(self._draft.text("model") or recommended, suggester=Completion(names))
+        yield Label("Enter takes it. Or pick another, or type a Hub id, a folder or a run.", classes="hint")
+        choices = OptionList()
         choices.can_focus = False
         yield choices
         yield Label(id="note", classes="hint")
 
     def on_mount(self) -> None:
-        self.call_after_refresh(self._mark_fits, 0)
+        self._list_models()
 
-    def _mark_fits(self, index: int) -> None:
+    def on_screen_resume(self) -> None:
+        if self._draft.machine is not self._machine:
+            self._machine = self._draft.machine
+            self._suggestions = self._draft.suggested_models()
+            self._list_models()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "toggle_all" or bool(self._suggestions)
+
+    def action_toggle_all(self) -> None:
+        self._shows_all = not self._shows_all
+        self._list_models()
+
+    def action_hardware(self) -> None:
+        self.app.open_hardware(self._draft)
+
+    def _list_models(self) -> None:
+        if self._suggestions and not self._shows_all:
+            self._listed = [suggestion.model for suggestion in self._suggestions]
+            self.choices.set_options(
+                Text.assemble((f"{gives:13}", "bold"), f"{model.name}\n", (f"{'':13}{costs}", "dim"))
+                for model, (gives, costs) in zip(self._listed, suggestion_lines(self._suggestions), strict=True)
+            )
+        else:
+            self._listed = catalogue()
+            self.choices.set_options(self._label(model, Text("")) for model in self._listed)
+            self.call_after_refresh(self._mark_fits, self._listed, 0)
+        self._highlight(self.field.value)
+
+    def _mark_fits(self, listed: list[CatalogueModel], index: int) -> None:
         """Mark whether one model fits, and schedule the next, so that keys are answered in between."""
-        if index < len(self._catalogue) and self.is_attached:
-            model = self._catalogue[index]
-            mark = fit_mark(best_fit(model, self._draft.machine))
-            self.choices.replace_option_prompt_at_index(index, self._label(model, mark))
-            self.call_later(self._mark_fits, index + 1)
+        if listed is self._listed and index < len(listed) and self.is_attached:
+            mark = fit_mark(best_fit(listed[index], self._machine))
+            self.choices.replace_option_prompt_at_index(index, self._label(listed[index], mark))
+            self.call_later(self._mark_fits, listed, index + 1)
 
     def _label(self, model: CatalogueModel, mark: Text) -> Text:
-        name_columns = max(len(other.name) for other in self._catalogue)
+        name_columns = max(len(other.name) for other in self._listed)
         return Text.assemble(f"{model.name:{name_columns}} {model.size:>5}  ", mark)
 
-    def on_input_changed(self, event: Input.Changed) -> None:
-        names = [model.name for model in self._catalogue]
-        index = names.index(event.value) if event.value in names else None
+    def _highlight(self, name: str) -> None:
+        index = next((index for index, model in enumerate(self._listed) if model.name == name), None)
         self.choices.highlighted = index
-        self.query_one("#note", Label).update("" if index is None else self._catalogue[index].note)
+        self.query_one("#note", Label).update("" if index is None else self._listed[index].note)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._highlight(event.value)
         self._draft.update({"model": event.value.strip()})
         self.abandon_request()
 
@@ -81,7 +117,7 @@ class ModelScreen(WizardScreen):
 
     def action_move(self, offset: int) -> None:
         current = self.choices.highlighted
-        self._pick(0 if current is None else (current + offset) % len(self._catalogue))
+        self._pick(0 if current is None else (current + offset) % len(self._listed))
 
     def on_input_submitted(self) -> None:
         self._draft.update({"model": self.field.value.strip()})
@@ -95,7 +131,7 @@ class ModelScreen(WizardScreen):
 
     def _pick(self, index: int) -> None:
         self.choices.highlighted = index
-        self.field.value = self._catalogue[index].name
+        self.field.value = self._listed[index].name
         self.field.select_all()
 
     def _handle_facts(self, facts: ModelFacts) -> None:

@@ -1,4 +1,4 @@
-"""The Plan screen shows every way to train, with its peak memory and its time."""
+"""The Plan screen offers up to three ways to train, each with its memory and its time."""
 
 from typing import ClassVar
 
@@ -7,7 +7,7 @@ from textual import getters
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
-from textual.widgets import OptionList, Static
+from textual.widgets import Label, OptionList, Static
 
 from finetune_engine.contract.errors import FinetuneError, InputError
 from finetune_engine.contract.precision import PrecisionReport
@@ -21,7 +21,7 @@ from finetune_tui.draft import Draft, Settings
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.data import notices_view
-from finetune_tui.views.plan import option_view, settings_view
+from finetune_tui.views.plan import main_options, option_view, settings_view
 from finetune_tui.views.precision import precision_view
 from finetune_tui.widgets.field import Choices
 
@@ -38,13 +38,21 @@ class PlanScreen(WizardScreen):
     """Lists the options of a plan, and plans again whenever a setting changes."""
 
     STEP = "Plan"
-    HELP = "Each bar is one device's memory at its peak. The first plan is the best that fits, and Enter takes it."
+    HELP = """\
+Enter takes the first plan, which is the best that fits. Each bar is the memory that one device needs.
+
+LoRA trains a small add-on, an adapter, and leaves the model as it is.
+QLoRA does the same on a compressed model, which needs less memory.
+Full changes every weight of the model, which needs the most of everything.
+DDP gives each GPU the whole model, and a share of the examples.
+FSDP splits the model over the GPUs, so that a larger one fits."""
     AUTO_FOCUS = "Choices"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("s", "settings", "Settings"),
+        Binding("a", "toggle_all", "All plans", tooltip="List every way to train, or only the main ones"),
         Binding("t", "time_budget", "Time limit", tooltip="Have the run end within the time that you have"),
-        Binding("d", "strategy", "Devices", tooltip="Choose one device, DDP, FSDP or ZeRO-2"),
-        Binding("p", "check_precision", "Precision", tooltip="Measure each precision on your data"),
+        Binding("d", "strategy", "Devices", tooltip="Choose one device, DDP, FSDP or ZeRO-2", show=False),
+        Binding("p", "check_precision", "Precision", tooltip="Measure each precision on your data", show=False),
         Binding("tab", "app.focus_next", "Scroll the details", show=False),
         Binding("enter", "next", show=False),
     ]
@@ -55,13 +63,16 @@ class PlanScreen(WizardScreen):
         super().__init__()
         self._draft = draft
         self.plan: Plan | None = None
+        self._shows_all = False
+        self._listed: list[Option] = []
         self._precision_worker: Worker | None = None
 
     @property
     def option(self) -> Option | None:
-        return self.plan.options[self.choices.highlighted or 0] if self.plan else None
+        return self._listed[self.choices.highlighted or 0] if self.plan else None
 
     def compose_body(self) -> ComposeResult:
+        yield Label("How should it be trained? If in doubt, press Enter.", classes="heading")
         yield Choices()
         yield VerticalScroll(Static(id="details"))
 
@@ -83,6 +94,19 @@ class PlanScreen(WizardScreen):
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.action_next()
+
+    def action_toggle_all(self) -> None:
+        if self.plan:
+            self._shows_all = not self._shows_all
+            self._list_options(self.plan, self.option if self._shows_all else None)
+
+    def _list_options(self, plan: Plan, picked: Option | None) -> None:
+        self.plan = plan
+        self._shows_all = self._shows_all or (picked is not None and picked not in main_options(plan))
+        self._listed = plan.options if self._shows_all else main_options(plan)
+        self.choices.set_options([option_view(plan, option, is_brief=True) for option in self._listed])
+        self.choices.highlighted = self._listed.index(picked) if picked else 0
+        self.on_option_list_option_highlighted()
 
     def action_strategy(self) -> None:
         if not self.is_waiting:
@@ -136,10 +160,7 @@ class PlanScreen(WizardScreen):
         def accept(plan: Plan) -> None:
             draft.update(change)  # Only now, so that an invalid value is not kept.
             kept = self.option if self.plan and self.option is not self.plan.recommended else None
-            self.plan = plan
-            self.choices.set_options([option_view(plan, option, is_brief=True) for option in plan.options])
-            self.choices.highlighted = plan.options.index(plan.counterpart(kept)) if kept else 0
-            self.on_option_list_option_highlighted()
+            self._list_options(plan, plan.counterpart(kept) if kept else None)
 
         draft = self._draft
         try:

@@ -15,6 +15,8 @@ from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.export import ExportReport
 from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.runs.history import past_runs
+from finetune_engine.runs.state import RunState
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
 from finetune_tui.draft import (
     DEFAULT_HOST,
@@ -34,6 +36,12 @@ from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.eval_report import EvalPages
 
 _MAX_EVAL_ROWS = 1000
+_MAX_RUNS_OFFERED = 30
+_NEXT_STEPS = """\
+[b]Use it    [/]  [$text-accent]⏎[/] chat  [$text-accent]l[/] label a file  [$text-accent]s[/] serve it to an app  \
+[$text-accent]x[/] export
+[b]Improve it[/]  [$text-accent]a[/] fix the data  [$text-accent]t[/] train further  [$text-accent]v[/] compare  \
+[$text-accent]d[/] test on a file"""
 
 
 class ResultScreen(WizardScreen):
@@ -41,18 +49,19 @@ class ResultScreen(WizardScreen):
 
     STEP = "Result"
     HELP = (
-        "The base model and yours, on examples that were not trained on. Recall is the share of a class's rows that "
-        "got their label, and precision the share of the rows with that label that deserved it. A higher loss on "
-        "general text is forgetting."
+        "Your model beside its base, which is the model before training, on examples that neither has seen. Recall is "
+        "the share of a class's rows that got their label, and precision the share of the rows with that label that "
+        "deserved it. A higher loss on general text is forgetting."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "chat", "Chat"),
-        Binding("l", "predict", "Label", tooltip="Answer every row of a file"),
-        Binding("s", "serve", "Serve", tooltip="Serve the model with OpenAI's API"),
-        Binding("d", "other_data", "Test", tooltip="Evaluate on other data"),
-        Binding("x", "export", "Export"),
-        Binding("a", "audit", "Audit", tooltip="Find and correct the wrong rows of the data"),
-        Binding("t", "train_further", "Train on", tooltip="Train this model further, on new data"),
+        Binding("enter", "chat", "Chat with the model", show=False),
+        Binding("l", "predict", "Answer every row of a file", show=False),
+        Binding("s", "serve", "Serve the model with OpenAI's API", show=False),
+        Binding("x", "export", "Export the model for another program", show=False),
+        Binding("a", "audit", "Find and correct the wrong rows of the data", show=False),
+        Binding("t", "train_further", "Train this model further, on new data", show=False),
+        Binding("v", "compare", "Compare it with another run, on the same rows", show=False),
+        Binding("d", "other_data", "Test it on other data", show=False),
     ]
 
     pages = getters.query_one(EvalPages)
@@ -68,6 +77,7 @@ class ResultScreen(WizardScreen):
     def compose_body(self) -> ComposeResult:
         yield Static(id="summary")
         yield EvalPages()
+        yield Static(_NEXT_STEPS, id="next-steps")
 
     def on_mount(self) -> None:
         self._draw()
@@ -87,7 +97,19 @@ class ResultScreen(WizardScreen):
 
     def action_train_further(self) -> None:
         if self._make_way():
-            self.app.model_chosen(Draft.going_on_from(self._folder))
+            self.app.open_data(Draft.going_on_from(self._folder))
+
+    def action_compare(self) -> None:
+        def compare(path: str | None) -> None:
+            if path and self._make_way():
+                self.app.open_comparison([RunState.read(folder) for folder in (self._folder, RunFolder.at(path))])
+
+        others = [folder for folder in past_runs() if folder != self._folder and folder.model_dir.is_dir()]
+        if others:
+            labels = {str(folder.path): folder.path.name for folder in others[:_MAX_RUNS_OFFERED]}
+            self.app.push_screen(ChoiceDialog("Compare it with which run?", labels), compare)
+        else:
+            self.notify("No other run has a model yet. Fix the data or train further, and compare the two.")
 
     def action_predict(self) -> None:
         def ask_where(data: str | None) -> None:
@@ -199,7 +221,7 @@ class ResultScreen(WizardScreen):
         if self.report is None:
             idle = "It has not been tested." if self._has_held_out else "There were too few examples to hold any out."
             waiting = "The base model and yours are answering the held-out examples."
-            summary.update(f"{waiting if self.is_waiting else idle}\n\nEnter opens the chat, and d tests it on a file.")
+            summary.update(waiting if self.is_waiting else idle)
             return
         summary.update(literal(self.report.summary, "bold"))
         self.pages.show(self.report)

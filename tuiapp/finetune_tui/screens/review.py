@@ -1,12 +1,14 @@
-"""The Review screen shows the files and the command of a run, before anything is written."""
+"""The Review screen says in five lines what a run will do, before anything is written."""
 
 import shlex
 from typing import ClassVar
 
+from rich.console import Group
+from rich.rule import Rule
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, HorizontalGroup, VerticalScroll
+from textual.containers import HorizontalGroup
 from textual.widgets import Input, Label, Static
 
 from finetune_engine.contract.errors import FinetuneError
@@ -19,20 +21,20 @@ from finetune_tui.dialogs.basic import TextDialog
 from finetune_tui.draft import Draft, as_chosen, start_run, train_command
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
+from finetune_tui.views.plan import review_rows
+from finetune_tui.views.tables import rows_view
 from finetune_tui.widgets.field import Field
 
 
 class ReviewScreen(WizardScreen):
-    """Starts the run, or only saves it if it was planned for another machine."""
+    """Starts the run, or only saves it if it has no data or was planned for another machine."""
 
     STEP = "Review"
-    HELP = "The files that will be written, and the command that repeats this run. Nothing has been written yet."
-    AUTO_FOCUS = "#run-yaml"
+    HELP = "Nothing has been written yet. The folder will hold the model, its settings and its log."
+    AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "start", "Start training"),
-        Binding("enter", "save", "Save the plan"),
         Binding("f2", "copy", "Copy the command"),
-        Binding("tab", "app.focus_next", "Next pane"),
+        Binding("f3", "show_files", "Configs", tooltip="Show the run, accelerate and FSDP configs, and the commands"),
     ]
 
     def __init__(self, draft: Draft, plan: Plan, option: Option) -> None:
@@ -46,45 +48,53 @@ class ReviewScreen(WizardScreen):
     def _folder(self) -> RunFolder:
         return RunFolder.at(self._draft.out) if self._draft.out else self._default_folder
 
+    @property
+    def _can_start(self) -> bool:
+        return not self._draft.machine.is_imagined and self._plan.data is not None
+
     def compose_body(self) -> ComposeResult:
+        question = "Ready? Enter starts training." if self._can_start else "Enter saves this plan, to train it later."
+        yield Label(question, classes="heading")
+        yield Static(rows_view(review_rows(self._plan, self._option), spacing=1))
         with HorizontalGroup(classes="field"):
             yield Label("Folder")
             yield Field(self._draft.out or "", f"runs/{self._default_folder.path.name}", compact=True)
-        with Horizontal(id="files"):
-            run_yaml = spec_to_yaml(as_chosen(self._plan, self._option).spec, self._option.choices)
-            yield _pane("run.yaml", "run-yaml", _highlight_yaml(run_yaml))
-            yield _pane("accelerate.yaml", "accelerate-yaml", _highlight_yaml(self._launch().accelerate_yaml()))
-        yield _pane("Commands", "command", self._commands_view())
 
     def on_input_changed(self, event: Input.Changed) -> None:
         self._draft.out = event.value.strip() or None
-        self.query_one("#command Static", Static).update(self._commands_view())
 
     def on_input_submitted(self) -> None:
-        if self._draft.machine.is_imagined:
-            self.action_save()
+        if self._can_start:
+            self._start()
         else:
-            self.action_start()
+            self._save()
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != ("start" if self._draft.machine.is_imagined else "save")
+    def action_show_files(self) -> None:
+        run_yaml = spec_to_yaml(as_chosen(self._plan, self._option).spec, self._option.choices)
+        files = Group(
+            self._commands_view(),
+            Rule("accelerate.yaml"),
+            _highlight_yaml(self._launch().accelerate_yaml()),
+            Rule("run.yaml"),
+            _highlight_yaml(run_yaml),
+        )
+        self.app.push_screen(TextDialog(files))
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(train_command(self._plan, self._option))
         self.notify("Copied, if the terminal allows it.")
 
-    def action_save(self) -> None:
+    def _save(self) -> None:
         try:
             folder = self._draft.save(self._plan, self._option, self._folder)
         except FinetuneError as error:
             self.show_error(error)
         else:
-            advice = (
-                f"Saved. On that machine, with the same paths, run:\n{start_commands(folder, self._option.spec)[0]}"
-            )
+            when = "On that machine, with the same paths" if self._plan.data else f"Once {folder.spec_file} names data"
+            advice = f"Saved. {when}, run:\n{start_commands(folder, self._option.spec)[0]}"
             self.app.push_screen(TextDialog(literal(advice)))
 
-    def action_start(self) -> None:
+    def _start(self) -> None:
         try:
             folder = self._draft.create(self._plan, self._option, self._folder)
             start_run(folder, self.app.worker())
@@ -111,9 +121,3 @@ def _highlight_yaml(text: str) -> Text:
     highlighted.highlight_regex(r"(?m)^ *[\w.]+:", "cyan")
     highlighted.highlight_regex(r"(?m)^#.*", "dim italic")
     return highlighted
-
-
-def _pane(title: str, name: str, content: Text) -> VerticalScroll:
-    pane = VerticalScroll(Static(content), id=name, classes="pane")
-    pane.border_title = title
-    return pane

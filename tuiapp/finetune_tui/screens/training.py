@@ -48,8 +48,9 @@ class TrainingScreen(WizardScreen):
 
     STEP = "Train"
     HELP = (
-        "The line is the training loss, and the dots are the loss on held-out examples; if they turn upwards, the "
-        "model is overfitting. Each device's memory is drawn over time, up to its capacity. Leaving never stops a run."
+        "Loss is how wrong the model still is, so it should fall. The line is for the examples that it trains on, and "
+        "the dots for held-out ones that it never sees. Small rises are noise; a notice says if it really gets worse. "
+        "You need do nothing until it ends, and leaving never stops a run."
     )
     AUTO_FOCUS = "#samples"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -63,6 +64,7 @@ class TrainingScreen(WizardScreen):
         Binding(
             "d", "check_machine", "Check this machine", tooltip="After a failure, check this machine with a tiny model"
         ),
+        Binding("e", "samples", "Read the sample replies in full", show=False),
         Binding("k", "kernels", "Show the kernels in use", show=False),
         Binding("t", "trials", "Show the trials of the learning rate", show=False),
         Binding("m", "toggle_smoothing", "Turn smoothing on or off", show=False),
@@ -118,6 +120,7 @@ class TrainingScreen(WizardScreen):
             "check_machine": status in ("failed", "dead"),
             "notices": bool(self.state.notices),
             "kernels": self.state.kernels is not None,
+            "samples": bool(self.state.samples),
             "trials": bool(self.state.trials),
         }.get(action, True)
 
@@ -164,6 +167,9 @@ class TrainingScreen(WizardScreen):
 
     def action_notices(self) -> None:
         self.app.push_screen(TextDialog(notices_view(self.state.notices)))
+
+    def action_samples(self) -> None:
+        self.app.push_screen(TextDialog(samples_view(self.state)))
 
     def action_kernels(self) -> None:
         self.app.push_screen(TextDialog(kernels_view(self.state.kernels or [])))
@@ -232,7 +238,7 @@ class TrainingScreen(WizardScreen):
             self.query_one("#trends", Static).update(trends_view(state), layout=False)
         shows_trials = bool(state.trials) and not state.samples
         self.set_class(not (state.evals or shows_trials), "no-samples")
-        self.query_one("#samples").border_title = "Trials" if shows_trials else "Samples"
+        self.query_one("#samples").border_title = "Trials" if shows_trials else "Samples (e enlarges)"
         pane = trials_view(state.trials) if shows_trials else samples_view(state)
         self.query_one("#samples Static", Static).update(pane)
         self._draw_figures()

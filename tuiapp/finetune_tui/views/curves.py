@@ -10,6 +10,8 @@ from finetune_engine.contract.events import Eval, Step
 from finetune_engine.runs.state import RunState
 
 _MAX_POINTS = 300
+_LOG_SCALE_RATIO = 8
+_SMALLEST_SHOWN = 1e-4
 
 
 class Curve(NamedTuple):
@@ -25,6 +27,15 @@ class Curve(NamedTuple):
         windows = np.minimum(max(3, len(ends) // 20), 1 + ends // 4)  # Windows are shorter at the curve's start.
         starts = np.maximum(0, ends - windows)
         return Curve(self.steps, (sums[ends] - sums[starts]) / (ends - starts))
+
+    def logarithmic(self) -> "Curve":
+        return Curve(self.steps, np.log10(self.values.clip(min=_SMALLEST_SHOWN)))
+
+
+def needs_log_scale(*curves: Curve) -> bool:
+    """Return whether a loss has fallen so far that a linear axis would show its later steps as a flat line."""
+    values = np.concatenate([curve.values for curve in curves])
+    return bool(len(values) and values.max() > _LOG_SCALE_RATIO * max(np.median(values), _SMALLEST_SHOWN))
 
 
 def curve_of(events: Mapping[int, Step] | Mapping[int, Eval], field: str) -> Curve:

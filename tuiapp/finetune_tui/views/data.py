@@ -6,9 +6,11 @@ from rich.text import Text
 
 from finetune_engine.contract.objectives import OBJECTIVE_SUMMARIES, ObjectiveName
 from finetune_engine.contract.reports import DataReport, LabelCount, ShownExample, ShownSequence, SourceReport, Span
+from finetune_engine.util.text import escape_controls
 from finetune_engine.util.units import plural
-from finetune_tui.text import escape_controls, literal
+from finetune_tui.text import literal
 from finetune_tui.views.bars import bar
+from finetune_tui.views.tables import rows_view
 
 TRAINED_STYLE = "bold underline green"
 """Underlined as well, so that it shows without colour."""
@@ -22,7 +24,7 @@ def summary_rows(report: DataReport) -> list[tuple[str, str]]:
     share = report.trained_tokens / max(1, report.tokens)
     amounts = f"{report.tokens:,} in {plural(report.example_count, 'example')}"
     if report.objective != "grpo":  # It trains on replies that do not exist yet.
-        amounts += f", {share:.0%} trained" if report.objective != "orpo" else f", {share:.0%} in replies"
+        amounts += f"; {share:.0%} are in replies" if report.task != "text" else ""
     so_far = "" if report.complete else " so far"
     lines = [
         *_source_rows(report),
@@ -30,10 +32,10 @@ def summary_rows(report: DataReport) -> list[tuple[str, str]]:
         if report.objective == "sft"
         else ("Learns", OBJECTIVE_SUMMARIES[report.objective]),
         ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}{so_far}"),
-        ("Tokens", f"{amounts}, longest {report.longest:,}"),
+        ("Tokens", f"{amounts}; the longest has {report.longest:,}"),
     ]
     if report.shared_fraction >= 0.01:
-        lines.append(("Shared", f"{report.shared_fraction:.0%} of the tokens repeat a prefix, which is computed once"))
+        lines.append(("Saving", f"Examples begin alike, which spares {report.shared_fraction:.0%} of the work"))
     return lines
 
 
@@ -78,11 +80,7 @@ def _task_text(report: DataReport) -> str:
 
 
 def summary_view(report: DataReport) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    for name, value in summary_rows(report):
-        table.add_row(name, literal(value))
-    return table
+    return rows_view(summary_rows(report))
 
 
 def histogram_view(report: DataReport) -> Table:

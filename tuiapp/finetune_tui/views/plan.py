@@ -7,6 +7,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from finetune_engine.contract.jobs import JOBS, job_for
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
 from finetune_engine.plan.timing import likely_range
@@ -24,26 +25,35 @@ _PARTS = {
     "runtime": ("bright_black", "▒"),
 }
 """The colour and the fill character of each part of the memory bar."""
+_PART_NAMES = {"weights": "model", "loss": "word scores", "runtime": "overhead"}
+
+
+def choice_name(option: Option) -> str:
+    """Return an option's name for what it gives. Of several goals that it serves, the first counts."""
+    return {"best quality": "★ Best result", "fastest": "Fastest", "least memory": "Least memory"}[option.goals[0]]
+
+
+def main_options(plan: Plan) -> list[Option]:
+    """Return the options that serve a goal, which are three at most. If nothing fits, return them all."""
+    return [option for option in plan.options if option.goals] or plan.options
 
 
 def option_view(plan: Plan, option: Option, is_brief: bool = False) -> Group:
     """Return an option's peak memory as a bar, above the reason for it. If `is_brief`, that is cut to one line."""
     parts = [Part(size, *_PARTS[name]) for name, size in option.memory._asdict().items()]
     table = Table.grid(padding=(0, 1), expand=True)
-    table.add_column(width=15, no_wrap=True)
+    table.add_column(width=29, no_wrap=True)
     table.add_column(ratio=1)
     table.add_column(width=9, no_wrap=True, justify="right")
     table.add_column(width=12, no_wrap=True, justify="right")
     time = format_time_range(*option.time_range) if plan.data else ""
     table.add_row(
-        Text(option.name, "bold"),
+        Text.assemble((f"{choice_name(option)} ", "bold"), (option.name, "dim")) if option.goals else option.name,
         StackedBar(parts, max(option.capacity_bytes, option.memory.total)),
         format_bytes(option.memory.total),
         time if option.fits else Text("does not fit", "red"),
     )
-    star = "★ " if "best quality" in option.goals else ""
-    goals = Text(f"{star}{', '.join(option.goals)}: " if option.goals else "", "green")
-    reason = Text.assemble("  ", goals, literal(option.verdict, "dim"), no_wrap=is_brief, overflow="ellipsis")
+    reason = Text.assemble("  ", literal(option.verdict, "dim"), no_wrap=is_brief, overflow="ellipsis")
     return Group(table, reason)
 
 
@@ -51,9 +61,9 @@ def option_line(plan: Plan, option: Option) -> str:
     """Return what `option_view` shows, as one plain line."""
     if not option.fits:
         return f"{option.name} does not fit. {option.verdict}"
-    goals = f" ({', '.join(option.goals)})" if option.goals else ""
+    name = f"{choice_name(option)} ({option.name})" if option.goals else option.name
     time = f", {format_time_range(*option.time_range)}" if plan.data else ""
-    return f"{option.name}{goals}: {format_bytes(option.memory.total)}{time}. {option.verdict}"
+    return f"{name}: {format_bytes(option.memory.total)}{time}. {option.verdict}"
 
 
 def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
@@ -63,7 +73,7 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     host = option.host
     steps = plan.steps(option)
     length = f"{plural(steps, 'step')} of {plural(spec.batch_size, 'example')}, " if steps else ""
-    rank = "" if spec.method == "full" else f", rank {spec.lora.rank}"
+    rank = "" if spec.method == "full" else f", adapter rank {spec.lora.rank}"
     rate = "chosen by trials" if spec.searches_learning_rate else f"{spec.learning_rate:g}"
     replay = f", {spec.replay:.0%} general examples against forgetting" if spec.replay else ""
     layers = spec.checkpointed_layers(model.layers)
@@ -75,15 +85,41 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     return [
         ("Model", f"{model.name} ({format_parameters(model.parameters)}, licence {model.license or 'not stated'})"),
         *([("Earlier run", Path(spec.parent).name)] if spec.parent else []),
-        ("Learning", f"{length}rate {rate} ({spec.schedule}){rank}{replay}"),
+        ("Learning", f"{length}learning rate {rate}{rank}{replay}"),
         *([("Time limit", format_duration(60 * spec.time_budget_minutes))] if spec.time_budget_minutes else []),
         *_task_rows(plan, option),
-        ("Set-up", f"{devices}{spec.precision}, {spec.micro_batch_tokens:,} tokens a pass{recomputed}"),
+        (
+            "Set-up",
+            f"{devices}{spec.precision} numbers, up to {spec.micro_batch_tokens:,} tokens at a time{recomputed}",
+        ),
         *_savings_rows(plan, option),
         *([("Devices", option.choices["devices"])] if leaves_gpus_idle else []),
         *_kernels_rows(plan, option),
-        ("Host", f"up to {disk} of disk{ram}"),
+        ("Needs", f"up to {disk} of disk{ram}"),
         ("Export", _exports_text(option)),
+    ]
+
+
+def review_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
+    """Return what is learnt, from what, on what and for how long, in plain words."""
+    spec = option.spec
+    machine = plan.machine.using(spec.devices)
+    gpus = (
+        f"{len(machine.gpus) * spec.machines} × {machine.gpus[0].name}" if machine.gpus else "this machine's processor"
+    )
+    on = ("On", f"{gpus}, by {option.name}, in {format_bytes(option.memory.total)} of memory")
+    model = Path(spec.parent or spec.model).name
+    if plan.data is None:
+        return [("Model", model), ("From", "no data yet, so the plan can be saved but not started"), on]
+    job = JOBS[job_for(spec.objective, plan.data.task)]
+    examples = plan.workload.training_examples(spec)
+    held_out = spec.sampled_count(plan.workload.examples) - examples
+    kept_back = f"; {held_out:,} more are kept back to test it" if held_out else ""
+    return [
+        ("Learns", f"{model} learns to {job.about}"),
+        ("From", f"{plural(examples, 'example')} in {', '.join(spec.source_names)}{kept_back}"),
+        on,
+        ("Takes", f"{format_time_range(*option.time_range)}, and goes on if you close this window"),
     ]
 
 
@@ -142,7 +178,7 @@ def settings_view(plan: Plan, option: Option) -> Table:
     for name, size in option.memory._asdict().items():
         if size:
             colour, fill = _PARTS[name]
-            legend.append(Text.assemble((fill, colour), f" {name} {format_bytes(size)}"))
+            legend.append(Text.assemble((fill, colour), f" {_PART_NAMES.get(name, name)} {format_bytes(size)}"))
     legend.append(Text(f"of {format_bytes(option.capacity_bytes)}", "dim"))
     table.add_row("Memory", Columns(legend, padding=(0, 2)))
     for name, value in settings_rows(plan, option):

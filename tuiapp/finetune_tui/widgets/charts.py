@@ -3,17 +3,23 @@
 import math
 from collections.abc import Sequence
 
-from textual_plot import HiResMode, PlotWidget
+import numpy as np
+from textual_plot import HiResMode, NumericAxisFormatter, PlotWidget
 
 from finetune_engine.contract.events import format_number
 from finetune_engine.runs.state import RunState
-from finetune_tui.views.curves import Curve, curve_of, held_out_curve, latest_metrics, main_figure
+from finetune_tui.views.curves import Curve, curve_of, held_out_curve, latest_metrics, main_figure, needs_log_scale
 
 _PREFERENCE = "preference_accuracy"
 
 
+class _PowersOfTen(NumericAxisFormatter):
+    def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
+        return [f"{10.0**tick:g}" for tick in ticks]
+
+
 class Chart(PlotWidget, can_focus=False):
-    """Draws curves as lines or dots, on axes that include zero."""
+    """Draws curves as lines or dots, on axes that include zero or on a logarithmic one."""
 
     def __init__(self, title: str, id: str | None = None) -> None:
         super().__init__(allow_pan_and_zoom=False, id=id)
@@ -25,14 +31,24 @@ class Chart(PlotWidget, can_focus=False):
         self.margin_left = 8
 
     def draw(
-        self, last_step: float, lines: Sequence[tuple[Curve, str]], dots: Sequence[tuple[Curve, str]] = ()
+        self,
+        last_step: float,
+        lines: Sequence[tuple[Curve, str]],
+        dots: Sequence[tuple[Curve, str]] = (),
+        is_logarithmic: bool = False,
     ) -> None:
         self.clear()
+        self.set_y_formatter(_PowersOfTen() if is_logarithmic else NumericAxisFormatter())
+        if is_logarithmic:
+            lines, dots = ([(curve.logarithmic(), style) for curve, style in some] for some in (lines, dots))
         self.set_xlimits(0, max(1, last_step))
         # The plot's own ticks crowd a low chart.
-        highest = max((curve.values.max(initial=0) for curve, _ in (*lines, *dots)), default=0)
-        lowest = min((curve.values.min(initial=0) for curve, _ in (*lines, *dots)), default=0)
-        ticks = _ticks(lowest, highest if highest > lowest else 1, max(1, min(5, (self.size.height - 3) // 2)))
+        values = np.concatenate([curve.values for curve, _ in (*lines, *dots)])
+        max_intervals = max(1, min(5, (self.size.height - 3) // 2))
+        if is_logarithmic:
+            ticks = _ticks(math.floor(values.min()), math.ceil(values.max()), max_intervals, least_spacing=1)
+        else:
+            ticks = _ticks(values.min(initial=0), values.max(initial=0) if values.any() else 1, max_intervals)
         self.set_ylimits(ticks[0], ticks[-1])
         self.set_yticks(ticks)
         for curve, style in lines:
@@ -58,10 +74,12 @@ class LossChart(Chart):
             title.append(f"· held-out [$text-warning]● {format_number(held_out.metrics.get(figure, held_out.loss))}[/]")
         if state.skipped_steps:  # The plot would leave these out without a word.
             title.append(f"· [$text-error]{state.skipped_steps} not finite[/]")
-        self.border_title = " ".join(title)
         line = raw.smoothed() if is_smoothed else raw
+        dots = held_out_curve(state)
+        is_logarithmic = figure == "loss" and needs_log_scale(line, dots)
+        self.border_title = " ".join(title) + " · log scale" * is_logarithmic
         last_step = state.start.total_steps if state.start else max(10, state.step)
-        self.draw(last_step, [(line, "cyan")], [(held_out_curve(state), "yellow")])
+        self.draw(last_step, [(line, "cyan")], [(dots, "yellow")], is_logarithmic)
 
 
 class AccuracyChart(Chart):
@@ -80,9 +98,10 @@ class AccuracyChart(Chart):
             self.draw(last_step, [(line, "cyan" if has_preferences else "green")], [(dots, "green")])
 
 
-def _ticks(lowest: float, highest: float, max_intervals: int) -> list[float]:
+def _ticks(lowest: float, highest: float, max_intervals: int, least_spacing: float = 0) -> list[float]:
     """Return round, evenly spaced values that reach from `lowest` to `highest`, or just past them."""
     span = highest - lowest
     magnitude = 10.0 ** math.floor(math.log10(span / max_intervals))
     spacing = next(magnitude * factor for factor in (1, 2, 3, 5, 10, 20) if span <= max_intervals * magnitude * factor)
+    spacing = max(spacing, least_spacing)
     return [spacing * index for index in range(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)]

@@ -10,7 +10,8 @@ from textual.events import Key
 from textual.message import Message
 from textual.widgets import Markdown, Static, TextArea
 
-from finetune_tui.text import escape_controls, literal
+from finetune_engine.util.text import escape_controls
+from finetune_tui.text import literal
 
 _REDRAW_SECONDS = 0.05
 

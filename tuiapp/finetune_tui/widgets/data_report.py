@@ -10,8 +10,9 @@ from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Static
 
 from finetune_engine.contract.reports import DataReport
+from finetune_engine.util.text import escape_controls
 from finetune_engine.util.units import plural
-from finetune_tui.text import escape_controls, literal
+from finetune_tui.text import literal
 from finetune_tui.views.data import TRAINED_STYLE, example_page, histogram_view, labels_view, notices_view, summary_view
 
 _MAX_LISTED_ROWS = 500
@@ -89,7 +90,7 @@ class DataReportPanel(Vertical):
             content.update(example_page(report.examples[index], report.objective))
             source = f" · {escape_controls(name)}" if (name := report.examples[index].source) else ""
             position = f"{source} · row {report.examples[index].row} · {index + 1} of the first {len(report.examples)}"
-            frame.border_subtitle = Text.assemble(("trained", TRAINED_STYLE), " ", ("context", "dim"), position)
+            frame.border_subtitle = Text.assemble(("learnt", TRAINED_STYLE), " ", ("only read", "dim"), position)
         else:
             rows = [literal(f"{row.place} {row.reason}") for row in report.dropped[:_MAX_LISTED_ROWS]]
             content.update(Group(notices_view(notices), *rows) if notices else "Nothing was dropped or changed.")

@@ -7,7 +7,7 @@ from textual.widgets import Label, ProgressBar, Static
 
 from finetune_tui.text import literal, progress_text
 
-_STEPS = ("Hardware", "Model", "Data", "Plan", "Review", "Train", "Result", "Chat")
+_STEPS = ("Job", "Model", "Data", "Plan", "Review", "Train", "Result", "Chat")
 
 
 class Activity(HorizontalGroup):

@@ -7,7 +7,7 @@ from pathlib import Path
 from textual.widgets import Log
 
 from finetune_engine.contract.errors import redact
-from finetune_tui.text import escape_controls
+from finetune_engine.util.text import escape_controls
 
 _MAX_BYTES_AT_ONCE = 2**16
 _STYLE_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

@@ -1,0 +1,50 @@
+"""The jobs that a model can be trained for, as a user would name them, and a first look at which one a file is for."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from finetune_engine.contract.objectives import ObjectiveName
+from finetune_engine.contract.spec import Task
+
+JobName = Literal["labels", "fields", "replies", "documents", "preferences", "reward"]
+
+
+class Job(NamedTuple):
+    title: str
+    about: str
+    task: Task
+
+
+JOBS: dict[JobName, Job] = {
+    "labels": Job("Sort into labels", "give each text one of your labels", "classification"),
+    "fields": Job("Extract fields", "turn each text into JSON like yours", "extraction"),
+    "replies": Job("Answer or chat", "reply as your examples do", "chat"),
+    "documents": Job("Learn documents", "continue text in their style", "text"),
+    "preferences": Job("Follow preferences", "give more of the good replies, and fewer of the bad", "chat"),
+    "reward": Job("Earn a reward", "find replies that pass your check", "chat"),
+}
+
+
+def job_for(objective: ObjectiveName, task: Task) -> JobName:
+    if objective != "sft":
+        return "reward" if objective == "grpo" else "preferences"
+    return next(name for name, job in JOBS.items() if job.task == task)
+
+
+class Survey(BaseModel):
+    """Describes data from its first rows, before any model is chosen. Its tokens are estimated from characters."""
+
+    job: JobName
+    objective: ObjectiveName
+    columns: list[str]
+    roles: dict[str, str]
+    examples: int
+    is_whole: bool
+    """Whether every row was read. Otherwise the counts are extrapolated."""
+    tokens: int
+    trained_tokens: int
+    longest: int
+    label_count: int
+    first_prompt: str
+    first_reply: str
