@@ -10,6 +10,7 @@ from pathlib import Path
 import pexpect
 import pyte
 import pytest
+from textual.screen import Screen
 
 from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.state import RunState
@@ -66,6 +67,25 @@ async def test_the_screens_look_as_they_did(finished_run, size):
             if not waiting:
                 break
     assert not waiting
+
+
+async def test_a_second_run_replaces_the_first_ones_screens_after_a_resize():
+    first, second = (scenes.write_run(name, 1, 5e-5, modified_time=1) for name in ("first", "second"))
+    async with FinetuneApp().run_test(size=(80, 24)) as pilot:
+        pilot.app.open_run(first)
+        await see(pilot, "320/500")
+        for _ in range(3):
+            await pilot.app.push_screen(Screen())
+        await pilot.resize_terminal(120, 40)
+        pilot.app.screen_stack[2].on_resize()
+        pilot.app.run_started(second, [])
+        await see(pilot, "stopped · second", "320/500")
+
+
+async def test_a_value_that_is_longer_than_its_field_still_shows():
+    async with FinetuneApp().run_test(size=(80, 24)) as pilot:
+        await pilot.press("enter", *"x" * 80, *"-the-end")
+        await see(pilot, "xxx-the-end")
 
 
 async def test_the_log_follows_its_end_through_a_resize_until_it_is_scrolled_back():

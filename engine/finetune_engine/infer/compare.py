@@ -59,7 +59,7 @@ def compare_runs(
         cause = "Every row is too long for one of the models, or does not suit its chat template."
         raise InputError("No row suits all the runs", cause, "Give other rows with --data.")
     if unusable := len(rows) - len(usable):
-        notices.append(f"One of the models cannot take {plural(unusable, 'row')}, which are left out for all.")
+        notices.append(f"All the scores leave out {plural(unusable, 'row')} that one of the models cannot take.")
     rows = [rows[index] for index in usable]
     rendered = [[cases[index] for index in usable] for cases in rendered]
 
@@ -110,7 +110,7 @@ def _untrained_rows(
             "There are no rows to compare the runs on", cause, "Give rows that are new to all with --data."
         )
     if left_out:
-        notices.append(f"One of the runs has trained on {plural(len(left_out), 'row')}, which are left out for all.")
+        notices.append(f"All the scores leave out {plural(len(left_out), 'row')} that one of the runs has trained on.")
     return list(rows.values())
 
 

@@ -60,7 +60,7 @@ class Selection:
         if not len(examples):
             raise InputError("Nothing is left to test on", "An earlier run has trained on it all.", "Give other data.")
         if inherited := len(prepared.examples) - len(examples):
-            self.notices.append(f"An earlier run has trained on {plural(inherited, 'example')}, which are left out.")
+            self.notices.append(f"This leaves out {plural(inherited, 'example')} that an earlier run has trained on.")
         with contextlib.suppress(FinetuneError):  # The training data may be gone by now.
             if seen := int(self.record.trained_rows().among(examples).sum()):
                 flattered = f"The prompts of {plural(seen, 'example')} were trained on, which flatters the result."

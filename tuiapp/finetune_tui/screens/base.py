@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from textual import getters
 from textual.app import ComposeResult
@@ -43,6 +43,10 @@ class WizardScreen(Screen[None]):
 
     def compose_body(self) -> ComposeResult:
         raise NotImplementedError
+
+    def call_after_refresh(self, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
+        """Drop the call if this screen has closed by then. Textual would make it after the next screen's refresh."""
+        return super().call_after_refresh(lambda: callback(*args, **kwargs) if self in self.app.screen_stack else None)
 
     def action_back(self) -> None:
         self.abandon_request()

@@ -110,7 +110,7 @@ def trials_view(trials: list[Trial]) -> Table:
 
 
 def _sensors(device: DeviceMemory) -> str:
-    readings = ((device.utilisation, "{:.0%}"), (device.celsius, "{:.0f}°C"), (device.watts, "{:.0f}W"))
+    readings = ((device.utilisation, "{:.0%} busy"), (device.celsius, "{:.0f}°C"), (device.watts, "{:.0f}W"))
     return " ".join(format_spec.format(value) for value, format_spec in readings if value is not None)
 
 

@@ -166,7 +166,7 @@ def _kernels_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     if estimate is None or not option.fits:
         return []
     time = f" and {format_time_range(*likely_range(estimate.seconds))}" if plan.data else ""
-    return [("Kernels", f"an estimated {format_bytes(estimate.peak_bytes)}{time}, if they win at start-up")]
+    return [("Kernels", f"an estimated {format_bytes(estimate.peak_bytes)}{time}, if faster GPU code works here")]
 
 
 def settings_view(plan: Plan, option: Option) -> Table:
