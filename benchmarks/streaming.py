@@ -12,11 +12,13 @@ from typing import NamedTuple
 import psutil
 
 import offline
+from finetune_engine.hardware import detect
+from finetune_engine.runs.launch import plan_launch
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.units import format_bytes
 from private_memory import peak_private_bytes
 from support import tiny
-from support.helpers import launch_of, losses, plan_folder
+from support.helpers import losses, plan_folder
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 36, "vocab_size": 32_000}
 SETTINGS = {"method": "lora", "max_steps": 5, "batch_size": 2, "eval_fraction": 0, "replay": 0}
@@ -32,10 +34,9 @@ class Measured(NamedTuple):
 def measure(name: str, model: Path, data: Path, **settings: object) -> Measured:
     """Time the training process from its start to its end."""
     folder = plan_folder(Path(name), model, data, **SETTINGS, **settings)
-    command, environment = launch_of(folder, "finetune_engine.train")
-    environment["OMP_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
+    launch = plan_launch(folder, folder.read_spec(), detect())
     began = time.monotonic()
-    process = psutil.Popen(command, env=environment, stderr=subprocess.DEVNULL)
+    process = psutil.Popen(launch.command(), env=os.environ | launch.environment(), stderr=subprocess.DEVNULL)
     peak = peak_private_bytes(process, lambda: [process, *process.children(recursive=True)])
     measured = Measured(peak, time.monotonic() - began, RunState.read(folder))
     steps = sum(step.seconds for step in measured.state.steps.values())
