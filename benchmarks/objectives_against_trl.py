@@ -32,7 +32,7 @@ TRL_CANDIDATES = {
 }
 
 
-def rows_for(objective: str, steps: int) -> list[dict[str, Any]]:
+def rows_for(objective: str, steps: int, max_characters: int) -> list[dict[str, Any]]:
     def message(turn: dict[str, str]) -> dict[str, str]:
         return {"role": ROLES[turn["from"]], "content": turn["value"]}
 
@@ -47,7 +47,8 @@ def rows_for(objective: str, steps: int) -> list[dict[str, Any]]:
             for row in json.loads((data / "preference_chosen_rejected.json").read_bytes())
             if row["chosen"] != row["rejected"]
         ]
-    return random.Random(0).sample(rows, steps * BATCH_SIZE)
+    short_enough = [row for row in rows if len(json.dumps(row, ensure_ascii=False)) <= max_characters]
+    return random.Random(0).sample(short_enough, steps * BATCH_SIZE)
 
 
 def run_ours(objective: str, data: Path, scratch: Path) -> contest.Result:
@@ -78,6 +79,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=TRL_CANDIDATES, default=list(TRL_CANDIDATES))
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--max-characters", type=int, default=2000, help="On long pairs, TRL needs minutes a step.")
     arguments = parser.parse_args()
     snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])  # The timed runs are offline.
     with tempfile.TemporaryDirectory() as name:
@@ -85,7 +87,8 @@ def main() -> None:
         scratch = Path(name)
         (scratch / "reward.py").write_text(REWARD)
         for objective in arguments.only:
-            data = tiny.write_jsonl(scratch / f"{objective}.jsonl", rows_for(objective, arguments.steps))
+            records = rows_for(objective, arguments.steps, arguments.max_characters)
+            data = tiny.write_jsonl(scratch / f"{objective}.jsonl", records)
             contenders = {"Ours": partial(run_ours, objective, data, scratch)}
             for label, rows in TRL_CANDIDATES[objective].items():
                 contenders[f"TRL, {label}"] = partial(run_trl, objective, data, scratch, rows)

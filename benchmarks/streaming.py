@@ -23,6 +23,7 @@ from support.helpers import losses, plan_folder
 SHAPE = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 36, "vocab_size": 32_000}
 SETTINGS = {"method": "lora", "max_steps": 5, "batch_size": 2, "eval_fraction": 0, "replay": 0}
 EXAMPLE_CHARACTERS = 200
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 class Measured(NamedTuple):
@@ -36,7 +37,7 @@ def measure(name: str, model: Path, data: Path, **settings: object) -> Measured:
     folder = plan_folder(Path(name), model, data, **SETTINGS, **settings)
     launch = plan_launch(folder, folder.read_spec(), detect())
     began = time.monotonic()
-    process = psutil.Popen(launch.command(), env=os.environ | launch.environment(), stderr=subprocess.DEVNULL)
+    process = psutil.Popen(launch.command(), env=os.environ | launch.environment(), **QUIET)
     peak = peak_private_bytes(process, lambda: [process, *process.children(recursive=True)])
     measured = Measured(peak, time.monotonic() - began, RunState.read(folder))
     steps = sum(step.seconds for step in measured.state.steps.values())
