@@ -130,6 +130,9 @@ class Workload(BaseModel):
         examples = spec.sampled_count(self.examples)
         return examples if spec.eval_data else max(1, examples - round(examples * spec.eval_fraction))
 
+    def held_out_examples(self, spec: Spec) -> int:
+        return spec.sampled_count(self.examples) - self.training_examples(spec)
+
     def steps(self, spec: Spec) -> int:
         return spec.total_steps(self.training_examples(spec))
 

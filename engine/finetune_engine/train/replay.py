@@ -100,7 +100,7 @@ class ReplayWriter:
         # Prompts of like length go together, since a batch is padded to its longest.
         waiting = sorted(range(len(prompts)), key=lambda index: len(prompts[index]), reverse=True)
         while waiting and not (replies and strategy.any_rank(time.time() > stop_at)):
-            if strategy.any_rank(reporter.folder.stop_requested()):
+            if self.stepper.is_asked_to_stop():
                 return None
             batch = waiting[:batch_size]
             try:

@@ -74,7 +74,7 @@ class RateSearch:
             else:
                 trial = self._run_trial(self.stepper, waiting[0], steps, report)
             self.restart()
-            if strategy.any_rank(reporter.folder.stop_requested()):
+            if self.stepper.is_asked_to_stop():
                 return None
             for finished in strategy.all_gather(trial)[:width]:
                 reporter.emit(finished)
@@ -92,7 +92,7 @@ class RateSearch:
             examples = train.tokenized(step_indices(len(train), spec.batch_size, spec.seed, step))
             take_step = partial(stepper.step, StepInputs(examples), step, learning_rate(spec, step, steps), scaler)
             has_diverged = not math.isfinite(stepper.retrying_out_of_memory(take_step).loss)
-            if has_diverged or stepper.strategy.any_rank(stepper.reporter.folder.stop_requested()):
+            if has_diverged or stepper.is_asked_to_stop():
                 return trial
         scores = stepper.retrying_out_of_memory(partial(stepper.score, validation, checks_replies=False))
         loss = float(scores.losses.sum() / validation.index["trained"].sum())

@@ -195,6 +195,10 @@ class Stepper:
             set_activation_checkpointing(self.model, self.spec)
             self.reporter.notice(f"{fallback.notice} The gradients are the same.")
 
+    def is_asked_to_stop(self) -> bool:
+        """Return whether any rank has seen a request to stop. All ranks must call this together."""
+        return self.strategy.any_rank(self.reporter.folder.stop_requested())
+
     def gathered(self, own: ExampleValues, count: int) -> NDArray[np.float64]:
         """Return the values of all ranks' examples. Shape [examples]."""
         values = np.empty(count)

@@ -25,7 +25,7 @@ _PARTS = {
     "runtime": ("bright_black", "▒"),
 }
 """The colour and the fill character of each part of the memory bar."""
-_PART_NAMES = {"weights": "model", "loss": "word scores", "runtime": "overhead"}
+_PART_NAMES = {"weights": "model", "loss": "logits", "runtime": "overhead"}
 
 
 def choice_name(option: Option) -> str:
@@ -113,7 +113,7 @@ def review_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
         return [("Model", model), ("From", "no data yet, so the plan can be saved but not started"), on]
     job = JOBS[job_for(spec.objective, plan.data.task)]
     examples = plan.workload.training_examples(spec)
-    held_out = spec.sampled_count(plan.workload.examples) - examples
+    held_out = plan.workload.held_out_examples(spec)
     kept_back = f"; {held_out:,} more are kept back to test it" if held_out else ""
     return [
         ("Learns", f"{model} learns to {job.about}"),
@@ -156,7 +156,7 @@ def _task_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
         return [("Objective", f"{spec.objective.upper()}, with a beta of {spec.beta:g}")]
     if spec.task not in ("classification", "extraction"):
         return []
-    held_out = spec.sampled_count(plan.workload.examples) - plan.workload.training_examples(spec)
+    held_out = plan.workload.held_out_examples(spec)
     scored_on = "eval_data" if spec.eval_data else plural(held_out, "held-out example")
     return [("Task", f"{spec.task}, scored on {scored_on}" if spec.has_held_out_data else spec.task)]
 

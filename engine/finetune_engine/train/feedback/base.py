@@ -80,9 +80,6 @@ class Feedback(ABC):
     def close(self) -> None:  # noqa: B027 - only some kinds start a process
         """End the run's use of this."""
 
-    def _is_asked_to_stop(self) -> bool:
-        return self.strategy.any_rank(self.folder.stop_requested())
-
 
 class FeedbackWithReplies(Feedback):
     """Feedback whose data holds replies. At each evaluation, the model's own are shown beside some of the good ones."""

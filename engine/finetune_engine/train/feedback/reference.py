@@ -59,7 +59,7 @@ class Reference:
             self._logprobs = saved
             return True
         for done, indices in enumerate(batches):
-            if strategy.any_rank(reporter.folder.stop_requested()):
+            if stepper.is_asked_to_stop():
                 return False
             reporter.progress("Scoring the replies before training", done / len(batches))
             places = _places(indices, self.examples.judged(indices))

@@ -63,7 +63,7 @@ class Rewards(Feedback):
         seen: list[Rollout] = []
         steps = ceil_div(_PROMPTS_TRIED_FIRST, min(spec.batch_size, len(self.data.train)))
         for step in range(1, steps + 1):
-            if self._is_asked_to_stop():
+            if self.stepper.is_asked_to_stop():
                 return False
             self.reporter.progress("Sampling the first replies", None)
             groups = self.groups_of(step)
