@@ -1,5 +1,6 @@
 """Replay mixes the base model's own replies into each step."""
 
+import copy
 import json
 
 import pytest
@@ -8,9 +9,10 @@ import transformers
 
 from finetune_engine.contract.presets import general_text, replay_prompts
 from finetune_engine.runs.state import RunState
+from finetune_engine.train.objectives.sft import REPLAY_WEIGHT
 from finetune_engine.train.process import train
 from support import tasks, tiny
-from support.helpers import load_result, losses, plan_folder, plan_for, stop_after, train_here
+from support.helpers import load_result, losses, plan_folder, plan_for, stop_after, train_here, trainer_for
 
 SETTINGS = {"batch_size": 6, "max_steps": 8, "replay": 0.25, "max_length": 128, "eval_fraction": 0}
 
@@ -53,6 +55,33 @@ def test_each_step_gets_its_share_on_top_of_its_own_examples_and_a_resume_is_exa
     assert losses(RunState.read(folder)) == losses(state)
 
 
+def test_the_loss_is_the_datas_own_plus_the_divergence_from_the_base_however_it_is_batched(model, pairs):
+    settings = SETTINGS | {"method": "full", "learning_rate": 1e-2}
+    trainer = trainer_for("run", model, pairs, **settings)
+    trainer.start()
+    without = trainer_for("without", model, pairs, **settings | {"replay": 0})
+    first, plain = trainer.train_step(1), without.train_step(1)
+    assert (first.loss, first.grad_norm) == pytest.approx((plain.loss, plain.grad_norm), rel=1e-4)
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    tuned = copy.deepcopy(base)
+    tuned.load_state_dict(trainer.model.model.state_dict())
+    own = trainer.data.train.tokenized(trainer.feedback.indices_of(2))
+    counts = [int((labels >= 0).sum()) for _, labels in own]
+    total = sum(
+        tuned(torch.tensor(ids)[None], labels=torch.tensor(labels)[None]).loss.item() * count
+        for (ids, labels), count in zip(own, counts, strict=True)
+    )
+    for example in replayed(trainer.folder)[2:4]:
+        log_ratios = reply_logprobs(tuned, example) - reply_logprobs(base, example)
+        total += REPLAY_WEIGHT * log_ratios.gather(1, torch.tensor(example["reply_ids"])[:, None]).square().sum() / 2
+    sequences, constants = trainer.feedback.inputs_for(2)
+    for budget in (32, 4096):
+        trainer.stepper.spec = trainer.spec.replace({"micro_batch_tokens": budget})
+        loss, _ = trainer.stepper.accumulate_gradients(sequences, constants=constants)
+        assert loss.item() == pytest.approx(float(total) / sum(counts), rel=1e-4)
+
+
 def test_the_replies_are_samples_of_the_base_and_keep_the_model_nearer_to_it(model, tickets):
     settings = {"method": "full", "learning_rate": 3e-3, "batch_size": 8, "max_steps": 40, "max_length": 128}
     settings["eval_fraction"] = 0
@@ -68,7 +97,7 @@ def test_the_replies_are_samples_of_the_base_and_keep_the_model_nearer_to_it(mod
     prose = torch.tensor([transformers.AutoTokenizer.from_pretrained(model)(general_text()).input_ids[:200]])
     of_base, *of_tuned = (one(prose).logits[0].log_softmax(-1) for one in (base, *map(load_result, (folder, without))))
     with_replay, without_replay = ((of_base.exp() * (of_base - one)).sum(-1).mean().item() for one in of_tuned)
-    assert with_replay < 0.8 * without_replay, "these are KL divergences from the base, on text that neither has seen"
+    assert with_replay < 0.5 * without_replay, "these are KL divergences from the base, on text that neither has seen"
 
 
 def test_the_general_prompts_are_many_and_distinct():

@@ -14,7 +14,7 @@ _MAX_EPOCHS = 10
 _MAX_PREFERENCE_EPOCHS = 3
 _REPLAY_SHARE = 0.2
 _MIN_REPLY_TOKENS_FOR_REPLAY = 16
-"""A general reply has 32 tokens or more, so beside shorter replies than this it would take over a third of the loss."""
+"""A general reply has 32 tokens or more, so beside shorter replies than this it would be over a third of the work."""
 _MIN_EXAMPLES_TO_HOLD_OUT = 50
 _EVAL_SHARE_OF_RUN = 0.06
 """Evaluation takes this share of a run's time, and sample replies take the rest of a tenth."""

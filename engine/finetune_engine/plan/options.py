@@ -252,7 +252,7 @@ class Search:
         choices = self._placement_choices.copy()
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
         if choices.spec.replay and self.machine.capabilities.needs_fixed_shapes:
-            choices.choose("replay", 0.0, "This device would take very long to write the base model's replies.")
+            choices.choose("replay", 0.0, "This device's fixed shapes do not hold replayed examples.")
         warnings = choose_forward(choices, self.model, self.machine.kind)
         warnings += choose_numerics(choices, self._used_machine, self.model, self.workload, optimizer_precision)
         return choices, warnings

@@ -1,13 +1,13 @@
 """Replay mixes the base model's own replies to general prompts into each step, so that the model forgets less.
 
-The replies are sampled at a temperature of 1. Their expected gradient is then zero at the base model, and elsewhere it
-is that of the KL divergence from the base, so they only pull the model back. Greedy replies would sharpen it.
+The replies are sampled at a temperature of 1, and kept with their log-probabilities. From those, `SftWithReplay`
+estimates how far the model has moved from its base.
 """
 
 import contextlib
 import time
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,21 +21,27 @@ from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.render import Renderer
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.hardware.device import capabilities, release_cached_memory
+from finetune_engine.hardware.device import release_cached_memory
 from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.model.generate import generate, max_context
+from finetune_engine.model.ops.linear_cross_entropy import label_logprobs
 from finetune_engine.train.failures import is_out_of_memory
-from finetune_engine.train.stepper import Stepper
+from finetune_engine.train.stepper import StepInputs, Stepper
 from finetune_engine.util.disk import replace_text
 
 _MAX_EXAMPLES = 2048
 _BATCH_SIZE = 32
 _REPLY_TOKENS = (32, 128)
-"""Replies are as long as the data's own, within these limits. One that is cut off is trained without an end token."""
-_QUESTIONS_PER_DOCUMENT = 2
+"""Replies are as long as the data's own, within these limits. One that is cut off has no end token."""
+_QUESTIONS_PER_DOCUMENT = 1
 _SHARE_OF_TIME_BUDGET = 0.1
 _PROMPT_STREAM = 2**32 - 4
 """`split.py` and `eval_set.py` have the streams above this one."""
+
+
+class _Reply(NamedTuple):
+    ids: list[int]
+    logprobs: list[float]
 
 
 class ReplayExample(BaseModel):
@@ -44,6 +50,8 @@ class ReplayExample(BaseModel):
     text: str
     prompt_ids: list[int]
     reply_ids: list[int]
+    logprobs: list[float]
+    """The base model's log-probability of each token of the reply."""
 
     def tokenized(self) -> TokenizedExample:
         labels = [IGNORE_INDEX] * len(self.prompt_ids) + self.reply_ids
@@ -54,7 +62,7 @@ class ReplayExample(BaseModel):
 class Replay:
     """The general examples of a run. They are used in turn, so a step's number fixes which it gets."""
 
-    examples: list[TokenizedExample]
+    examples: list[ReplayExample]
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
@@ -62,13 +70,19 @@ class Replay:
         if not (path := folder.replay_file).exists():
             return None
         try:
-            return cls([ReplayExample.model_validate_json(line).tokenized() for line in path.read_bytes().splitlines()])
+            return cls([ReplayExample.model_validate_json(line) for line in path.read_bytes().splitlines()])
         except ValueError:
             raise InputError(f"{path} is damaged", "A line cannot be read.", "Delete it, and resume.") from None
 
-    def for_step(self, spec: Spec, step: int) -> list[TokenizedExample]:
+    def added_to(self, own: list[TokenizedExample], spec: Spec, step: int) -> StepInputs:
+        """Return a step's inputs: the data's own examples, and then its general ones."""
+        if not self.examples:
+            return StepInputs(own)
         first, last = (spec.replay_examples(steps * spec.batch_size) for steps in (step - 1, step))
-        return [self.examples[index % len(self.examples)] for index in range(first, last) if self.examples]
+        general = [self.examples[index % len(self.examples)] for index in range(first, last)]
+        constants = [np.zeros((np.count_nonzero(labels[1:] != IGNORE_INDEX), 2)) for _, labels in own]
+        constants += [np.column_stack([np.ones(len(one.logprobs)), one.logprobs]) for one in general]
+        return StepInputs(own + [one.tokenized() for one in general], constants)
 
 
 @dataclass
@@ -83,7 +97,7 @@ class ReplayWriter:
     def write(self, total_steps: int) -> Replay | None:
         """Write the examples, and save them in the run's folder. Return None if the run was asked to stop.
 
-        There are enough for the whole run where possible, since an example that is repeated gets memorised.
+        There are enough for the whole run where possible, since a few would hold the model only at their own tokens.
         """
         spec = self.stepper.spec
         strategy = self.stepper.strategy
@@ -95,7 +109,7 @@ class ReplayWriter:
         if not prompts:
             reporter.notice("Nothing is replayed, since no general prompt fits max_length.")
         stop_at = time.time() + (self.deadline - time.time()) * _SHARE_OF_TIME_BUDGET
-        replies: dict[int, list[int]] = {}
+        replies: dict[int, _Reply] = {}
         batch_size = _BATCH_SIZE
         # Prompts of like length go together, since a batch is padded to its longest.
         waiting = sorted(range(len(prompts)), key=lambda index: len(prompts[index]), reverse=True)
@@ -114,18 +128,23 @@ class ReplayWriter:
             batch_size = len(batch) // 2
             release_cached_memory()
         examples = [
-            ReplayExample(text=self.renderer.decode(prompts[index] + reply), prompt_ids=prompts[index], reply_ids=reply)
+            ReplayExample(
+                text=self.renderer.decode(prompts[index] + reply.ids),
+                prompt_ids=prompts[index],
+                reply_ids=reply.ids,
+                logprobs=reply.logprobs,
+            )
             for index, reply in sorted(strategy.all_gather(replies)[0].items())
         ]
         if strategy.rank == 0:
             replace_text(reporter.folder.replay_file, "".join(f"{one.model_dump_json()}\n" for one in examples))
-        return Replay([example.tokenized() for example in examples])
+        return Replay(examples)
 
     @property
     def _max_length(self) -> int:
-        """A planned `max_length` only fits the data, and binds just the devices that pad every example to it."""
+        """A planned `max_length` only fits the data, so it does not limit the general examples."""
         spec = self.stepper.spec
-        binds = "max_length" in spec.set_by_user or capabilities(self.stepper.strategy.device).needs_fixed_shapes
+        binds = "max_length" in spec.set_by_user
         return spec.max_length if spec.max_length and binds else max_context(self.stepper.model)
 
     def _prompts(self, count: int) -> list[list[int]]:
@@ -145,19 +164,22 @@ class ReplayWriter:
         ]
         return [prompt for prompt in prompts if len(prompt) < self._max_length]
 
-    def _sample(self, prompts: dict[int, list[int]], done: float) -> list[list[int]]:
+    def _sample(self, prompts: dict[int, list[int]], done: float) -> list[_Reply]:
         """Return a reply to each prompt. Its random numbers follow from its index, and not from its batch."""
         spec = self.stepper.spec
         model = self.stepper.model
         reply_tokens = int(np.clip(self.train.index["trained"].mean(), *_REPLY_TOKENS))
         limits = [min(reply_tokens, self._max_length - len(prompt)) for prompt in prompts.values()]
         generators = [np.random.default_rng([spec.seed, index]) for index in prompts]
+        logprobs: list[torch.Tensor] = []
 
         def choose_tokens(logits: torch.Tensor) -> list[int]:
             """Sample from the logits [rows, vocab], without the ids that only pad the vocabulary."""
             cumulative = logits[:, : len(self.renderer.tokenizer)].float().softmax(-1).cumsum(-1)
             draws = cumulative.new_tensor([[generator.random()] for generator in generators]) * cumulative[:, -1:]
-            return torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1).flatten().tolist()
+            chosen = torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1).flatten()
+            logprobs.append(label_logprobs(logits, chosen))
+            return chosen.tolist()
 
         def should_stop(have_all_stopped: bool) -> bool:
             self.stepper.reporter.progress("Writing general examples, against forgetting", done)
@@ -170,4 +192,6 @@ class ReplayWriter:
                 replies = generate(model, list(prompts.values()), stop_ids, max(limits), should_stop, choose_tokens)
         finally:
             model.train()
-        return [reply[:limit] for reply, limit in zip(replies, limits, strict=True)]
+        kept = [reply[:limit] for reply, limit in zip(replies, limits, strict=True)]
+        by_row = torch.stack(logprobs, dim=1).double().round(decimals=6).tolist()
+        return [_Reply(ids, row[: len(ids)]) for ids, row in zip(kept, by_row, strict=True)]

@@ -101,7 +101,7 @@ class Stepper:
 
         Return that loss, and the cross-entropy of each of this rank's examples.
         """
-        normaliser = self.objective.normaliser(examples)
+        normaliser = self.objective.normaliser(examples, constants)
         total_loss = torch.zeros((), device=self.strategy.device)
         example_losses = ExampleValues()
         batcher = self.batcher

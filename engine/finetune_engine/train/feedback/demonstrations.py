@@ -10,7 +10,7 @@ from finetune_engine.data.prepare import RunData
 from finetune_engine.train.feedback.base import FeedbackWithReplies, Indices
 from finetune_engine.train.loss_log import LossLog
 from finetune_engine.train.measurement import NOT_FINITE, Measurement
-from finetune_engine.train.objectives.sft import Sft
+from finetune_engine.train.objectives.sft import Sft, SftWithReplay
 from finetune_engine.train.replay import Replay, ReplayWriter
 from finetune_engine.train.state import TrainState
 from finetune_engine.train.stepper import StepInputs, Stepper, StepResult
@@ -24,7 +24,7 @@ class Demonstrations(FeedbackWithReplies):
 
     @staticmethod
     def objective_for(spec: Spec) -> Sft:
-        return Sft()
+        return SftWithReplay() if spec.replay else Sft()
 
     def prepare(self, deadline: float) -> bool:
         if not self.stepper.spec.replay:
@@ -35,12 +35,11 @@ class Demonstrations(FeedbackWithReplies):
         return replay is not None
 
     def inputs_for(self, step: int) -> StepInputs:
-        general = self._replay.for_step(self.stepper.spec, step)
-        return StepInputs(self.data.train.tokenized(self.indices_of(step)) + general)
+        return self._replay.added_to(self.data.train.tokenized(self.indices_of(step)), self.stepper.spec, step)
 
     def sized_like(self, indices: Indices) -> StepInputs:
         """The first step's general examples stand for every step's."""
-        return StepInputs(self.data.train.tokenized(indices) + self._replay.for_step(self.stepper.spec, 1))
+        return self._replay.added_to(self.data.train.tokenized(indices), self.stepper.spec, 1)
 
     def record(self, step: int, result: StepResult) -> dict[str, float]:
         self._loss_log.add_step(step, self.indices_of(step), result.example_losses)

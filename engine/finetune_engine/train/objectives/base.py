@@ -8,6 +8,7 @@ import torch
 
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
+from finetune_engine.model.packing import Constants
 
 
 class Objective(ABC):
@@ -24,7 +25,7 @@ class Objective(ABC):
     def loss(self, logprobs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
         """Return the micro-batch's loss as a sum, not a mean. `logprobs` is [trained tokens]."""
 
-    def normaliser(self, examples: Sequence[TokenizedExample]) -> int:
+    def normaliser(self, examples: Sequence[TokenizedExample], constants: Constants | None = None) -> int:
         """Return the count that these examples' summed loss is divided by. By default, it is their trained tokens."""
         return sum(int(np.count_nonzero(labels[1:] != IGNORE_INDEX)) for _, labels in examples)
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from finetune_engine.model.batch import MicroBatch, TokenizedExample
+from finetune_engine.model.packing import Constants
 from finetune_engine.train.objectives.base import Objective
 
 _HIGHEST_MEAN_LOGPROB = -1e-7
@@ -17,7 +18,7 @@ _HIGHEST_MEAN_LOGPROB = -1e-7
 class PreferenceObjective(Objective):
     beta: float
 
-    def normaliser(self, examples: Sequence[TokenizedExample]) -> int:
+    def normaliser(self, examples: Sequence[TokenizedExample], constants: Constants | None = None) -> int:
         return len(examples) // self.group_size
 
     def share_of_normaliser(self, batch: MicroBatch) -> int:
