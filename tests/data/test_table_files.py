@@ -71,4 +71,4 @@ def test_a_failed_write_leaves_no_file(tmp_path):
 def test_an_unusable_name_is_refused(tmp_path, name, message):
     (tmp_path / "mine.csv").touch()
     with pytest.raises(InputError, match=message):
-        new_table_path(name, "--out")
+        new_table_path(name)

@@ -7,14 +7,18 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from jupyter_client.manager import start_new_kernel
 
 import finetune_tui
+from finetune_engine.contract import events
 from finetune_engine.runs.history import past_runs
+from finetune_engine.runs.state import RunState
 from finetune_tui.guide.cell import configure_for_platform
-from support import tiny
+from finetune_tui.guide.monitor import monitor_html
+from support import scenes, tiny
 
 ROOT = Path(__file__).parents[2]
 
@@ -74,7 +78,9 @@ def test_the_example_notebook_leads_from_its_questions_to_a_reply_and_reattaches
 def test_plain_asks_about_columns_prints_no_escape_code_and_ends_on_the_end_of_its_input(command, tmp_path, model):
     tiny.write_csv(tmp_path / "odd.csv", [("\x1b[31ma", "b", "c")] * 3, header=("one", "two", "three"))
     printed = command("--plain", typed=f"\n1\n2\n\n{model}\n1\n", status=130).stdout
-    assert all(words in printed for words in ("prompt ← one, response ← three", "␛[31ma", "--set columns.prompt=one"))
+    assert all(
+        words in printed for words in ("prompt from 'one', reply from 'three'", "␛[31ma", "--set columns.prompt=one")
+    )
     assert not set(printed) & set("\x1b█░")
     assert not (tmp_path / "runs").exists()
 
@@ -82,6 +88,23 @@ def test_plain_asks_about_columns_prints_no_escape_code_and_ends_on_the_end_of_i
 def test_plain_takes_a_setting_for_data_that_was_refused(command, model, halves):
     printed = command("--plain", typed=f"{halves}\ndata_split=right\n\n{model}\n", status=130).stdout
     assert all(words in printed for words in ("Which split?", "right<|im_end|>", "Best result"))
+
+
+def test_plain_mixes_in_another_file_and_forgets_one_that_cannot_be_read(command, model, pairs):
+    Path("notes.md").write_text("Grass is green. " * 20)
+    printed = command("--plain", typed=f"{pairs}\n\n{model}\n+gone.csv\n+notes.md\n1\n", status=130).stdout
+    assert all(words in printed for words in ("Data not found", "Source 2: notes.md"))
+    assert "gone.csv" not in printed.rpartition("The same run as a command")[2]
+
+
+def test_the_notebooks_monitor_draws_the_run_and_keeps_replies_as_text():
+    folder = scenes.write_run("run", 1, 2e-4, modified_time=1)
+    folder.emit(events.Eval(step=320, loss=0.9, accuracy=0.5))
+    folder.emit(events.Sample(step=320, prompt="<script>", reference="a & b", reply="</table>", stopped=True))
+    page = ElementTree.fromstring(monitor_html(RunState.read(folder)))
+    loss, accuracy = page.iter("svg")
+    assert (len(loss.findall("circle")), len(accuracy.findall("circle"))) == (4, 1)
+    assert [cell.text for cell in page.iter("td")] == ["<script>", "</table>", "a & b"]
 
 
 def test_on_kaggle_the_stored_token_is_used_and_the_model_cache_leaves_the_output_folder(tmp_path, monkeypatch):

@@ -77,10 +77,21 @@ async def test_the_compare_screen_ranks_the_runs(run, classifier_run):
 
 def test_the_guide_audits_and_compares(run, classifier_run, monkeypatch, capsys):
     other = shutil.copytree(classifier_run.path, "other")
-    answers = iter(["/audit", "2", "4", "5", "wrong.ending", "", f"/compare {other}", ""])
+    answers = iter(["/audit", "2", "4", "5", "wrong.ending", "", "no", f"/compare {other}", ""])
     monkeypatch.setattr("builtins.input", lambda _: next(answers))
     use_the_model(run, has_held_out=False)
     printed = capsys.readouterr().out
     assert all(words in printed for words in ("Unknown kind of file", "Wrote 119 rows", "other: accuracy"))
     wrong = [index for index, label in labels_in("tickets-corrected.csv").items() if label != tasks.TICKETS[index][1]]
     assert len(wrong) == len(tasks.WRONG_LABELS) - 2
+
+
+@pytest.mark.parametrize(
+    ("answers", "data", "is_continued"),
+    [(["/audit", "2", "5", "fixed.csv", ""], "fixed.csv", False), (["/train more.csv"], "more.csv", True)],
+)
+def test_the_guide_leads_on_to_the_next_run(run, monkeypatch, answers, data, is_continued):
+    monkeypatch.setattr("builtins.input", lambda _: answers.pop(0))
+    draft = use_the_model(run, has_held_out=False)
+    assert Path(draft.last_source).name == data
+    assert draft.settings["model"] == (str(run.path) if is_continued else run.read_spec().model)

@@ -13,7 +13,7 @@ from finetune_tui.screens.data import DataScreen
 from finetune_tui.screens.training import TrainingScreen
 from support import feedback, tiny
 from support.helpers import train_here
-from support.piloting import enter, reach, screen_text, see
+from support.piloting import enter, reach, screen_text, see, until
 
 
 async def test_the_data_screen_chooses_by_the_file_and_lets_the_user_choose_another(model, pairs):
@@ -23,24 +23,24 @@ async def test_the_data_screen_chooses_by_the_file_and_lets_the_user_choose_anot
     async with FinetuneApp(lambda: DataScreen(draft)).run_test() as pilot:
         screen = await reach(pilot, DataScreen)
         await enter(pilot, "pairs.jsonl")
-        await see(pilot, "DPO learns")
+        await see(pilot, "Follow preferences, by DPO")
         assert any("Chosen" in line and "Rejected" in line for line in screen_text(pilot).splitlines())
 
         await pilot.press("f6", "enter")
-        await see(pilot, "Task")
+        await until(pilot, lambda: screen.panel.report and screen.panel.report.objective == "sft")
         assert draft.settings["objective"] == "sft"
 
         screen.set_focus(screen.path)
         await enter(pilot, "labels.jsonl")
-        await see(pilot, "KTO learns", "Bad reply")
+        await see(pilot, "by KTO", "Bad reply")
 
         screen.set_focus(screen.path)
         await enter(pilot, pairs)
-        await see(pilot, "Task")
+        await until(pilot, lambda: screen.panel.report and screen.panel.report.objective == "sft")
         await pilot.press("f6", "end", "enter", "end", "up", "enter", "(", "enter")
         await reach(pilot, ErrorDialog)
         await pilot.press("enter", "f6", "end", "enter", "enter")
-        await see(pilot, "GRPO tries", "Reference: ")
+        await see(pilot, "Earn a reward, by GRPO", "Reference: ")
         assert (draft.settings["objective"], draft.settings["reward"]) == ("grpo", "exact_match")
 
 

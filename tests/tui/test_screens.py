@@ -79,7 +79,7 @@ async def test_a_second_run_replaces_the_first_ones_screens_after_a_resize():
         await pilot.resize_terminal(120, 40)
         pilot.app.screen_stack[2].on_resize()
         pilot.app.run_started(second, [])
-        await see(pilot, "stopped · second", "320/500")
+        await see(pilot, "stopped · r resumes it · second", "320/500")
 
 
 async def test_a_value_that_is_longer_than_its_field_still_shows():

@@ -239,7 +239,7 @@ async def test_a_source_is_added_and_removed_on_the_data_screen(tmp_path, model,
     words = tiny.write_csv(tmp_path / "words.csv", [("cat", "chat"), ("dog", "chien")], header=("english", "french"))
     draft = Draft({"model": str(model), "data": str(pairs), "columns.prompt": "answer"})
     async with FinetuneApp(lambda: DataScreen(draft)).run_test() as pilot:
-        await see(pilot, "prompt ← answer")
+        await see(pilot, "prompt from 'answer'")
         await pilot.press("f4")
         await enter(pilot, words.name)
         await reach(pilot, ChoiceDialog)
@@ -252,5 +252,16 @@ async def test_a_source_is_added_and_removed_on_the_data_screen(tmp_path, model,
             (str(words), "english"),
         ]
         await pilot.press("f5")
-        await see(pilot, "Format", "prompt ← answer")
+        await see(pilot, "Reads", "prompt from 'answer'")
     assert (draft.request().data, draft.request().sources) == (str(pairs), {})
+
+
+async def test_advice_for_the_commands_is_reworded_for_the_screen(tmp_path, model):
+    (tmp_path / "bare.csv").write_text("".join(f"What is {n} and one?,It is {n + 1}.\n" for n in range(20)))
+    async with FinetuneApp(lambda: DataScreen(Draft({"model": str(model), "data": "bare.csv"}))).run_test(
+        size=(200, 40)
+    ) as pilot:
+        await reach(pilot, DataScreen)
+        await see(pilot, "20 used")
+        await pilot.press("space", "space")
+        await see(pilot, "add the setting columns.header=true. F3 opens the settings.")

@@ -37,6 +37,7 @@ from finetune_engine.runs.create import (
     make_request,
     plan_run,
 )
+from finetune_engine.runs.history import past_runs
 from finetune_engine.util.progress import Progress, ignore_progress
 from finetune_engine.worker.client import Worker
 
@@ -57,6 +58,7 @@ EXPORT_CHOICES = {
 }
 NO_COLUMNS: dict[str, str | None] = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
 """The change that unsets the choice of columns."""
+_MAX_RUNS_OFFERED = 30
 _LEAST_MEMORY_KEYS = ("micro_batch_tokens", "activation_checkpointing", "optimizer_state", "gradient_sum")
 """The keys that set the "least memory" option apart from the others of its method and strategy."""
 
@@ -307,6 +309,11 @@ def compare_runs(
     for folder in distinct:
         folder.require_model()
     return worker.compare(distinct, None if data is None else absolute(data), rows, progress)
+
+
+def comparable_runs(folder: RunFolder) -> list[RunFolder]:
+    """Return the latest other runs that have a model."""
+    return [other for other in past_runs() if other != folder and other.model_dir.is_dir()][:_MAX_RUNS_OFFERED]
 
 
 def job_settings(job: JobName, survey: Survey | None) -> dict[str, str | None]:

@@ -31,18 +31,18 @@ _XLSX_MAX_CHARS = 32_767
 _PARQUET_GROUP_ROWS = 4096
 
 
-def new_table_path(name: str, option: str) -> Path:
-    """Return the absolute path of a table to be written, or raise an error if it cannot be. `option` gave the name."""
+def new_table_path(name: str) -> Path:
+    """Return the absolute path of a table to be written, or raise an error if it cannot be."""
     path = expand_home(name).resolve()
     if path.suffix.lower() not in _WRITERS:
         cause = f"{path.name} does not end in {', '.join(_WRITERS)}."
-        raise InputError("Unknown kind of file", cause, f"Give {option} a name with one of those endings.")
+        raise InputError("Unknown kind of file", cause, "Choose a name with one of those endings.")
     if path.exists():
-        raise InputError("The file already exists", f"Nothing overwrites {path}.", f"Give {option} a new name.")
+        raise InputError("The file already exists", f"Nothing overwrites {path}.", "Choose a new name.")
     parent = next(folder for folder in path.parents if folder.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
         cause = f"{parent} is not a folder that you can write to."
-        raise InputError(f"Cannot write {path.name}", cause, f"Give {option} another place.")
+        raise InputError(f"Cannot write {path.name}", cause, "Choose another folder.")
     return path
 
 

@@ -13,7 +13,7 @@ from finetune_engine.util.locations import expand_home
 from finetune_engine.util.units import MIB, format_bytes
 
 _SMALL_FILES_BYTES = 64 * MIB
-_CHOOSE_ANOTHER = "Give another --out."
+_CHOOSE_ANOTHER = "Choose another destination."
 
 
 def resolve(folder: RunFolder, out: str) -> Path:
@@ -35,7 +35,7 @@ def resolve(folder: RunFolder, out: str) -> Path:
 
 def require_absent(path: Path) -> None:
     if os.path.lexists(path):
-        next_step = "Give another --out, or move it away; an export overwrites nothing."
+        next_step = "Choose another destination, or move it away; an export overwrites nothing."
         raise InputError("The destination is in use", f"{path} already exists.", next_step)
 
 

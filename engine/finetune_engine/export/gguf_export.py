@@ -92,7 +92,9 @@ def _find_quantiser(quantisation: Quantisation, writer: Writer) -> Path | None:
         return None
     if quantiser := programs.find("llama-quantize"):
         return quantiser
-    next_step = f"{programs.how_to_install()} Or use --quantisation {writer.quantisations[-1]}, which needs nothing."
+    next_step = (
+        f"{programs.how_to_install()} Or choose the quantisation {writer.quantisations[-1]}, which needs nothing."
+    )
     raise InputError(
         "llama-quantize is not installed", f"{quantisation} is made by llama.cpp's own quantiser.", next_step
     )

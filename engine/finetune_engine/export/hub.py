@@ -56,7 +56,7 @@ def export_to_hub(folder: RunFolder, repo: str, public: bool, check_seconds: flo
 
 
 def _check_name(repo: str) -> None:
-    next_step = "Give --out as owner/name, in letters, digits, '-', '_' and '.'."
+    next_step = "Write it as owner/name, in letters, digits, '-', '_' and '.'."
     if repo.count("/") != 1:
         raise InputError("Not a Hub repository's name", f"'{repo}' is not of the form owner/name.", next_step)
     try:

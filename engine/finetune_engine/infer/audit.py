@@ -34,7 +34,7 @@ _COLUMNS = ("file", "row", "score", "prompt", "reference", "suggested")
 
 def audit(folder: RunFolder, count: int | None, out: str | None, progress: Progress) -> AuditReport:
     """Return the `count` likeliest rows, or by default a tenth of the data. With `out`, also write them as a table."""
-    path = None if out is None else new_table_path(out, "--out")
+    path = None if out is None else new_table_path(out)
     models = RunModels(folder, None, progress)
     if models.is_trained_on_text:
         raise InputError("Plain text cannot be audited", "It has no replies to be wrong.", "Audit a run with replies.")
@@ -80,7 +80,7 @@ def audit(folder: RunFolder, count: int | None, out: str | None, progress: Progr
 
 def correct(folder: RunFolder, corrections: Sequence[Correction], out: str, progress: Progress) -> CorrectionReport:
     """Write the run's data to a new file with these corrections. The data must be as it was, or rows would shift."""
-    path = new_table_path(out, "the corrected file")
+    path = new_table_path(out)
     record = TrainingRecord(folder, ResultNote.read(folder.require_model()), progress)
     return write_corrected(record.data.source, corrections, path)
 

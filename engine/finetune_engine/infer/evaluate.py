@@ -46,7 +46,7 @@ def evaluate(
     """Evaluate on `data`, or else on the held-out examples. A result's report is saved, also in its model card."""
     settings = settings or {}
     task = usage_spec(settings).task
-    mistakes_path = None if mistakes is None else new_table_path(mistakes, "--mistakes")
+    mistakes_path = None if mistakes is None else new_table_path(mistakes)
     models = RunModels(folder, checkpoint, progress)
     if mistakes_path and models.is_trained_on_text:
         raise InputError("Plain text has no mistakes", "It has no replies to get wrong.", "Leave out --mistakes.")
@@ -68,7 +68,9 @@ def evaluate(
 
     notices = [*selection.notices, *examples.notices, *models.notices]
     if examples.scorer and sizes.task < len(examples):
-        notices.append(f"The task is scored on {sizes.task:,} examples, to save time. --mistakes scores all of them.")
+        notices.append(
+            f"The task is scored on {sizes.task:,} examples, to save time. `eval --mistakes` scores all of them."
+        )
     report = EvalReport(
         step=models.note.step,
         data=data,

@@ -56,7 +56,7 @@ class Journal:
                 yield cls(path, file, f"{xxhash.xxh3_128_hexdigest(repr(job).encode())}\n".encode())
         except BlockingIOError:
             cause = f"Another `predict` is writing {out}."
-            raise InputError("The file is being written", cause, "Wait for it, or give --out a new name.") from None
+            raise InputError("The file is being written", cause, "Wait for it, or choose another name.") from None
         except OSError as error:
             raise unwritable(out, error) from None
 

@@ -37,7 +37,7 @@ def predict(
 ) -> PredictReport:
     """Write `out` with every row and column of `data`, and each row's prediction. `settings` are spec keys."""
     spec = usage_spec(settings)
-    path = new_table_path(out, "--out")
+    path = new_table_path(out)
     models = RunModels(folder, checkpoint, progress)
     record = TrainingRecord(folder, models.note, progress, WITHOUT_TRAINING_DATA)
     facts = record.task_facts(spec.task)

@@ -12,7 +12,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option as ListItem
 
-from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import KEY_INFO, KEYS, declared_key
 from finetune_engine.plan.options import Option
 from finetune_engine.plan.recommend import Plan
@@ -26,13 +26,6 @@ Changes = dict[str, str | None]
 DATA_KEYS = [key for key, info in KEY_INFO.items() if info.on_data_screen]
 _ASKED_ON_OTHER_SCREENS = ("model", "parent", "data", "sources.*", "system_prompt", *NO_COLUMNS)
 _MOST_USED = ("learning_rate", "epochs", "max_steps", "batch_size", "max_length", "method", "lora.rank", "precision")
-
-
-def with_settings_key(error: FinetuneError) -> FinetuneError:
-    """Return an error about the data, with the way to the settings if its next step names one of them."""
-    if not any(key in error.next_step for key in DATA_KEYS):
-        return error
-    return InputError(error.title, error.cause, f"{error.next_step} Here, F3 opens the settings.")
 
 
 class SettingsDialog(ModalScreen[Changes]):

@@ -13,6 +13,7 @@ from finetune_tui.text import progress_text
 from finetune_tui.views.tables import rows_view
 
 Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 
 def say(*lines: str, end: str = "\n") -> None:
@@ -70,7 +71,7 @@ def confirm(question: str, default: bool) -> bool:
     return answer.startswith("y")
 
 
-def retry_on_error(step: Callable[[], None]) -> None:
+def retry_on_error(step: Callable[[], Result]) -> Result:
     while True:
         try:
             return step()

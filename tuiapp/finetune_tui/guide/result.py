@@ -1,5 +1,7 @@
 """The guide's last part scores the trained model, chats with it, and labels files with it."""
 
+from collections.abc import Callable
+
 from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.conversation import Conversation
@@ -8,6 +10,7 @@ from finetune_tui.draft import (
     DEFAULT_HOST,
     DEFAULT_PORT,
     EXPORT_CHOICES,
+    Draft,
     default_predictions_path,
     evaluate_run,
     export_options,
@@ -20,28 +23,36 @@ from finetune_tui.views.task_scores import task_views
 
 _WEAKEST_SHOWN = 5
 _CLASSES_DRAWN = 20
+_NEXT_STEPS = (
+    "To use it: type a message, /predict FILE to label a file, /export FOLDER, or /serve it to an app.",
+    "To improve it: /audit to fix the data, /train FILE to train further, /compare with another run, or /eval FILE.",
+)
 
 
-def use_the_model(folder: RunFolder, has_held_out: bool) -> None:
-    """Offer an evaluation, and then take messages and commands until the user enters an empty line."""
-    commands = {"/predict": _predict, "/eval": _evaluate, "/export": _export, "/compare": improve.compare}
+def use_the_model(folder: RunFolder, has_held_out: bool) -> Draft | None:
+    """Offer an evaluation, and then take messages and commands. Return the next run's draft, if one asks for a run."""
+    commands: dict[str, Callable[[Worker, str], Draft | None]] = {
+        "/predict": lambda worker, file: _predict(folder, worker, file or ask("Which file should it label")),
+        "/eval": lambda worker, file: _evaluate(folder, worker, file or ask("Which file should it be tested on")),
+        "/export": lambda worker, out: _export(folder, worker, out or ask("To which folder")),
+        "/serve": lambda worker, _: _serve(folder, worker),
+        "/audit": lambda worker, _: improve.audit(folder, worker),
+        "/train": lambda _, file: improve.train_further(folder, file),
+        "/compare": lambda worker, run: improve.compare(folder, worker, run),
+    }
     conversation = Conversation()
     is_chat_loaded = False
     with Worker() as worker:
         if has_held_out and confirm("Compare it with its base model on the held-out examples?", default=True):
             _evaluate(folder, worker, None)
-        say("Type a message, /predict FILE to label a file, /eval FILE to test on one, /export FOLDER, or /serve.")
-        say("To do better, /audit finds the wrong rows of the data, and /compare RUN ranks this run against another.")
+        say(*_NEXT_STEPS)
         while line := ask("You (an empty line ends the chat)"):
-            word, _, file = line.partition(" ")
+            word, _, argument = line.partition(" ")
             try:
                 if command := commands.get(word):
                     is_chat_loaded = False  # Every command frees the chat's model.
-                    command(folder, worker, file.strip() or ask("Which file or folder"))
-                    continue
-                if command_without_file := {"/audit": improve.audit, "/serve": _serve}.get(word):
-                    is_chat_loaded = False
-                    command_without_file(folder, worker)
+                    if draft := command(worker, argument.strip()):
+                        return draft
                     continue
                 if not is_chat_loaded:
                     worker.load_chat(folder, progress=progress_lines())
@@ -49,6 +60,7 @@ def use_the_model(folder: RunFolder, has_held_out: bool) -> None:
                 _reply(worker, conversation, line)
             except FinetuneError as error:
                 say(str(error))
+    return None
 
 
 def _reply(worker: Worker, conversation: Conversation, prompt: str) -> None:

@@ -31,10 +31,10 @@ class AuditScreen(WizardScreen):
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("k", "keep", "Keep", tooltip="Keep this row as it is"),
-        Binding("a", "accept", "Accept", tooltip="Relabel this row as the model suggests"),
+        Binding("a", "accept", "Accept suggestion", tooltip="Relabel this row as the model suggests"),
         Binding("r", "relabel", "Relabel", tooltip="Type this row's reply"),
         Binding("d", "drop", "Drop", tooltip="Leave this row out"),
-        Binding("w", "write", "Write the new file"),
+        Binding("w", "write", "Write", tooltip="Write the new file"),
     ]
 
     rows = getters.query_one(OptionList)
@@ -153,8 +153,9 @@ class AuditScreen(WizardScreen):
     def _draw_summary(self) -> None:
         assert self._report is not None
         summary = literal(f"{audit_summary(self._report)} {plural(len(self._corrections()), 'change')}.", "bold")
+        advice = Text("Go down the list while you find mistakes. Then w writes a corrected copy.", "dim")
         notices = (literal(f"! {notice}", "yellow") for notice in self._report.notices)
-        self.query_one("#summary", Static).update(Text("\n").join([summary, *notices]))
+        self.query_one("#summary", Static).update(Text("\n").join([summary, advice, *notices]))
 
     def _offer_training(self, report: CorrectionReport, corrections: list[Correction]) -> None:
         def train(answer: str | None) -> None:

@@ -16,6 +16,7 @@ from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
 from finetune_tui.base_app import BaseApp
 from finetune_tui.dialogs.basic import ErrorDialog
+from finetune_tui.views.errors import in_wizard_terms
 from finetune_tui.widgets.frame import Activity, StepBar
 
 Result = TypeVar("Result")
@@ -26,6 +27,8 @@ class WizardScreen(Screen[None]):
 
     STEP: ClassVar[str]
     """The name that is highlighted in the step bar."""
+    SETTINGS_KEY: ClassVar[str | None] = None
+    """The key that opens the settings, if this screen has one. Advice that names a setting points to it."""
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "back", "Back", tooltip="Go back, and cancel any work under way")
     ]
@@ -108,4 +111,7 @@ class WizardScreen(Screen[None]):
             self.query_one(Activity).clear()
 
     def show_error(self, error: FinetuneError) -> None:
-        self.app.push_screen(ErrorDialog(error))
+        self.app.push_screen(ErrorDialog(FinetuneError(error.title, error.cause, self.reworded(error.next_step))))
+
+    def reworded(self, advice: str) -> str:
+        return in_wizard_terms(advice, self.SETTINGS_KEY) if self.SETTINGS_KEY else advice

@@ -18,7 +18,7 @@ from finetune_tui.draft import compare_runs
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.comparison import comparison_view, settings_text
-from finetune_tui.views.curves import held_out_curve, training_curve
+from finetune_tui.views.curves import held_out_curve, needs_log_scale, training_curve
 from finetune_tui.widgets.charts import Chart
 from finetune_tui.widgets.completion import Completion
 
@@ -44,6 +44,7 @@ class CompareScreen(WizardScreen):
     def compose_body(self) -> ComposeResult:
         yield Chart("Loss")
         yield VerticalScroll(Static(id="ranking"))
+        yield Static("Esc goes back. To use a run, open it from Home.", classes="hint")
 
     def on_mount(self) -> None:
         self._compare(None)
@@ -84,4 +85,7 @@ class CompareScreen(WizardScreen):
     def _draw_chart(self) -> None:
         lines = [(training_curve(state), colour) for state, colour in self._runs]
         dots = [(held_out_curve(state), colour) for state, colour in self._runs]
-        self.query_one(Chart).draw(max(state.step for state, _ in self._runs), lines, dots)
+        is_logarithmic = needs_log_scale(*(curve for curve, _ in (*lines, *dots)))
+        chart = self.query_one(Chart)
+        chart.border_title = "Loss in training, and held out (●)" + " · log scale" * is_logarithmic
+        chart.draw(max(state.step for state, _ in self._runs), lines, dots, is_logarithmic)

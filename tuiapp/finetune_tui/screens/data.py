@@ -15,7 +15,7 @@ from finetune_engine.contract.reports import DataReport, nothing_to_train_on
 from finetune_tui.dialogs.columns import ask_for_columns
 from finetune_tui.dialogs.files import ask_for_file
 from finetune_tui.dialogs.objective import ask_for_objective
-from finetune_tui.dialogs.settings import DATA_KEYS, SettingsDialog, with_settings_key
+from finetune_tui.dialogs.settings import DATA_KEYS, SettingsDialog
 from finetune_tui.draft import Draft
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.text import literal
@@ -36,6 +36,7 @@ class DataScreen(WizardScreen):
     """Reads the data on Enter, and goes on to the plan on the next Enter."""
 
     STEP = "Data"
+    SETTINGS_KEY = "F3"
     HELP = (
         "This is exactly what the model will see. It learns to write the underlined text, and only reads the rest. "
         "A token is a word or a piece of one. If the examples look right, press Enter."
@@ -61,6 +62,7 @@ class DataScreen(WizardScreen):
         self._continue_when_read = False
 
     def compose_body(self) -> ComposeResult:
+        yield Label(classes="heading")
         yield Static(id="earlier-sources", classes="hint")
         with HorizontalGroup(classes="field"):
             yield Label("Data")
@@ -197,11 +199,16 @@ class DataScreen(WizardScreen):
         if isinstance(error, ColumnChoiceError):
             ask_for_columns(self.app, error.columns, error.prompts, error.responses, self._apply)
         else:
-            self.show_error(with_settings_key(error))
+            self.show_error(error)
 
     def _show(self, report: DataReport | None) -> None:
         if report is None:
             self._continue_when_read = False
         self.panel.show(report)
+        self.query_one(".heading", Label).update(
+            "This is what the model will see. If it looks right, press Enter."
+            if report
+            else "Which examples should it learn from? Enter reads them."
+        )
         self.query_one("#help").display = report is None
         self.refresh_bindings()

@@ -17,7 +17,7 @@ from finetune_tui.dialogs.basic import ChoiceDialog
 from finetune_tui.dialogs.columns import ask_for_columns
 from finetune_tui.dialogs.files import ask_for_file
 from finetune_tui.dialogs.objective import ask_for_reward
-from finetune_tui.dialogs.settings import DATA_KEYS, SettingsDialog, with_settings_key
+from finetune_tui.dialogs.settings import DATA_KEYS, SettingsDialog
 from finetune_tui.draft import Draft, job_settings
 from finetune_tui.screens.base import WizardScreen
 from finetune_tui.views.job import job_rows
@@ -38,6 +38,7 @@ class JobScreen(WizardScreen):
     """Looks at the file on Enter, and goes on to the choice of a model on the next Enter."""
 
     STEP = "Job"
+    SETTINGS_KEY = "F3"
     HELP = (
         "Fine-tuning teaches an existing model one job, from your examples. The job decides which models are "
         "suggested, and how the result is scored. The right arrow key completes a path."
@@ -125,7 +126,7 @@ class JobScreen(WizardScreen):
                 self._draft.update(changes)
                 ask_for_columns(self.app, error.columns, error.prompts, error.responses, self._apply)
             else:
-                self.show_error(with_settings_key(error))
+                self.show_error(error)
 
         if "data" in changes:  # A new file resets the keys that described the old one.
             self._draft.update(changes)

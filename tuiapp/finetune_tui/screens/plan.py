@@ -25,6 +25,7 @@ from finetune_tui.views.plan import main_options, option_view, settings_view
 from finetune_tui.views.precision import precision_view
 from finetune_tui.widgets.field import Choices
 
+_MAIN_PLANS = 3
 _STRATEGIES = {
     "": "Let the planner choose",
     "single": "One device",
@@ -38,6 +39,7 @@ class PlanScreen(WizardScreen):
     """Lists the options of a plan, and plans again whenever a setting changes."""
 
     STEP = "Plan"
+    SETTINGS_KEY = "The s key"
     HELP = """\
 Enter takes the first plan, which is the best that fits. Each bar is the memory that one device needs.
 
@@ -71,6 +73,11 @@ FSDP splits the model over the GPUs, so that a larger one fits."""
     def option(self) -> Option | None:
         return self._listed[self.choices.highlighted or 0] if self.plan else None
 
+    @property
+    def _is_brief(self) -> bool:
+        """A longer list than the three main plans has room for only the start of each reason."""
+        return len(self._listed) > _MAIN_PLANS
+
     def compose_body(self) -> ComposeResult:
         yield Label("How should it be trained? If in doubt, press Enter.", classes="heading")
         yield Choices()
@@ -89,7 +96,9 @@ FSDP splits the model over the GPUs, so that a larger one fits."""
             warnings += option.warnings
             if self.plan.data:
                 warnings += self.plan.data.notices()
-            details = Group(literal(option.verdict), settings_view(self.plan, option), notices_view(warnings))
+            reason = [literal(option.verdict)] if self._is_brief else []
+            notices = notices_view(list(map(self.reworded, warnings)))
+            details = Group(*reason, settings_view(self.plan, option), notices)
             self.query_one("#details", Static).update(details)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
@@ -104,7 +113,7 @@ FSDP splits the model over the GPUs, so that a larger one fits."""
         self.plan = plan
         self._shows_all = self._shows_all or (picked is not None and picked not in main_options(plan))
         self._listed = plan.options if self._shows_all else main_options(plan)
-        self.choices.set_options([option_view(plan, option, is_brief=True) for option in self._listed])
+        self.choices.set_options([option_view(plan, option, self._is_brief) for option in self._listed])
         self.choices.highlighted = self._listed.index(picked) if picked else 0
         self.on_option_list_option_highlighted()
 

@@ -15,7 +15,6 @@ from finetune_engine.contract.evaluation import EvalReport
 from finetune_engine.contract.export import ExportReport
 from finetune_engine.contract.inference import PredictReport, ServerReport
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.runs.history import past_runs
 from finetune_engine.runs.state import RunState
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
 from finetune_tui.draft import (
@@ -24,6 +23,7 @@ from finetune_tui.draft import (
     EXPORT_CHOICES,
     Draft,
     Settings,
+    comparable_runs,
     default_predictions_path,
     evaluate_run,
     export_options,
@@ -36,7 +36,6 @@ from finetune_tui.widgets.completion import Completion
 from finetune_tui.widgets.eval_report import EvalPages
 
 _MAX_EVAL_ROWS = 1000
-_MAX_RUNS_OFFERED = 30
 _NEXT_STEPS = """\
 [b]Use it    [/]  [$text-accent]⏎[/] chat  [$text-accent]l[/] label a file  [$text-accent]s[/] serve it to an app  \
 [$text-accent]x[/] export
@@ -104,9 +103,8 @@ class ResultScreen(WizardScreen):
             if path and self._make_way():
                 self.app.open_comparison([RunState.read(folder) for folder in (self._folder, RunFolder.at(path))])
 
-        others = [folder for folder in past_runs() if folder != self._folder and folder.model_dir.is_dir()]
-        if others:
-            labels = {str(folder.path): folder.path.name for folder in others[:_MAX_RUNS_OFFERED]}
+        if others := comparable_runs(self._folder):
+            labels = {str(folder.path): folder.path.name for folder in others}
             self.app.push_screen(ChoiceDialog("Compare it with which run?", labels), compare)
         else:
             self.notify("No other run has a model yet. Fix the data or train further, and compare the two.")

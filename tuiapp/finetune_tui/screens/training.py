@@ -50,7 +50,9 @@ class TrainingScreen(WizardScreen):
     HELP = (
         "Loss is how wrong the model still is, so it should fall. The line is for the examples that it trains on, and "
         "the dots for held-out ones that it never sees. Small rises are noise; a notice says if it really gets worse. "
-        "You need do nothing until it ends, and leaving never stops a run."
+        "You need do nothing until it ends, and leaving never stops a run.\n\n"
+        "The learning rate is the size of each step, and falls as the run ends. The gradient norm is how strongly the "
+        "examples pull on the model. A checkpoint is a saved state that the run can go on from."
     )
     AUTO_FOCUS = "#samples"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -65,7 +67,7 @@ class TrainingScreen(WizardScreen):
             "d", "check_machine", "Check this machine", tooltip="After a failure, check this machine with a tiny model"
         ),
         Binding("e", "samples", "Read the sample replies in full", show=False),
-        Binding("k", "kernels", "Show the kernels in use", show=False),
+        Binding("k", "kernels", "Show the speed-ups (kernels) in use", show=False),
         Binding("t", "trials", "Show the trials of the learning rate", show=False),
         Binding("m", "toggle_smoothing", "Turn smoothing on or off", show=False),
         Binding("ctrl+c", "interrupt", show=False),
@@ -258,6 +260,10 @@ class TrainingScreen(WizardScreen):
         parts = [status_view(state), literal(folder.path.name)]
         if self.check_action("result", ()):
             parts.insert(1, Text("Enter shows the result", "bold"))
+        elif is_running:
+            parts.insert(1, Text("wait, or come back later"))
+        elif self.check_action("resume", ()):
+            parts.insert(1, Text("r resumes it", "bold"))
         if state.notices:
             parts.append(
                 literal(f"{plural(len(state.notices), 'notice')}: {state.notices[-1]}".replace("\n", " "), "yellow")

@@ -16,16 +16,16 @@ def comparison_view(report: CompareReport, colours: Mapping[str, str] | None = N
     """Return the verdict, the runs from best to worst, and the notices. `colours` marks each run, by its path."""
     name, style = metric_label(report.metric)
     table = Table(box=None, pad_edge=False)
-    table.add_column("Run", overflow="fold", max_width=28)
     table.add_column(name, justify="right", style="bold", no_wrap=True)
     table.add_column("95% interval", no_wrap=True)
-    table.add_column("Settings that differ", overflow="fold")
+    table.add_column("Run, and the settings that differ", overflow="fold")
     for run in report.runs:
+        title = Text.assemble(("● ", colours[run.run]) if colours else "", literal(Path(run.run).name))
+        settings = settings_text(run.settings)
         table.add_row(
-            Text.assemble(("● ", colours[run.run]) if colours else "", literal(Path(run.run).name)),
             "not finite" if run.score is None else format(run.score, style),
             " to ".join(format(end, style) for end in run.interval or ()),
-            literal(settings_text(run.settings)),
+            Text("\n").join([title, literal(settings, "dim")]) if settings else title,
         )
     notices = (literal(f"! {notice}", "yellow") for notice in report.notices)
     return Group(literal(report.summary, "bold"), table, *notices)

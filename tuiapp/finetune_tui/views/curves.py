@@ -1,6 +1,7 @@
 """These functions turn a run's events into curves, for any kind of chart."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from finetune_engine.contract.events import Eval, Step
 from finetune_engine.runs.state import RunState
 
+_PREFERENCE = "preference_accuracy"
 _MAX_POINTS = 300
 _LOG_SCALE_RATIO = 8
 _SMALLEST_SHOWN = 1e-4
@@ -70,3 +72,32 @@ def training_curve(state: RunState) -> Curve:
 
 def held_out_curve(state: RunState) -> Curve:
     return curve_of(state.evals, main_figure(state))
+
+
+def accuracy_curves(state: RunState) -> tuple[str, Curve, Curve]:
+    """Return an accuracy's name, its line and its held-out dots. Only a preference's is measured in training too."""
+    if _PREFERENCE in latest_metrics(state):
+        return "Preference accuracy", curve_of(state.steps, _PREFERENCE).smoothed(), curve_of(state.evals, _PREFERENCE)
+    dots = curve_of(state.evals, "accuracy")
+    return "Held-out accuracy", dots, dots
+
+
+def value_ticks(curves: Sequence[Curve], max_intervals: int, is_logarithmic: bool) -> list[float]:
+    """Return the ticks of an axis that holds the curves. It includes zero, unless their values are logarithms."""
+    values = np.concatenate([curve.values for curve in curves])
+    if is_logarithmic:
+        return _ticks(math.floor(values.min()), math.ceil(values.max()), max_intervals, least_spacing=1)
+    return _ticks(values.min(initial=0), values.max(initial=0) if values.any() else 1, max_intervals)
+
+
+def step_ticks(last_step: int, max_intervals: int) -> list[float]:
+    return [tick for tick in _ticks(0, last_step, max_intervals, least_spacing=1) if tick <= last_step]
+
+
+def _ticks(lowest: float, highest: float, max_intervals: int, least_spacing: float = 0) -> list[float]:
+    """Return round, evenly spaced values that reach from `lowest` to `highest`, or just past them."""
+    span = highest - lowest
+    magnitude = 10.0 ** math.floor(math.log10(span / max_intervals))
+    spacing = next(magnitude * factor for factor in (1, 2, 3, 5, 10, 20) if span <= max_intervals * magnitude * factor)
+    spacing = max(spacing, least_spacing)
+    return [spacing * index for index in range(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)]

@@ -4,7 +4,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.contract.objectives import OBJECTIVE_SUMMARIES, ObjectiveName
+from finetune_engine.contract.jobs import JOBS, job_for
+from finetune_engine.contract.objectives import ObjectiveName
 from finetune_engine.contract.reports import DataReport, LabelCount, ShownExample, ShownSequence, SourceReport, Span
 from finetune_engine.util.text import escape_controls
 from finetune_engine.util.units import plural
@@ -16,6 +17,7 @@ TRAINED_STYLE = "bold underline green"
 """Underlined as well, so that it shows without colour."""
 _AVOIDED_STYLE = "underline red"
 _MAX_SHOWN_CHARS = 20_000
+_ROLE_NAMES = {"response": "reply", "rejected": "rejected reply", "is_good": "good or bad"}
 
 
 def summary_rows(report: DataReport) -> list[tuple[str, str]]:
@@ -28,9 +30,7 @@ def summary_rows(report: DataReport) -> list[tuple[str, str]]:
     so_far = "" if report.complete else " so far"
     lines = [
         *_source_rows(report),
-        ("Task", _task_text(report))
-        if report.objective == "sft"
-        else ("Learns", OBJECTIVE_SUMMARIES[report.objective]),
+        ("Job", _job_text(report)),
         ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}{so_far}"),
         ("Tokens", f"{amounts}; the longest has {report.longest:,}"),
     ]
@@ -41,7 +41,7 @@ def summary_rows(report: DataReport) -> list[tuple[str, str]]:
 
 def _source_rows(report: DataReport) -> list[tuple[str, str]]:
     if len(report.sources) == 1:
-        return [("Format", _format_text(report.sources[0]))]
+        return [("Reads", _format_text(report.sources[0]))]
     rows = []
     for number, source in enumerate(report.sources, 1):
         amount = f"{source.rows_used:,} of {plural(source.rows_read, 'row')}"
@@ -53,8 +53,9 @@ def _source_rows(report: DataReport) -> list[tuple[str, str]]:
 
 
 def _format_text(source: SourceReport) -> str:
-    roles = ", ".join(f"{role} ← {column}" for role, column in source.roles.items())
-    return source.format + (f": {roles}" if roles else "") + (f" ({source.encoding})" if source.encoding else "")
+    roles = ", ".join(f"{_ROLE_NAMES.get(role, role)} from '{column}'" for role, column in source.roles.items())
+    encoding = f" ({source.encoding})" if source.encoding else ""
+    return (roles or f"the {source.format.replace('_', ' ')} format") + encoding
 
 
 def labels_view(labels: list[LabelCount], limit: int) -> Table:
@@ -72,11 +73,14 @@ def labels_view(labels: list[LabelCount], limit: int) -> Table:
     return table
 
 
-def _task_text(report: DataReport) -> str:
+def _job_text(report: DataReport) -> str:
+    title = JOBS[job_for(report.objective, report.task)].title
+    if report.objective != "sft":
+        return f"{title}, by {report.objective.upper()}"
     if not report.labels:
-        return {"chat": "chat: free replies", "extraction": "extraction of JSON"}.get(report.task, report.task)
+        return title
     rarest = report.labels[-1]
-    return f"classification: {plural(len(report.labels), 'label')}, the rarest {rarest.label[:24]} ({rarest.count:,})"
+    return f"{title}: {len(report.labels):,} of them, the rarest {rarest.label[:24]} ({rarest.count:,})"
 
 
 def summary_view(report: DataReport) -> Table:

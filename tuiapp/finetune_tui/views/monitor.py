@@ -24,8 +24,9 @@ def progress_view(state: RunState) -> Table:
 
 def trends_view(state: RunState) -> Table:
     """Return the learning rate and the gradient norm as sparklines, for a terminal with no room for charts."""
+    trends = (("Learning rate", "learning_rate", ".1e"), ("Gradient norm", "grad_norm", ".2f"))
     cells: list[RenderableType] = []
-    for label, field, format_spec in (("Rate", "learning_rate", ".1e"), ("Grad norm", "grad_norm", ".2f")):
+    for label, field, format_spec in trends:
         values = curve_of(state.steps, field).values.tolist()
         cells += [Text(label, "bold"), Sparkline(values, max(values, default=0), "blue")]
         cells.append(format(values[-1], format_spec) if values else "")
@@ -71,7 +72,7 @@ def metrics_view(state: RunState) -> Text:
 
 def kernels_view(names: list[str]) -> Text:
     """Return the optimisations in use. The raced kernels, which are the last to be chosen and vary most, come first."""
-    return Text.assemble(("Kernels ", "bold"), literal(", ".join(reversed(names)) or "none", "dim"))
+    return Text.assemble(("Speed-ups ", "bold"), literal(", ".join(reversed(names)) or "none", "dim"))
 
 
 def samples_view(state: RunState) -> RenderableType:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rich.columns import Columns
 from rich.console import Group
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -53,8 +54,8 @@ def option_view(plan: Plan, option: Option, is_brief: bool = False) -> Group:
         format_bytes(option.memory.total),
         time if option.fits else Text("does not fit", "red"),
     )
-    reason = Text.assemble("  ", literal(option.verdict, "dim"), no_wrap=is_brief, overflow="ellipsis")
-    return Group(table, reason)
+    reason = Text.assemble(literal(option.verdict, "dim"), no_wrap=is_brief, overflow="ellipsis")
+    return Group(table, Padding.indent(reason, 2))
 
 
 def option_line(plan: Plan, option: Option) -> str:
@@ -158,7 +159,7 @@ def _task_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
         return []
     held_out = plan.workload.held_out_examples(spec)
     scored_on = "eval_data" if spec.eval_data else plural(held_out, "held-out example")
-    return [("Task", f"{spec.task}, scored on {scored_on}" if spec.has_held_out_data else spec.task)]
+    return [("Test", f"its accuracy on {scored_on}")] if spec.has_held_out_data else []
 
 
 def _kernels_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
@@ -166,7 +167,7 @@ def _kernels_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     if estimate is None or not option.fits:
         return []
     time = f" and {format_time_range(*likely_range(estimate.seconds))}" if plan.data else ""
-    return [("Kernels", f"an estimated {format_bytes(estimate.peak_bytes)}{time}, if faster GPU code works here")]
+    return [("At best", f"{format_bytes(estimate.peak_bytes)}{time}, if the faster GPU kernels work here")]
 
 
 def settings_view(plan: Plan, option: Option) -> Table:

@@ -37,7 +37,7 @@ def _classes_view(classes: list[ClassScore], max_classes: int | None) -> Table:
         right = f"{_right_rows(one):,} of {one.support:,}"
         table.add_row(literal(one.label), bar(one.recall, 1, _colour(one.recall)), right, f"{one.precision:.0%}")
     if len(weakest) < len(classes):
-        table.caption = f"{len(classes) - len(weakest):,} more classes are in --json."
+        table.caption = f"{len(classes) - len(weakest):,} more classes are in `eval --json`."
     return table
 
 

@@ -1,16 +1,21 @@
 """These charts plot a run's figures against the step."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
 from textual_plot import HiResMode, NumericAxisFormatter, PlotWidget
 
 from finetune_engine.contract.events import format_number
 from finetune_engine.runs.state import RunState
-from finetune_tui.views.curves import Curve, curve_of, held_out_curve, latest_metrics, main_figure, needs_log_scale
-
-_PREFERENCE = "preference_accuracy"
+from finetune_tui.views.curves import (
+    Curve,
+    accuracy_curves,
+    curve_of,
+    held_out_curve,
+    main_figure,
+    needs_log_scale,
+    step_ticks,
+    value_ticks,
+)
 
 
 class _PowersOfTen(NumericAxisFormatter):
@@ -32,7 +37,7 @@ class Chart(PlotWidget, can_focus=False):
 
     def draw(
         self,
-        last_step: float,
+        last_step: int,
         lines: Sequence[tuple[Curve, str]],
         dots: Sequence[tuple[Curve, str]] = (),
         is_logarithmic: bool = False,
@@ -42,13 +47,10 @@ class Chart(PlotWidget, can_focus=False):
         if is_logarithmic:
             lines, dots = ([(curve.logarithmic(), style) for curve, style in some] for some in (lines, dots))
         self.set_xlimits(0, max(1, last_step))
-        # The plot's own ticks crowd a low chart.
-        values = np.concatenate([curve.values for curve, _ in (*lines, *dots)])
+        # The plot's own ticks crowd a small chart.
+        self.set_xticks(step_ticks(max(1, last_step), max(1, (self.size.width - self.margin_left) // 9)))
         max_intervals = max(1, min(5, (self.size.height - 3) // 2))
-        if is_logarithmic:
-            ticks = _ticks(math.floor(values.min()), math.ceil(values.max()), max_intervals, least_spacing=1)
-        else:
-            ticks = _ticks(values.min(initial=0), values.max(initial=0) if values.any() else 1, max_intervals)
+        ticks = value_ticks([curve for curve, _ in (*lines, *dots)], max_intervals, is_logarithmic)
         self.set_ylimits(ticks[0], ticks[-1])
         self.set_yticks(ticks)
         for curve, style in lines:
@@ -86,22 +88,10 @@ class AccuracyChart(Chart):
     """Draws the held-out accuracy, and a preference's in training too. It is hidden for a task that has none."""
 
     def show(self, state: RunState) -> None:
-        has_preferences = _PREFERENCE in latest_metrics(state)
-        dots = curve_of(state.evals, _PREFERENCE if has_preferences else "accuracy")
-        line = curve_of(state.steps, _PREFERENCE).smoothed() if has_preferences else dots
+        name, line, dots = accuracy_curves(state)
         latest = (dots if len(dots.steps) else line).values[-1:]
         self.display = bool(len(latest))
         if self.display:
-            name = "Preference accuracy" if has_preferences else "Held-out accuracy"
             self.border_title = f"{name} [$text-success]{latest[0]:.0%}[/]"
             last_step = state.start.total_steps if state.start else state.step
-            self.draw(last_step, [(line, "cyan" if has_preferences else "green")], [(dots, "green")])
-
-
-def _ticks(lowest: float, highest: float, max_intervals: int, least_spacing: float = 0) -> list[float]:
-    """Return round, evenly spaced values that reach from `lowest` to `highest`, or just past them."""
-    span = highest - lowest
-    magnitude = 10.0 ** math.floor(math.log10(span / max_intervals))
-    spacing = next(magnitude * factor for factor in (1, 2, 3, 5, 10, 20) if span <= max_intervals * magnitude * factor)
-    spacing = max(spacing, least_spacing)
-    return [spacing * index for index in range(math.floor(lowest / spacing), math.ceil(highest / spacing) + 1)]
+            self.draw(last_step, [(line, "green" if line is dots else "cyan")], [(dots, "green")])

@@ -14,6 +14,7 @@ from finetune_engine.util.text import escape_controls
 from finetune_engine.util.units import plural
 from finetune_tui.text import literal
 from finetune_tui.views.data import TRAINED_STYLE, example_page, histogram_view, labels_view, notices_view, summary_view
+from finetune_tui.views.errors import in_wizard_terms
 
 _MAX_LISTED_ROWS = 500
 
@@ -72,7 +73,7 @@ class DataReportPanel(Vertical):
             return
         frame = self.query_one(ReportPage)
         content = self.query_one("#page", Static)
-        notices = report.notices()
+        notices = [in_wizard_terms(notice, "F3") for notice in report.notices()]
         names = ["Examples", "Lengths", *(["Labels"] if report.labels else []), plural(len(notices), "notice")]
         self._page_index %= len(names)
         page = names[self._page_index]

@@ -65,7 +65,7 @@ def judge(
         difference = _first_difference(rows, rows.prompt_ids[first], prompts[first])
         problems.append(f"{plural(len(different_prompts), 'prompt')} got other tokens: in row {row}, {difference}.")
     if comparison and comparison.verdict == "worse":
-        advice = " A larger --quantisation keeps more." if runner.is_quantised else ""
+        advice = " A larger quantisation keeps more." if runner.is_quantised else ""
         problems.append(f"That is worse by more than the noise.{advice}")
     elif not (comparison or runner.is_quantised or same_replies) and count >= _MIN_ROWS_FOR_AGREEMENT:
         problems.append("Rounding alone seldom changes every reply.")

@@ -96,7 +96,7 @@ def running(command: Sequence[str | Path], name: str = "") -> Iterator[RunningPr
 
 def quantise(quantiser: Path, source: Path, target: Path, quantisation: Quantisation, progress: Progress) -> None:
     with running([quantiser, source, target, quantisation.upper()]) as program:
-        next_step = "Check the free disk space and update llama.cpp, or use --quantisation q8_0."
+        next_step = "Check the free disk space and update llama.cpp, or choose the quantisation q8_0."
         program.wait(f"Quantising to {quantisation}", progress, next_step)
 
 

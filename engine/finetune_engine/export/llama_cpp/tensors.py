@@ -66,7 +66,7 @@ def write(
         for block in tensor.blocks():
             progress("Writing the GGUF file", (written_bytes + filled) / total_bytes)
             if types[name] == GGMLQuantizationType.F16 and not block.half().isfinite().all():
-                raise FinetuneError("The weights do not fit f16", f"{name} overflows.", "Use --quantisation q8_0.")
+                raise FinetuneError("The weights do not fit f16", f"{name} overflows.", "Choose the quantisation q8_0.")
             part = gguf.quantize(block.contiguous().numpy(), types[name]).reshape(-1).view(np.uint8)
             data[filled : filled + len(part)] = part
             filled += len(part)

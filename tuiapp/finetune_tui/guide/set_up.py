@@ -1,0 +1,147 @@
+"""The guide asks for data, a model and a plan, and starts the run."""
+
+import getpass
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from finetune_engine.contract.errors import ColumnChoiceError, FinetuneError, GatedModelError, RemoteCodeError
+from finetune_engine.contract.jobs import JOBS
+from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import KEYS, declared_key, parse_assignments
+from finetune_engine.worker.client import Worker
+from finetune_tui.draft import NO_COLUMNS, Draft, job_settings, model_warning, start_run, train_command
+from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progress_lines, retry_on_error, say, show_rows
+from finetune_tui.views.catalogue import suggestion_lines
+from finetune_tui.views.data import example_view, summary_rows
+from finetune_tui.views.job import REWARD_CHOICES, REWARD_QUESTIONS, job_rows
+from finetune_tui.views.plan import option_line, review_rows
+
+_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".txt", ".pdf", ".docx")
+_MAX_FILES_OFFERED = 15
+_PLAN_QUESTION = "Plan (a number, a setting such as epochs=2, or +FILE to add data)"
+
+
+def set_up_run(draft: Draft, attached: Sequence[Path]) -> RunFolder:
+    """Ask for what the draft still lacks, and start its run. If its data cannot be used, ask for other data."""
+    needs_data = "data" not in draft.settings
+    needs_model = "model" not in draft.settings
+    with Worker() as worker:
+        while True:
+            if needs_data:
+                retry_on_error(lambda: _choose_job(draft, worker, attached))
+            if needs_model:
+                retry_on_error(lambda: _choose_model(draft, worker))
+            try:
+                _show_data(draft, worker)
+                break
+            except FinetuneError as error:
+                say(str(error))
+                needs_data = True
+        while (folder := _plan_and_start(draft, worker)) is None:
+            pass
+    return folder
+
+
+def _choose_job(draft: Draft, worker: Worker, attached: Sequence[Path]) -> None:
+    """Ask for the data, say what job it looks like, and let the user choose another."""
+    found = [*(path for root in attached for path in sorted(root.rglob("*"))), *sorted(Path().glob("*"))]
+    files = [name for name in map(str, found) if name.lower().removesuffix(".gz").endswith(_DATA_SUFFIXES)]
+    labels = {file: file for file in files[:_MAX_FILES_OFFERED]}
+    or_a_setting = ", or KEY=VALUE for the last one" if "data" in draft.settings else ""
+    answer = pick_or_type(f"Data (a number, path or Hub dataset{or_a_setting})", labels, "1" if len(files) == 1 else "")
+    key, equals, value = answer.partition("=")
+    changes = {key: value} if equals and declared_key(key) in KEYS else {"data": answer, **NO_COLUMNS}
+    draft.data_request(changes)  # An invalid value raises here, and so is not kept.
+    draft.update(changes)
+    try:
+        survey = draft.survey_data(worker, progress_lines())
+    except ColumnChoiceError as error:
+        prompt = pick("Which column holds the prompt", {name: name for name in (*error.prompts, *error.columns)})
+        others = {name: name for name in (*error.responses, *error.columns) if name != prompt}
+        reply = pick("Which holds the reply", {**others, "": f"None: train on {prompt} as plain text"})
+        draft.update({"columns.prompt": prompt, "columns.response": reply} if reply else {"columns.text": prompt})
+        survey = draft.survey_data(worker, progress_lines())
+    show_rows(job_rows(survey))
+    job = pick("Which job", {name: JOBS[name].title for name in (survey.job, *JOBS)})
+    if job != survey.job or (job == "reward" and "reward" not in draft.settings):
+        changes = _ask_for_reward() if job == "reward" else job_settings(job, survey)
+        survey = draft.survey_data(worker, progress_lines(), changes)
+        draft.update(changes)
+    draft.survey = survey
+
+
+def _ask_for_reward() -> dict[str, str | None]:
+    reward = pick("When does a reply earn the reward", REWARD_CHOICES)
+    return {"reward": reward + (ask(REWARD_QUESTIONS[reward]) if reward in REWARD_QUESTIONS else "")}
+
+
+def _choose_model(draft: Draft, worker: Worker) -> None:
+    suggestions = draft.suggested_models()
+    labels = {
+        suggestion.model.name: f"{gives}: {suggestion.model.name}, {costs}"
+        for suggestion, (gives, costs) in zip(suggestions, suggestion_lines(suggestions), strict=True)
+    }
+    draft.update({"model": pick_or_type("Model (a number, Hub id, folder or run)", labels, "1" if labels else "")})
+    while True:
+        try:
+            facts = draft.read_model(worker, progress_lines())
+        except GatedModelError as error:
+            say(str(error))
+            worker.log_in(getpass.getpass("Hub token (not shown): "))
+        except RemoteCodeError as error:
+            if not confirm(f"{error.cause} Run it?", default=False):
+                raise
+            draft.update({"trust_remote_code": True})
+        else:
+            say(f"Licence: {facts.license or 'not stated'}")
+            if warning := model_warning(facts):
+                say(warning)
+            return
+
+
+def _show_data(draft: Draft, worker: Worker) -> None:
+    report = draft.read_data_and_choose_objective(worker, progress_lines(), examples=1)
+    report.require_examples()
+    show_rows(summary_rows(report))
+    first = example_view(report.examples[0], report.objective, brackets=True)
+    say(*report.notices(), "The first example, with the part that is learnt in ⟦ ⟧:", first.plain)
+
+
+def _add_source(draft: Draft, worker: Worker, data: str) -> None:
+    """Mix another source with the draft's. One that cannot be used leaves the draft as it was."""
+    mixed = replace(draft, settings=dict(draft.settings))
+    mixed.add_source()
+    mixed.update({"data": data or ask("Which file")})
+    _show_data(mixed, worker)
+    draft.settings = mixed.settings
+    draft.earlier_sources = mixed.earlier_sources
+
+
+def _plan_and_start(draft: Draft, worker: Worker) -> RunFolder | None:
+    """Offer the options, and start the chosen one. Return None if the user must be asked again."""
+    plan = draft.plan(worker, progress_lines())
+    say("" if plan.recommended else str(plan.does_not_fit_error()))
+    options = {option_line(plan, option): option for option in plan.options if option.goals}
+    labels = {line: line for line in options}
+    try:
+        chosen = pick_or_type(_PLAN_QUESTION, labels, "1" if labels else "")
+        if chosen.startswith("+"):
+            _add_source(draft, worker, chosen.removeprefix("+").strip())
+            return None
+        if chosen not in labels:
+            changes = parse_assignments([chosen])
+            draft.plan(worker, progress_lines(), changes)  # An invalid value raises here, and so is not kept.
+            draft.update(changes)
+            return None
+        option = options[chosen]
+        show_rows([*review_rows(plan, option), ("Folder", str(draft.folder().path.parent))])
+        say(*option.warnings, f"The same run as a command: {train_command(plan, option)}")
+        if not confirm("Start training?", default=True):
+            return None
+        folder = draft.create(plan, option)
+        start_run(folder, worker)
+    except FinetuneError as error:
+        say(str(error))
+        return None
+    return folder
