@@ -290,7 +290,7 @@ def _preference(request: Spec, machine: Machine, model: ModelFacts, workload: Wo
     if not machine.gpus:
         return _Preference(
             adapters,
-            "With no GPU, a small add-on trains fastest, and learns about as much as changing the whole model.",
+            "It trains a small add-on, which suits a CPU and learns about as much as changing the whole model.",
         )
     if not workload.is_assumed and (examples := request.sampled_count(workload.examples)) < _FULL_NEEDS_EXAMPLES:
         size = format_parameters(model.parameters)

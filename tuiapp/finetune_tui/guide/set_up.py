@@ -15,7 +15,7 @@ from finetune_tui.guide.dialogue import ask, confirm, pick, pick_or_type, progre
 from finetune_tui.views.catalogue import suggestion_lines
 from finetune_tui.views.data import example_view, summary_rows
 from finetune_tui.views.job import REWARD_CHOICES, REWARD_QUESTIONS, job_rows
-from finetune_tui.views.plan import option_line, review_rows
+from finetune_tui.views.plan import main_options, option_line, review_rows
 
 _DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".txt", ".pdf", ".docx")
 _MAX_FILES_OFFERED = 15
@@ -122,7 +122,7 @@ def _plan_and_start(draft: Draft, worker: Worker) -> RunFolder | None:
     """Offer the options, and start the chosen one. Return None if the user must be asked again."""
     plan = draft.plan(worker, progress_lines())
     say("" if plan.recommended else str(plan.does_not_fit_error()))
-    options = {option_line(plan, option): option for option in plan.options if option.goals}
+    options = {option_line(plan, option): option for option in main_options(plan) if option.fits}
     labels = {line: line for line in options}
     try:
         chosen = pick_or_type(_PLAN_QUESTION, labels, "1" if labels else "")

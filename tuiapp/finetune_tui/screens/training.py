@@ -260,10 +260,10 @@ class TrainingScreen(WizardScreen):
         parts = [status_view(state), literal(folder.path.name)]
         if self.check_action("result", ()):
             parts.insert(1, Text("Enter shows the result", "bold"))
-        elif is_running:
-            parts.insert(1, Text("wait, or come back later"))
         elif self.check_action("resume", ()):
             parts.insert(1, Text("r resumes it", "bold"))
+        elif is_running and not state.notices:  # A notice needs the room.
+            parts.insert(1, Text("wait, or come back later"))
         if state.notices:
             parts.append(
                 literal(f"{plural(len(state.notices), 'notice')}: {state.notices[-1]}".replace("\n", " "), "yellow")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import JsonValue
-from rich.console import Group
-from rich.table import Table
+from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.text import Text
 
 from finetune_engine.contract.comparison import CompareReport, metric_label
@@ -15,20 +15,16 @@ from finetune_tui.text import literal
 def comparison_view(report: CompareReport, colours: Mapping[str, str] | None = None) -> Group:
     """Return the verdict, the runs from best to worst, and the notices. `colours` marks each run, by its path."""
     name, style = metric_label(report.metric)
-    table = Table(box=None, pad_edge=False)
-    table.add_column(name, justify="right", style="bold", no_wrap=True)
-    table.add_column("95% interval", no_wrap=True)
-    table.add_column("Run, and the settings that differ", overflow="fold")
+    lines: list[RenderableType] = []
     for run in report.runs:
+        score = "not finite" if run.score is None else format(run.score, style)
+        interval = " to ".join(format(end, style) for end in run.interval or ())
+        details = Text.assemble((f"{name} {score}", "bold"), f" (95% interval {interval})" if interval else "")
+        details.append_text(literal(f"  {settings_text(run.settings)}", "dim"))
         title = Text.assemble(("● ", colours[run.run]) if colours else "", literal(Path(run.run).name))
-        settings = settings_text(run.settings)
-        table.add_row(
-            "not finite" if run.score is None else format(run.score, style),
-            " to ".join(format(end, style) for end in run.interval or ()),
-            Text("\n").join([title, literal(settings, "dim")]) if settings else title,
-        )
+        lines += [title, Padding.indent(details, 2)]
     notices = (literal(f"! {notice}", "yellow") for notice in report.notices)
-    return Group(literal(report.summary, "bold"), table, *notices)
+    return Group(literal(report.summary, "bold"), *lines, *notices)
 
 
 def settings_text(settings: Mapping[str, JsonValue]) -> str:

@@ -27,6 +27,8 @@ _PARTS = {
 }
 """The colour and the fill character of each part of the memory bar."""
 _PART_NAMES = {"weights": "model", "loss": "logits", "runtime": "overhead"}
+_LEAST_SAVING = 0.05
+"""The plan with the least memory is a main one only if it saves this share."""
 
 
 def choice_name(option: Option) -> str:
@@ -35,8 +37,15 @@ def choice_name(option: Option) -> str:
 
 
 def main_options(plan: Plan) -> list[Option]:
-    """Return the options that serve a goal, which are three at most. If nothing fits, return them all."""
-    return [option for option in plan.options if option.goals] or plan.options
+    """Return the options that are worth a choice, which are three at most. If nothing fits, return them all."""
+    if plan.recommended is None:
+        return plan.options
+    worthwhile_bytes = plan.recommended.memory.total * (1 - _LEAST_SAVING)
+    return [
+        option
+        for option in plan.options
+        if option.goals and (option.goals[0] != "least memory" or option.memory.total <= worthwhile_bytes)
+    ]
 
 
 def option_view(plan: Plan, option: Option, is_brief: bool = False) -> Group:
@@ -180,7 +189,7 @@ def settings_view(plan: Plan, option: Option) -> Table:
         if size:
             colour, fill = _PARTS[name]
             legend.append(Text.assemble((fill, colour), f" {_PART_NAMES.get(name, name)} {format_bytes(size)}"))
-    legend.append(Text(f"of {format_bytes(option.capacity_bytes)}", "dim"))
+    legend.append(Text(f"{format_bytes(option.capacity_bytes)} available", "dim"))
     table.add_row("Memory", Columns(legend, padding=(0, 2)))
     for name, value in settings_rows(plan, option):
         table.add_row(name, literal(value))
