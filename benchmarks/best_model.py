@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import statistics
 import time
 from pathlib import Path
 
@@ -32,9 +33,16 @@ def tickets(seed: int = 0) -> list[tuple[str, str]]:
 
 
 def accuracy(folder: Path, settings: list[str]) -> None:
-    """Train on 2,000 random rows of banking77, and score the model on the test rows."""
+    """Train on 2,000 random rows of banking77, and score the model on the test rows.
+
+    Six plain epochs are timed as that many passes over all the rows, at the mean time of this run's steps.
+    """
     state = train(folder / "run", tiny.write_csv(folder / "tickets.csv", tickets(), ("text", "category")), settings)
     print(*state.notices, sep="\n")
+    times = [json.loads(line)["time"] for line in state.folder.events_file.read_text().splitlines()]
+    step_seconds = statistics.mean(step.seconds for step in state.steps.values())
+    plain_seconds = step_seconds * 6 * ROWS / state.folder.read_spec().batch_size
+    print(f"The run took {times[-1] - times[0]:.0f} s, and six plain epochs take {plain_seconds:.0f} s", flush=True)
     tuned = cli_json("eval", folder / "run", "--data", DATA / "banking77_test.csv")["tuned"]
     print({name: tuned[name] for name in ("accuracy", "accuracy_interval", "macro_f1", "general_loss")})
 

@@ -59,6 +59,7 @@ EXPORT_CHOICES = {
 NO_COLUMNS: dict[str, str | None] = dict.fromkeys(("columns.prompt", "columns.response", "columns.text"))
 """The change that unsets the choice of columns."""
 _MAX_RUNS_OFFERED = 30
+_KEYS_THAT_SETTLE_THE_OBJECTIVE = {"objective", "task", "search", "replay", "prompt_dropout"}
 _LEAST_MEMORY_KEYS = ("micro_batch_tokens", "activation_checkpointing", "optimizer_state", "gradient_sum")
 """The keys that set the "least memory" option apart from the others of its method and strategy."""
 
@@ -208,7 +209,7 @@ class Draft:
         """Read the data as the wizard does: by DPO if it has pairs, and by KTO if it has good and bad replies."""
         settings = self.settings
         report = self.read_data(worker, progress, examples, preview)
-        is_open = not (self.keeps_objective or {"objective", "task", "search", "replay"} & settings.keys())
+        is_open = not (self.keeps_objective or _KEYS_THAT_SETTLE_THE_OBJECTIVE & settings.keys())
         # The user may have typed another path while this one was read.
         if report.suggested_objective and is_open and self.settings is settings:
             self.update({"objective": report.suggested_objective})

@@ -364,6 +364,12 @@ class Spec(_Section):
         BeforeValidator(_off_as_zero),
         _LearningKey("The share of general examples that is added to each step, against forgetting.", is_planned=True),
     ] = Field(0, ge=0, le=0.9)
+    prompt_dropout: Annotated[
+        float,
+        _LearningKey(
+            "The share of each prompt's own tokens that a step leaves out, against overfitting.", is_planned=True
+        ),
+    ] = Field(0, ge=0, le=0.5)
     seed: Annotated[int, _LearningKey("Fixes the samples, their order and the adapter's initial weights.")] = Field(
         0, ge=0, lt=2**32
     )
@@ -587,6 +593,7 @@ class Spec(_Section):
             (not is_sft and self.task not in (None, "chat"), f"task={self.task} is trained by SFT.", "task=chat"),
             (not is_sft and self.search, "Only SFT has trials of the learning rate.", "search=false"),
             (not is_sft and bool(self.replay), "Only SFT replays general examples.", "replay=0"),
+            (not is_sft and bool(self.prompt_dropout), "Only SFT drops tokens of a prompt.", "prompt_dropout=0"),
         ]
         _require(rules)
 

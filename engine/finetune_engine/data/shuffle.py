@@ -1,4 +1,4 @@
-"""This module shuffles by a seeded hash, because a library's random generator may change between releases."""
+"""This module shuffles and draws by a seeded hash, because a library's random generator may change between releases."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,5 +14,14 @@ def splitmix64(values: NDArray[np.integer]) -> NDArray[np.uint64]:
 
 def shuffled(keys: NDArray[np.integer], seed: int, stream: int) -> NDArray[np.intp]:
     """Return the indices of `keys` in a random order. Each `stream` of a seed gives an independent order."""
+    return np.argsort(_hashed(keys, seed, stream), kind="stable")
+
+
+def uniform(count: int, seed: int, stream: int) -> NDArray[np.float64]:
+    """Return random numbers from 0 to 1. Shape [count]."""
+    return _hashed(np.arange(count), seed, stream).astype(np.float64) / 2.0**64
+
+
+def _hashed(keys: NDArray[np.integer], seed: int, stream: int) -> NDArray[np.uint64]:
     salt = splitmix64(np.array([seed << 32 | stream], np.uint64))
-    return np.argsort(splitmix64(keys.astype(np.uint64) ^ salt), kind="stable")
+    return splitmix64(keys.astype(np.uint64) ^ salt)

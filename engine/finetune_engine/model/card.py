@@ -164,7 +164,9 @@ def _settings_section(spec: Spec) -> str:
         omitted_prefixes.append("quant.")
     if spec.max_steps:
         omitted_prefixes.append("epochs")
-    omitted_prefixes += [key for key in ("search", "replay", "time_budget_minutes") if not values[key]]
+    omitted_prefixes += [
+        key for key in ("search", "replay", "prompt_dropout", "time_budget_minutes") if not values[key]
+    ]
     if spec.objective == "sft":
         omitted_prefixes.append("objective")
     if spec.reward is None:

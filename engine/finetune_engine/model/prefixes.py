@@ -15,11 +15,15 @@ def prefix_order(sequences: Sequence[TokenIds]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
 
 
-def shared_prefix_length(first: TokenIds, second: TokenIds) -> int:
-    """Return how many leading tokens two sequences share, or 0 if they are too few to be worth sharing."""
+def common_prefix_length(first: TokenIds, second: TokenIds) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
-    shared = int(differences[0]) if len(differences) else length
+    return int(differences[0]) if len(differences) else length
+
+
+def shared_prefix_length(first: TokenIds, second: TokenIds) -> int:
+    """Return how many leading tokens two sequences share, or 0 if they are too few to be worth sharing."""
+    shared = common_prefix_length(first, second)
     return shared if shared >= _MIN_SHARED_LENGTH else 0
 
 

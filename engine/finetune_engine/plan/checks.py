@@ -142,6 +142,8 @@ def setup_warnings(
         warnings.append(f"RAM is short, so each pass reads {format_bytes(mapped)} of layers from disk.")
     if spec.early_stopping and not (spec.eval_fraction or spec.eval_data or workload.is_assumed):
         warnings.append("early_stopping has no effect, since there are too few examples to hold any out.")
+    if spec.prompt_dropout and spec.task == "text":
+        warnings.append("prompt_dropout has no effect, since plain text has no prompts.")
     if spec.search and not spec.searches_learning_rate:
         warnings.append("search has no effect, since you have set learning_rate.")
     if spec.result == "best" and not (spec.has_held_out_data or workload.is_assumed):

@@ -15,6 +15,10 @@ _MAX_PREFERENCE_EPOCHS = 3
 _REPLAY_SHARE = 0.2
 _MIN_REPLY_TOKENS_FOR_REPLAY = 16
 """A general reply has 32 tokens or more, so beside shorter replies than this it would be over a third of the work."""
+_PROMPT_DROPOUT = 0.12
+_MIN_EPOCHS_FOR_PROMPT_DROPOUT = 3
+_MIN_LABELS_FOR_PROMPT_DROPOUT = 10
+"""With few labels, as in sentiment, a single word such as "not" more often decides."""
 _MIN_EXAMPLES_TO_HOLD_OUT = 50
 _EVAL_SHARE_OF_RUN = 0.06
 """Evaluation takes this share of a run's time, and sample replies take the rest of a tenth."""
@@ -81,6 +85,7 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     choices.choose("warmup_steps", warmup_steps(steps), "A twentieth of the steps, and 100 at most.")
     _choose_search(choices, steps)
     _choose_replay(choices, workload)
+    _choose_prompt_dropout(choices, workload)
     if choices.spec.has_held_out_data:
         choices.choose("result", "best", "The last step is the result, unless an earlier one is clearly better.")
 
@@ -146,6 +151,17 @@ def _choose_replay(choices: Choices, workload: Workload) -> None:
         choices.choose("replay", 0.0, "The base model does not chat yet, so it has no replies to forget.")
 
 
+def _choose_prompt_dropout(choices: Choices, workload: Workload) -> None:
+    spec = choices.spec
+    is_classifier = (spec.objective, spec.task) == ("sft", "classification")
+    if not is_classifier or workload.label_count < _MIN_LABELS_FOR_PROMPT_DROPOUT:
+        choices.choose("prompt_dropout", 0.0, "It is known to help only a classifier with many labels.")
+    elif workload.steps(spec) * spec.batch_size < _MIN_EPOCHS_FOR_PROMPT_DROPOUT * workload.training_examples(spec):
+        choices.choose("prompt_dropout", 0.0, "The run is too short to memorise its examples.")
+    else:
+        choices.choose("prompt_dropout", _PROMPT_DROPOUT, "Each pass sees the texts a little differently.")
+
+
 def _choose_evaluation(choices: Choices, examples: int, label_count: int) -> None:
     """Choose how many examples to hold out and how often to evaluate, within evaluation's share of the time."""
     steps = choices.spec.total_steps(examples)
@@ -158,11 +174,9 @@ def _choose_evaluation(choices: Choices, examples: int, label_count: int) -> Non
     elif examples < _MIN_EXAMPLES_TO_HOLD_OUT:
         choices.choose("eval_fraction", 0, "There are too few examples to spare any.")
     elif choices.spec.task in ("classification", "extraction") or choices.spec.objective != "sft":
-        enough_for_a_score = min(max(200, 5 * label_count), 1000)
+        enough_for_a_score = max(200, min(5 * label_count, examples / 10, 1000))
         held_out = max(1, min(examples * 0.15, enough_for_a_score, affordable_examples))
-        reason = (
-            "Enough to measure accuracy: 200, or 5 for each label, within 15% of the examples and the run's length."
-        )
+        reason = "Enough to measure accuracy: 200 if that is within 15% of the examples, and more for many labels."
         choices.choose("eval_fraction", float(f"{held_out / examples:.2g}"), reason)
     else:
         held_out = max(1, min(examples / 20, 200, affordable_examples / 2))

@@ -50,7 +50,9 @@ class ResultScreen(WizardScreen):
     HELP = (
         "Your model beside its base, which is the model before training, on examples that neither has seen. Recall is "
         "the share of a class's rows that got their label, and precision the share of the rows with that label that "
-        "deserved it. A higher loss on general text is forgetting."
+        "deserved it. Macro-F1 combines the two, with every class counting equally.\n\n"
+        "Loss and perplexity say how surprised a model is by the right replies, so lower is better. A higher loss on "
+        "general text is forgetting. The calibration error is how far the confidences are from the true accuracy."
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "chat", "Chat with the model", show=False),

@@ -79,6 +79,7 @@ def _heat_cell(count: int, support: int, is_right: bool) -> Text:
 def _confidence_view(thresholds: list[ConfidenceThreshold]) -> Table:
     """Return how many rows each threshold keeps, and how accurate those are."""
     table = _bar_table("Confidence at least", "Share of the rows", "Rows", "Accuracy")
+    table.caption = "Pick the lowest confidence that is accurate enough for you, and check the rows below it by eye."
     for one in thresholds:
         accuracy = "" if one.accuracy is None else f"{one.accuracy:.1%}"
         table.add_row(f"{one.confidence:.0%}", bar(one.rows, thresholds[0].rows, "cyan"), f"{one.rows:,}", accuracy)

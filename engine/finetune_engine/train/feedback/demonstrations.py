@@ -11,6 +11,7 @@ from finetune_engine.train.feedback.base import FeedbackWithReplies, Indices
 from finetune_engine.train.loss_log import LossLog
 from finetune_engine.train.measurement import NOT_FINITE, Measurement
 from finetune_engine.train.objectives.sft import Sft, SftWithReplay
+from finetune_engine.train.prompt_dropout import PromptDropout
 from finetune_engine.train.replay import Replay, ReplayWriter
 from finetune_engine.train.state import TrainState
 from finetune_engine.train.stepper import StepInputs, Stepper, StepResult
@@ -21,6 +22,7 @@ class Demonstrations(FeedbackWithReplies):
         super().__init__(stepper, data, stop_ids)
         self._loss_log = LossLog(self.folder, self.strategy.rank)
         self._replay = Replay([])
+        self._dropout = PromptDropout.for_examples(data.train) if stepper.spec.prompt_dropout else None
 
     @staticmethod
     def objective_for(spec: Spec) -> Sft:
@@ -35,7 +37,9 @@ class Demonstrations(FeedbackWithReplies):
         return replay is not None
 
     def inputs_for(self, step: int) -> StepInputs:
-        return self._replay.added_to(self.data.train.tokenized(self.indices_of(step)), self.stepper.spec, step)
+        spec = self.stepper.spec
+        own = self.data.train.tokenized(self.indices_of(step))
+        return self._replay.added_to(self._dropout.apply(own, spec, step) if self._dropout else own, spec, step)
 
     def sized_like(self, indices: Indices) -> StepInputs:
         """The first step's general examples stand for every step's."""
