@@ -31,7 +31,7 @@ def timed(*arguments: object) -> dict:
 def banking77(run: Path) -> None:
     """A fifth of the 10,003 rows, for one epoch."""
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    settings = ["--set=data_fraction=0.2", "--set=epochs=1", "--set=batch_size=8"]
+    settings = ["--set=data_fraction=0.2", "--set=epochs=1", "--set=batch_size=8", "--set=eval_fraction=0.15"]
     timed("train", "--model", model, "--data", DATA / "banking77_train.csv", *settings, "--out", run)
     state = RunState.read(RunFolder.open(run))
     stepping = sum(step.seconds for step in state.steps.values()) / (state.end.time - state.start.time)

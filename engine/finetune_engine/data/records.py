@@ -7,6 +7,8 @@ from typing import Any
 from finetune_engine.contract.objectives import RewardInput
 from finetune_engine.util.units import plural
 
+Record = dict[str, Any]
+"""A record is a JSON object, as a publisher's format has it."""
 Message = dict[str, Any]
 """A message is what `apply_chat_template` takes: `role`, `content`, and perhaps keys like `tool_calls`."""
 Tools = list[dict[str, Any]] | None

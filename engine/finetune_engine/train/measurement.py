@@ -4,6 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from finetune_engine.util.statistics import Z_95
+
 NOT_FINITE = 1e30
 """This stands for a loss that is not finite, which JSON cannot hold."""
 
@@ -11,7 +13,6 @@ _MIN_ACCURACY = 0.2
 """While two models both get fewer replies exactly right than this, their losses say more."""
 _NEGLIGIBLE_LOSS_CHANGE = 0.02
 _MIN_EXAMPLES = 6
-_Z_SCORE = 1.96
 
 
 class Measurement(BaseModel):
@@ -77,4 +78,4 @@ def _is_positive(differences: NDArray[np.float64]) -> bool:
 
     The sum is compared with its spread under random signs. For right-or-wrong scores, that is McNemar's test.
     """
-    return len(differences) >= _MIN_EXAMPLES and bool(differences.sum() > _Z_SCORE * np.linalg.norm(differences))
+    return len(differences) >= _MIN_EXAMPLES and bool(differences.sum() > Z_95 * np.linalg.norm(differences))

@@ -6,12 +6,9 @@ A format that differs only in its column names or in its messages needs no reade
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from finetune_engine.data.publishers import exports, services, trainers
-from finetune_engine.data.records import BadRow, Row, RowError
-
-Record = dict[str, Any]
+from finetune_engine.data.records import BadRow, Record, Row, RowError
 
 
 @dataclass(frozen=True)

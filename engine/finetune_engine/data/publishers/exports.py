@@ -1,11 +1,8 @@
 """These readers take what ChatGPT and Label Studio export, and SQuAD's nested files."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from finetune_engine.data.records import RowError
-
-Record = dict[str, Any]
+from finetune_engine.data.records import Record, RowError
 
 _SPOKEN_CONTENT = ("text", "multimodal_text")
 """ChatGPT's other kinds of content are its hidden work, such as searches, code and thoughts."""

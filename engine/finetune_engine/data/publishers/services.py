@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from finetune_engine.data.content_parts import Content
-
-Record = dict[str, Any]
+from finetune_engine.data.records import Record
 
 _TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 

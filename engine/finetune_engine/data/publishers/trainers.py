@@ -1,11 +1,8 @@
 """These readers take the formats of other trainers that are more than a list of messages or a set of columns."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from finetune_engine.data.records import RowError
-
-Record = dict[str, Any]
+from finetune_engine.data.records import Record, RowError
 
 _EXCHANGE_KEYS = (("human", "assistant"), ("input", "output"))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.model.batch import TokenizedExample
+from finetune_engine.util.statistics import Z_95
 
 LENGTH_WARNING = (
     "The reward has risen only as the replies have grown longer, so it may be rewarding length. "
@@ -14,7 +15,6 @@ LENGTH_WARNING = (
 )
 _MIN_LENGTH_RATIO = 1.25
 _EXPLAINED_SHARE = 0.75
-_Z_SCORE = 1.96
 
 
 class Rollout(NamedTuple):
@@ -46,7 +46,7 @@ def rises_only_with_length(earlier: Sequence[Rollout], later: Sequence[Rollout])
     (length_before, reward_before), (length_after, reward_after) = (sample.mean(0) for sample in samples)
     gain = reward_after - reward_before
     standard_error = np.sqrt(sum(sample[:, 1].var() / len(sample) for sample in samples))
-    if length_after < _MIN_LENGTH_RATIO * length_before or gain <= _Z_SCORE * standard_error:
+    if length_after < _MIN_LENGTH_RATIO * length_before or gain <= Z_95 * standard_error:
         return False
     lengths, rewards = np.concatenate([sample - sample.mean(0) for sample in samples]).T
     slope = lengths @ rewards / max(lengths @ lengths, 1)

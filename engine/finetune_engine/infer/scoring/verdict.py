@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 from scipy.stats import binomtest, ttest_1samp
 
 from finetune_engine.contract.evaluation import Comparison, Metric, Verdict
+from finetune_engine.util.statistics import Z_95
 
 _SIGNIFICANCE = 0.05
 _MIN_ROWS = 6
@@ -37,7 +38,7 @@ def compare(metric: Metric, base: NDArray[np.float64], tuned: NDArray[np.float64
         verdict = "better" if gains.mean() > 0 else "worse"
     # One more differing row is allowed for, since a few rows that all agree say little of the next.
     variance = gains.var() + (0 if is_loss else 1 / rows)
-    is_imprecise = rows < _MIN_ROWS or 1.96 * np.sqrt(variance / rows) > _DETECTABLE_DIFFERENCE
+    is_imprecise = rows < _MIN_ROWS or Z_95 * np.sqrt(variance / rows) > _DETECTABLE_DIFFERENCE
     return Comparison(
         metric=metric,
         rows=rows,
