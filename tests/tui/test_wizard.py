@@ -22,6 +22,7 @@ from finetune_tui.screens.plan import PlanScreen
 from finetune_tui.screens.result import ResultScreen
 from finetune_tui.screens.review import ReviewScreen
 from finetune_tui.screens.training import TrainingScreen
+from finetune_tui.views.advice import in_wizard_terms
 from support import hub_stand_in, tiny
 from support.helpers import fake_nvml
 from support.piloting import ask, enter, pick_setting, reach, screen_text, see, until
@@ -265,3 +266,8 @@ async def test_advice_for_the_commands_is_reworded_for_the_screen(tmp_path, mode
         await see(pilot, "20 used")
         await pilot.press("space", "space")
         await see(pilot, "add the setting columns.header=true. F3 opens the settings.")
+
+
+@pytest.mark.parametrize("advice", ["Choose a smaller model.", "Run `finetune-tui resume RUN --set kernels=off`."])
+def test_advice_that_names_no_setting_of_the_screen_is_left_alone(advice):
+    assert in_wizard_terms(advice, "F3") == advice

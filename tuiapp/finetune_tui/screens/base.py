@@ -16,7 +16,7 @@ from finetune_engine.util.progress import Progress
 from finetune_engine.worker.client import Worker
 from finetune_tui.base_app import BaseApp
 from finetune_tui.dialogs.basic import ErrorDialog
-from finetune_tui.views.errors import in_wizard_terms
+from finetune_tui.views.advice import in_wizard_terms
 from finetune_tui.widgets.frame import Activity, StepBar
 
 Result = TypeVar("Result")
