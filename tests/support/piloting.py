@@ -45,7 +45,8 @@ async def reach(pilot, screen):
     """Wait for a screen, and for whatever it has asked of the worker."""
     app = pilot.app
     await until(pilot, lambda: isinstance(app.screen, screen) and app.screen.is_mounted, expected=screen)
-    await until(pilot, lambda: not getattr(app.screen, "is_waiting", False))
+    # The answer may open another screen, which makes its own request only as it is mounted.
+    await until(pilot, lambda: app.screen.is_mounted and not getattr(app.screen, "is_waiting", False))
     return app.screen
 
 
