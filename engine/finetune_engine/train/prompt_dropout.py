@@ -23,17 +23,18 @@ _SHORTEST_TEXT = 4
 
 @dataclass(frozen=True)
 class PromptDropout:
-    kept_at_start: int
-    kept_at_end: int
-    """This many tokens before an example's first reply."""
+    """Drops tokens between the prefix and the suffix that all prompts share. A prompt ends at its first reply."""
+
+    prefix_length: int
+    suffix_length: int
 
     @classmethod
     def for_examples(cls, examples: Examples) -> Self:
         spread = np.linspace(0, len(examples) - 1, min(len(examples), _EXAMPLES_COMPARED), dtype=np.intp)
         prompts = [ids[: _prompt_length(labels)] for ids, labels in examples.tokenized(spread)]
         return cls(
-            kept_at_start=min(common_prefix_length(prompts[0], prompt) for prompt in prompts),
-            kept_at_end=min(common_prefix_length(prompts[0][::-1], prompt[::-1]) for prompt in prompts),
+            prefix_length=min(common_prefix_length(prompts[0], prompt) for prompt in prompts),
+            suffix_length=min(common_prefix_length(prompts[0][::-1], prompt[::-1]) for prompt in prompts),
         )
 
     def apply(self, examples: list[TokenizedExample], spec: Spec, step: int) -> list[TokenizedExample]:
@@ -42,7 +43,7 @@ class PromptDropout:
         draws = np.split(uniform(sum(lengths), spec.seed, step), np.cumsum(lengths)[:-1])
         shortened = []
         for (ids, labels), own_draws in zip(examples, draws, strict=True):
-            text = slice(self.kept_at_start, max(0, _prompt_length(labels) - self.kept_at_end))
+            text = slice(self.prefix_length, max(0, _prompt_length(labels) - self.suffix_length))
             is_kept = np.ones(len(ids), bool)
             is_text_kept = own_draws[text] >= spec.prompt_dropout
             if len(is_text_kept) >= _SHORTEST_TEXT and is_text_kept.any():

@@ -33,7 +33,6 @@ _MAX_EXAMPLES = 2048
 _BATCH_SIZE = 32
 _REPLY_TOKENS = (32, 128)
 """Replies are as long as the data's own, within these limits. One that is cut off has no end token."""
-_QUESTIONS_PER_DOCUMENT = 1
 _SHARE_OF_TIME_BUDGET = 0.1
 _PROMPT_STREAM = 2**32 - 4
 """`split.py` and `eval_set.py` have the streams above this one."""
@@ -144,11 +143,12 @@ class ReplayWriter:
     def _max_length(self) -> int:
         """A planned `max_length` only fits the data, so it does not limit the general examples."""
         spec = self.stepper.spec
-        binds = "max_length" in spec.set_by_user
-        return spec.max_length if spec.max_length and binds else max_context(self.stepper.model)
+        if spec.max_length and "max_length" in spec.set_by_user:
+            return spec.max_length
+        return max_context(self.stepper.model)
 
     def _prompts(self, count: int) -> list[list[int]]:
-        """Return a seeded sample of the general prompts. A base that does not chat gets only documents to continue."""
+        """Return seeded questions and document openings in turn. A base that does not chat gets only the openings."""
         spec = self.stepper.spec
         general = replay_prompts()
         questions, openings = (
@@ -158,7 +158,7 @@ class ReplayWriter:
         base_chats = self.renderer.base_chats(self.train.store.summary.end_ids)
         prompts = [
             self.renderer.prompt_ids([{"role": "user", "content": next(questions)}], system_prompt="")
-            if base_chats and index % (_QUESTIONS_PER_DOCUMENT + 1) < _QUESTIONS_PER_DOCUMENT
+            if base_chats and index % 2 == 0
             else self.renderer.text_ids(next(openings))
             for index in range(count)
         ]

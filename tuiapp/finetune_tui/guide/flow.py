@@ -1,4 +1,4 @@
-"""The guide's order: set a run up, follow it, use its model, and perhaps train a better one."""
+"""The guide sets a run up, follows it, uses its model, and may go on to train a better one."""
 
 import shlex
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The monitor of a notebook's cell, as HTML with SVG charts."""
+"""This module draws the monitor of a notebook's cell, as HTML with SVG charts."""
 
 import html
 
