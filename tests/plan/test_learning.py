@@ -20,3 +20,11 @@ def test_what_the_user_sets_is_kept_and_the_rest_has_a_reason(model, pairs):
 def test_a_short_run_takes_smaller_steps(tmp_path, model, rows, settings, size):
     data = tiny.write_csv(tmp_path / "rows.csv", [(f"Row {n}", f"Reply {n}") for n in range(rows)])
     assert plan_for(model, data, **settings).recommended.spec.batch_size == size
+
+
+def test_evaluations_divide_the_steps_evenly_so_that_the_last_two_are_not_neighbours(tmp_path, model):
+    data = tiny.write_csv(tmp_path / "rows.csv", [(f"Row {n}", f"label_{n % 77}") for n in range(2000)])
+    plan = plan_for(model, data)
+    spec = plan.recommended.spec
+    last_interval = plan.workload.steps(spec) % spec.eval_every_steps or spec.eval_every_steps
+    assert last_interval > 0.9 * spec.eval_every_steps

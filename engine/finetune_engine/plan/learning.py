@@ -80,7 +80,7 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     enough_epochs = math.ceil(_MIN_STEPS / math.ceil(examples / choices.spec.batch_size))
     most_epochs = _MAX_PREFERENCE_EPOCHS if choices.spec.objective in PREFERENCE_OBJECTIVES else _MAX_EPOCHS
     choices.choose("epochs", min(most_epochs, max(usual_epochs, enough_epochs)), "Fewer examples take more passes.")
-    _choose_evaluation(choices, examples, workload.label_count)
+    _choose_evaluation(choices, workload)
     steps = workload.steps(choices.spec)
     choices.choose("warmup_steps", warmup_steps(steps), "A twentieth of the steps, and 100 at most.")
     _choose_search(choices, steps)
@@ -162,11 +162,11 @@ def _choose_prompt_dropout(choices: Choices, workload: Workload) -> None:
         choices.choose("prompt_dropout", _PROMPT_DROPOUT, "Each pass sees the texts a little differently.")
 
 
-def _choose_evaluation(choices: Choices, examples: int, label_count: int) -> None:
+def _choose_evaluation(choices: Choices, workload: Workload) -> None:
     """Choose how many examples to hold out and how often to evaluate, within evaluation's share of the time."""
-    steps = choices.spec.total_steps(examples)
-    batch_size = choices.spec.batch_size
-    affordable_examples = steps * batch_size * _EVAL_SHARE_OF_RUN / _EVAL_COST
+    examples = choices.spec.sampled_count(workload.examples)
+    examples_seen = choices.spec.total_steps(examples) * choices.spec.batch_size
+    affordable_examples = examples_seen * _EVAL_SHARE_OF_RUN / _EVAL_COST
     if choices.spec.objective == "grpo":  # A held-out prompt gets one reply, and not a group.
         affordable_examples *= choices.spec.group_size * _EVAL_COST
     if choices.spec.eval_data:
@@ -174,7 +174,7 @@ def _choose_evaluation(choices: Choices, examples: int, label_count: int) -> Non
     elif examples < _MIN_EXAMPLES_TO_HOLD_OUT:
         choices.choose("eval_fraction", 0, "There are too few examples to spare any.")
     elif choices.spec.task in ("classification", "extraction") or choices.spec.objective != "sft":
-        enough_for_a_score = max(200, min(5 * label_count, examples / 10, 1000))
+        enough_for_a_score = max(200, min(5 * workload.label_count, examples / 10, 1000))
         held_out = max(1, min(examples * 0.15, enough_for_a_score, affordable_examples))
         reason = "Enough to measure accuracy: 200 if that is within 15% of the examples, and more for many labels."
         choices.choose("eval_fraction", float(f"{held_out / examples:.2g}"), reason)
@@ -182,6 +182,7 @@ def _choose_evaluation(choices: Choices, examples: int, label_count: int) -> Non
         held_out = max(1, min(examples / 20, 200, affordable_examples / 2))
         reason = "A twentieth of the examples, 200 at most, and fewer for a short run."
         choices.choose("eval_fraction", float(f"{held_out / examples:.2g}"), reason)
+    steps = workload.steps(choices.spec)
     if patience := choices.spec.early_stopping:
         reason = "Often enough for early stopping to act."
         choices.choose("eval_every_steps", math.ceil(steps / max(10, 4 * patience)), reason)
