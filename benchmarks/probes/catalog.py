@@ -60,6 +60,10 @@ WORKS = [
         Probe(f"objective-{case}", "probes.training:objective_matches_across_micro_batches", {"case": case})
         for case in ("dpo", "grpo-beta", "orpo", "kto")
     ),
+    *(
+        Probe(f"replay-{name}", "probes.training:replay_starts_at_the_base", {"settings": _SET_UPS[name]})
+        for name in ("qlora-fp16", "full-bf16")
+    ),
     Probe("fp16-overflow", "probes.training:overflowing_model_matches_fp32"),
     Probe("doctor", "probes.commands:doctor", limit_seconds=300),
     *(

@@ -74,6 +74,19 @@ def objective_matches_across_micro_batches(context: Context, case: str) -> Metri
     return _compare_losses(engine.train(split, context.device), engine.train(whole, context.device), rtol=0, atol=1e-3)
 
 
+def replay_starts_at_the_base(context: Context, settings: Settings) -> Metrics:
+    """Check that replay adds nothing to the first step's loss, as sampling and training agree on the probabilities."""
+    model = tiny.build_model(context.folder / "model")
+    data = offline.save_pairs(tiny.PAIRS, context.folder / "pairs.jsonl")
+    common = _SHORT_RUN | settings | {"batch_size": 4, "max_steps": 1, "max_length": 128}
+    replaying, plain = (
+        engine.train(engine.plan(context.folder / name, model, data, common | {"replay": share}), context.device)
+        for name, share in (("replaying", 0.5), ("plain", 0))
+    )
+    assert replaying[0].tokens > plain[0].tokens, "Nothing was replayed."
+    return _compare_losses(replaying, plain, rtol=0.01, atol=0)
+
+
 def overflowing_model_matches_fp32(context: Context) -> Metrics:
     """Check that a model whose MLP overflows fp16 trains in fp16 as it does in fp32."""
     factors = {f"model.layers.1.mlp.{name}": 300 for name in ("up_proj", "gate_proj")}

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from finetune_engine.model.ops.kernel import Kernel
-from finetune_engine.train import optimizer
+from finetune_engine.train import optimizer, replay
 
 
 @pytest.fixture
 def probes():
-    for name in ("kernels", "measures", "peers", "speed"):
+    for name in ("kernels", "measures", "peers", "speed", "training"):
         importlib.import_module(f"probes.{name}")
     return importlib.import_module("probes")
 
@@ -70,6 +70,13 @@ def test_both_kinds_of_host_synchronisation_are_found(probes, context, case, mon
     monkeypatch.setattr(optimizer, "_read_together", read_and_wait_again)
     waits = probes.kernels.find_waits(context, case)
     assert [[place.rpartition(":")[0] for place in step] for step in waits] == [[__file__] * 2] * 3
+
+
+def test_sampling_that_disagrees_with_training_fails_the_replay_probe(probes, context, monkeypatch):
+    label_logprobs = replay.label_logprobs
+    monkeypatch.setattr(replay, "label_logprobs", lambda logits, labels: label_logprobs(logits, labels) - 0.2)
+    with pytest.raises(AssertionError, match="not close"):
+        probes.training.replay_starts_at_the_base(context, {"method": "lora"})
 
 
 @pytest.mark.slow
