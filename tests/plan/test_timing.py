@@ -32,6 +32,21 @@ def test_a_background_checkpoint_adds_only_its_copy_unless_the_disk_falls_behind
     assert seconds(64 * GIB, save_every_steps=1) == pytest.approx(1000 * (one_copy + one_write) + result)
 
 
+def test_replay_adds_the_writing_of_its_examples_up_to_their_limit():
+    def beyond_the_steps(**settings):
+        option = plan_on(QWEN, H100, method="lora", batch_size=8, eval_fraction=0, **settings).recommended
+        return option.seconds - settings["max_steps"] * option.step_time.total
+
+    def writing(steps):
+        settings = {"max_steps": steps, "save_every_minutes": 10**6, "search": False}
+        return beyond_the_steps(replay=0.2, **settings) - beyond_the_steps(replay=0, **settings)
+
+    # Sixteen steps need one batch of 32 replies. Each of its 128 tokens launches 24 layers, and samples 32 rows.
+    assert writing(16) == pytest.approx(128 * (24 * 0.0025 * 0.45 + 32 * 1e-4))
+    assert writing(160) == pytest.approx(10 * writing(16))
+    assert writing(5000) == pytest.approx(2048 / 32 * writing(16))
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_on_a_slow_link_only_the_passes_that_overlap_are_taken_off_the_communication(strategy, monkeypatch):
     monkeypatch.setattr(timing, "_NETWORK_BANDWIDTH", 1e7)

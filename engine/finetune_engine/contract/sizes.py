@@ -28,6 +28,11 @@ FORWARD_SHARE_OF_A_STEP = 0.45
 """A forward pass without gradients takes about this share of the time of a forward and a backward pass."""
 MAX_GENERATED_ROWS = 128
 """Generation batches at most this many replies."""
+MAX_REPLAY_EXAMPLES = 2048
+REPLAY_BATCH_SIZE = 32
+"""The base model writes this many of replay's general examples at a time."""
+REPLAY_REPLY_TOKENS = (32, 128)
+"""Their replies are as long as the data's own, within these limits. One that is cut off has no end token."""
 STREAM_BUFFERS = 2
 """One streamed layer runs while the next one arrives."""
 RAM_LEFT_BY_PINNING = 2**31

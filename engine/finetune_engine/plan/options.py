@@ -241,7 +241,8 @@ class Search:
     def _run_seconds(self, spec: Spec, step_time: timing.StepTime, host: HostNeeds, memory: MemoryEstimate) -> float:
         copy_room = background_copy_room(spec, self.model, self._used_machine, memory.total)
         reference = reference_steps(spec, self.workload) * step_time.computation
-        return reference + timing.run_seconds(spec, self.workload.steps(spec), step_time, host, copy_room)
+        replay = timing.replay_writing_seconds(spec, self.model, self.workload, self._used_machine)
+        return reference + replay + timing.run_seconds(spec, self.workload.steps(spec), step_time, host, copy_room)
 
     def _takes_one_micro_batch(self, budget: int) -> bool:
         spec = self._placement_choices.spec.model_copy(update={"micro_batch_tokens": budget})

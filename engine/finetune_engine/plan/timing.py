@@ -3,7 +3,13 @@
 from typing import NamedTuple
 
 from finetune_engine.contract.reports import ModelFacts
-from finetune_engine.contract.sizes import DDP_MIN_BUCKETS, FORWARD_SHARE_OF_A_STEP
+from finetune_engine.contract.sizes import (
+    DDP_MIN_BUCKETS,
+    FORWARD_SHARE_OF_A_STEP,
+    MAX_REPLAY_EXAMPLES,
+    REPLAY_BATCH_SIZE,
+    REPLAY_REPLY_TOKENS,
+)
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.gpu_table import closest_gpu_model
@@ -36,6 +42,7 @@ _QUANTISED_WEIGHT_BYTES = 0.5
 _SECONDS_TO_LAUNCH_A_LAYER = {"full": 0.0012, "lora": 0.0025, "qlora": 0.004}
 _SECONDS_TO_LAUNCH_A_PRODUCT = 15e-6
 _SECONDS_TO_SAMPLE_A_TOKEN = 1e-4
+_GENERAL_PROMPT_TOKENS = 25
 _EVALUATION_SHARE = 0.1
 _MAX_HIDDEN_SHARE = {"ddp": 1 - 1 / DDP_MIN_BUCKETS, "fsdp": 0.5}
 """Computation hides at most this share of the communication. Nothing runs beside DDP's last bucket.
@@ -101,7 +108,7 @@ def step_time(
 ) -> StepTime:
     """Return the time of a typical optimizer step."""
     spec = with_actual_forward(spec, model, machine.kind)
-    speed = _gpu_speed(spec, machine) if machine.gpus else _cpu_speed(spec, machine)
+    speed = _device_speed(spec, machine)
     micro_batches = workload.micro_batches(spec)
     checkpointed_share = spec.checkpointed_layers(model.layers) / model.layers
 
@@ -127,7 +134,7 @@ def step_time(
 
     transfers = _transfer_seconds(spec, model, workload, machine, computation)
     preparation = FORWARD_SHARE_OF_A_STEP * computation * has_extra_forward_pass(spec)
-    preparation += _rollout_seconds(spec, model, workload, machine, speed)
+    preparation += _rollout_seconds(spec, model, workload, machine)
     state = model_state(spec, model)
     optimizer_traffic = 2 * (state.gradients + state.optimizer)  # Each byte is read and written.
     computation += optimizer_traffic / (_CPU_MEMORY_BANDWIDTH if spec.cpu_offload else speed.memory_bandwidth)
@@ -135,18 +142,50 @@ def step_time(
     return StepTime(computation, communication, transfers, preparation)
 
 
-def _rollout_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine, speed: _DeviceSpeed) -> float:
-    """Return the time to sample a step's replies. Each token takes a pass, which reads the weights and the KV cache."""
+def _rollout_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> float:
+    """Return the time to sample a step's replies."""
     if not (rows := generated_rows(spec, workload)):
         return 0
-    passes = workload.reply_limit * ceil_div(workload.sequences_per_device(spec), rows)
-    matmuls = _matmuls_per_weight(spec)
-    arithmetic = _step_flops(spec, model, workload, 0) / matmuls / speed.flops
-    cache_bytes = rows * (workload.mean_length - workload.reply_limit / 2) * kv_bytes_per_token(spec, model)
-    traffic = passes * (_weight_traffic_bytes(spec, model, 0) / matmuls + cache_bytes) / speed.memory_bandwidth
+    return _sampling_seconds(
+        spec,
+        model,
+        machine,
+        rows=rows,
+        passes=workload.reply_limit * ceil_div(workload.sequences_per_device(spec), rows),
+        cached_tokens=workload.mean_length - workload.reply_limit / 2,
+        flops=_step_flops(spec, model, workload, 0) / _matmuls_per_weight(spec),
+    )
+
+
+def replay_writing_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine) -> float:
+    """Return the time in which the base model writes replay's general examples. Every device writes them all."""
+    if not (examples := min(spec.replay_examples(workload.steps(spec) * spec.batch_size), MAX_REPLAY_EXAMPLES)):
+        return 0
+    shortest, longest = REPLAY_REPLY_TOKENS
+    reply_tokens = min(max(shortest, workload.trained_tokens // workload.examples), longest)
+    active_parameters = model.parameters - model.layer_dims.idle_parameters
+    return _sampling_seconds(
+        spec,
+        model,
+        machine,
+        rows=min(examples, REPLAY_BATCH_SIZE),
+        passes=reply_tokens * ceil_div(examples, REPLAY_BATCH_SIZE),
+        cached_tokens=_GENERAL_PROMPT_TOKENS + reply_tokens / 2,
+        flops=_FLOPS_PER_MULTIPLY_ADD * active_parameters * examples * (_GENERAL_PROMPT_TOKENS + reply_tokens),
+    )
+
+
+def _sampling_seconds(
+    spec: Spec, model: ModelFacts, machine: Machine, *, rows: int, passes: int, cached_tokens: float, flops: float
+) -> float:
+    """Return the time of passes that each sample a token for every row, and read the weights and the KV cache."""
+    speed = _device_speed(spec, machine)
+    weight_bytes = _weight_traffic_bytes(spec, model, 0) / _matmuls_per_weight(spec)
+    cache_bytes = rows * cached_tokens * kv_bytes_per_token(spec, model)
+    on_device = flops / speed.flops + passes * (weight_bytes + cache_bytes) / speed.memory_bandwidth
     layers = model.layers * _SECONDS_TO_LAUNCH_A_LAYER[spec.method] * FORWARD_SHARE_OF_A_STEP
     launching = passes * (layers + rows * _SECONDS_TO_SAMPLE_A_TOKEN)
-    return max(arithmetic + traffic, launching) if machine.gpus else arithmetic + traffic + launching
+    return max(on_device, launching) if machine.gpus else on_device + launching
 
 
 def _transfer_seconds(spec: Spec, model: ModelFacts, workload: Workload, machine: Machine, computation: float) -> float:
@@ -268,6 +307,10 @@ def _communication_seconds(spec: Spec, model: ModelFacts, micro_batches: int, li
     # ZeRO-2 reduces after each micro-batch and gathers once. DDP's all-reduce is one reduce-scatter and one all-gather.
     collectives = micro_batches + 1 if spec.strategy == "zero2" else 2
     return trainable_bytes * collectives * (ranks - 1) / ranks / link_bandwidth
+
+
+def _device_speed(spec: Spec, machine: Machine) -> _DeviceSpeed:
+    return _gpu_speed(spec, machine) if machine.gpus else _cpu_speed(spec, machine)
 
 
 def _cpu_speed(spec: Spec, machine: Machine) -> _DeviceSpeed:

@@ -17,6 +17,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.presets import replay_prompts
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.sizes import MAX_REPLAY_EXAMPLES, REPLAY_BATCH_SIZE, REPLAY_REPLY_TOKENS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.examples import Examples
 from finetune_engine.data.render import Renderer
@@ -29,10 +30,6 @@ from finetune_engine.train.failures import is_out_of_memory
 from finetune_engine.train.stepper import StepInputs, Stepper
 from finetune_engine.util.disk import replace_text
 
-_MAX_EXAMPLES = 2048
-_BATCH_SIZE = 32
-_REPLY_TOKENS = (32, 128)
-"""Replies are as long as the data's own, within these limits. One that is cut off has no end token."""
 _SHARE_OF_TIME_BUDGET = 0.1
 _PROMPT_STREAM = 2**32 - 4
 """`split.py` and `eval_set.py` have the streams above this one."""
@@ -102,14 +99,14 @@ class ReplayWriter:
         strategy = self.stepper.strategy
         reporter = self.stepper.reporter
         wanted = spec.replay_examples(total_steps * spec.batch_size)
-        prompts = self._prompts(min(max(1, wanted), _MAX_EXAMPLES))
+        prompts = self._prompts(min(max(1, wanted), MAX_REPLAY_EXAMPLES))
         if spec.parent and spec.method == "full":
             reporter.notice("The earlier run's model writes the general examples, as the first base is not loaded.")
         if not prompts:
             reporter.notice("Nothing is replayed, since no general prompt fits max_length.")
         stop_at = time.time() + (self.deadline - time.time()) * _SHARE_OF_TIME_BUDGET
         replies: dict[int, _Reply] = {}
-        batch_size = _BATCH_SIZE
+        batch_size = REPLAY_BATCH_SIZE
         # Prompts of like length go together, since a batch is padded to its longest.
         waiting = sorted(range(len(prompts)), key=lambda index: len(prompts[index]), reverse=True)
         while waiting and not (replies and strategy.any_rank(time.time() > stop_at)):
@@ -168,7 +165,7 @@ class ReplayWriter:
         """Return a reply to each prompt. Its random numbers follow from its index, and not from its batch."""
         spec = self.stepper.spec
         model = self.stepper.model
-        reply_tokens = int(np.clip(self.train.index["trained"].mean(), *_REPLY_TOKENS))
+        reply_tokens = int(np.clip(self.train.index["trained"].mean(), *REPLAY_REPLY_TOKENS))
         limits = [min(reply_tokens, self._max_length - len(prompt)) for prompt in prompts.values()]
         generators = [np.random.default_rng([spec.seed, index]) for index in prompts]
         logprobs: list[torch.Tensor] = []
