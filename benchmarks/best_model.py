@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import random
-import statistics
 import time
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from support.helpers import cli_json
 
 DATA = offline.corpus() / "data"
 ROWS = 2000
+PLAIN_EPOCH = ("epochs=1", "search=false", "eval_fraction=0", "prompt_dropout=0")
 
 
 def train(run: Path, data: Path, settings: list[str]) -> RunState:
@@ -32,17 +32,26 @@ def tickets(seed: int = 0) -> list[tuple[str, str]]:
     return random.Random(seed).sample(banking77(), ROWS)
 
 
+def seconds_taken(state: RunState) -> float:
+    times: list[float] = [json.loads(line)["time"] for line in state.folder.events_file.read_text().splitlines()]
+    return times[-1] - times[0]
+
+
 def accuracy(folder: Path, settings: list[str]) -> None:
     """Train on 2,000 random rows of banking77, and score the model on the test rows.
 
-    Six plain epochs are timed as that many passes over all the rows, at the mean time of this run's steps.
+    Six plain epochs are timed from a real run of one, whose steps count six times. It trains on all the rows, and has
+    no search, evaluation or prompt dropout.
     """
-    state = train(folder / "run", tiny.write_csv(folder / "tickets.csv", tickets(), ("text", "category")), settings)
+    data = tiny.write_csv(folder / "tickets.csv", tickets(), ("text", "category"))
+    state = train(folder / "run", data, settings)
     print(*state.notices, sep="\n")
-    times = [json.loads(line)["time"] for line in state.folder.events_file.read_text().splitlines()]
-    step_seconds = statistics.mean(step.seconds for step in state.steps.values())
-    plain_seconds = step_seconds * 6 * ROWS / state.folder.read_spec().batch_size
-    print(f"The run took {times[-1] - times[0]:.0f} s, and six plain epochs take {plain_seconds:.0f} s", flush=True)
+    spec = state.folder.read_spec()
+    plain = train(
+        folder / "plain", data, [*PLAIN_EPOCH, f"batch_size={spec.batch_size}", f"precision={spec.precision}"]
+    )
+    plain_seconds = seconds_taken(plain) + 5 * sum(step.seconds for step in plain.steps.values())
+    print(f"The run took {seconds_taken(state):.0f} s, and six plain epochs take {plain_seconds:.0f} s", flush=True)
     tuned = cli_json("eval", folder / "run", "--data", DATA / "banking77_test.csv")["tuned"]
     print({name: tuned[name] for name in ("accuracy", "accuracy_interval", "macro_f1", "general_loss")})
 
