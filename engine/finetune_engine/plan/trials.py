@@ -15,7 +15,7 @@ _FINAL_LENGTH = 3
 """The finalists run this many times as long as the first round."""
 _SHORTEST_TRIAL = 8
 _LONGEST_FIRST_ROUND = 60
-_RUN_STEPS_PER_TRIAL_STEP = 80
+_RUN_STEPS_PER_TRIAL_STEP = 160
 _FORWARD_COST = 0.5
 _MAX_SHARE_OF_RUN = 0.2
 _HORIZON_EXPONENT = 1 / 3
