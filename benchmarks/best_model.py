@@ -17,7 +17,7 @@ from support.helpers import cli_json
 
 DATA = offline.corpus() / "data"
 ROWS = 2000
-PLAIN_EPOCH = ("epochs=1", "search=false", "eval_fraction=0", "prompt_dropout=0")
+PLAIN_EPOCH = ("epochs=1", "search=false", "eval_fraction=0", "prompt_dropout=0", "prompt_loss_weight=0")
 
 
 def train(run: Path, data: Path, settings: list[str]) -> RunState:
@@ -41,7 +41,7 @@ def accuracy(folder: Path, settings: list[str]) -> None:
     """Train on 2,000 random rows of banking77, and score the model on the test rows.
 
     Six plain epochs are timed from a real run of one, whose steps count six times. It trains on all the rows, and has
-    no search, evaluation or prompt dropout.
+    no search, evaluation, prompt dropout or prompt loss.
     """
     data = tiny.write_csv(folder / "tickets.csv", tickets(), ("text", "category"))
     state = train(folder / "run", data, settings)

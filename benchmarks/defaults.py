@@ -12,11 +12,13 @@ from small_tasks import MODELS, TASKS, Outcome, Results, write_task
 from support.helpers import trainer_for
 
 REFERENCE = {"epochs": 2, "batch_size": 8, "lora.rank": 16, "lora.alpha": 32, "schedule": "linear", "replay": 0}
-REFERENCE |= {"prompt_dropout": 0}
+REFERENCE |= {"prompt_dropout": 0, "prompt_loss_weight": 0}
+WITH_PROMPT_DROPOUT = REFERENCE | {"epochs": 5, "prompt_dropout": 0.12}
 CHANGES: dict[str, dict[str, object]] = {
     "reference": REFERENCE,
     "5 epochs": REFERENCE | {"epochs": 5},
-    "5 epochs with prompt dropout": REFERENCE | {"epochs": 5, "prompt_dropout": 0.12},
+    "5 epochs with prompt dropout": WITH_PROMPT_DROPOUT,
+    "5 epochs with prompt dropout and loss": WITH_PROMPT_DROPOUT | {"prompt_loss_weight": 0.2},
     "batch of 4": REFERENCE | {"batch_size": 4},
     "rank 64": REFERENCE | {"lora.rank": 64},
     "cosine": REFERENCE | {"schedule": "cosine"},

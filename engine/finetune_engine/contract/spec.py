@@ -370,6 +370,10 @@ class Spec(_Section):
             "The share of each prompt's own tokens that a step leaves out, against overfitting.", is_planned=True
         ),
     ] = Field(0, ge=0, le=0.5)
+    prompt_loss_weight: Annotated[
+        float,
+        _LearningKey("How much each prompt's own tokens count in the loss, where a reply's count 1.", is_planned=True),
+    ] = Field(0, ge=0, le=1)
     seed: Annotated[int, _LearningKey("Fixes the samples, their order and the adapter's initial weights.")] = Field(
         0, ge=0, lt=2**32
     )
@@ -594,6 +598,7 @@ class Spec(_Section):
             (not is_sft and self.search, "Only SFT has trials of the learning rate.", "search=false"),
             (not is_sft and bool(self.replay), "Only SFT replays general examples.", "replay=0"),
             (not is_sft and bool(self.prompt_dropout), "Only SFT drops tokens of a prompt.", "prompt_dropout=0"),
+            (not is_sft and bool(self.prompt_loss_weight), "Only SFT weights a prompt's loss.", "prompt_loss_weight=0"),
         ]
         _require(rules)
 

@@ -164,9 +164,8 @@ def _settings_section(spec: Spec) -> str:
         omitted_prefixes.append("quant.")
     if spec.max_steps:
         omitted_prefixes.append("epochs")
-    omitted_prefixes += [
-        key for key in ("search", "replay", "prompt_dropout", "time_budget_minutes") if not values[key]
-    ]
+    optional_keys = ("search", "replay", "prompt_dropout", "prompt_loss_weight", "time_budget_minutes")
+    omitted_prefixes += [key for key in optional_keys if not values[key]]
     if spec.objective == "sft":
         omitted_prefixes.append("objective")
     if spec.reward is None:

@@ -59,6 +59,11 @@ def settings_error(spec: Spec, machine: Machine) -> InputError | None:
             "A Gaudi's fixed shapes do not hold replayed examples.",
             "replay=0",
         ),
+        (
+            is_gaudi and bool(spec.prompt_loss_weight) and "prompt_loss_weight" in spec.set_by_user,
+            "A Gaudi's fixed shapes do not hold weights for a prompt's tokens.",
+            "prompt_loss_weight=0",
+        ),
         (is_gaudi and is_fsdp, "Intel does not document FSDP2 for Gaudi.", "strategy=zero2"),
         (
             is_gaudi and spec.devices not in process_group_sizes(machine),
@@ -142,8 +147,9 @@ def setup_warnings(
         warnings.append(f"RAM is short, so each pass reads {format_bytes(mapped)} of layers from disk.")
     if spec.early_stopping and not (spec.eval_fraction or spec.eval_data or workload.is_assumed):
         warnings.append("early_stopping has no effect, since there are too few examples to hold any out.")
-    if spec.prompt_dropout and spec.task == "text":
-        warnings.append("prompt_dropout has no effect, since plain text has no prompts.")
+    if spec.task == "text":
+        prompt_keys = [key for key in ("prompt_dropout", "prompt_loss_weight") if getattr(spec, key)]
+        warnings += [f"{key} has no effect, since plain text has no prompts." for key in prompt_keys]
     if spec.search and not spec.searches_learning_rate:
         warnings.append("search has no effect, since you have set learning_rate.")
     if spec.result == "best" and not (spec.has_held_out_data or workload.is_assumed):

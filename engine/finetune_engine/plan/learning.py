@@ -16,9 +16,13 @@ _REPLAY_SHARE = 0.2
 _MIN_REPLY_TOKENS_FOR_REPLAY = 16
 """A general reply has 32 tokens or more, so beside shorter replies than this it would be over a third of the work."""
 _PROMPT_DROPOUT = 0.12
-_MIN_EPOCHS_FOR_PROMPT_DROPOUT = 3
-_MIN_LABELS_FOR_PROMPT_DROPOUT = 10
-"""With few labels, as in sentiment, a single word such as "not" more often decides."""
+_PROMPT_LOSS_WEIGHT = 0.2
+_TOTAL_WEIGHT_OF_A_PROMPT = 4
+"""A longer prompt gets a lower weight, so that it counts no more than this many of a label's tokens."""
+_LONGEST_PROMPT_WITH_LOSS = 100
+_MIN_EPOCHS_TO_MEMORISE = 3
+_MANY_LABELS = 10
+"""With fewer labels, as in sentiment, a single word such as "not" more often decides."""
 _MIN_EXAMPLES_TO_HOLD_OUT = 50
 _EVAL_SHARE_OF_RUN = 0.06
 """Evaluation takes this share of a run's time, and sample replies take the rest of a tenth."""
@@ -85,7 +89,7 @@ def choose_learning(choices: Choices, model: ModelFacts, workload: Workload, max
     choices.choose("warmup_steps", warmup_steps(steps), "A twentieth of the steps, and 100 at most.")
     _choose_search(choices, steps)
     _choose_replay(choices, workload)
-    _choose_prompt_dropout(choices, workload)
+    _choose_against_memorising(choices, workload)
     if choices.spec.has_held_out_data:
         choices.choose("result", "best", "The last step is the result, unless an earlier one is clearly better.")
 
@@ -151,15 +155,27 @@ def _choose_replay(choices: Choices, workload: Workload) -> None:
         choices.choose("replay", 0.0, "The base model does not chat yet, so it has no replies to forget.")
 
 
-def _choose_prompt_dropout(choices: Choices, workload: Workload) -> None:
-    spec = choices.spec
-    is_classifier = (spec.objective, spec.task) == ("sft", "classification")
-    if not is_classifier or workload.label_count < _MIN_LABELS_FOR_PROMPT_DROPOUT:
-        choices.choose("prompt_dropout", 0.0, "It is known to help only a classifier with many labels.")
-    elif workload.steps(spec) * spec.batch_size < _MIN_EPOCHS_FOR_PROMPT_DROPOUT * workload.training_examples(spec):
-        choices.choose("prompt_dropout", 0.0, "The run is too short to memorise its examples.")
+def _choose_against_memorising(choices: Choices, workload: Workload) -> None:
+    """Choose prompt dropout and the prompt loss weight."""
+    if reason := _reason_to_leave_prompts_alone(choices.spec, workload):
+        choices.choose("prompt_dropout", 0.0, reason)
+        choices.choose("prompt_loss_weight", 0.0, reason)
+        return
+    choices.choose("prompt_dropout", _PROMPT_DROPOUT, "Each pass sees the texts a little differently.")
+    prompt_length = max(1, workload.unshared_prompt_tokens / workload.examples)
+    if prompt_length > _LONGEST_PROMPT_WITH_LOSS:
+        choices.choose("prompt_loss_weight", 0.0, "It is known to help only with short texts.")
     else:
-        choices.choose("prompt_dropout", _PROMPT_DROPOUT, "Each pass sees the texts a little differently.")
+        weight = _one_significant_digit(min(_PROMPT_LOSS_WEIGHT, _TOTAL_WEIGHT_OF_A_PROMPT / prompt_length))
+        choices.choose("prompt_loss_weight", weight, "Predicting the texts too keeps the model reading all of each.")
+
+
+def _reason_to_leave_prompts_alone(spec: Spec, workload: Workload) -> str | None:
+    if (spec.objective, spec.task) != ("sft", "classification") or workload.label_count < _MANY_LABELS:
+        return "It is known to help only a classifier with many labels."
+    if workload.steps(spec) * spec.batch_size < _MIN_EPOCHS_TO_MEMORISE * workload.training_examples(spec):
+        return "The run is too short to memorise its examples."
+    return None
 
 
 def _choose_evaluation(choices: Choices, workload: Workload) -> None:

@@ -319,7 +319,7 @@ def _loss_bytes(
 def _largest_trained_share(spec: Spec, workload: Workload, tokens: float) -> float:
     """Return the largest share of a micro-batch's tokens that is likely to be trained, and so to need logits."""
     shared_fraction = workload.shared_fraction if spec.forward == "packed" else 0
-    mean_share = workload.trained_tokens / workload.tokens / (1 - shared_fraction)
+    mean_share = workload.tokens_with_loss(spec) / workload.tokens / (1 - shared_fraction)
     # A micro-batch of few examples may hold mostly long replies, so one standard error is added to the mean.
     relative_error = workload.length_deviation / math.sqrt(workload.mean_length * max(tokens, workload.mean_length))
     return min(1, mean_share * (1 + relative_error))

@@ -254,6 +254,8 @@ class Search:
         choices.choose("micro_batch_tokens", budget, "Changes speed and memory only, never the result.")
         if choices.spec.replay and self.machine.capabilities.needs_fixed_shapes:
             choices.choose("replay", 0.0, "This device's fixed shapes do not hold replayed examples.")
+        if choices.spec.prompt_loss_weight and self.machine.capabilities.needs_fixed_shapes:
+            choices.choose("prompt_loss_weight", 0.0, "This device's fixed shapes do not hold weights for tokens.")
         warnings = choose_forward(choices, self.model, self.machine.kind)
         warnings += choose_numerics(choices, self._used_machine, self.model, self.workload, optimizer_precision)
         return choices, warnings

@@ -266,7 +266,7 @@ def _step_flops(spec: Spec, model: ModelFacts, workload: Workload, checkpointed_
     attention_per_token = (_ATTENTION_PASSES + checkpointed_share) * attention_forward
     in_layers = tokens * (linears_per_token + attention_per_token)
 
-    trained_tokens = workload.sequences_per_device(spec) * workload.trained_tokens / workload.sequences
+    trained_tokens = workload.sequences_per_device(spec) * workload.tokens_with_loss(spec) / workload.sequences
     head_tokens = tokens if spec.forward == "plain" else trained_tokens
     in_head = head_tokens * matmuls * model.vocab_size * model.hidden_size
     return _FLOPS_PER_MULTIPLY_ADD * (in_layers + in_head)

@@ -112,6 +112,21 @@ class Workload(BaseModel):
         return self.tokens / self.sequences
 
     @property
+    def unshared_prompt_tokens(self) -> float:
+        """About how many tokens the prompts have between them, besides the prefix that they share."""
+        return max(0, self.tokens * (1 - self._prefix_share) - self.trained_tokens)
+
+    def tokens_with_loss(self, spec: Spec) -> float:
+        """Return how many of the data's tokens need logits."""
+        return self.trained_tokens + (self.unshared_prompt_tokens if spec.prompt_loss_weight else 0)
+
+    @property
+    def _prefix_share(self) -> float:
+        """The share of an example that is a shared prefix. The first example of the measured batch shared nothing."""
+        measured_batch = max(2, min(self.examples, PREFIX_SHARING_BATCH))
+        return min(0.99, self.shared_fraction * measured_batch / (measured_batch - 1))
+
+    @property
     def _smallest_micro_batch(self) -> int:
         """The tokens of the largest part of a step that cannot be split."""
         return self.longest * self.sequences_kept_together
@@ -147,10 +162,7 @@ class Workload(BaseModel):
         examples = self.sequences_per_device(spec)
         if spec.forward != "packed":
             return examples * self.mean_length
-        # The first example of a batch shares with nothing, both in the measured batch and in this one.
-        measured_batch = max(2, min(self.examples, PREFIX_SHARING_BATCH))
-        prefix_share = min(0.99, self.shared_fraction * measured_batch / (measured_batch - 1))
-        saved_share = prefix_share * (examples - 1) / examples
+        saved_share = self._prefix_share * (examples - 1) / examples  # The first example shares with nothing.
         return examples * self.mean_length * (1 - saved_share)
 
     def micro_batches(self, spec: Spec) -> int:

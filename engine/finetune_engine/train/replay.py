@@ -1,6 +1,6 @@
 """Replay mixes the base model's own replies to general prompts into each step, so that the model forgets less.
 
-The replies are sampled at a temperature of 1, and kept with their log-probabilities. From those, `SftWithReplay`
+The replies are sampled at a temperature of 1, and kept with their log-probabilities. From those, `RegularisedSft`
 estimates how far the model has moved from its base.
 """
 
@@ -27,6 +27,7 @@ from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.model.generate import generate, max_context
 from finetune_engine.model.ops.linear_cross_entropy import label_logprobs
 from finetune_engine.train.failures import is_out_of_memory
+from finetune_engine.train.objectives.sft import RegularisedSft
 from finetune_engine.train.stepper import StepInputs, Stepper
 from finetune_engine.util.disk import replace_text
 
@@ -70,15 +71,15 @@ class Replay:
         except ValueError:
             raise InputError(f"{path} is damaged", "A line cannot be read.", "Delete it, and resume.") from None
 
-    def added_to(self, own: list[TokenizedExample], spec: Spec, step: int) -> StepInputs:
+    def added_to(self, own: StepInputs, spec: Spec, step: int) -> StepInputs:
         """Return a step's inputs: the data's own examples, and then its general ones."""
         if not self.examples:
-            return StepInputs(own)
+            return own
         first, last = (spec.replay_examples(steps * spec.batch_size) for steps in (step - 1, step))
         general = [self.examples[index % len(self.examples)] for index in range(first, last)]
-        constants = [np.zeros((np.count_nonzero(labels[1:] != IGNORE_INDEX), 2)) for _, labels in own]
-        constants += [np.column_stack([np.ones(len(one.logprobs)), one.logprobs]) for one in general]
-        return StepInputs(own + [one.tokenized() for one in general], constants)
+        constants = list(own.constants or map(RegularisedSft.own_constants, own.sequences))
+        constants += [RegularisedSft.replayed_constants(one.logprobs) for one in general]
+        return StepInputs(own.sequences + [one.tokenized() for one in general], constants)
 
 
 @dataclass

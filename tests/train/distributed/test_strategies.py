@@ -46,6 +46,7 @@ EXACT = {
 }
 # These runs go on from another run's weights, search for their rate, and replay general examples.
 PREPARED = {"method": "lora", "learning_rate": None, "search": True, "replay": 0.2, "max_length": 96, "model": "run"}
+PREPARED |= {"prompt_loss_weight": 0.2}
 for strategy_cases in EXACT.values():
     strategy_cases["prepared-halves"] = PREPARED
 EXACT["fsdp"]["full-prepared"] = PREPARED | {"method": "full", "model": "llama"}

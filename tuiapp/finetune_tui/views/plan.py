@@ -87,6 +87,7 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     rate = "chosen by trials" if spec.searches_learning_rate else f"{spec.learning_rate:g}"
     replay = f", {spec.replay:.0%} general examples against forgetting" if spec.replay else ""
     dropout = f", {spec.prompt_dropout:.0%} of each text left out against overfitting" if spec.prompt_dropout else ""
+    prompt_loss = f", prompt loss weight {spec.prompt_loss_weight:g}" if spec.prompt_loss_weight else ""
     layers = spec.checkpointed_layers(model.layers)
     recomputed = f", {plural(layers, 'layer')} recomputed" if layers else ""
     devices = f"{spec.world_size} devices, " if spec.world_size > 1 else ""
@@ -96,7 +97,7 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     return [
         ("Model", f"{model.name} ({format_parameters(model.parameters)}, licence {model.license or 'not stated'})"),
         *([("Earlier run", Path(spec.parent).name)] if spec.parent else []),
-        ("Learning", f"{length}learning rate {rate}{rank}{replay}{dropout}"),
+        ("Learning", f"{length}learning rate {rate}{rank}{replay}{dropout}{prompt_loss}"),
         *([("Time limit", format_duration(60 * spec.time_budget_minutes))] if spec.time_budget_minutes else []),
         *_task_rows(plan, option),
         (

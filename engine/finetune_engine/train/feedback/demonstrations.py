@@ -1,17 +1,18 @@
 """Supervised fine-tuning's feedback: the data's own replies, and the general examples that are replayed beside them."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from finetune_engine.contract import events
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.prepare import RunData
+from finetune_engine.model.batch import TokenizedExample
 from finetune_engine.train.feedback.base import FeedbackWithReplies, Indices
 from finetune_engine.train.loss_log import LossLog
 from finetune_engine.train.measurement import NOT_FINITE, Measurement
-from finetune_engine.train.objectives.sft import Sft, SftWithReplay
-from finetune_engine.train.prompt_dropout import PromptDropout
+from finetune_engine.train.objectives.sft import RegularisedSft, Sft
+from finetune_engine.train.prompt_texts import PromptTexts
 from finetune_engine.train.replay import Replay, ReplayWriter
 from finetune_engine.train.state import TrainState
 from finetune_engine.train.stepper import StepInputs, Stepper, StepResult
@@ -22,11 +23,10 @@ class Demonstrations(FeedbackWithReplies):
         super().__init__(stepper, data, stop_ids)
         self._loss_log = LossLog(self.folder, self.strategy.rank)
         self._replay = Replay([])
-        self._dropout = PromptDropout.for_examples(data.train) if stepper.spec.prompt_dropout else None
 
     @staticmethod
     def objective_for(spec: Spec) -> Sft:
-        return SftWithReplay() if spec.replay else Sft()
+        return RegularisedSft(spec) if spec.replay or spec.prompt_loss_weight else Sft()
 
     def prepare(self, deadline: float) -> bool:
         if not self.stepper.spec.replay:
@@ -39,11 +39,11 @@ class Demonstrations(FeedbackWithReplies):
     def inputs_for(self, step: int) -> StepInputs:
         spec = self.stepper.spec
         own = self.data.train.tokenized(self.indices_of(step))
-        return self._replay.added_to(self._dropout.apply(own, spec, step) if self._dropout else own, spec, step)
+        return self._regularised(self._texts.with_dropout(own, spec, step) if spec.prompt_dropout else own, step)
 
     def sized_like(self, indices: Indices) -> StepInputs:
         """The first step's general examples stand for every step's."""
-        return self._replay.added_to(self.data.train.tokenized(indices), self.stepper.spec, 1)
+        return self._regularised(self.data.train.tokenized(indices), step=1)
 
     def record(self, step: int, result: StepResult) -> dict[str, float]:
         self._loss_log.add_step(step, self.indices_of(step), result.example_losses)
@@ -76,3 +76,12 @@ class Demonstrations(FeedbackWithReplies):
         )
         self._loss_log.write_held_out(state.step, np.array(measurement.example_losses))
         return measurement
+
+    @cached_property
+    def _texts(self) -> PromptTexts:
+        return PromptTexts.for_examples(self.data.train)
+
+    def _regularised(self, own: list[TokenizedExample], step: int) -> StepInputs:
+        spec = self.stepper.spec
+        inputs = self._texts.with_loss(own) if spec.prompt_loss_weight else StepInputs(own)
+        return self._replay.added_to(inputs, spec, step)
