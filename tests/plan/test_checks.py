@@ -28,6 +28,7 @@ from support.planning import L4S, T4S, known_model, plan_on
         (gaudi_machine(1), {"optimizer": "paged_8bit"}, "optimizer=fused"),
         (gaudi_machine(1), {"quant__bits": 8}, "quant.bits=4"),
         (gaudi_machine(1), {"replay": 0.2}, "replay=0"),
+        (gaudi_machine(1), {"prompt_loss_weight": 0.2}, "prompt_loss_weight=0"),
         (gaudi_machine(8), {"strategy": "fsdp"}, "strategy=zero2"),
         (gaudi_machine(8), {"devices": 3}, "devices=8"),
     ],
