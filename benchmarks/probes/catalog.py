@@ -64,6 +64,10 @@ WORKS = [
         Probe(f"replay-{name}", "probes.training:replay_starts_at_the_base", {"settings": _SET_UPS[name]})
         for name in ("qlora-fp16", "full-bf16")
     ),
+    *(
+        Probe(f"prompt-loss-{name}", "probes.training:prompt_loss_matches_plain_path", {"settings": _SET_UPS[name]})
+        for name in ("qlora-fp16", "full-bf16")
+    ),
     Probe("fp16-overflow", "probes.training:overflowing_model_matches_fp32"),
     Probe("doctor", "probes.commands:doctor", limit_seconds=300),
     *(

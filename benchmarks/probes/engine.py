@@ -35,6 +35,7 @@ from finetune_engine.runs.create import create_run
 from finetune_engine.runs.state import RunState
 from finetune_engine.train import process as training
 from finetune_engine.train.schedule import step_indices
+from finetune_engine.train.stepper import StepInputs, Stepper
 from finetune_engine.util.progress import Progress, ignore_progress
 from probes.measures import Step
 from probes.probe import Settings, SkipError
@@ -92,6 +93,20 @@ def train(
         if training.train(folder, device).status == "failed":
             raise RunState.read(folder).failure()
     return read_steps(run.path)
+
+
+def first_gradients(run: Run, device: str) -> list[torch.Tensor]:
+    """Return the gradient of each trained parameter in the run's first step, in fp32 and without a loss scale."""
+    gradients: list[torch.Tensor] = []
+
+    def keep_gradients(stepper: Stepper, inputs: StepInputs, *_: object) -> None:
+        stepper.accumulate_gradients(inputs.sequences, constants=inputs.constants)
+        gradients.extend(weight.grad.float() for weight in stepper.model.parameters() if weight.grad is not None)
+        raise _AbandonedError
+
+    with mock.patch.object(Stepper, "step", keep_gradients):
+        train(run, device)
+    return gradients
 
 
 def memory_settings(model: Path, hardware: str, tokens: int) -> Settings:

@@ -87,6 +87,25 @@ def replay_starts_at_the_base(context: Context, settings: Settings) -> Metrics:
     return _compare_losses(replaying, plain, rtol=0.01, atol=0)
 
 
+def prompt_loss_matches_plain_path(context: Context, settings: Settings) -> Metrics:
+    """Check that the chunked loss weights a prompt's tokens as the plain path does, in every parameter's gradient."""
+    model, data = inputs.tiny_model_and_data(context)
+    common = _SHORT_RUN | settings | {"prompt_loss_weight": 0.5}
+    runs: dict[str, Settings] = {
+        "chunked": {"tile_tokens": 16},
+        "plain": {"forward": "plain"},
+        "without": {"prompt_loss_weight": 0},
+    }
+    chunked, plain, without = (
+        engine.first_gradients(engine.plan(context.folder / name, model, data, common | own), context.device)
+        for name, own in runs.items()
+    )
+    assert _largest_relative_error(without, plain) > 0.2, "The prompts added nothing to the gradients."
+    error = _largest_relative_error(chunked, plain)
+    assert error < 0.05, f"A parameter's gradient differs by {error:.1%}."
+    return {"largest_relative_error": round(error, 5)}
+
+
 def overflowing_model_matches_fp32(context: Context) -> Metrics:
     """Check that a model whose MLP overflows fp16 trains in fp16 as it does in fp32."""
     factors = {f"model.layers.1.mlp.{name}": 300 for name in ("up_proj", "gate_proj")}
@@ -120,3 +139,9 @@ def _compare_losses(actual: list[engine.Step], expected: list[engine.Step], rtol
     expected_losses = torch.tensor([step.loss for step in expected])
     torch.testing.assert_close(actual_losses, expected_losses, rtol=rtol, atol=atol)
     return {"largest_loss_difference": round((actual_losses - expected_losses).abs().max().item(), 6)}
+
+
+def _largest_relative_error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """Compare gradients that are not zero. Those of an adapter's A matrices are, until its B matrices have moved."""
+    pairs = zip(actual, expected, strict=True)
+    return torch.stack([(one - other).norm() / other.norm() for one, other in pairs if other.any()]).max().item()

@@ -9,6 +9,7 @@ import torch
 
 from finetune_engine.model.ops.kernel import Kernel
 from finetune_engine.train import optimizer, replay
+from finetune_engine.train.objectives.sft import RegularisedSft, Sft
 
 
 @pytest.fixture
@@ -77,6 +78,12 @@ def test_sampling_that_disagrees_with_training_fails_the_replay_probe(probes, co
     monkeypatch.setattr(replay, "label_logprobs", lambda logits, labels: label_logprobs(logits, labels) - 0.2)
     with pytest.raises(AssertionError, match="not close"):
         probes.training.replay_starts_at_the_base(context, {"method": "lora"})
+
+
+def test_a_head_that_ignores_the_prompt_loss_weight_fails_its_probe(probes, context, monkeypatch):
+    monkeypatch.setattr(RegularisedSft, "token_weights", Sft.token_weights)
+    with pytest.raises(AssertionError, match="gradient differs"):
+        probes.training.prompt_loss_matches_plain_path(context, {"method": "full"})
 
 
 @pytest.mark.slow

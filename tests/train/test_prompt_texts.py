@@ -7,7 +7,7 @@ import transformers
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.process import train
 from support import tiny
-from support.helpers import losses, plan_folder, plan_for, stop_after, train_here, trainer_for
+from support.helpers import gaudi_machine, losses, plan_folder, plan_for, stop_after, train_here, trainer_for
 
 SETTINGS = {"prompt_dropout": 0.25, "batch_size": 10, "eval_fraction": 0, "system_prompt": "Label it."}
 ENDS = "abcdefghij"
@@ -17,6 +17,12 @@ ENDS = "abcdefghij"
 def texts(tmp_path):
     rows = [(f"Sort this: {letter}{'0123456789' * 2}{letter}", f"label {letter}") for letter in ENDS]
     return tiny.write_csv(tmp_path / "texts.csv", rows)
+
+
+@pytest.fixture
+def many_labels(tmp_path):
+    rows = [(f"{n:03}"[::-1].ljust(30, "7"), f"kind {chr(97 + n % 12)}") for n in range(240)]
+    return tiny.write_csv(tmp_path / "many_labels.csv", rows)
 
 
 def test_only_the_part_in_which_prompts_differ_loses_tokens(model, texts):
@@ -99,3 +105,15 @@ def test_a_longer_text_gets_a_lower_prompt_loss_weight(tmp_path, model, digits, 
     rows = [(f"{n:03}"[::-1].ljust(digits, "7"), f"kind {chr(97 + n % 12)}") for n in range(240)]
     spec = plan_for(model, tiny.write_csv(tmp_path / "rows.csv", rows)).recommended.spec
     assert lowest <= spec.prompt_loss_weight <= highest
+
+
+def test_a_gaudi_is_planned_with_prompt_dropout_alone(model, many_labels):
+    spec = plan_for(model, many_labels, gaudi_machine(1)).recommended.spec
+    assert (spec.prompt_dropout, spec.prompt_loss_weight) == (0.12, 0)
+
+
+def test_the_plan_counts_the_logits_of_the_prompts(model, many_labels):
+    weighted, without = (plan_for(model, many_labels, prompt_loss_weight=weight).recommended for weight in (0.2, 0))
+    assert weighted.step_time.computation > without.step_time.computation
+    # A text has 30 tokens, and a reply has 7 at most.
+    assert weighted.memory.loss > 4 * without.memory.loss
