@@ -11,6 +11,7 @@ from finetune_engine.contract.spec import Spec
 from finetune_engine.plan.checks import settings_error
 from finetune_engine.plan.state import SHARDED_STRATEGIES
 from finetune_engine.util.units import GIB
+from support import tiny
 from support.helpers import (
     gaudi_machine,
     gpu_machine,
@@ -142,3 +143,14 @@ def test_a_recommendation_fits_is_a_valid_spec_and_survives_more_memory(report, 
             assert settings_error(option.spec, machine) is None
             assert all(option.spec.by_key()[key.replace("__", ".")] == value for key, value in settings.items())
     assert fitting[0] <= fitting[1] <= fitting[2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_said"),
+    [({}, True), ({"epochs": 2}, False), ({"max_steps": 50}, False), ({"time_budget_minutes": 5}, False)],
+)
+def test_a_method_that_is_planned_with_fewer_epochs_says_so_beside_its_time(tmp_path, model, settings, is_said):
+    data = tiny.write_csv(tmp_path / "rows.csv", [(f"Ticket {n}", f"kind {chr(97 + n % 4)}") for n in range(1200)])
+    verdicts = {option.spec.method: option.verdict for option in plan_for(model, data, **settings).options}
+    assert (", with 2 epochs instead of 5." in verdicts["full"]) == is_said
+    assert "epoch" not in verdicts["qlora"]

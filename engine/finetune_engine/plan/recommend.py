@@ -15,7 +15,7 @@ from finetune_engine.plan.placement import candidate_placements
 from finetune_engine.plan.scaling import Shortlist, shortlist
 from finetune_engine.plan.state import adapted_linears
 from finetune_engine.plan.workload import Workload
-from finetune_engine.util.units import format_bytes, format_parameters
+from finetune_engine.util.units import format_bytes, format_parameters, plural
 
 LENGTH_WITHOUT_DATA = 2048
 _FULL_NEEDS_EXAMPLES = 2000
@@ -267,6 +267,9 @@ def _why_not(option: Option, best: Option | None, goals: tuple[Goal, ...]) -> st
     time = f"takes {ratio:.1f} times as long" if ratio > 1 else f"saves {1 - ratio:.0%} of the time"
     if abs(ratio - 1) < _NEGLIGIBLE_TIME_CHANGE:
         time = "takes about as long"
+    may_end_earlier = any(spec.max_steps or spec.time_budget_minutes for spec in (option.spec, best.spec))
+    if option.spec.epochs != best.spec.epochs and not may_end_earlier:  # Only planned epochs differ, which are whole.
+        time += f", with {plural(round(option.spec.epochs), 'epoch')} instead of {best.spec.epochs:g}"
     saving = best.memory.total - option.memory.total
     gain = f"It needs {format_bytes(saving)} less, and {time}." if "least memory" in goals else f"It {time}."
     if option.spec.method != best.spec.method:
