@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from probes import engine
+from probes.measures import Gradients, largest_gradient_error
 from probes.probe import Context, Metrics, SkipError
 from probes.weights import random_weights
 from support import gradients, tiny
@@ -21,7 +22,6 @@ _BACKENDS = {
     "math": SDPBackend.MATH,
 }
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-Gradients = dict[str, torch.Tensor]
 
 
 def only_backend(name: str) -> contextlib.AbstractContextManager[object]:
@@ -83,17 +83,11 @@ def gradients_match(context: Context, backend: str, precision: str) -> Metrics:
         return gradients.of_transformers(model, examples)[1]
 
     expected = reference(torch.float32)
-    error = _largest_error(actual, expected)
-    allowed = max(1e-4, 3 * _largest_error(reference(_DTYPES[precision]), expected))
+    error = largest_gradient_error(actual, expected)
+    allowed = max(1e-4, 3 * largest_gradient_error(reference(_DTYPES[precision]), expected))
     used = backends_in(profiler)
     assert error < allowed, f"With {used}, a gradient is off by {error:.2g}, where {allowed:.2g} is allowed."
     assert "cudnn" not in used, "cuDNN's attention ran, and it builds a plan for each new shape."
     if backend not in ("default", *used):
         raise SkipError(f"This backend was not used. The gradients are right with {used}.")
     return {"backends": used, "error": round(error, 6), "allowed": round(allowed, 6)}
-
-
-def _largest_error(actual: Gradients, expected: Gradients) -> float:
-    """Return the largest error of any parameter's gradient, relative to that gradient's norm."""
-    errors = [(actual[name].float() - exact).norm() / exact.norm() for name, exact in expected.items()]
-    return torch.stack(errors).max().item()

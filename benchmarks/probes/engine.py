@@ -37,7 +37,7 @@ from finetune_engine.train import process as training
 from finetune_engine.train.schedule import step_indices
 from finetune_engine.train.stepper import StepInputs, Stepper
 from finetune_engine.util.progress import Progress, ignore_progress
-from probes.measures import Step
+from probes.measures import Gradients, Step
 from probes.probe import Settings, SkipError
 from probes.weights import draw_weight, weight_shapes
 from support import helpers
@@ -95,13 +95,14 @@ def train(
     return read_steps(run.path)
 
 
-def first_gradients(run: Run, device: str) -> list[torch.Tensor]:
+def first_gradients(run: Run, device: str) -> Gradients:
     """Return the gradient of each trained parameter in the run's first step, in fp32 and without a loss scale."""
-    gradients: list[torch.Tensor] = []
+    gradients: Gradients = {}
 
     def keep_gradients(stepper: Stepper, inputs: StepInputs, *_: object) -> None:
         stepper.accumulate_gradients(inputs.sequences, constants=inputs.constants)
-        gradients.extend(weight.grad.float() for weight in stepper.model.parameters() if weight.grad is not None)
+        weights = stepper.model.named_parameters()
+        gradients.update({name: weight.grad.float() for name, weight in weights if weight.grad is not None})
         raise _AbandonedError
 
     with mock.patch.object(Stepper, "step", keep_gradients):

@@ -1,4 +1,4 @@
-"""How speed and memory are measured, in the same way for our engine and for its peers."""
+"""How speed, memory and gradient errors are measured, in the same way for our engine and for its peers."""
 
 import resource
 import statistics
@@ -12,6 +12,8 @@ import torch
 from probes.probe import Context, Metrics
 
 GIB = 2**30
+
+Gradients = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,9 @@ def training_metrics(context: Context, steps: Sequence[Step]) -> Metrics:
         "first_grad_norm": round(steps[0].grad_norm, 4),
         "last_grad_norm": round(steps[-1].grad_norm, 4),
     }
+
+
+def largest_gradient_error(actual: Gradients, expected: Gradients) -> float:
+    """Return the largest error of any parameter's gradient, relative to that gradient's norm."""
+    errors = [(actual[name].float() - exact).norm() / exact.norm() for name, exact in expected.items()]
+    return torch.stack(errors).max().item()

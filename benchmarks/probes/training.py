@@ -5,6 +5,7 @@ import torch
 import offline
 from probes import engine, inputs
 from probes.commands import finetune_tui
+from probes.measures import largest_gradient_error
 from probes.probe import Context, Metrics, Settings
 from support import feedback, tiny
 
@@ -100,8 +101,10 @@ def prompt_loss_matches_plain_path(context: Context, settings: Settings) -> Metr
         engine.first_gradients(engine.plan(context.folder / name, model, data, common | own), context.device)
         for name, own in runs.items()
     )
-    assert _largest_relative_error(without, plain) > 0.2, "The prompts added nothing to the gradients."
-    error = _largest_relative_error(chunked, plain)
+    # An adapter's A matrices have zero gradients in the first step, because its B matrices start at zero.
+    plain = {name: gradient for name, gradient in plain.items() if gradient.any()}
+    assert largest_gradient_error(without, plain) > 0.2, "The prompts added nothing to the gradients."
+    error = largest_gradient_error(chunked, plain)
     assert error < 0.05, f"A parameter's gradient differs by {error:.1%}."
     return {"largest_relative_error": round(error, 5)}
 
@@ -139,9 +142,3 @@ def _compare_losses(actual: list[engine.Step], expected: list[engine.Step], rtol
     expected_losses = torch.tensor([step.loss for step in expected])
     torch.testing.assert_close(actual_losses, expected_losses, rtol=rtol, atol=atol)
     return {"largest_loss_difference": round((actual_losses - expected_losses).abs().max().item(), 6)}
-
-
-def _largest_relative_error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    """Compare gradients that are not zero. Those of an adapter's A matrices are, until its B matrices have moved."""
-    pairs = zip(actual, expected, strict=True)
-    return torch.stack([(one - other).norm() / other.norm() for one, other in pairs if other.any()]).max().item()

@@ -19,10 +19,9 @@ def texts(tmp_path):
     return tiny.write_csv(tmp_path / "texts.csv", rows)
 
 
-@pytest.fixture
-def many_labels(tmp_path):
-    rows = [(f"{n:03}"[::-1].ljust(30, "7"), f"kind {chr(97 + n % 12)}") for n in range(240)]
-    return tiny.write_csv(tmp_path / "many_labels.csv", rows)
+def write_twelve_labels(folder, digits=30):
+    rows = [(f"{n:03}"[::-1].ljust(digits, "7"), f"kind {chr(97 + n % 12)}") for n in range(240)]
+    return tiny.write_csv(folder / "rows.csv", rows)
 
 
 def test_only_the_part_in_which_prompts_differ_loses_tokens(model, texts):
@@ -102,18 +101,18 @@ def test_both_are_planned_for_a_classifier_with_many_labels_and_passes(tmp_path,
 
 @pytest.mark.parametrize(("digits", "lowest", "highest"), [(3, 0.2, 0.2), (60, 0.05, 0.07), (150, 0, 0)])
 def test_a_longer_text_gets_a_lower_prompt_loss_weight(tmp_path, model, digits, lowest, highest):
-    rows = [(f"{n:03}"[::-1].ljust(digits, "7"), f"kind {chr(97 + n % 12)}") for n in range(240)]
-    spec = plan_for(model, tiny.write_csv(tmp_path / "rows.csv", rows)).recommended.spec
+    spec = plan_for(model, write_twelve_labels(tmp_path, digits)).recommended.spec
     assert lowest <= spec.prompt_loss_weight <= highest
 
 
-def test_a_gaudi_is_planned_with_prompt_dropout_alone(model, many_labels):
-    spec = plan_for(model, many_labels, gaudi_machine(1)).recommended.spec
+def test_a_gaudi_is_planned_with_prompt_dropout_alone(tmp_path, model):
+    spec = plan_for(model, write_twelve_labels(tmp_path), gaudi_machine(1)).recommended.spec
     assert (spec.prompt_dropout, spec.prompt_loss_weight) == (0.12, 0)
 
 
-def test_the_plan_counts_the_logits_of_the_prompts(model, many_labels):
-    weighted, without = (plan_for(model, many_labels, prompt_loss_weight=weight).recommended for weight in (0.2, 0))
+def test_the_plan_counts_the_logits_of_the_prompts(tmp_path, model):
+    data = write_twelve_labels(tmp_path)
+    weighted, without = (plan_for(model, data, prompt_loss_weight=weight).recommended for weight in (0.2, 0))
     assert weighted.step_time.computation > without.step_time.computation
     # A text has 30 tokens, and a reply has 7 at most.
     assert weighted.memory.loss > 4 * without.memory.loss
