@@ -30,7 +30,7 @@ from finetune_engine.contract.inference import Sampling
 from finetune_engine.export import export_run
 from finetune_engine.infer.chat import reply
 from finetune_engine.infer.run_models import RunModels
-from finetune_engine.model.causal_lm import REFERENCE_MODE
+from finetune_engine.model.base import REFERENCE_MODE
 from finetune_engine.model.structure.facts import describe_model
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.progress import ignore_progress

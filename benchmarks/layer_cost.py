@@ -80,8 +80,9 @@ def current_forward(
     from finetune_engine.contract.spec import Spec
     from finetune_engine.hardware.backends.cpu import CPU_CAPABILITIES
     from finetune_engine.hardware.backends.cuda import Cuda
+    from finetune_engine.model.base import ForwardMode
     from finetune_engine.model.batch import MicroBatch
-    from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+    from finetune_engine.model.causal_lm import CausalLM
     from finetune_engine.model.loading.lora import add_new_adapter
     from finetune_engine.model.ops.gated_activation import FusedGatedActivation
     from finetune_engine.model.ops.rms_norm import FusedRmsNorm

@@ -10,8 +10,8 @@ from finetune_engine.contract.example import Example
 from finetune_engine.infer.generation import engine as generation
 from finetune_engine.infer.generation.requests import TextRequest
 from finetune_engine.infer.run_models import RunModels
+from finetune_engine.model.base import REFERENCE_MODE
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import REFERENCE_MODE
 from finetune_engine.util.progress import ignore_progress
 from support import tiny
 from support.accelerator import backend

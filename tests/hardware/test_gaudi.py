@@ -14,7 +14,7 @@ from finetune_engine.evaluation.evaluate import evaluate
 from finetune_engine.hardware import detect
 from finetune_engine.runs.launch import plan_launch
 from finetune_engine.runs.state import RunState
-from finetune_engine.train.process import run_training
+from finetune_engine.train.startup.preparation import run_training
 from finetune_engine.util.progress import ignore_progress
 from finetune_engine.util.units import MIB
 from support.feedback import settings_for

@@ -13,7 +13,7 @@ from finetune_engine.infer.generation.json_grammar import json_matcher
 from finetune_engine.infer.generation.labels import LabelRequest, LabelTrie
 from finetune_engine.infer.generation.requests import TextRequest
 from finetune_engine.infer.run_models import RunModels
-from finetune_engine.model.causal_lm import ForwardMode
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.generate import max_context
 from finetune_engine.model.ops.kv_cache import CacheWriter
 from finetune_engine.util.progress import ignore_progress

@@ -17,7 +17,7 @@ from finetune_engine.evaluation.evaluate import evaluate
 from finetune_engine.infer.chat import reply, tuned_answerer
 from finetune_engine.infer.predict import predict
 from finetune_engine.infer.run_models import RunModels
-from finetune_engine.model.causal_lm import ForwardMode
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.util.progress import ignore_progress
 from support import tasks, tiny
 from support.helpers import load_result, plan_for, train_here

@@ -8,8 +8,8 @@ import transformers
 
 from finetune_engine.contract.example import Example
 from finetune_engine.hardware.backends.cpu import CPU_CAPABILITIES
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import ForwardMode
 from finetune_engine.model.ops.recomputation import selective_recomputation
 from finetune_engine.runs.state import RunState
 from support import gradients, shrinking, tiny

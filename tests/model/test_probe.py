@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from finetune_engine.model.causal_lm import ForwardMode
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.ops import attention, frozen_experts, lora_linear, recomputation
 from finetune_engine.runs.state import RunState
-from finetune_engine.train.process import run_training
+from finetune_engine.train.startup.preparation import run_training
 from support import gradients, tiny
 from support.helpers import losses, train_here, trainer_for
 

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 from finetune_engine.contract.example import Example
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.backends.cuda import Cuda
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.loading.lora import add_new_adapter
 from finetune_engine.model.ops.varlen_attention import EFFICIENT_ATTENTION
 from finetune_engine.model.structure.facts import describe_model

@@ -17,9 +17,9 @@ from finetune_engine.model.tuning import race
 from finetune_engine.model.weights.host_memory import is_placeholder
 from finetune_engine.train import checkpoint_writer
 from finetune_engine.train.distributed import ddp
-from finetune_engine.train.process import run_training
 from finetune_engine.train.startup.dry_run import memory_dry_run
 from finetune_engine.train.startup.loading import load_trainer
+from finetune_engine.train.startup.preparation import run_training
 from support import gradients
 
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from finetune_engine.contract.example import Example
 from finetune_engine.contract.run_folder import RunFolder
-from finetune_engine.model.causal_lm import REFERENCE_MODE
+from finetune_engine.model.base import REFERENCE_MODE
 from finetune_engine.model.ops.compiled_layers import CompiledLayers
 from finetune_engine.model.ops.varlen_attention import EFFICIENT_ATTENTION, FLASH_ATTENTION
 from finetune_engine.model.tuning.probe import nonzero_adapter

@@ -22,8 +22,9 @@ from finetune_engine.contract import events
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware.backends.cpu import CPU_CAPABILITIES
 from finetune_engine.train.distributed.setup import create_strategy
-from finetune_engine.train.process import run_and_record, run_training
+from finetune_engine.train.process import run_and_record
 from finetune_engine.train.startup.loading import load_trainer
+from finetune_engine.train.startup.preparation import run_training
 from finetune_engine.train.telemetry import Reporter
 from support import communication_cases, gradients
 

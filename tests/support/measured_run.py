@@ -8,8 +8,8 @@ from finetune_engine.contract import events
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware.device import peak_memory_bytes
 from finetune_engine.train.distributed.setup import create_strategy
-from finetune_engine.train.process import run_training
 from finetune_engine.train.startup.loading import load_trainer
+from finetune_engine.train.startup.preparation import run_training
 from finetune_engine.train.telemetry import Reporter
 from finetune_engine.util.processes import hide_bitsandbytes
 from support.live_memory import LiveTensors

@@ -13,8 +13,9 @@ from finetune_engine.contract.example import Example
 from finetune_engine.hardware.backends import backend_named
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.hardware.torch_build import installed_torch_version
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.checkpointing import set_activation_checkpointing
 from finetune_engine.model.loading import layerwise
 from finetune_engine.model.loading.lora import add_new_adapter

@@ -12,7 +12,8 @@ from finetune_engine.contract.precision_report import PrecisionReport, Precision
 from finetune_engine.contract.spec import Spec
 from finetune_engine.runs.state import RunState
 from finetune_engine.train.precision_trials import compare_precisions
-from finetune_engine.train.process import run_training, train
+from finetune_engine.train.process import train
+from finetune_engine.train.startup.preparation import run_training
 from finetune_engine.util.progress import ignore_progress
 from support import tiny
 from support.helpers import (

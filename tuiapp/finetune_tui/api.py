@@ -28,7 +28,11 @@ Data = StrPath | Sequence[StrPath]
 
 
 def plan(
-    model: StrPath, data: Data | None = None, *, settings: Settings | None = None, hardware: str | None = None
+    model: StrPath | None = None,
+    data: Data | None = None,
+    *,
+    settings: Settings | None = None,
+    hardware: str | None = None,
 ) -> dict[str, Any]:
     """Recommend a set-up, for this machine or for `hardware` such as "4xL4". `settings` are spec keys."""
     draft = Draft.from_arguments(_all_settings(model, data, settings), hardware=hardware or None)
@@ -37,11 +41,17 @@ def plan(
 
 
 def train(
-    model: StrPath, data: Data, *, out: StrPath | None = None, settings: Settings | None = None, wait: bool = True
+    model: StrPath | None = None,
+    data: Data | None = None,
+    *,
+    out: StrPath | None = None,
+    settings: Settings | None = None,
+    wait: bool = True,
 ) -> dict[str, Any]:
-    """Plan and train. The run is detached, so interrupting the wait leaves it going.
+    """Plan and train. Without a model, the planner chooses.
 
-    A run that ends worse than it began raises `BadResultError`, whose `result` is what would have been returned.
+    The run is detached, so interrupting the wait leaves it going. One that ends worse than it began raises
+    `BadResultError`, whose `result` is what would have been returned.
     """
     draft = Draft.from_arguments(_all_settings(model, data, settings), os.fspath(out) if out else None)
     with Worker() as worker:

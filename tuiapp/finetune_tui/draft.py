@@ -17,10 +17,11 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.export import ExportFormat, Quantisation
 from finetune_engine.contract.inference import CorrectionReport
 from finetune_engine.contract.objectives import DPO, GRPO, KTO, OBJECTIVES, SFT
-from finetune_engine.contract.presets import Recipe, default_model
+from finetune_engine.contract.presets import Recipe
 from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import (
+    AUTO_MODEL,
     KEY_INFO,
     OPTIONAL_COLUMNS,
     RESUME_KEYS,
@@ -39,7 +40,7 @@ from finetune_engine.contract.trust import all_code, require_trust
 from finetune_engine.hardware import Machine, detect
 from finetune_engine.hardware.gpu_table import machine_from_gpu_name
 from finetune_engine.hardware.host import detect_host
-from finetune_engine.plan.catalogue import Suggestion, suggest_models
+from finetune_engine.plan.catalogue import SUGGESTED_COUNT, Suggestion, suggest_encoders, suggest_models
 from finetune_engine.plan.recommend import Plan, make_plan
 from finetune_engine.plan.search.options import Option
 from finetune_engine.runs import control
@@ -50,6 +51,7 @@ from finetune_engine.runs.create import (
     default_folder,
     make_request,
     plan_run,
+    with_model,
 )
 from finetune_engine.runs.history import past_runs
 from finetune_engine.util.locations import absolute
@@ -68,6 +70,11 @@ EXPORT_CHOICES = {
     "gguf q4_0": "GGUF in q4_0: as small as q4_k_m, and needs no llama.cpp to make",
     "gguf f16": "GGUF in f16: not quantised",
     "hub": "The Hugging Face Hub, as a private model",
+}
+_ENCODER_EXPORT_CHOICES = {
+    "merged": "A folder for transformers or sentence-transformers",
+    "onnx": "ONNX, which runs without torch",
+    "hub": EXPORT_CHOICES["hub"],
 }
 NO_COLUMNS: dict[str, str | None] = dict.fromkeys(
     ("columns.prompt", "columns.response", "columns.text", "prompt_template")
@@ -125,12 +132,17 @@ class Draft:
             raise InputError("This run cannot be repeated", cause, "Put that run back, or train this one further.")
         values = spec.by_key()
         keys = [key for key in ("data", *spec.set_by_user) if key != "parent" and values.get(key) is not None]
-        settings = {key: values[key] for key in keys} | {"model": spec.parent or spec.model}
+        settings = {key: values[key] for key in keys} | {"model": spec.requested_model}
         return cls(settings, earlier_sources=list(spec.source_paths[:-1]), keeps_objective=True)
 
     @classmethod
     def going_on_from(cls, folder: RunFolder, data: str = "") -> Self:
         """Return a draft that trains an earlier run's result further. Without `data`, that is still to be chosen."""
+        if folder.read_spec().is_encoder:  # It is fitted anew, to its own data and to the new.
+            draft = cls.cloned_from(folder)
+            draft.add_source()
+            draft.update({"data": data})
+            return draft
         return cls({"model": str(folder.path), **({"data": data} if data else {})})
 
     @classmethod
@@ -181,10 +193,6 @@ class Draft:
         """Check the settings as they would be after `changes`, and return them as a spec."""
         return make_request(self._settings_after(changes or {}))
 
-    def data_request(self, changes: Settings | None = None) -> Spec:
-        """Do the same before a model has been chosen. Any model will do to check the data's settings."""
-        return self.request({"model": self.settings.get("model") or default_model(has_gpu=False), **(changes or {})})
-
     def update(self, changes: Settings) -> None:
         """Apply `changes`. Choosing other data or another model unsets the keys that described the old one."""
         if "data" in changes and changes["data"] != self.last_source:
@@ -201,7 +209,7 @@ class Draft:
         spec = folder.read_spec()
         actual = spec.by_key()
         asked = self.request({"model": spec.model, "data": self.settings.get("data", spec.data)}).by_key()
-        model = spec.parent or spec.model
+        model = spec.requested_model
         actual["model"], asked["model"] = model, absolute(str(self.settings.get("model", model)))
 
         def was_replaced_by_the_run(key: str) -> bool:
@@ -223,19 +231,23 @@ class Draft:
 
     def survey_data(self, worker: Worker, progress: Progress, changes: Settings | None = None) -> DataPreview:
         """Say what job the data would be for after `changes`. This needs no model."""
-        return worker.run(SurveyData(self.data_request(changes)), progress)
+        return worker.run(SurveyData(self.request(changes)), progress)
 
     def suggested_models(self) -> list[Suggestion]:
         """Return up to three models for the surveyed job on this machine, the recommended one first."""
-        return suggest_models(self.survey, self.machine) if self.survey else []
+        if self.survey is None:
+            return []
+        encoders = suggest_encoders(self.request(), self.survey, self.machine)
+        return [*encoders, *suggest_models(self.survey, self.machine)][:SUGGESTED_COUNT]
 
     def read_model(self, worker: Worker, progress: Progress) -> ModelFacts:
         """Read the model's config. That is enough to plan with, so missing weights are an error only in `create`."""
-        return worker.run(DescribeModel(self.request()), progress)
+        return worker.run(DescribeModel(with_model(self.request(), self.machine, worker, progress)), progress)
 
     def read_data(self, worker: Worker, progress: Progress, examples: int, preview: bool = False) -> DataReport:
         """Report on the data, with this many examples to show. A `preview` reads only the first rows."""
-        return worker.run(InspectData(self.request(), examples, preview), progress)
+        request = with_model(self.request(), self.machine, worker, progress)
+        return worker.run(InspectData(request, examples, preview), progress)
 
     def read_data_and_choose_objective(
         self, worker: Worker, progress: Progress, examples: int, preview: bool = False
@@ -261,6 +273,8 @@ class Draft:
         """Plan at once from an earlier plan's facts. Return None if the model or the data must be read again."""
         request = self.request(changes)
         if any(KEY_INFO[declared_key(key)].needs_reread for key in changes):
+            return None
+        if request.model == AUTO_MODEL:  # The changes may call for another model.
             return None
         return make_plan(request, earlier.machine, earlier.model, earlier.data)
 
@@ -317,8 +331,12 @@ def job_settings(job: str, survey: DataPreview | None) -> dict[str, str | None]:
     return {"task": task_of(job), "objective": SFT.name}
 
 
+def export_choices(folder: RunFolder) -> dict[str, str]:
+    return _ENCODER_EXPORT_CHOICES if folder.read_spec().is_encoder else EXPORT_CHOICES
+
+
 def export_command(folder: RunFolder, choice: str, out: str) -> Export:
-    """Return the command for one of `EXPORT_CHOICES`."""
+    """Return the command for one of `export_choices`."""
     kind, _, quantisation = choice.partition(" ")
     return Export(folder, cast(ExportFormat, kind), out, cast(Quantisation, quantisation or "f16"))
 
@@ -365,7 +383,7 @@ def as_chosen(plan: Plan, option: Option) -> Option:
 def train_command(plan: Plan, option: Option) -> str:
     """Return the command line that repeats a run."""
     values = option.spec.by_key()
-    command = ["finetune-tui", "train", "--model", option.spec.parent or option.spec.model]
+    command = ["finetune-tui", "train", "--model", option.spec.requested_model]
     for source in option.spec.source_paths or [""]:
         command += ["--data", source]
     for key in as_chosen(plan, option).spec.set_by_user:

@@ -33,10 +33,16 @@ class LoadChat(Command[bool]):
 
     def run(self, context: Context) -> bool:
         from finetune_engine.infer.chat import tuned_answerer
-        from finetune_engine.infer.run_models import RunModels
+        from finetune_engine.infer.encoder_run import EncoderRun, no_base_model, open_result
 
         context.free_models()
-        models = RunModels(self.folder, self.checkpoint, context.progress)
+        models = open_result(self.folder, self.checkpoint, context.progress, task=self.task)
+        if isinstance(models, EncoderRun):
+            if self.base:
+                raise no_base_model()
+            models.load()
+            context.loaded = models
+            return False
         tuned = None if self.base else tuned_answerer(models, self.task, context.progress)
         context.loaded = _ChatModels(models, self.task, tuned)
         with models.using(self.base):
@@ -53,8 +59,13 @@ class Chat(Command[ChatReport]):
 
     def run(self, context: Context) -> ChatReport:
         from finetune_engine.infer.chat import reply, tuned_answerer
+        from finetune_engine.infer.encoder_run import EncoderRun, no_base_model
 
         loaded = context.loaded
+        if isinstance(loaded, EncoderRun):
+            if self.base:
+                raise no_base_model()
+            return loaded.chat(self.messages, context.on_text)
         assert isinstance(loaded, _ChatModels), "LoadChat must run first"
         if not (self.base or loaded.tuned):
             loaded.tuned = tuned_answerer(loaded.models, loaded.task)

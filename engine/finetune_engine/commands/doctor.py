@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from finetune_engine.commands import Command, Context
-from finetune_engine.contract.errors import FinetuneError, summarise
+from finetune_engine.contract.errors import FinetuneError, InputError, summarise
 from finetune_engine.contract.precision_report import PrecisionReport
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
@@ -92,6 +92,11 @@ class ComparePrecisions(Command[PrecisionReport]):
     """Measures each precision's gradient error and speed on the spec's model and data."""
 
     spec: Spec
+
+    def check(self) -> None:
+        if self.spec.is_encoder:
+            cause = "An encoder's weights and answers are always in fp32."
+            raise InputError("Only a language model's precisions are compared", cause, "Leave precision unset.")
 
     def run(self, context: Context) -> PrecisionReport:
         from finetune_engine.train.precision_trials import compare_precisions

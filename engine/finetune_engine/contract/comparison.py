@@ -7,8 +7,9 @@ from typing import Literal, Self
 from pydantic import BaseModel, JsonValue
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.evaluation import SCORE_LABELS, Metric
+from finetune_engine.contract.evaluation import Metric
 from finetune_engine.contract.run_folder import ModelMetadata, RunFolder
+from finetune_engine.contract.score_labels import SCORE_LABELS
 from finetune_engine.contract.spec import KEY_INFO, declared_key
 from finetune_engine.util.disk import replace_text
 from finetune_engine.util.units import plural

@@ -9,6 +9,9 @@ from finetune_engine.contract.run_folder import NOTE_FILE, RunFolder
 
 Metric = Literal[
     "accuracy",
+    "macro_f1",
+    "spearman",
+    "span_f1",
     "mean_field_accuracy",
     "call_accuracy",
     "final_number_accuracy",
@@ -21,31 +24,6 @@ Metric = Literal[
 ]
 """The scores that can decide a verdict. Each is a field of `Scores`."""
 Verdict = Literal["better", "same", "worse"]
-
-SCORE_LABELS = {
-    "accuracy": ("Accuracy", ".1%"),
-    "macro_f1": ("Macro-F1", ".3f"),
-    "calibration_error": ("Calibration error", ".3f"),
-    "invented_labels": ("Free replies that are no label", ".1%"),
-    "json_valid": ("Valid JSON", ".1%"),
-    "mean_field_accuracy": ("Field accuracy", ".1%"),
-    "function_accuracy": ("Right function", ".1%"),
-    "call_accuracy": ("Right function and arguments", ".1%"),
-    "final_number_accuracy": ("Right final number", ".1%"),
-    "ranking_accuracy": ("Better reply is likelier", ".1%"),
-    "ranking_margin": ("Better reply's lead a token", ".3f"),
-    "preference_accuracy": ("Better reply has gained more", ".1%"),
-    "preference_margin": ("Margin of that gain", ".3f"),
-    "reward": ("Reward", ".3f"),
-    "reply_tokens": ("Tokens in a reply", ".1f"),
-    "chrf": ("chrF", ".1f"),
-    "loss": ("Loss", ".3f"),
-    "perplexity": ("Perplexity", ".4g"),
-    "exact_match": ("Exact match", ".1%"),
-    "stop_rate": ("Replies that stop", ".1%"),
-    "general_loss": ("Loss on general text", ".3f"),
-}
-"""The name and the number format of each field of `Scores` that is one number, in the order to show them."""
 
 
 class ClassScore(BaseModel):
@@ -72,15 +50,34 @@ class ConfidenceThreshold(BaseModel):
     accuracy: float | None
 
 
+class Unattended(BaseModel):
+    """Says how many rows could go unchecked, if those must have this accuracy."""
+
+    accuracy: float
+    share: float
+    confidence: float | None
+    """The least confidence that a row then needs, or None if no rows reach the accuracy."""
+
+
+class Baseline(BaseModel):
+    """Holds the main score of a simple rule, on the same rows as the model's."""
+
+    name: str
+    score: float
+    interval: tuple[float, float] | None
+    is_as_good: bool
+    """Whether the tuned model fails to beat it by more than the noise, in a paired test."""
+
+
 class Scores(BaseModel):
     """Holds one model's results. A share runs from 0 to 1, and a score that does not apply to the task is None."""
 
-    loss: float | None
-    exact_match: float | None
+    loss: float | None = None
+    exact_match: float | None = None
     """The share of replies that equal their reference. It is measured only where the replies are short."""
-    stop_rate: float | None
+    stop_rate: float | None = None
     """The share of replies that end before the token limit."""
-    general_loss: float | None
+    general_loss: float | None = None
     """The loss on a fixed page of ordinary prose."""
 
     accuracy: float | None = None
@@ -91,10 +88,18 @@ class Scores(BaseModel):
     confusions: list[Confusion] | None = None
     """The commonest confusion comes first."""
     by_confidence: list[ConfidenceThreshold] | None = None
+    unattended: list[Unattended] | None = None
     calibration_error: float | None = None
     """The expected calibration error (ECE), over ten bins of equal width."""
     invented_labels: float | None = None
     """The share of unconstrained replies, as an export gives them in another program, that are none of the labels."""
+
+    micro_f1: float | None = None
+    span_f1: float | None = None
+    """The micro-F1 of entities, each of which must have just the right extent and type."""
+    spearman: float | None = None
+    pearson: float | None = None
+    mean_absolute_error: float | None = None
 
     json_valid: float | None = None
     field_accuracy: dict[str, float] | None = None
@@ -139,7 +144,7 @@ class Comparison(BaseModel):
     base: float
     tuned: float
     interval: tuple[float, float] | None = None
-    """The 95% interval of the tuned model's score on these rows, if that is a share."""
+    """The 95% interval of the tuned model's score on these rows. A loss and a reward have none."""
     p_value: float
     verdict: Verdict
     too_few_rows: bool
@@ -176,8 +181,11 @@ class EvalReport(BaseModel):
     rows: int
     generated_rows: int
     """How many rows the tuned model answered."""
+    base_name: str = "Base"
+    """An encoder answers nothing before it is trained, so a baseline stands in for its base."""
     base: Scores
     tuned: Scores
+    baselines: list[Baseline] = []
     comparison: Comparison | None = None
     """It is None if a loss is not finite, and in a report of format version 1."""
     examples: list[EvalExample]

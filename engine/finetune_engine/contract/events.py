@@ -5,13 +5,14 @@ import math
 import os
 import re
 import time
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from finetune_engine.contract.errors import FinetuneError
-from finetune_engine.util.units import format_bytes, format_parameters, plural
+from finetune_engine.contract.score_labels import SCORE_LABELS
+from finetune_engine.util.units import format_bytes, format_duration, format_parameters, plural
 
 
 class _Event(BaseModel):
@@ -73,6 +74,31 @@ class Trial(_Event):
     steps: int
     loss: float | None
     """The loss on examples that it did not train on."""
+
+
+class Candidate(_Event):
+    """Reports one of the models that an encoder run has tried."""
+
+    type: Literal["candidate"] = "candidate"
+    model: str
+    """Encoders whose features are joined have " + " between their names."""
+    method: str
+    metric: str
+    score: float
+    rows: int
+    """The score is of this many rows, none of which was answered by a model that had trained on it."""
+    seconds: float
+    is_best: bool
+    """Whether it has become the run's result."""
+
+    @property
+    def name(self) -> str:
+        return " + ".join(PurePath(model).name for model in self.model.split(" + "))
+
+    @property
+    def score_text(self) -> str:
+        label, style = SCORE_LABELS[self.metric]
+        return f"{label} {self.score:{style}}"
 
 
 class Step(_Event):
@@ -197,6 +223,7 @@ Event = (
     | Forecast
     | Kernels
     | Trial
+    | Candidate
     | Start
     | Step
     | Memory
@@ -214,6 +241,7 @@ METRIC_LABELS = {
     "reward": ("reward", ".3g"),
     "reply_tokens": ("reply tokens", ".0f"),
     "cut_off": ("cut off", ".0%"),
+    **{name: SCORE_LABELS[name] for name in ("macro_f1", "spearman", "span_f1")},
 }
 """The name and the number format of each figure that an objective may report."""
 _ADAPTER: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
@@ -248,6 +276,9 @@ def describe(event: Event) -> str | None:
         case Trial():
             trial = f"{plural(event.steps, 'step')} at {event.trial_rate:.2g}"
             return f"Trial for the learning rate {event.learning_rate:.2g} ({trial}): loss {format_number(event.loss)}"
+        case Candidate():
+            outcome = f"{event.score_text} on {plural(event.rows, 'row')}, in {format_duration(event.seconds)}"
+            return f"Tried {event.name} ({event.method}): {outcome}{'; the best so far' * event.is_best}"
         case Start():
             return (
                 f"Training {format_parameters(event.trainable_parameters)} parameters on "

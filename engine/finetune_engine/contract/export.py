@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from finetune_engine.contract.errors import BadResultError
 
-ExportFormat = Literal["merged", "gguf", "hub"]
+ExportFormat = Literal["merged", "gguf", "hub", "onnx"]
 Quantisation = Literal["f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"]
 
 _BITS_PER_WEIGHT: dict[Quantisation, tuple[float, float, float]] = {

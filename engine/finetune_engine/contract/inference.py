@@ -30,12 +30,19 @@ class ChatReport(BaseModel):
     reasoning: str = ""
     confidence: float | None = None
     """The probability that a classifier's label, or an extractor's whole record, is right."""
+    probabilities: dict[str, float] = {}
+    """An encoder's likeliest labels."""
+
+    @property
+    def probabilities_text(self) -> str:
+        return ", ".join(f"{label} {probability:.1%}" for label, probability in self.probabilities.items())
 
     @property
     def remarks(self) -> list[str]:
         """The lines that a front end of plain text shows beside the answer."""
         reasoning = [f"Reasoning: {self.reasoning}"] if self.reasoning else []
-        return reasoning + ([] if self.confidence is None else [f"Confidence: {self.confidence:.1%}"])
+        confidence = [] if self.confidence is None else [f"Confidence: {self.confidence:.1%}"]
+        return reasoning + confidence + ([f"Likeliest: {self.probabilities_text}"] if self.probabilities else [])
 
 
 class PredictReport(BaseModel):

@@ -19,13 +19,32 @@ CATALOGUE_FACTS_FILE = _FOLDER / "catalogue_facts.jsonl"
 SupportStatus = Literal["yes", "partly", "no", "refused"]
 
 
-class CatalogueModel(BaseModel):
-    """Describes a model that the wizard suggests."""
+class ListedModel(BaseModel):
+    """Holds what the wizard shows of a model that it suggests."""
 
     name: str
     size: str
     license: str
     note: str
+
+
+class EncoderModel(BaseModel, frozen=True):
+    """Describes an encoder that `model=auto` may try. encoders.toml explains the fields. The defaults are BERT's."""
+
+    name: str
+    context: int = 512
+    layer_parameters: int = 85_000_000
+    parameters: int = 110_000_000
+    embeds: bool = True
+    tunes: bool = True
+    is_multilingual: bool = False
+    compares_pairs: bool = False
+    only_for_long_texts: bool = False
+
+
+class CatalogueModel(ListedModel):
+    """Describes a language model."""
+
     facts: ModelFacts
     is_gated: bool = False
     suffers_in_4_bits: bool = False
@@ -105,6 +124,15 @@ def catalogue() -> list[CatalogueModel]:
     facts = map(ModelFacts.model_validate_json, CATALOGUE_FACTS_FILE.read_bytes().splitlines())
     entries = read_table("catalogue.toml")["models"]
     return [CatalogueModel(**entry, facts=own) for entry, own in zip(entries, facts, strict=True)]
+
+
+@cache
+def encoders() -> list[EncoderModel]:
+    return [EncoderModel(**entry) for entry in read_table("encoders.toml")["models"]]
+
+
+def encoder_named(name: str) -> EncoderModel:
+    return next((model for model in encoders() if model.name == name), EncoderModel(name=name))
 
 
 def default_model(has_gpu: bool) -> str:

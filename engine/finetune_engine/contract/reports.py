@@ -107,6 +107,7 @@ class ModelFacts(_Report):
     license: str | None = None
     lacks_weights: bool = False
     needs_download: bool = False
+    is_encoder: bool = False
 
     def quantisable_parameters(self, with_experts: bool) -> int:
         groups = [*self.linears, *self.experts] if with_experts else self.linears
@@ -211,6 +212,8 @@ class DataReport(_Report):
     example_count: int
     rejected_count: int = 0
     """How many of the examples have a rejected reply that is trained on. The counts of tokens include those."""
+    unit: Literal["tokens", "bytes"] = "tokens"
+    """What the lengths count. For encoders it is bytes, since each has a tokenizer of its own."""
     tokens: int
     trained_tokens: int
     longest_reply: int = 0

@@ -71,6 +71,8 @@ class RunFolder:
     eval_file = _Entry("eval.json")
     held_out_dir = _Entry("held_out")
     calibration_file = _Entry("calibration.json")
+    validation_file = _Entry("validation.json")
+    """An encoder run's rows, each with an answer from a model that did not train on it."""
     score_file = _Entry("score.json")
     search_file = _Entry("search.json")
     budget_file = _Entry("budget.json")

@@ -33,14 +33,18 @@ from finetune_engine.contract.objectives import OBJECTIVES, REWARD_FORMS, SFT, O
 from finetune_engine.contract.tasks import CHAT, TASKS, TaskInfo
 from finetune_engine.util.units import ceil_div, join_words, plural
 
-Method = Literal["full", "lora", "qlora"]
+Method = Literal["full", "lora", "qlora", "head"]
+Family = Literal["causal", "encoder"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Optimizer = Literal["fused", "torch", "8bit", "paged_8bit"]
 ForwardPath = Literal["packed", "padded", "plain"]
 Storage = Literal["fp32", "bf16"]
 StrategyName = Literal["single", "ddp", "fsdp", "pipeline", "zero2"]
 
-METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA"}
+METHOD_NAMES: dict[Method, str] = {"full": "Full", "lora": "LoRA", "qlora": "QLoRA", "head": "Head"}
+CAUSAL_METHODS: tuple[Method, ...] = ("full", "lora", "qlora")
+AUTO_MODEL = "auto"
+"""A request with this model has the planner choose one."""
 STRATEGY_NAMES: dict[StrategyName, str] = {
     "single": "One device",
     "ddp": "DDP",
@@ -244,7 +248,17 @@ class Quant(_Section):
 class Spec(_Section):
     """Holds a run's settings. A request has the user's keys over the defaults, and the planner fills in the rest."""
 
-    model: Annotated[str, _InputKey("A Hub id, a model's folder, or a run to go on from.")] = Field(min_length=1)
+    model: Annotated[str, _InputKey("A Hub id, a model's folder, a run to go on from, or `auto`.")] = Field(
+        AUTO_MODEL, min_length=1
+    )
+    family: Annotated[
+        Family, _InputKey("`causal` or `encoder`. With `model=auto`, it says which to choose from.", is_planned=True)
+    ] = "causal"
+    candidates: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_names_or_none),
+        _InputKey("The encoders that `model=auto` tries, cheapest first, separated by commas.", is_planned=True),
+    ] = ()
     parent: Annotated[
         str | None, _InputKey("The run that was given as the model. `model` then names that run's base.")
     ] = None
@@ -297,7 +311,8 @@ class Spec(_Section):
         str | None,
         _one_of(TASKS),
         _DatasetKey(
-            "`chat`, `classification`, `extraction` (of JSON) or `text`. It decides how the model is scored and used.",
+            "`chat`, `classification`, `multilabel`, `regression`, `spans`, `extraction` (of JSON) or `text`. "
+            "It decides how the model is scored and used.",
             on_data_screen=True,
             is_planned=True,
         ),
@@ -347,7 +362,9 @@ class Spec(_Section):
     ] = None
     eval_revision: Annotated[str | None, _InputKey("As `data_revision`, for `eval_data`.")] = None
 
-    method: Annotated[Method, _LearningKey("`full`, `lora` or `qlora`.", is_planned=True)] = "lora"
+    method: Annotated[
+        Method, _LearningKey("`full`, `lora`, `qlora`, or `head` on a frozen encoder.", is_planned=True)
+    ] = "lora"
     lora: Lora = Lora()
     quant: Quant = Quant()
 
@@ -579,6 +596,20 @@ class Spec(_Section):
         return self.from_keys(self.by_key() | dict(changes), self.set_by_user)
 
     @property
+    def is_encoder(self) -> bool:
+        return self.family == "encoder"
+
+    @property
+    def chooses_method(self) -> bool:
+        """Whether the run itself finds out if a head or fine-tuning scores better."""
+        return self.is_encoder and "method" not in self.set_by_user
+
+    @property
+    def requested_model(self) -> str:
+        """The model as a user would name it to repeat the run."""
+        return AUTO_MODEL if self.candidates else self.parent or self.model
+
+    @property
     def world_size(self) -> int:
         return self.devices * self.machines
 
@@ -619,6 +650,9 @@ class Spec(_Section):
         streams = bool(self.stream_layers)
         samples, title = self.objective_info.samples_replies, self.objective_info.title
         return [
+            (self.method == "head" and not self.is_encoder, "Only an encoder takes a head.", "model=auto"),
+            (self.is_encoder and self.method == "qlora", "An encoder is too small to need QLoRA.", "method=lora"),
+            (self.is_encoder and self.is_distributed, "An encoder trains on one device.", "strategy=single"),
             (samples and not is_replicated, f"{title} samples from a whole model on each device.", "strategy=ddp"),
             (samples and streams, f"{title} would stream every layer for each token.", "stream_layers=false"),
             (self.strategy == "single" and self.world_size > 1, "strategy=single uses one device.", "strategy=ddp"),
@@ -697,6 +731,13 @@ class Spec(_Section):
     def requested_task(self) -> str | None:
         """The task, or None if it is still to be recognised. Preferences and rewards are always about free replies."""
         return self.task or (None if self.objective_info.imitates_replies else CHAT.name)
+
+    @property
+    def reads_annotations(self) -> bool:
+        """Whether offsets, tags and one-hot columns are read as spans and as lists of labels."""
+        info = self.task_info
+        is_for_another_task = info.keeps_json or (self.task is not None and "task" in self.set_by_user)
+        return info.has_label_sets or info.tags_words or not is_for_another_task
 
     @property
     def has_held_out_data(self) -> bool:

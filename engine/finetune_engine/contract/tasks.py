@@ -37,6 +37,14 @@ class TaskInfo:
     """Whether a reply is either right or wrong, so that training reports an accuracy."""
     has_labels: bool = False
     """Whether every reply is exactly one of those in the training data. The model is then held to them."""
+    has_label_sets: bool = False
+    """Whether a reply is any number of labels, so that one-hot columns are read as the list of the marked ones."""
+    keeps_json: bool = False
+    """Whether a reply's JSON is learnt as it is written, even where it could be read as spans or as labels."""
+    suits_encoders: bool = False
+    """Whether a linear head can give the reply. Its class is then a `HeadTask`."""
+    tags_words: bool = False
+    """Whether that head reads each word, and not the text as a whole."""
 
     @property
     def has_free_replies(self) -> bool:
@@ -56,12 +64,42 @@ CLASSIFICATION = TaskInfo(
     "The replies are a few short labels, which repeat.",
     has_one_right_reply=True,
     has_labels=True,
+    suits_encoders=True,
+)
+MULTILABEL = TaskInfo(
+    "multilabel",
+    "finetune_engine.tasks.multilabel:Multilabel",
+    Job("tags", "Tag with labels", "give each text all the labels that apply", "the replies list labels", 2e9),
+    "The replies are lists of labels, which recur.",
+    has_one_right_reply=True,
+    has_label_sets=True,
+    suits_encoders=True,
+)
+REGRESSION = TaskInfo(
+    "regression",
+    "finetune_engine.tasks.regression:Regression",
+    Job("numbers", "Rate with a number", "give each text a number on your scale", "the replies are quantities", 2e9),
+    "The replies are ratings or other quantities.",
+    has_one_right_reply=True,
+    suits_encoders=True,
+)
+SPANS = TaskInfo(
+    "spans",
+    "finetune_engine.tasks.spans:Spans",
+    Job(
+        "spans", "Find names", "mark the names or other spans in each text", "the data marks spans of its texts", 4.5e9
+    ),
+    "The replies are labelled spans of the texts.",
+    has_one_right_reply=True,
+    suits_encoders=True,
+    tags_words=True,
 )
 EXTRACTION = TaskInfo(
     "extraction",
     "finetune_engine.tasks.extraction:Extraction",
     Job("fields", "Extract fields", "turn each text into JSON like yours", "the replies are JSON", 4.5e9),
     "The replies are JSON.",
+    keeps_json=True,
     has_one_right_reply=True,
 )
 CHAT = TaskInfo(
@@ -83,7 +121,8 @@ TEXT = TaskInfo(
     has_replies=False,
 )
 
-TASKS = {info.name: info for info in (CLASSIFICATION, EXTRACTION, CHAT, TEXT)}
+TASKS = {info.name: info for info in (CLASSIFICATION, EXTRACTION, CHAT, TEXT, MULTILABEL, REGRESSION, SPANS)}
+"""Where the data could be for several tasks, it is taken to be for the last of them."""
 
 PREFERENCES_JOB = Job(
     "preferences",
@@ -136,3 +175,5 @@ class DataPreview(BaseModel):
     label_count: int
     first_prompt: str
     first_reply: str
+    is_english: bool = True
+    """It is found out only for a task that suits encoders."""

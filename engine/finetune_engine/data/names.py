@@ -34,6 +34,10 @@ METADATA = IDENTIFIERS | {"title", "source", "meta", "metadata", "lang", "langua
 TITLE = frozenset({"title", "subject", "headline"})
 REFERENCE = frozenset({"groundtruth"})
 SCORE = frozenset({"score", "rating", "stars", "tag"})
+QUANTITY = frozenset({"score", "rating", "stars", "similarity", "relatedness", "grade", "price"})
+"""A column of numbers with one of these words in its name holds quantities, and not classes."""
+TOKENS = frozenset({"tokens", "words"})
+ANNOTATIONS = frozenset({"entities", "ents", "spans", "nertags", "ner", "tags", "labels", "label"})
 OPTIONS = frozenset({"choice", "option", "ending", "candidate"})
 """A column with one of these words in its name holds what a reply chooses from."""
 REMARKS = frozenset({"explanation", "rationale", "reason", "reasoning", "note", "resolution", "feedback", "hint"})
@@ -69,6 +73,15 @@ def alternatives(columns: list[str]) -> list[str]:
     """Return the two columns that are numbered replies, such as "response_a" and "response_b", or else none."""
     found = [one for one in columns if normalise(one)[:-1] in RESPONSE - {"a"} and normalise(one)[-1] in "012ab"]
     return found if len(found) == 2 and normalise(found[0])[:-1] == normalise(found[1])[:-1] else []
+
+
+def text_pair(columns: list[str]) -> list[str]:
+    """Return the two columns that are a pair of texts, such as "sentence1" and "sentence2", or else none."""
+    by_name = {normalise(column): column for column in columns}
+    stems = TEXT | {"question", "sent", "s"}
+    pairs = [("premise", "hypothesis"), *((stem + one, stem + other) for stem in stems for one, other in ("12", "ab"))]
+    found = [[by_name[name] for name in pair] for pair in pairs if by_name.keys() >= set(pair)]
+    return found[0] if len(found) == 1 else []
 
 
 def picked_by(value: object, columns: tuple[str, str]) -> int | None:

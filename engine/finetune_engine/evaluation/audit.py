@@ -1,7 +1,8 @@
 """The `audit` command: the rows of a run's data that are likeliest to be wrong, each with the model's suggestion.
 
 A model learns a right reply from the other rows as well, but a wrong one only by memorising it, late. So a wrong reply
-has a low margin for most of the run: this is the area under the margin of Pleiss et al. (2020).
+has a low margin for most of the run: this is the area under the margin of Pleiss et al. (2020). An encoder run has
+cross-validated its rows instead.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from finetune_engine.data.output.corrections import write_corrected
 from finetune_engine.data.output.table_files import new_table_path, write_table
 from finetune_engine.data.tokens.examples import Examples
 from finetune_engine.infer.answers import Answerer
+from finetune_engine.infer.encoder_run import EncoderRun, open_result
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.run_data.held_out import cases_of
 from finetune_engine.run_data.training_record import LOSS_DTYPE, TrainingRecord
@@ -41,7 +43,34 @@ Scores = NDArray[np.float64]
 def audit(folder: RunFolder, count: int | None, out: str | None, progress: Progress) -> AuditReport:
     """Return the `count` likeliest rows, or by default a tenth of the data. With `out`, also write them as a table."""
     path = None if out is None else new_table_path(out)
-    models = RunModels(folder, None, progress)
+    models = open_result(folder, None, progress)
+    notices: list[str] = []
+    rows, suspects = (
+        _cross_validated(models, count) if isinstance(models, EncoderRun) else _hard_to_learn(models, count, notices)
+    )
+    facts = models.record.task_facts()
+    suspects.sort(key=lambda suspect: -suspect.score)
+    if path:
+        columns = list(_COLUMNS if any(suspect.file for suspect in suspects) else _COLUMNS[1:])
+        notices.append(f"Wrote {plural(len(suspects), 'row')} to {path.name}.")
+        notices += write_table(path, columns, lambda: (suspect.model_dump() for suspect in suspects))
+    labels = sorted(facts.labels) if facts.info.has_labels else []
+    return AuditReport(task=facts.task, rows=rows, suspects=suspects, labels=labels, notices=notices + models.notices)
+
+
+def _usual_count(rows: int, limit: int) -> int:
+    return min(max(_MIN_SUSPECTS, ceil_div(rows, 10)), limit)
+
+
+def _cross_validated(run: EncoderRun, count: int | None) -> tuple[int, list[Suspect]]:
+    """Return the number of rows, and those whose reply a head that was fitted without them finds least likely."""
+    rows = {(row.table, row.row): row for row in run.validation.rows}.values()  # `data_weights` repeats some.
+    worst = sorted(rows, key=lambda row: -row.suspicion)[: count or _usual_count(len(rows), _MAX_LABELLED_SUSPECTS)]
+    return len(rows), [Suspect(score=row.suspicion, **row.model_dump()) for row in worst]
+
+
+def _hard_to_learn(models: RunModels, count: int | None, notices: list[str]) -> tuple[int, list[Suspect]]:
+    """Return the number of rows, and those that a language model has learnt last."""
     if models.is_trained_on_text:
         raise InputError("Plain text cannot be audited", "It has no replies to be wrong.", "Audit a run with replies.")
     if not models.spec.objective_info.imitates_replies:
@@ -50,10 +79,9 @@ def audit(folder: RunFolder, count: int | None, out: str | None, progress: Progr
             "Only an SFT run can be audited", cause, "Train on this data with objective=sft, and audit that."
         )
     facts = models.record.task_facts()
-    notices: list[str] = []
     examples, scores = _score_rows(models, notices)
     limit = _MAX_LABELLED_SUSPECTS if facts.info.has_labels else _MAX_ANSWERED_SUSPECTS
-    count = count or min(max(_MIN_SUSPECTS, ceil_div(len(examples), 10)), limit)
+    count = count or _usual_count(len(examples), limit)
     chosen = np.sort(np.argsort(-scores, kind="stable")[:count])  # The data is read again in its own order.
 
     cases = cases_of(models.record.data.source, examples.select(chosen))
@@ -61,7 +89,7 @@ def audit(folder: RunFolder, count: int | None, out: str | None, progress: Progr
     suggestions = _suggest(models, facts, cases, references)
     tables = examples.of_sequences("table")
     table_names = examples.store.summary.table_names
-    suspects = [
+    return len(examples), [
         Suspect(
             row=case.row,
             table=tables[index],
@@ -73,14 +101,6 @@ def audit(folder: RunFolder, count: int | None, out: str | None, progress: Progr
         )
         for index, case, reference, suggested in zip(chosen, cases, references, suggestions, strict=True)
     ]
-    suspects.sort(key=lambda suspect: -suspect.score)
-    if path:
-        columns = list(_COLUMNS if len(table_names) > 1 else _COLUMNS[1:])
-        notices.append(f"Wrote {plural(len(suspects), 'row')} to {path.name}.")
-        notices += write_table(path, columns, lambda: (suspect.model_dump() for suspect in suspects))
-    notices += models.notices
-    labels = sorted(facts.labels)
-    return AuditReport(task=facts.task, rows=len(examples), suspects=suspects, labels=labels, notices=notices)
 
 
 def correct(folder: RunFolder, corrections: Sequence[Correction], out: str, progress: Progress) -> CorrectionReport:

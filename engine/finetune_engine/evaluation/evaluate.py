@@ -7,14 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from finetune_engine.contract.comparison import RunScore
-from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.evaluation import Comparison, EvalReport
+from finetune_engine.contract.errors import FinetuneError, InputError
+from finetune_engine.contract.evaluation import Baseline, Comparison, EvalReport
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.tasks import CHAT
 from finetune_engine.data.output.table_files import COLUMNS, as_cells, is_one_exchange, new_table_path, write_table
+from finetune_engine.evaluation.encoders import evaluate_encoder, write_wrong_examples
 from finetune_engine.evaluation.selection import Selection
 from finetune_engine.infer.calibration import calibrate
+from finetune_engine.infer.encoder_run import EncoderRun, open_result
+from finetune_engine.infer.open_run import OpenRun
 from finetune_engine.infer.run_models import WITHOUT_TRAINING_DATA, RunModels, usage_spec
+from finetune_engine.infer.scoring.baselines import baseline_answers, judge_baselines
 from finetune_engine.infer.scoring.eval_set import EvalSet
 from finetune_engine.infer.scoring.evaluator import Evaluator, ModelResult, SampleSizes
 from finetune_engine.infer.scoring.findings import Findings, listed_example
@@ -46,7 +50,14 @@ def evaluate(
     settings = settings or {}
     usage = usage_spec(settings)
     mistakes_path = None if mistakes is None else new_table_path(mistakes)
-    models = RunModels(folder, checkpoint, progress, advice=WITHOUT_TRAINING_DATA)
+    models = open_result(folder, checkpoint, progress, WITHOUT_TRAINING_DATA, usage.task)
+    selection = Selection(models, max_rows, [])
+    if isinstance(models, EncoderRun):
+        found = evaluate_encoder(models, selection, data, settings)
+        rows, notices = len(found.examples), [*selection.notices, *models.take_notices()]
+        report = _report(models, found, data, models.facts.task, rows, rows, notices)
+        report.notices += write_wrong_examples(mistakes_path, found.examples) if mistakes_path else []
+        return report
     if mistakes_path and models.is_trained_on_text:
         raise InputError("Plain text has no mistakes", "It has no replies to get wrong.", "Leave out --mistakes.")
     if (mistakes_path or not usage.task_info.has_free_replies) and not models.spec.objective_info.imitates_replies:
@@ -54,7 +65,6 @@ def evaluate(
             f"A {models.spec.objective_info.title} run is scored by its objective, and has no right answers to list."
         )
         raise InputError("That is only for SFT", cause, "Leave out --mistakes and task.")
-    selection = Selection(models, max_rows, [])
     cases = selection.held_out(settings) if data is None else selection.from_file(data, settings)
     if not models.spec.objective_info.imitates_replies:
         found = objective_class(models.spec).compare_with_base(models, selection.task_facts(None), cases)
@@ -67,6 +77,7 @@ def evaluate(
     if models.spec.method == "full":
         models.unload()  # The base is a second copy of the model, and the two might not fit together.
     found = _compare_with_base(models, tuned, sizes, worst_first[:MAX_LISTED_EXAMPLES])
+    found = found._replace(baselines=_baselines(models, tuned, examples.sample(sizes.task)))
 
     notices = [*selection.notices, *examples.notices, *models.notices]
     if examples.scorer and sizes.task < len(examples):
@@ -82,17 +93,19 @@ def evaluate(
 
 
 def _report(
-    models: RunModels, found: Findings, data: str | None, task: str, rows: int, generated_rows: int, notices: list[str]
+    models: OpenRun, found: Findings, data: str | None, task: str, rows: int, generated_rows: int, notices: list[str]
 ) -> EvalReport:
     """Return the report of these findings, and save it if it is of the run's result."""
-    verdict = summarise_evaluation(found.base, found.tuned, found.comparison)
+    verdict = summarise_evaluation(found.base, found.tuned, found.comparison, found.baselines, found.base_name)
     report = EvalReport(
         step=models.note.step,
         data=data,
         task=task,
         rows=rows,
         generated_rows=generated_rows,
+        base_name=found.base_name or "Base",
         base=found.base,
+        baselines=list(found.baselines),
         tuned=found.tuned,
         comparison=found.comparison,
         examples=found.examples[:MAX_LISTED_EXAMPLES],
@@ -130,14 +143,28 @@ def _run_tuned(models: RunModels, examples: EvalSet, answers_every_row: bool) ->
     return result, sizes
 
 
+def _baselines(models: RunModels, tuned: ModelResult, scored: list[int]) -> list[Baseline]:
+    examples = tuned.examples
+    if not (examples.scorer and examples.facts.info.has_one_right_reply):
+        return []
+    training_rows = None
+    if examples.facts.info.suits_encoders:
+        models.progress("Fitting the baselines", None)
+        try:
+            training_rows = models.training_rows()
+        except FinetuneError:
+            examples.notices.append("The training data is gone or has changed, so TF-IDF is not scored.")
+    answers = baseline_answers(examples.facts, training_rows, [examples.texts[index] for index in scored])
+    return judge_baselines(examples.scorer, {index: tuned.answers[index] for index in scored}, answers)
+
+
 def _worst_first(result: ModelResult) -> list[int]:
     def rank(index: int) -> tuple[float, float]:
         """A classifier's worst mistakes are its most confident, and another model's have the highest loss."""
         answer = result.answers[index]
-        row_score = result.examples.row_score(index, answer)
-        if answer.confidence is not None:
-            return row_score, answer.confidence if row_score else -answer.confidence
-        return row_score, -(result.loss(index) or 0)
+        if result.examples.scorer and answer.confidence is not None:
+            return result.examples.scorer.rank(index, answer)
+        return result.examples.row_score(index, answer), -(result.loss(index) or 0)
 
     return sorted(sorted(result.answers), key=rank)
 
@@ -166,9 +193,10 @@ def _compare_with_base(models: RunModels, tuned: ModelResult, sizes: SampleSizes
 def _compare(examples: EvalSet, scored: list[int], base: ModelResult, tuned: ModelResult) -> Comparison | None:
     """Test the task's main score, row against row. Return None if that is the loss, and one is not finite."""
     results = (base, tuned)
-    if examples.scorer:
-        scores = np.array([[examples.row_score(index, one.answers[index]) for index in scored] for one in results])
-        return compare(examples.scorer.metric, *scores)
+    if scorer := examples.scorer:
+        return compare(
+            scorer.metric, *(scorer.sample({index: one.answers[index] for index in scored}) for one in results)
+        )
     exact = np.array([list(one.exact.values()) for one in results], np.float64)
     if exact.size and exact.mean(axis=1).max() >= _MIN_EXACT_MATCH:
         return compare("exact_match", *exact)

@@ -10,7 +10,7 @@ from finetune_engine.contract.errors import FinetuneError, InputError
 from finetune_engine.contract.tasks import free_task
 from finetune_engine.data.formats.trained_columns import lacking_columns
 from finetune_engine.data.tokens.prepare import PreparedSource, prepare_eval_data
-from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.open_run import OpenRun
 from finetune_engine.run_data import split
 from finetune_engine.run_data.held_out import cases_of
 from finetune_engine.run_data.trained_rows import TrainedRows
@@ -24,7 +24,7 @@ _DEFAULT_MAX_LENGTH = 2048
 class Selection:
     """Chooses the examples to evaluate on, and collects what the user should know of them."""
 
-    models: RunModels
+    models: OpenRun
     max_rows: int | None
     notices: list[str]
 
@@ -34,7 +34,7 @@ class Selection:
             raise InputError("Invalid setting", cause, "Add --data, or leave out the other settings.")
         if not (cases := self.models.record.held_out()):
             raise InputError("Nothing was held out", "This run trained on all its examples.", "Give some with --data.")
-        return [cases[index] for index in self._sample(len(cases))]
+        return [cases[index] for index in self.sample(len(cases))]
 
     def read_file(self, data: str, settings: Mapping[str, object]) -> PreparedSource:
         """Read the user's test data as the run read its own, with a notice of the rows that are unusable."""
@@ -67,7 +67,7 @@ class Selection:
             raise InputError("Nothing is left to test on", "The model has trained on all of these rows.", next_step)
         if trained := len(prepared.examples) - len(examples):
             self.notices.append(f"This leaves out {plural(trained, 'example')} that the model has trained on.")
-        return cases_of(prepared, examples.select(self._sample(len(examples))))
+        return cases_of(prepared, examples.select(self.sample(len(examples))))
 
     def task_facts(self, requested: str | None) -> TaskFacts:
         try:
@@ -92,7 +92,7 @@ class Selection:
             return spec.max_length
         return min(max(spec.max_length or 0, _DEFAULT_MAX_LENGTH), self.models.context_length)
 
-    def _sample(self, count: int) -> np.typing.NDArray[np.intp]:
+    def sample(self, count: int) -> np.typing.NDArray[np.intp]:
         size = min(self.max_rows or count, count)
         if size < count:
             self.notices.append(f"This is a seeded sample of {size:,} of the {count:,} examples.")

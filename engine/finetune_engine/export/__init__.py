@@ -1,6 +1,6 @@
-"""Exports a run's model: as merged weights, as a GGUF file, or to the Hugging Face Hub."""
+"""Exports a run's model: as merged weights, as a GGUF or an ONNX file, or to the Hugging Face Hub."""
 
-from typing import assert_never, get_args
+from typing import get_args
 
 from safetensors import SafetensorError
 
@@ -8,6 +8,7 @@ from finetune_engine.contract.errors import FinetuneError, InputError, summarise
 from finetune_engine.contract.export import DEFAULT_CHECK_SECONDS, ExportFormat, ExportReport, Quantisation
 from finetune_engine.contract.run_folder import ModelMetadata, RunFolder
 from finetune_engine.contract.trust import model_code, require_trust
+from finetune_engine.export.encoder import export_encoder
 from finetune_engine.export.gguf_export import export_gguf
 from finetune_engine.export.hub import export_to_hub
 from finetune_engine.export.merged import export_merged
@@ -31,19 +32,21 @@ def export_run(
     note = ModelMetadata.read(folder.require_model())
     spec = folder.read_spec()
     require_trust(model_code(folder, spec))
-    if spec.method != "full":
+    if format == "onnx" and not spec.is_encoder:
+        raise InputError("Only an encoder is exported to ONNX", "This is a language model.", "Choose merged or gguf.")
+    if spec.method != "full" and not spec.is_encoder:
         folder.require_inputs(spec, "model")
         check_base(note, spec)
     try:
         match format:
+            case _ if spec.is_encoder:
+                return export_encoder(folder, format, out, public, check_seconds, progress)
             case "merged":
                 report = export_merged(folder, out, check_seconds, progress)
             case "gguf":
                 report = export_gguf(folder, out, quantisation, system_prompt, check_seconds, progress)
-            case "hub":
-                report = export_to_hub(folder, out, public, check_seconds, progress)
             case _:
-                assert_never(format)
+                report = export_to_hub(folder, out, public, check_seconds, progress)
     except (OSError, SafetensorError) as error:
         next_step = "Check the disk and the run's model folder, then export again."
         raise FinetuneError("A file could not be read or written", summarise(error), next_step) from None
@@ -57,7 +60,7 @@ def export_run(
 
 def _check_options(format: str, quantisation: str, public: bool, system_prompt: str | None) -> None:
     if format not in get_args(ExportFormat):
-        raise InputError("Unknown format", f"There is no format '{format}'.", "Choose merged, gguf or hub.")
+        raise InputError("Unknown format", f"There is no format '{format}'.", "Choose merged, gguf, onnx or hub.")
     if quantisation not in get_args(Quantisation):
         next_step = f"Choose one of {', '.join(get_args(Quantisation))}."
         raise InputError("Unknown quantisation", f"There is no quantisation '{quantisation}'.", next_step)

@@ -41,12 +41,7 @@ _ABSOLUTE_PATH = re.compile(r"~?/[^/\n]+/[^\n]*")
 def export_to_hub(folder: RunFolder, repo: str, public: bool, check_seconds: float, progress: Progress) -> ExportReport:
     """Upload the adapter if its base is on the Hub, and otherwise the merged model."""
     spec = folder.read_spec()
-    api = HfApi()
-    _check_name(repo)
-    if not get_token():
-        raise InputError("Not logged in to the Hub", "No access token was found.", _HOW_TO_LOG_IN)
-    progress("Asking the Hub", None)
-    notices = _check_repository(api, repo, public)
+    notices = check_upload(repo, public, progress)
 
     is_merged = spec.method == "full" or is_local(spec.model)
     model = MergedModel(TrainedModel(folder, progress)) if is_merged else None
@@ -66,9 +61,18 @@ def export_to_hub(folder: RunFolder, repo: str, public: bool, check_seconds: flo
         if left_out:
             notices.append(f"These are not part of the model, and were not uploaded: {', '.join(left_out)}.")
         files["README.md"] = source / "README.md"
-        url = _upload(api, repo, files, public, progress)
+        url = upload(repo, files, public, progress)
         next_step = f"Load it with {'transformers' if model else 'peft'}, as its model card shows."
         return destination.report("hub", url, files, check, notices, next_step)
+
+
+def check_upload(repo: str, public: bool, progress: Progress) -> list[str]:
+    """Return notices about the repository, or raise an error if the model could not go there."""
+    _check_name(repo)
+    if not get_token():
+        raise InputError("Not logged in to the Hub", "No access token was found.", _HOW_TO_LOG_IN)
+    progress("Asking the Hub", None)
+    return _check_repository(HfApi(), repo, public)
 
 
 def copy_adapter(folder: RunFolder, target: Path) -> None:
@@ -113,8 +117,9 @@ def _check_repository(api: HfApi, repo: str, public: bool) -> list[str]:
     return []
 
 
-def _upload(api: HfApi, repo: str, files: dict[str, Path], public: bool, progress: Progress) -> str:
+def upload(repo: str, files: dict[str, Path], public: bool, progress: Progress) -> str:
     """Create the repository if need be, commit the files, and return its URL."""
+    api = HfApi()
     try:
         url = api.create_repo(repo, private=not public, exist_ok=True)
     except Exception as error:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from finetune_engine.contract.inference import Sampling
-from finetune_engine.data.formats.fields import fill, places_in
-from finetune_engine.data.records import Message
 from finetune_engine.data.rendering.reasoning import ReplyFormat, ReplyParts, without_start_of
 from finetune_engine.infer.generation.engine import Engine, create_engine
 from finetune_engine.infer.generation.json_grammar import json_matcher
@@ -78,6 +76,8 @@ class PendingAnswer:
     temperature: float | None = None
     """The confidence is scaled by it. Without it, the answer has none."""
     is_label: bool = False
+    finalise: Callable[[str], str] | None = None
+    """Makes the answer of the whole reply. Until that is there, none of it is given out."""
 
     @property
     def answering(self) -> HeldRequest | None:
@@ -96,7 +96,10 @@ class PendingAnswer:
         if isinstance(self.request, ReasoningFirst):
             reasoning = self._read(self.request.reasoning).reasoning
             return ReplyParts(reasoning, self._read(self.answering).answer if self.answering else "")
-        return self._read(self.request)
+        parts = self._read(self.request)
+        if self.finalise:
+            return ReplyParts(parts.reasoning, self.finalise(parts.answer) if self.has_stopped else "")
+        return parts
 
     def answer(self) -> Answer:
         reasoning, text = self.parts()
@@ -156,20 +159,6 @@ class Answerer:
         answer_room = self._trie.height if self.facts.info.has_labels else len(self._json_opening_ids) + 1
         return self.context_length - self._marks_room - answer_room
 
-    def as_in_training(self, messages: list[Message]) -> list[Message]:
-        """Return the messages with the last put into the run's prompt template, if that is made of one column.
-
-        A message that already has the template's form is left as it is.
-        """
-        template = self.facts.roles.get("prompt_template", "")
-        if len(places_in(template)) != 1 or messages[-1]["role"] != "user":
-            return messages
-        text = messages[-1]["content"]
-        before, *_, after = fill(template, lambda _: "\0").split("\0")
-        if text.startswith(before) and text.rstrip().endswith(after.rstrip()):
-            return messages
-        return [*messages[:-1], messages[-1] | {"content": fill(template, lambda _: text)}]
-
     def start(self, prompt: list[int], max_new_tokens: int, sampling: Sampling = GREEDY) -> PendingAnswer:
         """Prepare the answer that the task calls for. A label is always the likeliest one, and is never cut off."""
         if self.schema is not None:
@@ -181,6 +170,15 @@ class Answerer:
         trie = self._trie
         pending = self._start_held(prompt, max_new_tokens, sampling, trie.height, lambda ids: LabelRequest(ids, trie))
         return replace(pending, is_label=True, temperature=self.temperature)
+
+    def as_prediction(self, pending: PendingAnswer, text: str) -> PendingAnswer:
+        """Return an answer to this text that reads as `predict` would write it."""
+        if not self.task.tidies_replies:
+            return pending
+        return replace(pending, finalise=lambda reply: str(self.prediction(text, reply)))
+
+    def prediction(self, text: str, reply: str) -> str | float:
+        return self.task.prediction(text, self.task.tidied(self.facts, text, reply.strip()))
 
     def start_text(
         self, prompt: list[int], max_new_tokens: int, sampling: Sampling = GREEDY, is_raw: bool = False

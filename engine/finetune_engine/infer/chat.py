@@ -55,9 +55,9 @@ def reply(
     sampling = sampling or Sampling()
     with models.using(base) as model:
         answerer = Answerer(models, model, _FREE_TEXT) if base else tuned or tuned_answerer(models)
-        if answerer.is_held and answerer.facts.roles.keys().isdisjoint(("messages", "history")):
+        if answerer.facts.info.has_one_right_reply and answerer.facts.roles.keys().isdisjoint(("messages", "history")):
             messages = messages[-1:]  # It was trained and scored on single messages, and earlier ones would sway it.
-        messages = answerer.as_in_training(messages)
+        messages = answerer.facts.as_in_training(messages)
         try:
             prompt_ids, notices = _prompt(models, messages, sampling.system_prompt, answerer.context_length)
         except RowError as error:
@@ -66,6 +66,7 @@ def reply(
             cause = f"It has {len(prompt_ids):,} tokens, and the model has room for {answerer.max_prompt_length:,}."
             raise InputError("The message is too long", cause, "Shorten it.")
         pending = answerer.start(prompt_ids, sampling.max_tokens or answerer.default_reply_tokens, sampling)
+        pending = answerer.as_prediction(pending, messages[-1]["content"])
         request = pending.request
         stream = TextStream()
 

@@ -19,7 +19,7 @@ from finetune_engine.data.output.table_files import writing
 class Prediction(NamedTuple):
     """The fields are named as the columns that `predict` adds."""
 
-    prediction: str | None
+    prediction: str | float | None
     confidence: float | None = None
     reasoning: str | None = None
     problem: str | None = None

@@ -6,7 +6,7 @@ Those reads are of a copy, so that they agree even if the user saves the file me
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -18,11 +18,13 @@ from finetune_engine.data.formats.prompts import PromptTable
 from finetune_engine.data.output.pass_through import StoredTable
 from finetune_engine.data.output.table_files import XLSX_MAX_CHARS, Record, check_fits, new_table_path, writing
 from finetune_engine.data.records import BadRow, Conversation, RowError, WarningLog
+from finetune_engine.data.rendering.plain import input_text
 from finetune_engine.data.sources import Source, open_source
-from finetune_engine.infer.answers import Answerer
+from finetune_engine.infer.answers import Answerer, OnProgress
 from finetune_engine.infer.calibration import calibrate
+from finetune_engine.infer.encoder_run import TEXTS_PER_CHUNK, EncoderRun, open_result
 from finetune_engine.infer.journal import Journal, Prediction
-from finetune_engine.infer.run_models import WITHOUT_TRAINING_DATA, RunModels, usage_spec
+from finetune_engine.infer.run_models import WITHOUT_TRAINING_DATA, usage_spec
 from finetune_engine.tasks.base import Answer
 from finetune_engine.util.disk import remove_tree
 from finetune_engine.util.progress import Progress
@@ -32,6 +34,9 @@ _REPLIES_PER_CHUNK = 128
 """An interruption loses at most one chunk. A larger chunk has more prefixes to share, and keeps the batch fuller."""
 _RESERVED_COLUMNS = ("prediction", "confidence", "problem")
 
+Chunk = list[Conversation | BadRow]
+Ask = Callable[[Chunk, OnProgress], list[Prediction]]
+
 
 def predict(
     folder: RunFolder, data: str, out: str, settings: Mapping[str, object], checkpoint: str | None, progress: Progress
@@ -39,7 +44,7 @@ def predict(
     """Write `out` with every row and column of `data`, and each row's prediction. `settings` are spec keys."""
     spec = usage_spec(settings)
     path = new_table_path(out)
-    models = RunModels(folder, checkpoint, progress, advice=WITHOUT_TRAINING_DATA)
+    models = open_result(folder, checkpoint, progress, WITHOUT_TRAINING_DATA, spec.task)
     facts = models.record.task_facts(spec.task)
     progress("Reading the data", None)
     source = open_source(data, spec.data_config, spec.data_split, ["test", "train"], preview=False)
@@ -56,10 +61,17 @@ def predict(
         columns = list(dict.fromkeys(column for row in stored.rows() for column in row.cells))
         check_fits(path, (row.cells for row in stored.rows()))
         resumed_rows = journal.rows
-        with models.using(base=False) as model:
-            answerer = Answerer(models, model, facts)
-            calibrate(answerer, progress)
-            _answer_remaining_rows(table, row_count, answerer, spec.system_prompt, journal, progress)
+        if isinstance(models, EncoderRun):
+            models.expect_many(row_count)
+            _answer_remaining_rows(table, row_count, partial(_ask_encoder, models), TEXTS_PER_CHUNK, journal, progress)
+            models.notices = models.take_notices()
+        else:
+            with models.using(base=False) as model:
+                answerer = Answerer(models, model, facts)
+                calibrate(answerer, progress)
+                chunk_size = _LABELS_PER_CHUNK if facts.info.has_labels and not facts.reasons else _REPLIES_PER_CHUNK
+                ask = partial(_ask_language_model, answerer, spec.system_prompt)
+                _answer_remaining_rows(table, row_count, ask, chunk_size, journal, progress)
         progress(f"Writing {path.name}", None)
         problems = WarningLog()
         unanswered_rows = 0
@@ -132,24 +144,49 @@ def _added_values(journal: Journal, out: Path) -> Iterator[Record]:
     for prediction in journal.read():
         values = prediction._asdict()
         for column in ("reasoning", "prediction") if out.suffix.lower() == ".xlsx" else ():
-            if len(values[column] or "") > XLSX_MAX_CHARS:
+            if len(str(values[column])) > XLSX_MAX_CHARS:
                 values |= {column: None, "problem": f"The {column} is too long for a sheet's cell. Write a CSV file."}
         yield values
 
 
 def _answer_remaining_rows(
-    table: PromptTable, count: int, answerer: Answerer, system_prompt: str | None, journal: Journal, progress: Progress
+    table: PromptTable, count: int, ask: Ask, chunk_size: int, journal: Journal, progress: Progress
 ) -> None:
     def report(chunk_rows: int, fraction: float) -> None:
         progress(f"Predicting {count:,} rows", (journal.rows + fraction * chunk_rows) / count)
 
-    facts = answerer.facts
-    chunk_size = _LABELS_PER_CHUNK if facts.info.has_labels and not facts.reasons else _REPLIES_PER_CHUNK
     rows = itertools.islice(table.rows(WarningLog()), journal.rows, None)
-    while chunk := [_prompt_or_problem(answerer, row, system_prompt) for _, row in itertools.islice(rows, chunk_size)]:
-        prompts = [one for one in chunk if isinstance(one, list)]
-        answers = iter(answerer.answer(prompts, partial(report, len(chunk))))
-        journal.append([_as_prediction(answerer, one if isinstance(one, str) else next(answers)) for one in chunk])
+    while chunk := [row for _, row in itertools.islice(rows, chunk_size)]:
+        journal.append(ask(chunk, partial(report, len(chunk))))
+
+
+def _ask_encoder(run: EncoderRun, chunk: Chunk, on_progress: OnProgress) -> list[Prediction]:
+    on_progress(0)
+    predictions, prompts, texts = {}, {}, []
+    for index, row in enumerate(chunk):
+        try:
+            if isinstance(row, BadRow):
+                raise RowError(row.reason)
+            texts.append(run.input_of(prompt := input_text(row.messages)))
+            prompts[index] = prompt
+        except RowError as error:
+            predictions[index] = _unasked(str(error))
+    for (index, prompt), answer in zip(prompts.items(), run.task.answers(texts, run.results(texts)), strict=True):
+        predictions[index] = Prediction(run.task.prediction(prompt, answer.text), answer.confidence)
+    return [predictions[index] for index in range(len(chunk))]
+
+
+def _ask_language_model(
+    answerer: Answerer, system_prompt: str | None, chunk: Chunk, on_progress: OnProgress
+) -> list[Prediction]:
+    prompts = [_prompt_or_problem(answerer, row, system_prompt) for row in chunk]
+    answers = iter(answerer.answer([one for one in prompts if isinstance(one, list)], on_progress))
+    return [
+        _unasked(str(prompt))
+        if isinstance(prompt, str) or isinstance(row, BadRow)
+        else _as_prediction(answerer, row.messages[-1]["content"], next(answers))
+        for row, prompt in zip(chunk, prompts, strict=True)
+    ]
 
 
 def _prompt_or_problem(answerer: Answerer, row: Conversation | BadRow, system_prompt: str | None) -> list[int] | str:
@@ -164,12 +201,14 @@ def _prompt_or_problem(answerer: Answerer, row: Conversation | BadRow, system_pr
     return ids
 
 
-def _as_prediction(answerer: Answerer, answer: Answer | str) -> Prediction:
-    """Return the cells for an answer, or for the problem that kept a row from being asked."""
-    if isinstance(answer, str):
-        return Prediction(None, problem=f"The row {answer.rstrip('.')}.")
+def _unasked(problem: str) -> Prediction:
+    return Prediction(None, problem=f"The row {problem.rstrip('.')}.")
+
+
+def _as_prediction(answerer: Answerer, text: str, answer: Answer) -> Prediction:
     reasoning = answer.reasoning.strip() or None
     if answer.has_stopped or not answerer.facts.info.has_replies:
-        return Prediction(answer.text.strip(), answer.confidence, reasoning)
+        return Prediction(answerer.prediction(text, answer.text), answer.confidence, reasoning)
     problem = f"The reply was cut off after {len(answer.reply_ids):,} tokens."
-    return Prediction(None if answerer.is_held else answer.text.strip() or None, None, reasoning, problem)
+    is_useless = answerer.facts.info.has_one_right_reply
+    return Prediction(None if is_useless else answer.text.strip() or None, None, reasoning, problem)

@@ -10,7 +10,7 @@ import torch
 from finetune_engine.contract.errors import FinetuneError, InputError
 from finetune_engine.contract.example import Example
 from finetune_engine.contract.presets import general_text
-from finetune_engine.contract.run_folder import NOTE_FILE, ModelMetadata, RunFolder
+from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.sizes import MAX_PARAMETERS_CHECKED_IN_FP32
 from finetune_engine.contract.spec import Columns, Spec
 from finetune_engine.contract.trust import model_code, require_trust
@@ -18,6 +18,7 @@ from finetune_engine.data.records import Message, Tools
 from finetune_engine.data.rendering.render import Renderer
 from finetune_engine.hardware import detect
 from finetune_engine.hardware.device import capabilities, release_cached_memory, select_device
+from finetune_engine.infer.open_run import OpenRun
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.loading.load import load_model, set_merged
@@ -27,7 +28,6 @@ from finetune_engine.model.score import ExampleScore, score
 from finetune_engine.model.structure.facts import context_length, describe_model, load_config
 from finetune_engine.model.tuning.probe import PROBE_TOKENS, Probe
 from finetune_engine.model.weights.files import ModelFiles, check_base, fetch_config, fetch_tokenizer
-from finetune_engine.run_data.training_record import TrainingRecord
 from finetune_engine.util.progress import Progress
 
 _MAX_REPLY_TOKENS = 1024
@@ -41,27 +41,16 @@ _USAGE_KEYS = (
 )
 
 
-class RunModels:
-    """Holds what inference needs of a run. `notices` collects what the user should be told of the models."""
+class RunModels(OpenRun):
+    """Holds what inference needs of a run of a language model."""
 
     def __init__(
         self, folder: RunFolder, checkpoint: str | None, progress: Progress, saves_ram: bool = False, advice: str = ""
     ) -> None:
-        """The tuned model is the named checkpoint, or else the run's result.
-
-        With `saves_ram`, a large model on a CPU stays mapped from its files, and computes in their dtype.
-        `advice` says what else the user can do if the training data is needed, and is gone or has changed.
-        """
+        """With `saves_ram`, a large model on a CPU stays mapped from its files, and computes in their dtype."""
+        super().__init__(folder, checkpoint, progress, advice)
         self._saves_ram = saves_ram
         self._is_mapped = False
-        self.folder = folder
-        self.spec = folder.read_spec()
-        self.progress = progress
-        self.is_result = checkpoint is None
-        self._trained = folder.require_model(checkpoint)
-        self.note = ModelMetadata.read(self._trained)
-        self.record = TrainingRecord(folder, self.note, progress, advice)
-        self.is_trained_on_text = self.note.data_format == "text"
         self.continues_text = self.note.continues_text
         require_trust(model_code(folder, self.spec))
         if not (self.is_result and self.spec.method == "full"):
@@ -84,11 +73,6 @@ class RunModels:
         is_standalone = self.spec.method == "full" and self.is_result
         files = ModelFiles(self._trained, None) if is_standalone else fetch_config(self.spec)
         return context_length(load_config(self.spec, files)) or 2**31
-
-    @property
-    def identity(self) -> str:
-        """A text that changes whenever the tuned model's weights are written anew."""
-        return f"{self._trained.name} {self.note.step} {(self._trained / NOTE_FILE).stat().st_mtime_ns}"
 
     def prompt_ids(
         self,

@@ -12,15 +12,15 @@ from pydantic import AliasPath, Field, JsonValue
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import redact
-from finetune_engine.contract.evaluation import SCORE_LABELS
 from finetune_engine.contract.export import llama_cpp_command
 from finetune_engine.contract.objectives import SFT, Reward
 from finetune_engine.contract.run_folder import NOTE_FILE, Ancestor, RunFolder, ancestors_of
+from finetune_engine.contract.score_labels import SCORE_LABELS
 from finetune_engine.contract.spec import LEARNING_KEYS, METHOD_NAMES, Spec
 from finetune_engine.util.disk import JsonRecord, replace_text
 from finetune_engine.util.units import escape_controls, format_duration, format_parameters
 
-ModelForm = Literal["result", "adapter", "merged", "gguf"]
+ModelForm = Literal["result", "adapter", "merged", "gguf", "onnx"]
 """What the card lies beside: the run's own `model/`, or one of its exports."""
 _CAUSAL_CLASS = "AutoModelForCausalLM"
 
@@ -47,6 +47,7 @@ class _Evaluation(JsonRecord):
     data: str | None = None
     rows: int | None = None
     summary: str = ""
+    base_name: str = "Base"
     base: dict[str, JsonValue] = Field(default_factory=dict)
     tuned: dict[str, JsonValue] = Field(default_factory=dict)
     notices: list[str] = Field(default_factory=list)
@@ -66,9 +67,11 @@ def write_card(folder: RunFolder, target: Path, form: ModelForm, auto_class: str
     plan = _Plan.read(folder.plan_file) or _Plan()
     history = events.EventReader(folder.events_file).read()
     start = next((event for event in reversed(history) if isinstance(event, events.Start)), None)
-    is_adapter = form in ("result", "adapter") and spec is not None and spec.method != "full"
+    is_adapter = form in ("result", "adapter") and spec is not None and spec.method != "full" and not spec.is_encoder
 
-    results = [_training_results(history, start, note.step)]
+    is_head = spec is not None and spec.method == "head"
+    start = None if is_head else start
+    results = [_candidates_table(history), "" if is_head else _training_results(history, start, note.step)]
     evaluation = _Evaluation.read(folder.eval_file)
     if evaluation and evaluation.step == note.step:
         results.append(_evaluation_results(evaluation))
@@ -77,7 +80,9 @@ def write_card(folder: RunFolder, target: Path, form: ModelForm, auto_class: str
         "Data": _data_section(spec, plan, start, note.data_format),
         "Settings": _settings_section(spec) if spec else "",
         "Results": _paragraphs(*results),
-        "How to load it": _loading_section(spec, form, is_adapter, note),
+        "How to load it": _encoder_section(form)
+        if spec and spec.is_encoder
+        else _loading_section(spec, form, is_adapter, note),
     }
     method = f" ({METHOD_NAMES[spec.method]})" if spec else ""
     saved_as = {"merged": ", as standalone weights", "gguf": ", as a GGUF file"}.get(form, "")
@@ -93,6 +98,8 @@ def write_card(folder: RunFolder, target: Path, form: ModelForm, auto_class: str
 def _front_matter(spec: Spec | None, form: ModelForm, is_adapter: bool) -> str:
     """Return the Hub's metadata. It has no licence: the Hub rejects unknown names, and the owner must choose one."""
     metadata = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    if spec and spec.is_encoder:
+        metadata["pipeline_tag"] = "token-classification" if spec.task_info.tags_words else "text-classification"
     if form == "gguf":
         metadata["library_name"] = "gguf"
     if spec and not is_local(spec.model):
@@ -135,6 +142,8 @@ def _data_section(spec: Spec | None, plan: _Plan, start: events.Start | None, da
 
 def _settings_section(spec: Spec) -> str:
     """List the settings that decided what was learnt, without those that this run did not use."""
+    if spec.method == "head":
+        return ""
     values = spec.by_key() | {"lora.targets": ",".join(spec.lora.targets)}
     omitted_prefixes = ["revision"]  # The base model's section has it.
     if spec.method == "full":
@@ -176,6 +185,28 @@ def _training_results(history: list[events.Event], start: events.Start | None, s
     )
 
 
+def _candidates_table(history: list[events.Event]) -> str:
+    """List what an encoder run has tried. Each model has a licence of its own."""
+    candidates = {(one.model, one.method): one for one in history if isinstance(one, events.Candidate)}.values()
+    rows = [f"| {_safe_text(one.name)} | {one.method} | {one.score_text} | {one.rows:,} |" for one in candidates]
+    return "\n".join(["| Candidate | Method | Score | Rows |", "|---|---|---|---|", *rows]) if rows else ""
+
+
+def _encoder_section(form: ModelForm) -> str:
+    if form == "result":
+        return "`finetune-tui export` adds the script that answers texts with these files."
+    needs = "onnxruntime and tokenizers" if form == "onnx" else "transformers and torch"
+    usage = (
+        'from predict import Predictor\n\nresults = Predictor.load(".").predict(["A text"])  # Or [("One", "Other")]'
+    )
+    return _paragraphs(
+        f"The folder's predict.py needs only {needs}. head.json names the encoders and the labels.",
+        _code_block(usage, "python"),
+        "If there is a modules.json, `SentenceTransformer(folder).encode(texts)` gives the logits of those labels."
+        * (form != "onnx"),
+    )
+
+
 def _first_and_last(by_step: Mapping[int, events.Step | events.Eval]) -> str:
     steps = sorted({min(by_step), max(by_step)}) if by_step else []
     return ", ".join(f"{events.format_number(by_step[step].loss)} at step {step:,}" for step in steps)
@@ -192,7 +223,7 @@ def _evaluation_results(report: _Evaluation) -> str:
         return ""
     source = f" of {_safe_text(_public_name(report.data))}" if report.data else ""
     heading = f"On {report.rows:,} rows{source}" if report.rows else "Measure"
-    table = "\n".join([f"| {heading} | Base | Tuned |", "|---|---|---|", *rows])
+    table = "\n".join([f"| {heading} | {_safe_text(report.base_name)} | Tuned |", "|---|---|---|", *rows])
     return _paragraphs(_safe_text(report.summary), table, *map(_safe_text, report.notices))
 
 

@@ -1,8 +1,8 @@
 """A causal language model, reduced to what training and scoring need of it: the log-probabilities of tokens."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -10,13 +10,11 @@ import transformers
 from torch.utils._pytree import tree_map_only
 from transformers.utils import ModelOutput
 
-from finetune_engine.contract.spec import ForwardPath
 from finetune_engine.hardware.device import before_pass
+from finetune_engine.model.base import ForwardMode, Model
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.layer_split import LayerSplit, Value
+from finetune_engine.model.layer_split import Value
 from finetune_engine.model.ops.attention import PACKED_ATTENTION, use_layout
-from finetune_engine.model.ops.fused_lora import FusedLora
-from finetune_engine.model.ops.kernel import Kernel
 from finetune_engine.model.ops.linear_cross_entropy import (
     chunked_logprobs,
     label_logprobs,
@@ -27,59 +25,14 @@ from finetune_engine.model.ops.recomputation import selective_recomputation
 from finetune_engine.model.ops.recurrent import LAYOUT_ARGUMENT, allow_packing
 from finetune_engine.model.ops.tiling import tiled
 from finetune_engine.model.ops.trainable_tokens import stored_weight
-from finetune_engine.model.overflow import Fp32Parts
 from finetune_engine.model.structure.adapter_names import AdapterNames
 from finetune_engine.model.weights.streaming import LayerStream
 
 if TYPE_CHECKING:
     import peft
 
-PACKING = "sequence packing"
-CHUNKED_LOSS = "chunked cross-entropy"
-FUSED_LORA = "fused LoRA"
-RECOMPUTATION = "selective recomputation"
-TILING = "tiling"
-DECODING_GRAPHS = "CUDA graphs"
 
-
-@dataclass(frozen=True)
-class ForwardMode:
-    """Which optimisations the forward pass uses. They change time and memory, never the result.
-
-    `packed` has no padding, and computes shared prefixes once. `padded` has padded rows. Both run the head in chunks,
-    on trained tokens only. `plain` is the model's own forward.
-    """
-
-    path: ForwardPath = "plain"
-    fused_lora: bool = False
-    selective_recomputation: bool = False
-    kernels: tuple[Kernel, ...] = ()
-    tile_tokens: int = 0
-    decoding_graphs: bool = False
-
-    def describe(self) -> list[str]:
-        """Return the names of the optimisations in use."""
-        features = {
-            PACKING: self.path == "packed",
-            CHUNKED_LOSS: self.path != "plain",
-            FUSED_LORA: self.fused_lora,
-            RECOMPUTATION: self.selective_recomputation,
-            TILING: self.tile_tokens > 0,
-            DECODING_GRAPHS: self.decoding_graphs,
-        }
-        return [name for name, is_on in features.items() if is_on] + [kernel.name for kernel in self.kernels]
-
-    def with_kernels(self, kernels: Sequence[Kernel]) -> Self:
-        """Return this mode with more kernels, and without the ones that they replace."""
-        replaced = [old for kernel in kernels for old in kernel.replaces]
-        return replace(self, kernels=tuple(one for one in (*self.kernels, *kernels) if one not in replaced))
-
-
-REFERENCE_MODE = ForwardMode()
-"""The model as transformers and peft run it. The probe compares every other mode with this one."""
-
-
-class CausalLM(torch.nn.Module):
+class CausalLM(Model):
     """Wraps a transformers model, with or without an adapter, and runs it in a chosen forward mode and precision."""
 
     ENTRY_POINTS = ("logits", "hidden_states", "token_predictions", "next_token_logits", "generate")
@@ -93,22 +46,14 @@ class CausalLM(torch.nn.Module):
         adapter_names: AdapterNames | None = None,
     ) -> None:
         """`original_dropout` holds the config's dropout rates, which are zero in memory and are saved again."""
-        super().__init__()
-        self.model = model
-        self.compute_dtype = compute_dtype
+        super().__init__(model, compute_dtype)
         self.original_dropout = original_dropout or {}
         self.adapter_names = adapter_names or AdapterNames()
-        self.text_config = model.config.get_text_config()
-        self.mode = REFERENCE_MODE
-        self.fused_lora = FusedLora(model)
-        self.fp32_parts = Fp32Parts(model)
         self.layer_stream: LayerStream | None = getattr(model, "layer_stream", None)
         self.device = stored_weight(self.head).device
         """Where the model computes. FSDP sets it, since its weights may wait on the host."""
         self.is_sharded = False
         """Whether other ranks hold some of the weights, and so must run a pass whenever this one does."""
-        self.split: LayerSplit | None = None
-        """In a pipeline, this rank's share of the layers. All the ranks must then be given the same tokens."""
         self._has_recurrent_layers = allow_packing(model)
         self._own_attention = self.text_config._attn_implementation
         self._router_loss: torch.Tensor | None = None
@@ -118,15 +63,6 @@ class CausalLM(torch.nn.Module):
     def head(self) -> torch.nn.Module:
         head: torch.nn.Module = self.model.get_output_embeddings()
         return head
-
-    @property
-    def has_adapter(self) -> bool:
-        return hasattr(self.model, "peft_config")
-
-    def trainable_parameters(self) -> dict[str, torch.nn.Parameter]:
-        """Return the parameters that this rank trains, under the names that they have in a checkpoint."""
-        trained = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
-        return self.split.held(trained) if self.split else trained
 
     def of_each_stage(self, value: Value) -> list[Value]:
         """Return the value that each stage of a pipeline has. A model that is not split has one stage."""
@@ -167,15 +103,6 @@ class CausalLM(torch.nn.Module):
                 module.training = False
         return self
 
-    def token_logprobs(self, batch: MicroBatch, token_weights: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the log-probability of each of the batch's labels, in fp32. Shape [trained tokens].
-
-        Give `token_weights` [trained tokens] if the loss will be a multiple of `(token_weights * logprobs).sum()`. A
-        head that is trained then takes its gradient in the same pass.
-        """
-        logprobs: torch.Tensor = self(batch, token_weights)  # Through the module's hooks, which FSDP relies on.
-        return logprobs
-
     def forward(self, batch: MicroBatch, token_weights: torch.Tensor | None = None) -> torch.Tensor:
         with self._autocast():
             if self.mode.path == "plain":
@@ -189,7 +116,6 @@ class CausalLM(torch.nn.Module):
 
     @torch.no_grad()
     def upcast_overflowing_modules(self, batches: Iterable[MicroBatch]) -> bool:
-        """Run batches, and have the modules that overflow fp16 on them use fp32. Return whether there were new ones."""
         if self.compute_dtype != torch.float16:
             return False
         mode = self.mode
@@ -209,7 +135,6 @@ class CausalLM(torch.nn.Module):
         return len(self.fp32_parts.paths) > known
 
     def take_router_loss(self) -> torch.Tensor | None:
-        """Return the load-balancing loss, per token, of the last training pass. Only a mixture of experts has one."""
         loss = self._router_loss
         self._router_loss = None
         return loss

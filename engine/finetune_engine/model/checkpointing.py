@@ -10,12 +10,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from finetune_engine.contract.errors import FinetuneError
 from finetune_engine.contract.spec import Spec
-from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.base import Model
 from finetune_engine.model.structure.linears import text_part
 from finetune_engine.model.weights.host_memory import HostCopy
 
 
-def set_activation_checkpointing(model: CausalLM, spec: Spec) -> None:
+def set_activation_checkpointing(model: Model, spec: Spec) -> None:
     """Have as many of the first layers recomputed in the backward pass as the spec asks for, on each stage."""
     if not spec.activation_checkpointing:
         return

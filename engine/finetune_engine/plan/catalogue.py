@@ -1,12 +1,14 @@
 """Says which of the catalogue's models suit a machine and a job, with nothing downloaded."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from finetune_engine.contract.presets import CatalogueModel, catalogue
-from finetune_engine.contract.spec import Method, Spec
+from finetune_engine.contract.errors import InputError
+from finetune_engine.contract.presets import CatalogueModel, ListedModel, catalogue, encoder_named
+from finetune_engine.contract.spec import AUTO_MODEL, CAUSAL_METHODS, Spec
 from finetune_engine.contract.tasks import DataPreview, jobs, task_of
 from finetune_engine.hardware import Machine
+from finetune_engine.plan.encoders import BUDGET_MINUTES, candidates_for, may_use_encoders
 from finetune_engine.plan.estimates.activations import is_expected_to_overflow
 from finetune_engine.plan.estimates.state import per_layer_embedding_parameters
 from finetune_engine.plan.recommend import LENGTH_WITHOUT_DATA, best_option
@@ -37,7 +39,7 @@ class Fit(NamedTuple):
 
 def best_fit(entry: CatalogueModel, machine: Machine) -> Fit | None:
     workload = Workload.assumed(LENGTH_WITHOUT_DATA)
-    best = best_option(Spec.request({"model": entry.name}), machine, entry.facts, workload, get_args(Method))
+    best = best_option(Spec.request({"model": entry.name}), machine, entry.facts, workload, CAUSAL_METHODS)
     if best is None:
         return None
     steps = _TYPICAL_RUN_TOKENS / (best.spec.batch_size * LENGTH_WITHOUT_DATA)
@@ -45,11 +47,34 @@ def best_fit(entry: CatalogueModel, machine: Machine) -> Fit | None:
 
 
 class Suggestion(NamedTuple):
-    model: CatalogueModel
+    model: ListedModel
     parameters: int
     """Embeddings for each layer are left out, since they add far less to a model than their number suggests."""
     download_bytes: int
     seconds: float
+
+
+def with_chosen_model(request: Spec, preview: DataPreview, machine: Machine) -> Spec:
+    """Return a request for `model=auto` with the planner's choice: encoders to try, or else one language model."""
+    set_by_user = tuple(key for key in request.set_by_user if key != "model")
+    request = request.model_copy(update={"set_by_user": set_by_user})
+    if may_use_encoders(request, preview, machine):
+        names = request.candidates or tuple(model.name for model in candidates_for(preview))
+        first = next((name for name in names if encoder_named(name).embeds), names[0])
+        return request.replace({"model": first, "family": "encoder", "candidates": names})
+    if not (suggestions := suggest_models(preview, machine)):
+        raise InputError("No model fits", "None of the recommended models fits this machine.", "Name a smaller one.")
+    return request.replace({"model": suggestions[0].model.name})
+
+
+def suggest_encoders(request: Spec, preview: DataPreview, machine: Machine) -> list[Suggestion]:
+    """Return `model=auto` as a suggestion, if it means encoders. Its download is that of the first."""
+    if not may_use_encoders(request, preview, machine):
+        return []
+    note = "Small encoders are tried from the cheapest up, and the best is kept"
+    listed = ListedModel(name=AUTO_MODEL, size="", license="Apache-2.0 or MIT", note=note)
+    first = next(model for model in candidates_for(preview) if model.embeds)
+    return [Suggestion(listed, 0, 4 * first.parameters, 60 * BUDGET_MINUTES)]
 
 
 def suggest_models(preview: DataPreview, machine: Machine) -> list[Suggestion]:

@@ -6,9 +6,10 @@ from typing import NamedTuple, get_args
 
 from finetune_engine.contract.errors import InputError, RamError
 from finetune_engine.contract.reports import DataReport, ModelFacts
-from finetune_engine.contract.spec import METHOD_NAMES, Method, Spec
+from finetune_engine.contract.spec import CAUSAL_METHODS, METHOD_NAMES, Method, Spec
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.gpu_table import gpu_models, machine_from_gpu_name
+from finetune_engine.plan.encoders import encoder_options
 from finetune_engine.plan.estimates.state import adapted_linears
 from finetune_engine.plan.hyperparameters import SpecBuilder, choose_learning
 from finetune_engine.plan.search.options import Goal, Option, Search
@@ -129,6 +130,8 @@ class Plan:
 
 def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None) -> Plan:
     """Return the plan for a request. Raise an error if its settings cannot work, whatever the memory."""
+    if model.is_encoder or request.is_encoder:
+        return _plan_for_encoders(request, machine, model, data)
     _check_request(request, model)
     length = request.max_length or min(LENGTH_WITHOUT_DATA, model.context_length or LENGTH_WITHOUT_DATA)
     workload = (Workload.of(data) if data else Workload.assumed(length)).for_objective(request, data)
@@ -137,7 +140,7 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
         pinned = pinned.replace({"template_kwargs.enable_thinking": True})
     max_length = data.max_length if data else length
     # A run that goes on from another trains the same weights: that run's adapter, or all of them.
-    methods = [one for one in get_args(Method) if not request.parent or (one == "full") == (request.method == "full")]
+    methods = [one for one in CAUSAL_METHODS if not request.parent or (one == "full") == (request.method == "full")]
     searches = {method: _searches(pinned, method, machine, model, workload, max_length) for method in methods}
     shortlists = {method: shortlist(searches[method]) for method in searches}
     options = [option for listed in shortlists.values() for option in listed.options]
@@ -163,6 +166,18 @@ def make_plan(request: Spec, machine: Machine, model: ModelFacts, data: DataRepo
         return replace(option, verdict=verdict, goals=goals, choices=option.choices | {"method": verdict})
 
     return Plan(request, machine, model, data, workload, sorted(map(with_verdict, options), key=_display_order))
+
+
+def _plan_for_encoders(request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None) -> Plan:
+    if "family" in request.set_by_user and request.is_encoder != model.is_encoder:
+        cause = f"{model.name} is {'an encoder' if model.is_encoder else 'a language model'}."
+        raise InputError("The model is of another family", cause, "Leave family unset.")
+    if machine.capabilities.needs_fixed_shapes:
+        cause = f"A {machine.backend.noun} compiles each shape anew, and encoders are not padded to a few."
+        raise InputError("Encoders do not run on this device", cause, "Name a language model.")
+    pins = {"model": model.name, "revision": model.revision, "family": "encoder", **(data.revisions if data else {})}
+    options = encoder_options(request.replace(pins), machine, model, data)
+    return Plan(request, machine, model, data, Workload.of(data) if data else Workload.assumed(128), options)
 
 
 def _winners(
@@ -305,6 +320,9 @@ def _check_request(request: Spec, model: ModelFacts) -> None:
     """Raise an error for settings that the model cannot take, or that contradict each other."""
     request.check_max_length(model.context_length)
     request.check_objective()
+    if request.method == "head" or request.candidates:
+        cause = f"method=head and candidates are for encoders, and {model.name} is a language model."
+        raise InputError("These settings do not go together", cause, "Leave out the model, or name an encoder.")
     if request.early_stopping and "eval_fraction" in request.set_by_user and not request.has_held_out_data:
         cause = "early_stopping watches the held-out loss."
         raise InputError("Nothing is held out", cause, "Leave eval_fraction unset.")

@@ -11,11 +11,12 @@ from finetune_engine.contract.errors import ColumnChoiceError, InputError
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import OPTIONAL_COLUMNS, SOURCE_KEYS, Spec
 from finetune_engine.contract.tasks import TASKS
+from finetune_engine.data.rendering.plain import PlainRenderer
 from finetune_engine.data.rendering.render import Renderer
 from finetune_engine.data.tokens.examples import Examples
 from finetune_engine.data.tokens.prepare import PreparedSource, RunData, prepare, prepare_eval_data
-from finetune_engine.model.structure.facts import context_length, load_config
-from finetune_engine.model.weights.files import fetch_tokenizer
+from finetune_engine.model.structure.facts import context_length, is_encoder, load_config
+from finetune_engine.model.weights.files import fetch_config, fetch_tokenizer
 from finetune_engine.run_data import split
 from finetune_engine.run_data.held_out import held_out_before, is_saved_copy_of, saved_task_facts
 from finetune_engine.run_data.trained_rows import TrainedRows
@@ -27,6 +28,8 @@ from finetune_engine.util.units import plural
 
 def load_renderer(spec: Spec, progress: Progress) -> tuple[Renderer, int | None]:
     """Return the model's renderer, and its context length if its config states one."""
+    if spec.is_encoder or is_encoder(load_config(spec, fetch_config(spec))):
+        return PlainRenderer(spec), None
     files = fetch_tokenizer(spec, progress)
     config = load_config(spec, files)
     renderer = Renderer.load(files.path, spec)

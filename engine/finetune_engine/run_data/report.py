@@ -26,6 +26,7 @@ from finetune_engine.contract.spec import Spec
 from finetune_engine.contract.tasks import TASKS
 from finetune_engine.data.formats.dataset_format import BAD_REPLY
 from finetune_engine.data.records import BadRow, Conversation, warning_with_rows
+from finetune_engine.data.rendering.plain import needs_a_language_model
 from finetune_engine.data.rendering.render import Renderer
 from finetune_engine.data.shuffle import shuffled
 from finetune_engine.data.tokens.examples import Examples
@@ -51,7 +52,10 @@ def describe(prepared: PreparedSource, show: int, eval_data: PreparedSource | No
     earlier = saved_task_facts(RunFolder.at(spec.parent).held_out_dir) if spec.parent else None
     replies = Replies.of(examples, renderer)
     task = recognise_task(examples, replies, spec.requested_task, earlier)
-    labels = count_labels(replies.counts) if TASKS[task].has_labels else None
+    if renderer.keeps_every_length and not TASKS[task].suits_encoders and len(examples):
+        raise needs_a_language_model(TASKS[task].reason.rstrip("."))
+    counts = task_named(task).label_counts(replies)
+    labels = None if counts is None else count_labels(counts)
     origins = [source.origin for source in (*prepared.sources, *(eval_data.sources if eval_data else ()))]
     hub_notices = dict.fromkeys(notice for origin in origins if origin for notice in origin.notices)
     warnings = [*hub_notices, *_warnings(prepared, duplicates)]
@@ -85,6 +89,7 @@ def describe(prepared: PreparedSource, show: int, eval_data: PreparedSource | No
         warnings=warnings,
         example_count=len(mixed),
         rejected_count=np.count_nonzero(mixed.of_sequences("rejected_length")),
+        unit=renderer.unit,
         tokens=int(mixed.total_lengths.sum()),
         trained_tokens=int((mixed.index["trained"] + mixed.of_sequences("rejected_trained")).sum()),
         longest_reply=int(examples.index["trained"].max(initial=0)),

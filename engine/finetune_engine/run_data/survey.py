@@ -13,7 +13,7 @@ from finetune_engine.data.formats.scan import Scan, ScanItem
 from finetune_engine.data.records import BadRow, Conversation, Document
 from finetune_engine.data.sources import open_source
 from finetune_engine.data.tokens.examples import TEXT_WINDOW
-from finetune_engine.tasks import doubts_about_guess, guess_task
+from finetune_engine.tasks import guess_task, task_named
 from finetune_engine.tasks.replies import Replies
 from finetune_engine.util.units import ceil_div
 
@@ -24,6 +24,9 @@ _TEMPLATE_TOKENS = 8
 """A chat template adds about this many tokens to each message."""
 _LONGEST_EXAMPLE = 2048
 _SHOWN_CHARACTERS = 300
+_LANGUAGE_SAMPLE = 300
+_CLEAR_PROBABILITY = 0.5
+_MIN_ENGLISH_SHARE = 0.85
 
 
 def survey(spec: Spec) -> DataPreview:
@@ -61,7 +64,10 @@ def _survey(spec: Spec) -> DataPreview:
     lengths = [sum(map(_tokens, _texts(item))) for item in usable]
     replies = [_texts(item)[-1].strip() for item in usable]
     objective = _objective(spec, dataset_format.roles, dropped)
-    task = _task(spec, objective, dataset_format.name, replies)
+    prompts = [_texts(item)[-2:][0] for item in usable]
+    column = dataset_format.roles.get("response", "")
+    read = Replies(lambda: replies, lambda: replies, lambda: prompts, dataset_format.name == "text_label", column)
+    task = _task(spec, objective, dataset_format.name, read)
     has_own_replies = task.has_replies and not OBJECTIVES[objective].samples_replies
     longest = spec.max_length or (_LONGEST_EXAMPLE if task.has_replies else TEXT_WINDOW)
     windows = sum(ceil_div(length, longest) for length in lengths)
@@ -75,10 +81,22 @@ def _survey(spec: Spec) -> DataPreview:
         tokens=round(scale * sum(lengths)),
         trained_tokens=round(scale * sum(map(_tokens, replies))),
         longest=min(max(lengths), longest),
-        label_count=len(set(replies)) if task.has_labels else 0,
-        first_prompt=_shown(_texts(usable[0])[-2:][0]),
+        label_count=len(task_named(task.name).label_counts(read) or ()),
+        first_prompt=_shown(prompts[0]),
         first_reply=_shown(replies[0]) if has_own_replies else "",
+        is_english=not task.suits_encoders or _is_english(prompts),
     )
+
+
+def _is_english(texts: list[str]) -> bool:
+    """Return whether nearly all the texts are. A short one is easily mistaken, so only clear findings count."""
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    sample = texts[:: ceil_div(len(texts), _LANGUAGE_SAMPLE)]
+    findings = [identifier.classify(without_surrogates(text[:_SHOWN_CHARACTERS])) for text in sample]
+    clear = [language for language, probability in findings if probability > _CLEAR_PROBABILITY]
+    return clear.count("en") >= _MIN_ENGLISH_SHARE * len(clear)
 
 
 def _objective(spec: Spec, roles: dict[str, str], dropped: list[DroppedRow]) -> str:
@@ -89,7 +107,7 @@ def _objective(spec: Spec, roles: dict[str, str], dropped: list[DroppedRow]) -> 
     return "kto" if any(row.reason.startswith(BAD_REPLY) for row in dropped) else "sft"
 
 
-def _task(spec: Spec, objective: str, format_name: str, texts: list[str]) -> TaskInfo:
+def _task(spec: Spec, objective: str, format_name: str, replies: Replies) -> TaskInfo:
     is_text = format_name == "text"
     if spec.task and spec.task_info.has_replies == is_text:
         cause = f"It holds {'plain text' if is_text else 'prompts with replies'}."
@@ -98,8 +116,6 @@ def _task(spec: Spec, objective: str, format_name: str, texts: list[str]) -> Tas
         return TASKS[free_task(is_text)]
     if spec.task:
         return spec.task_info
-    replies = Replies(lambda: texts, lambda: texts, has_label_column=format_name == "text_label")
-    doubts_about_guess(replies)  # Only its errors matter here.
     return TASKS[guess_task(replies)]
 
 

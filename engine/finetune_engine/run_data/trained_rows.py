@@ -4,6 +4,7 @@ A conversation is known by the letters and digits of its first prompt, whatever 
 is known by its text, and counts as trained on as a whole, apart from the very windows that the run held out.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -59,6 +60,10 @@ class TrainedRows:
 
     def __add__(self, other: "TrainedRows") -> "TrainedRows":
         return TrainedRows(self.runs + other.runs)
+
+    def without(self, rows: Sequence[int]) -> "TrainedRows":
+        removed = np.array(rows, np.uint64)
+        return TrainedRows(tuple(run._replace(rows=np.setdiff1d(run.rows, removed)) for run in self.runs))
 
     def has(self, rows: Hashes, windows: Hashes) -> NDArray[np.bool_]:
         """Return whether each example was trained on, given its two hashes. All three shapes are [examples]."""

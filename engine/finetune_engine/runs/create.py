@@ -6,18 +6,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from finetune_engine.commands.inputs import DescribeModel, InspectData
+from finetune_engine.commands.inputs import DescribeModel, InspectData, SurveyData
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.events import Notice
 from finetune_engine.contract.input_paths import InputPaths, is_present
 from finetune_engine.contract.objectives import Reward
 from finetune_engine.contract.reports import no_data, no_weights
 from finetune_engine.contract.run_folder import ModelMetadata, RunFolder
-from finetune_engine.contract.spec import Spec
+from finetune_engine.contract.spec import AUTO_MODEL, Spec
 from finetune_engine.contract.spec_file import spec_to_yaml
 from finetune_engine.contract.trust import TRUST_KEY, model_code, require_trust, trust_own_run
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.host import detect_host
+from finetune_engine.plan.catalogue import with_chosen_model
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.recommend import Plan, make_plan
 from finetune_engine.plan.search.checks import check_disk
@@ -40,6 +41,7 @@ def make_request(settings: Mapping[str, object]) -> Spec:
                 [absolute(str(one)) for one in value] if isinstance(value, list | tuple) else absolute(str(value))
             )
     request = Spec.request(_with_parent({**settings, **paths}))
+    request = request.replace({"candidates": list(map(absolute, request.candidates))})
     request.check_objective()
     if request.reward and (reward := Reward.parse(request.reward)).path:
         if not is_present(expand_home(reward.path)):
@@ -48,8 +50,18 @@ def make_request(settings: Mapping[str, object]) -> Spec:
     return request
 
 
+def with_model(request: Spec, machine: Machine, worker: Worker, progress: Progress) -> Spec:
+    """Return the request with the planner's choice of a model, unless it names one."""
+    if request.model != AUTO_MODEL:
+        return request
+    if request.data is None:
+        raise InputError("No model was given", "The planner chooses one only for some data.", "Add --data, or --model.")
+    return with_chosen_model(request, worker.run(SurveyData(request), progress), machine)
+
+
 def plan_run(request: Spec, machine: Machine, worker: Worker, progress: Progress) -> Plan:
     """Have the worker read the model's config and the data, and plan the run from what it finds."""
+    request = with_model(request, machine, worker, progress)
     if request.parent:
         progress("Checking the earlier run's model", None)
         RunFolder.open(request.parent).require_model()
@@ -102,10 +114,11 @@ def create_run(folder: RunFolder, plan: Plan, option: Option, machine: Machine) 
         with folder.spec_file.open("x", encoding="utf-8") as file:
             file.write(spec_to_yaml(option.spec, option.choices))
         InputPaths.record(folder.path, option.spec)
-        facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data, kind=machine.kind)
-        facts.learning_rate = option.spec.learning_rate
-        facts.step_seconds = facts.forecast(option.spec, machine).step_seconds
-        folder.plan_file.write_text(facts.model_dump_json(), encoding="utf-8")
+        if not option.spec.is_encoder:  # Such a run changes its model as it goes, so nothing can be forecast.
+            facts = PlanFacts(model=plan.model, workload=plan.workload, data=option.spec.data, kind=machine.kind)
+            facts.learning_rate = option.spec.learning_rate
+            facts.step_seconds = facts.forecast(option.spec, machine).step_seconds
+            folder.plan_file.write_text(facts.model_dump_json(), encoding="utf-8")
         plan_launch(folder, option.spec, machine).write_files()
     warnings = [*(plan.data.notices() if plan.data else []), *option.warnings]
     if machine.platform and machine.platform.deletes(folder.path):
@@ -138,6 +151,11 @@ def _with_parent(settings: Mapping[str, object]) -> dict[str, object]:
     if not (settings.get("model") and folder.holds_run()):
         return dict(settings)
     earlier = folder.read_spec()
+    if earlier.is_encoder:
+        next_step = "Start a new run with both its data and the new data, each as a --data."
+        raise InputError(
+            "An encoder run is not trained further", "Its head is fitted to all the rows at once.", next_step
+        )
     if folder.is_live():
         raise folder.already_running()
     note = ModelMetadata.read(folder.find_model())

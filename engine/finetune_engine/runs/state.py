@@ -44,6 +44,7 @@ class RunState:
         self.kernels: list[str] | None = None
         """The optimisations in use, or None until this launch has chosen them."""
         self.trials: list[events.Trial] = []
+        self.candidates: list[events.Candidate] = []
         self.start: events.Start | None = None
         self.steps: dict[int, events.Step] = {}
         self.evals: dict[int, events.Eval] = {}
@@ -104,7 +105,8 @@ class RunState:
 
     @property
     def has_held_out(self) -> bool:
-        return bool(self.start and self.start.eval_examples)
+        """Whether `eval` needs no data. An encoder run has validated its own rows."""
+        return bool(self.candidates or (self.start and self.start.eval_examples))
 
     @property
     def skipped_steps(self) -> int:
@@ -192,6 +194,7 @@ class RunState:
             "kernels": None if self.kernels is None else [*self.kernels],
             "mfu": self.mfu,
             "trials": [trial.model_dump(exclude={"type", "time"}) for trial in self.trials],
+            "candidates": [one.model_dump(exclude={"type", "time"}) for one in self.candidates],
             "result_step": self.outcome.step if self.outcome else None,
             "warning": self.outcome.warning if self.outcome else None,
         }
@@ -219,6 +222,9 @@ class RunState:
             case events.Trial():  # A search that was interrupted starts again.
                 own = (event.learning_rate, event.steps)
                 self.trials = [*(trial for trial in self.trials if (trial.learning_rate, trial.steps) != own), event]
+            case events.Candidate():  # A resume may try one again.
+                others = [one for one in self.candidates if (one.model, one.method) != (event.model, event.method)]
+                self.candidates = [*others, event]
             case events.Outcome():
                 self.outcome = event
             case events.Start():

@@ -2,29 +2,31 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from finetune_engine.contract.evaluation import ClassScore, ConfidenceThreshold, Confusion
+from finetune_engine.contract.evaluation import ClassScore, Confusion
 from finetune_engine.data.rendering.render import Renderer
 from finetune_engine.data.tokens.examples import Examples
-from finetune_engine.tasks.base import Answer, Answers, EvalCase, Scorer, Task, TaskFacts
-from finetune_engine.tasks.label_checks import MAX_LABELS, label_warnings, look_like_labels, refuse_label_sets
+from finetune_engine.model.encoder.standalone import Floats, Head, Text
+from finetune_engine.tasks.base import Answer, Answers, EvalCase, Scorer, TaskFacts
+from finetune_engine.tasks.confidence import confidence_scores
+from finetune_engine.tasks.heads import SoftmaxTask, name_as_text
+from finetune_engine.tasks.label_checks import MAX_LABELS, label_warnings, look_like_labels
 from finetune_engine.tasks.replies import Replies, reply_text, reply_tokens
 from finetune_engine.util.statistics import interval_of
 
 _MAX_LABEL_CHARS = 100
-_THRESHOLDS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
-_CALIBRATION_BINS = 10
+_MANY_LABELS = 10
+_MAX_CLASS_WEIGHT = 4
 
 
-class Classification(Task):
+class Classification(SoftmaxTask):
     def recognises(self, replies: Replies) -> bool:
         return _are_labels(replies) and len(replies.counts) <= MAX_LABELS
 
     def doubts(self, replies: Replies) -> list[str]:
-        refuse_label_sets(replies)
         if not _are_labels(replies) or (count := len(replies.counts)) <= MAX_LABELS:
             return []
         return [
@@ -40,6 +42,9 @@ class Classification(Task):
                 "may forget. To keep them, add that run's data as another source."
             )
 
+    def label_counts(self, replies: Replies) -> Counter[str]:
+        return replies.counts
+
     def gather_facts(self, facts: TaskFacts, train: Examples, renderer: Renderer) -> None:
         replies = set(reply_tokens(train, range(len(train))))
         distinct = sorted({tuple(renderer.answer_ids(list(tokens))) for tokens in replies})
@@ -52,7 +57,29 @@ class Classification(Task):
         labels = facts.labels
         if unknown := sum(reference not in labels for reference in references):
             notices.append(f"{unknown:,} of the references are labels that were not trained on, and count as wrong.")
-        return ClassificationScorer(references, labels)
+        return self.scorer_of(facts, references)
+
+    def scorer_of(self, facts: TaskFacts, references: Sequence[str]) -> Scorer:
+        return ClassificationScorer(references, facts.labels)
+
+    def new_head(self, facts: TaskFacts, texts: Sequence[Text], references: Sequence[str]) -> Head:
+        return Head("label", sorted(facts.labels.union(references)))
+
+    def targets(self, head: Head, texts: Sequence[Text], references: Sequence[str]) -> Floats:
+        indices = {label: index for index, label in enumerate(head.labels)}
+        return np.array([[indices[reference]] for reference in references], np.float32)
+
+    def class_weights(self, counts: Floats) -> Floats:
+        """Regularisation starves the small ones among many classes. Among a few, their shares are worth learning."""
+        if len(counts) < _MANY_LABELS:
+            return super().class_weights(counts)
+        return np.asarray(counts.mean() / counts.clip(min=1)).clip(1 / _MAX_CLASS_WEIGHT, _MAX_CLASS_WEIGHT)
+
+    def name_examples(self, head: Head) -> list[tuple[str, str]]:
+        return [(text, label) for label in head.labels if (text := name_as_text(label))]
+
+    def reply_of(self, text: Text, prediction: Any) -> str:
+        return str(prediction)
 
 
 def _are_labels(replies: Replies) -> bool:
@@ -76,7 +103,6 @@ class ClassificationScorer(Scorer):
         references = [self._references[index] for index in answers]
         predictions = [answer.text for answer in answers.values()]
         is_right = np.array([self.row_score(*item) for item in answers.items()])
-        confidences = np.nan_to_num([answer.confidence or 0 for answer in answers.values()])
         labels = sorted({*references, *predictions})
         precisions, recalls, f1_scores, supports = precision_recall_fscore_support(
             references, predictions, labels=labels, zero_division=0
@@ -94,22 +120,7 @@ class ClassificationScorer(Scorer):
                 Confusion(label=label, predicted=predicted, count=count)
                 for (label, predicted), count in confusions.most_common()
             ],
-            "by_confidence": [
-                _at_threshold(threshold, is_right[confidences >= threshold]) for threshold in _THRESHOLDS
-            ],
-            "calibration_error": expected_calibration_error(confidences, is_right),
-        }
+        } | confidence_scores(self, answers)
 
     def free_reply_scores(self, replies: Sequence[Answer]) -> dict[str, object]:
         return {"invented_labels": np.mean([reply.text.strip() not in self._labels for reply in replies])}
-
-
-def _at_threshold(threshold: float, is_right: NDArray[np.bool_]) -> ConfidenceThreshold:
-    accuracy = float(is_right.mean()) if len(is_right) else None
-    return ConfidenceThreshold(confidence=threshold, rows=len(is_right), accuracy=accuracy)
-
-
-def expected_calibration_error(confidences: NDArray[np.float64], is_right: NDArray[np.bool_]) -> float:
-    """Return the gap between confidence and accuracy in bins of confidence, weighted by rows. Both are [rows]."""
-    bins = np.minimum((confidences * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-    return float(np.abs(np.bincount(bins, confidences - is_right)).sum() / len(bins))

@@ -18,14 +18,11 @@ from finetune_engine.util.units import plural
 MAX_LABELS = 2000
 _MAX_SINGLETON_SHARE = 0.1
 """The share of examples whose label occurs only once estimates how often a new example would need a new label."""
-_MAX_NUMERIC_LABELS = 12
+MAX_NUMERIC_LABELS = 12
 """More distinct numbers than a rating scale has are taken as quantities, unless their column is named as a label."""
 _MIN_EXAMPLES_PER_LABEL = 3
 _MAX_LISTED_LABELS = 5
 _MIN_TYPO_SIMILARITY = 0.9
-_MAX_REPLY_CHARS = 500
-_SEPARATOR = re.compile(r"[,;|]")
-_NUMBER = re.compile(r"[-+$€£]?\d+(,\d+)+(\.\d+)?")
 
 
 def look_like_labels(counts: Counter[str], has_label_column: bool) -> bool:
@@ -33,7 +30,7 @@ def look_like_labels(counts: Counter[str], has_label_column: bool) -> bool:
         return False
     if has_label_column:
         return len(counts) <= counts.total() * 3 / 4
-    if len(counts) > _MAX_NUMERIC_LABELS and all(re.fullmatch(r"[\W\d]+", label) for label in counts):
+    if len(counts) > MAX_NUMERIC_LABELS and all(re.fullmatch(r"[\W\d]+", label) for label in counts):
         return False
     singletons = sum(count == 1 for count in counts.values())
     are_repeated = counts.total() >= _MIN_EXAMPLES_PER_LABEL * len(counts)
@@ -104,39 +101,3 @@ def _rows_with_conflicting_labels(examples: Examples, classes: list[int]) -> lis
     conflicts = [same for same in by_prompt.values() if len({classes[index] for index in same}) > 1]
     rows = examples.of_sequences("row")
     return sorted(int(rows[index]) for same in conflicts for index in same)
-
-
-def refuse_label_sets(replies: Replies) -> None:
-    """Raise an error if the replies are lists of tags. All of them are read only if the sample's could be."""
-    sample, has_label_column = replies.sample, replies.has_label_column
-    if not any(map(_SEPARATOR.search, sample)) or any(len(one) > _MAX_REPLY_CHARS or "{" in one for one in sample):
-        return
-    tags_of = {reply: _tags(reply, has_label_column) for reply in replies.counts}
-    several = [reply for reply, tags in tags_of.items() if len(tags) > 1]
-    counts = Counter(tag for reply in replies.counts.elements() for tag in tags_of[reply])
-    if not several or not look_like_labels(counts, has_label_column):
-        return
-    are_lists = all(reply.startswith("[") for reply in several)
-    if are_lists or _combine_freely(list(tags_of.values())):
-        form = "JSON lists of tags" if are_lists else "tags with separators between them"
-        raise InputError(
-            f"The data is multi-label, as {form}",
-            f"Replies such as '{several[0][:80]}' combine {len(counts):,} tags, and a classifier gives a row just one.",
-            "Keep one label in each row. Or add --set task=chat to train the lists as text, which is not scored tag by "
-            "tag, or task=classification to make each combination a class.",
-        )
-
-
-def _tags(reply: str, has_label_column: bool) -> list[str]:
-    if not has_label_column and _NUMBER.fullmatch(reply):
-        return [reply]
-    return [tag for part in _SEPARATOR.split(reply) if (tag := part.strip("[]'\" \n"))]
-
-
-def _combine_freely(sets: list[list[str]]) -> bool:
-    """Return whether tags recur in other company and in other places, as the parts of "Paris, France" do not."""
-    company = Counter(tag for tags in sets for tag in set(tags))
-    several = [tags for tags in sets if len(tags) > 1]
-    recombined = sum(all(company[tag] > 1 for tag in tags) for tags in several)
-    places = {(tag, index) for tags in sets for index, tag in enumerate(tags)}
-    return 2 * recombined >= len(several) and len(places) > len(company)

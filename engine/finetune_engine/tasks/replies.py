@@ -23,14 +23,19 @@ class Replies:
 
     read_sample: Callable[[], Sequence[str]]
     read_all: Callable[[], Sequence[str]]
+    read_sample_prompts: Callable[[], Sequence[str]]
     has_label_column: bool
+    column: str
+    """The replies' column, if they have one."""
 
     @classmethod
     def of(cls, examples: Examples, renderer: Renderer) -> Self:
         return cls(
             lambda: [reply_text(tokens, renderer) for tokens in _sampled_tokens(examples)],
             lambda: labels_of(examples, renderer),
+            lambda: prompts_of(examples, renderer, _sampled_indices(examples)),
             examples.store.summary.format == "text_label",
+            examples.store.summary.roles.get("response", ""),
         )
 
     @cached_property
@@ -65,7 +70,16 @@ def reasoning_share(examples: Examples, renderer: Renderer) -> float:
 
 
 def _sampled_tokens(examples: Examples) -> Iterator[tuple[int, ...]]:
-    return reply_tokens(examples, range(0, len(examples), max(1, ceil_div(len(examples), _SAMPLED_REPLIES))))
+    return reply_tokens(examples, _sampled_indices(examples))
+
+
+def _sampled_indices(examples: Examples) -> range:
+    return range(0, len(examples), max(1, ceil_div(len(examples), _SAMPLED_REPLIES)))
+
+
+def prompts_of(examples: Examples, renderer: Renderer, indices: Sequence[int]) -> list[str]:
+    """Return the text of each example's last message before its reply."""
+    return [renderer.last_message(examples.eval_prompt(index).prompt_ids) for index in indices]
 
 
 def reply_tokens(examples: Examples, indices: Sequence[int]) -> Iterator[tuple[int, ...]]:

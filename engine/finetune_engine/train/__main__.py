@@ -32,7 +32,7 @@ def main() -> None:
         spec = folder.read_spec()
         if not spec.needs_bitsandbytes:
             hide_bitsandbytes()
-        if not spec.trust_remote_code:  # A model's own code may use it.
+        if not (spec.trust_remote_code or spec.is_encoder):  # A model's own code may use it, and heads do.
             hide_scipy()
     try:
         from finetune_engine.train.process import train  # This takes seconds, and depends on the calls above.

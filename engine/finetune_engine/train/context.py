@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
 from finetune_engine.contract.example import Example
 from finetune_engine.contract.reports import IGNORE_INDEX
@@ -18,6 +19,7 @@ from finetune_engine.data.shuffle import step_indices
 from finetune_engine.data.tokens.examples import Examples
 from finetune_engine.data.tokens.prepare import RunData
 from finetune_engine.hardware.device import release_cached_memory
+from finetune_engine.model.base import Model
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.batcher import Batcher
 from finetune_engine.model.causal_lm import CausalLM
@@ -33,6 +35,7 @@ EVALUATING = "Evaluating"
 
 Indices = NDArray[np.intp]
 Result = TypeVar("Result")
+ModelType = TypeVar("ModelType", bound=Model, default=CausalLM)
 
 
 class ExampleValues(NamedTuple):
@@ -76,7 +79,7 @@ class ExampleScores(NamedTuple):
 
 
 @dataclass
-class RunContext:
+class RunContext(Generic[ModelType]):
     """All ranks call each method together."""
 
     folder: RunFolder
@@ -85,7 +88,7 @@ class RunContext:
     data: RunData
     renderer: Renderer
     stop_ids: list[int]
-    model: CausalLM
+    model: ModelType
     optimizer: OptimizerWrapper
     strategy: Strategy
     reporter: Reporter
@@ -123,7 +126,9 @@ class RunContext:
         self.model.train()
 
     @torch.no_grad()
-    def score(self, examples: Examples, checks_replies: bool, activity: str | None = None) -> ExampleScores:
+    def score(
+        self: "RunContext", examples: Examples, checks_replies: bool, activity: str | None = None
+    ) -> ExampleScores:
         """Score the examples, and show `activity` meanwhile. The ranks share the work, and each gets all the scores."""
         losses = ExampleSums()
         mistakes = ExampleSums()

@@ -16,7 +16,7 @@ import xxhash
 from finetune_engine.contract.kernel_faults import KernelFault, KernelFaults, KernelsAtWork
 from finetune_engine.hardware.device import device_name, synchronize
 from finetune_engine.hardware.installation import installed_version
-from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.base import Model
 from finetune_engine.model.tuning.probe import Guard
 from finetune_engine.model.tuning.race import all_kernels
 from finetune_engine.train.distributed.base import Strategy
@@ -33,7 +33,7 @@ _PATIENCE_FACTOR = 10
 class KernelGuard(Guard):
     """Knows which fast paths are ruled out, and which are at work. All ranks call each method together."""
 
-    def __init__(self, model: CausalLM, strategy: Strategy, reporter: Reporter, planned_step_seconds: float) -> None:
+    def __init__(self, model: Model, strategy: Strategy, reporter: Reporter, planned_step_seconds: float) -> None:
         self._strategy = strategy
         self._reporter = reporter
         self._folder = reporter.folder

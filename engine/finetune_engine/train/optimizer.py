@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import capabilities
-from finetune_engine.model.causal_lm import CausalLM
+from finetune_engine.model.base import Model
 from finetune_engine.model.layer_split import LayerSplit
 from finetune_engine.model.loading.placement import DTYPES
 from finetune_engine.model.tuning.probe import Guard
@@ -182,7 +182,7 @@ def _read_together(readings: torch.Tensor, grad_norm: torch.Tensor) -> Readings:
     return values[:-1], float(values[-1])
 
 
-def create_optimizer(model: CausalLM, spec: Spec, notice: Callable[[str], None], guard: Guard) -> OptimizerWrapper:
+def create_optimizer(model: Model, spec: Spec, notice: Callable[[str], None], guard: Guard) -> OptimizerWrapper:
     parameters = model.trainable_parameters()
     groups = parameter_groups(model, spec, separates_embeddings=True)
     max_grad_norm = spec.max_grad_norm or math.inf
@@ -205,7 +205,7 @@ def create_optimizer(model: CausalLM, spec: Spec, notice: Callable[[str], None],
     return wrapper
 
 
-def parameter_groups(model: CausalLM, spec: Spec, separates_embeddings: bool) -> list[ParameterGroup]:
+def parameter_groups(model: Model, spec: Spec, separates_embeddings: bool) -> list[ParameterGroup]:
     """Group the trained parameters so that norms and biases are not decayed.
 
     The groups' order is part of the checkpoint format, for DeepSpeed and for the fused optimizer's random rounding.

@@ -3,17 +3,22 @@
 import contextlib
 import os
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from finetune_engine.contract import events
-from finetune_engine.contract.errors import RewardError, redact
+from finetune_engine.contract.errors import redact
 from finetune_engine.contract.run_folder import RunFolder
+from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import DeviceKind
 from finetune_engine.hardware.device import peak_memory_bytes
+from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.distributed.setup import create_strategy
+from finetune_engine.train.encoders.search import CandidateSearch
 from finetune_engine.train.failures import explain, explain_for_rank, may_be_a_kernels_fault
 from finetune_engine.train.startup.loading import load_trainer
-from finetune_engine.train.startup.preparation import prepare_to_train
+from finetune_engine.train.startup.preparation import run_training
 from finetune_engine.train.telemetry import Reporter
 from finetune_engine.train.trainer import Trainer
 from finetune_engine.util.processes import collect_garbage_as_usual
@@ -31,7 +36,10 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
                 folder.kernels_marker.unlink(missing_ok=True)
             spec = folder.read_spec()
             strategy = create_strategy(spec, folder, kind)
-            end = run_and_record(load_trainer(folder, spec, strategy, reporter))
+            if spec.is_encoder:
+                end = _recorded(CandidateSearch(folder, spec, strategy, reporter).run, spec, strategy, reporter)
+            else:
+                end = run_and_record(load_trainer(folder, spec, strategy, reporter))
             strategy.close()
         except Exception as error:
             folder.release_disk_space()
@@ -50,20 +58,15 @@ def train(folder: RunFolder, kind: DeviceKind = "cpu") -> events.End:
 
 def run_and_record(trainer: Trainer) -> events.End:
     """Run a trainer with its trackers open, and record its end."""
+    return _recorded(partial(run_training, trainer), trainer.spec, trainer.strategy, trainer.reporter)
+
+
+def _recorded(
+    work: Callable[[], Literal["finished", "stopped"]], spec: Spec, strategy: Strategy, reporter: Reporter
+) -> events.End:
     collect_garbage_as_usual()
-    with trainer.reporter.tracking(trainer.spec):
-        status = run_training(trainer)
-    peaks = trainer.strategy.all_gather(peak_memory_bytes(trainer.strategy.device))
-    end = events.End(status=status, peak_bytes=max(peaks))
-    trainer.reporter.emit(end)
+    with reporter.tracking(spec):
+        status = work()
+    end = events.End(status=status, peak_bytes=max(strategy.all_gather(peak_memory_bytes(strategy.device))))
+    reporter.emit(end)
     return end
-
-
-def run_training(trainer: Trainer) -> Literal["finished", "stopped"]:
-    """Train from the last checkpoint, if there is one, until the end or a stop request."""
-    with contextlib.closing(trainer.objective), trainer.checkpoints.finishing_writes():
-        try:
-            return trainer.train() if prepare_to_train(trainer) else "stopped"
-        except RewardError:  # All ranks raise it together, between two steps.
-            trainer.save_unsaved_steps()
-            raise

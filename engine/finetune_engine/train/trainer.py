@@ -6,11 +6,13 @@
 import copy
 import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple, Self
 
 import torch
+from pydantic import JsonValue
 
 from finetune_engine.contract import events
 from finetune_engine.contract.errors import FinetuneError
@@ -18,15 +20,16 @@ from finetune_engine.contract.example import Example
 from finetune_engine.contract.sizes import MAX_BF16_ACCUMULATION_STEPS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.contract.trust import code_in, remember
+from finetune_engine.model.base import Model
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.batcher import Batcher
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.train.checkpoints import CheckpointManager
-from finetune_engine.train.context import EVALUATING, ExampleSums, ExampleValues, RunContext
+from finetune_engine.train.context import EVALUATING, ExampleSums, ExampleValues, ModelType, RunContext
 from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.failures import decline_notice, diverged, ended_worse_warning
-from finetune_engine.train.objectives.base import Objective, objective_class
-from finetune_engine.train.state import LossScaler, TrainState
+from finetune_engine.train.objectives.base import Objective
+from finetune_engine.train.state import LossScaler, TrainState, learnt_from
 from finetune_engine.train.telemetry import Reporter
 from finetune_engine.train.utilisation import UtilisationMeter
 
@@ -41,7 +44,7 @@ class StepResult(NamedTuple):
 
 
 @dataclass
-class Trainer(RunContext):
+class Trainer(RunContext[ModelType]):
     """Trains one run on one rank."""
 
     state: TrainState
@@ -52,10 +55,15 @@ class Trainer(RunContext):
     needs_dry_run: bool
     is_read_differently: bool
     """Whether the data now gives other examples than it did at the last checkpoint."""
-    objective: Objective = field(init=False)
+    create_objective: InitVar[Callable[[RunContext[ModelType]], Objective[ModelType]]]
+    objective: Objective[ModelType] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.objective = objective_class(self.spec)(self)
+    def __post_init__(self, create_objective: Callable[[RunContext[ModelType]], Objective[ModelType]]) -> None:
+        self.objective = create_objective(self)
+
+    def learnt_from(self) -> dict[str, JsonValue]:
+        """Return what a resume must find unchanged."""
+        return learnt_from(self.spec, self.data)
 
     def train(self) -> Literal["finished", "stopped"]:
         """Take steps until the end or a stop request, and save the result."""
@@ -258,6 +266,7 @@ class Trainer(RunContext):
 
     def _save_result(self, **facts: int | bool) -> None:
         self.reporter.emit(events.Phase(name="Saving the model"))
+        assert isinstance(self.model, CausalLM)
         self.checkpoints.save_result(self.model, self.renderer.tokenizer, self.stop_ids, **facts)
         if self.spec.trust_remote_code and self.strategy.rank == 0:
             remember([code_in(self.folder.model_dir).digest])  # The result has a copy of the code that has just run.
@@ -280,7 +289,7 @@ def learning_rate(spec: Spec, step: int, total_steps: int) -> float:
 
 
 def upcast_overflowing_modules(
-    model: CausalLM, spec: Spec, examples: list[Example], strategy: Strategy, reporter: Reporter
+    model: Model, spec: Spec, examples: list[Example], strategy: Strategy, reporter: Reporter
 ) -> bool:
     """Move what overflows fp16 on these examples to fp32. Every rank runs them all, and so finds the same modules."""
     batcher = Batcher.for_spec(spec, model.mode.path, strategy.device)

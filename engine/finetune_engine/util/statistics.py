@@ -1,5 +1,7 @@
 """The paired test of two models, and the confidence interval of a score, for training, `eval` and `compare`."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -10,6 +12,7 @@ MIN_PAIRED_ROWS = 6
 """With fewer, even a win on every row is not significant in a sign test."""
 NEGLIGIBLE_LOSS_CHANGE = 0.02
 """A loss that changes by no more than this share counts as the same, however sure the change is."""
+_RESAMPLES = 500
 
 
 def paired_p_value(first: ArrayLike, second: ArrayLike) -> float:
@@ -46,3 +49,12 @@ def interval_of(scores: NDArray[np.float64], is_loss: bool) -> tuple[float, floa
 def is_clearly_higher(scores: ArrayLike, other: ArrayLike) -> bool:
     """Return whether scores [rows] are higher than another model's on the same rows, by more than the noise."""
     return bool(np.subtract(scores, other, dtype=np.float64).sum() > 0 and paired_p_value(scores, other) < SIGNIFICANCE)
+
+
+def bootstrap_interval(statistic: Callable[[NDArray[np.intp]], float], rows: int) -> tuple[tuple[float, float], float]:
+    """Return the 95% percentile interval of a statistic of row indices, and the two-sided p-value of its being 0."""
+    generator = np.random.default_rng(0)
+    values = np.array([statistic(generator.integers(rows, size=rows)) for _ in range(_RESAMPLES)])
+    low, high = np.quantile(values, (0.025, 0.975))
+    p_value = 2 * (min((values <= 0).sum(), (values >= 0).sum()) + 1) / (_RESAMPLES + 1)
+    return (float(low), float(high)), min(1.0, p_value) if rows >= MIN_PAIRED_ROWS else 1.0

@@ -10,8 +10,8 @@ import transformers
 
 from finetune_engine.contract.example import Example
 from finetune_engine.contract.spec import Quant
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import ForwardMode
 from finetune_engine.model.loading.quantization import quantise
 from finetune_engine.model.ops.compiled_layers import CompiledLayers
 from finetune_engine.model.tuning.probe import Probe, nonzero_adapter

@@ -17,8 +17,9 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 from finetune_engine.contract.example import Example
 from finetune_engine.contract.spec import Spec
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.checkpointing import set_activation_checkpointing
 from finetune_engine.model.ops.gated_activation import gated_activation, gated_mlp
 from finetune_engine.model.ops.rms_norm import norm_formula

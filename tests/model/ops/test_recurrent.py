@@ -15,8 +15,9 @@ from finetune_engine.contract.example import Example
 from finetune_engine.infer.generation.engine import ContinuousEngine
 from finetune_engine.infer.generation.labels import LabelRequest, LabelTrie
 from finetune_engine.infer.generation.requests import TextRequest
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.ops import recurrent, recurrent_layout
 from finetune_engine.model.ops.delta_rule import FLA_DELTA_RULE
 from support import gradients, shrinking, tiny

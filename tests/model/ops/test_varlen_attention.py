@@ -7,8 +7,9 @@ import transformers
 from transformers import masking_utils
 
 from finetune_engine.contract.example import Example
+from finetune_engine.model.base import ForwardMode
 from finetune_engine.model.batch import MicroBatch
-from finetune_engine.model.causal_lm import CausalLM, ForwardMode
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.ops.attention import use_layout
 from finetune_engine.model.ops.varlen_attention import EFFICIENT_ATTENTION, FLASH_ATTENTION
 from finetune_engine.model.tuning.probe import Probe

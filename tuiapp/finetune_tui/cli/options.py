@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.presets import recipe
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.spec import parse_assignments
@@ -13,7 +12,12 @@ from finetune_tui.cli.output import progress_display
 from finetune_tui.draft import Settings
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
-Model = Annotated[str | None, typer.Option("--model", help="A Hub id, a model's folder, or a run to go on from.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model", help="A Hub id, a model's folder, or a run to go on from. Without it, the planner chooses."
+    ),
+]
 Data = Annotated[
     list[str] | None, typer.Option("--data", help="A file, a folder, or a Hub dataset. Repeat it to mix several.")
 ]
@@ -99,8 +103,4 @@ def settings_from(
     settings: Settings = {**flags, **parse_assignments(assignments or [])}
     if preset is not None:
         settings = recipe(preset).with_overrides(settings)
-    if "model" not in settings:
-        raise InputError(
-            "No model was given", "A run starts from a base model.", "Add --model, with a Hub id or folder."
-        )
     return settings

@@ -45,7 +45,7 @@ def inspect(
     if as_json:
         print_json(report.as_json())
         return
-    show(rows_view(summary_rows(report)), Rule("Lengths in tokens"), histogram_view(report))
+    show(rows_view(summary_rows(report)), Rule(f"Lengths in {report.unit}"), histogram_view(report))
     if report.labels:
         show(Rule("Labels"), labels_view(report.labels, _MAX_SHOWN_LABELS))
     for example in report.examples:

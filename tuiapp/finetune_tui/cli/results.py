@@ -76,7 +76,9 @@ def evaluate(
 
 def export(
     run: options.Run,
-    kind: Annotated[ExportFormat, typer.Option("--format", help="The format: merged, gguf or hub.")],
+    kind: Annotated[
+        ExportFormat, typer.Option("--format", help="The format: merged, gguf, onnx (for an encoder) or hub.")
+    ],
     out: Annotated[str, typer.Option(help="A new folder, or the owner/name of a Hub model.")],
     quantisation: Annotated[
         Quantisation,

@@ -141,7 +141,7 @@ class SettingsDialog(ModalScreen[Changes]):
     def _option_after(self, change: Changes) -> Option | None:
         """Check all the changes with this one. Those that need the data read again show only once this has closed."""
         changes = self._changes | change
-        self._draft.data_request(changes)
+        self._draft.request(changes)
         if not (self._plan and self._option):
             return None
         at_once = {key: value for key, value in changes.items() if not KEY_INFO[declared_key(key)].needs_reread}

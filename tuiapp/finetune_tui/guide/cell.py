@@ -22,7 +22,7 @@ def guide_in_cell(settings: Settings, unattended: bool | None) -> str | None:
     if is_unattended() if unattended is None else unattended:
         return _train_and_draw(settings)
     try:
-        Draft(dict(settings)).data_request()  # No question could mend a mistyped setting.
+        Draft(dict(settings)).request()  # No question could mend a mistyped setting.
         return str(guide(_watch, [kaggle_inputs_dir()], settings).path)
     except FinetuneError as error:  # A traceback would bury it.
         say(error.title, error.cause, error.next_step)

@@ -16,11 +16,11 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.conversation import ChatHistory
 from finetune_engine.worker.client import Worker
 from finetune_tui.draft import (
-    EXPORT_CHOICES,
     Draft,
     comparable_runs,
     default_corrected_path,
     default_predictions_path,
+    export_choices,
     export_command,
 )
 from finetune_tui.guide.dialogue import (
@@ -118,7 +118,7 @@ def _serve(folder: RunFolder, worker: Worker) -> None:
 
 
 def _export(folder: RunFolder, worker: Worker, out: str) -> ExportReport:
-    labels = {choice: label for choice, label in EXPORT_CHOICES.items() if choice != "hub"}
+    labels = {choice: label for choice, label in export_choices(folder).items() if choice != "hub"}
     report = worker.run(export_command(folder, pick("As what", labels), out), progress_lines())
     show_report(report, export_view)
     return report

@@ -62,7 +62,7 @@ def _choose_data(draft: Draft, worker: Worker, attached: Sequence[Path]) -> None
     # Settings that were given before any data are meant for the first that is chosen.
     others = NO_COLUMNS if "data" in draft.settings else draft.settings
     changes = {key: value} if equals and declared_key(key) in KEYS else {"data": answer, **others}
-    draft.data_request(changes)  # An invalid value raises here, and so is not kept.
+    draft.request(changes)  # An invalid value raises here, and so is not kept.
     draft.update(changes)
     _choose_job(draft, worker)
 

@@ -242,8 +242,9 @@ class ChatScreen(WizardScreen):
 
 
 def _summary(reply: ChatReport) -> str:
-    speed = f"{reply.tokens / reply.seconds:.0f} tokens/s"
-    return speed if reply.confidence is None else f"confidence {reply.confidence:.1%} · {speed}"
+    confidence = "" if reply.confidence is None else f"confidence {reply.confidence:.1%}"
+    speed = f"{reply.tokens / reply.seconds:.0f} tokens/s" if reply.tokens or not confidence else ""
+    return " · ".join(filter(None, [confidence, reply.probabilities_text or speed]))
 
 
 class SamplingDialog(ModalScreen[Sampling]):

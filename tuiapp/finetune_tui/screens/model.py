@@ -1,5 +1,6 @@
 """The Model screen suggests three models for the job, and takes any other Hub id, folder or run."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from rich.text import Text
@@ -10,7 +11,7 @@ from textual.widgets import Input, Label, OptionList
 
 from finetune_engine.commands.inputs import LogIn
 from finetune_engine.contract.errors import FinetuneError, GatedModelError, RemoteCodeError
-from finetune_engine.contract.presets import CatalogueModel, catalogue, default_model
+from finetune_engine.contract.presets import CatalogueModel, ListedModel, catalogue, default_model
 from finetune_engine.contract.reports import ModelFacts
 from finetune_engine.plan.catalogue import best_fit
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog
@@ -26,7 +27,9 @@ class ModelScreen(SetUpScreen):
     STEP = "Model"
     HELP = (
         "Training starts from a model that already knows language. A larger one learns a job better, and takes longer. "
-        "Any text model that transformers supports will do. In the list of all models, the time is for two passes over "
+        "Any text model that transformers supports will do. For labels, numbers and names, auto tries encoders: small "
+        "models that read a text and write none, which are far quicker and usually more accurate. In the list of "
+        "all models, the time is for two passes over "
         "1,000 short examples, and more than four hours counts as too slow."
     )
     AUTO_FOCUS = "Input"
@@ -45,7 +48,7 @@ class ModelScreen(SetUpScreen):
         self._machine = draft.machine
         self._suggestions = draft.suggested_models()
         self._shows_all = False
-        self._listed: list[CatalogueModel] = []
+        self._listed: Sequence[ListedModel] = []
 
     @property
     def _recommended(self) -> str:
@@ -92,9 +95,9 @@ class ModelScreen(SetUpScreen):
                 for model, (gives, costs) in zip(self._listed, suggestion_lines(self._suggestions), strict=True)
             )
         else:
-            self._listed = catalogue()
+            self._listed = models = catalogue()
             self.choices.set_options(self._label(model, Text("")) for model in self._listed)
-            self.call_after_refresh(self._mark_fits, self._listed, 0)
+            self.call_after_refresh(self._mark_fits, models, 0)
         self._highlight(self.field.value)
 
     def _mark_fits(self, listed: list[CatalogueModel], index: int) -> None:
@@ -104,7 +107,7 @@ class ModelScreen(SetUpScreen):
             self.choices.replace_option_prompt_at_index(index, self._label(listed[index], mark))
             self.call_later(self._mark_fits, listed, index + 1)
 
-    def _label(self, model: CatalogueModel, mark: Text) -> Text:
+    def _label(self, model: ListedModel, mark: Text) -> Text:
         name_columns = max(len(other.name) for other in self._listed)
         return Text.assemble(f"{model.name:{name_columns}} {model.size:>5}  ", mark)
 

@@ -22,7 +22,7 @@ from finetune_engine.contract.inference import ServerReport
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs.state import RunState
 from finetune_tui.dialogs.basic import ChoiceDialog, PromptDialog, TextDialog
-from finetune_tui.draft import EXPORT_CHOICES, Draft, comparable_runs, default_predictions_path, export_command
+from finetune_tui.draft import Draft, comparable_runs, default_predictions_path, export_choices, export_command
 from finetune_tui.screens.base import OnError, WizardScreen
 from finetune_tui.text import literal
 from finetune_tui.views.reports import export_view, prediction_view, server_view, with_notices
@@ -126,7 +126,7 @@ class ResultScreen(WizardScreen):
                 dialog = PromptDialog("To which folder?", str(self._folder.path / choice.rpartition(" ")[2]))
             self.ask(dialog, lambda out: self._write_file(export_command(self._folder, choice, out), export_view))
 
-        self.ask(ChoiceDialog("Export it as what?", EXPORT_CHOICES), ask_where)
+        self.ask(ChoiceDialog("Export it as what?", export_choices(self._folder)), ask_where)
 
     def _make_way(self) -> bool:
         """Free the worker for another screen and return True, unless it is writing a file."""
@@ -183,7 +183,7 @@ class ResultScreen(WizardScreen):
         self.pages.display = self.report is not None
         if self.report is None:
             idle = "It has not been tested." if self._has_held_out else "There were too few examples to hold any out."
-            waiting = "The base model and yours are answering the held-out examples."
+            waiting = "Your model is being scored on examples that it has not seen."
             summary.update(waiting if self.is_waiting else idle)
             return
         summary.update(literal(self.report.summary, "bold"))

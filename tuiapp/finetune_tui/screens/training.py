@@ -1,5 +1,6 @@
 """The Training screen is the monitor. All that it shows is read from the run folder."""
 
+import contextlib
 import os
 import re
 import time
@@ -14,7 +15,7 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Log, Static
 
 from finetune_engine.contract import events
-from finetune_engine.contract.errors import INTERRUPTED, redact
+from finetune_engine.contract.errors import INTERRUPTED, FinetuneError, redact
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.runs import control
 from finetune_engine.runs.state import RunState
@@ -26,6 +27,7 @@ from finetune_tui.text import literal
 from finetune_tui.views.curves import curve_of, latest_metrics
 from finetune_tui.views.data import notices_view
 from finetune_tui.views.monitor import (
+    candidates_view,
     devices_view,
     kernels_view,
     metrics_view,
@@ -87,6 +89,9 @@ class TrainingScreen(WizardScreen):
         self._charted_at = 0.0
         self._exit_status = 0
         self._is_smoothed = True
+        self._tries_candidates = False
+        with contextlib.suppress(FinetuneError):  # A run whose run.yaml is damaged can still be watched.
+            self._tries_candidates = folder.read_spec().is_encoder
 
     def compose_body(self) -> ComposeResult:
         yield Static(id="headline")
@@ -202,7 +207,8 @@ class TrainingScreen(WizardScreen):
         new_events = self.state.refresh()
         self.query_one(LogTail).catch_up()
         has_news = any(
-            isinstance(event, events.Trial | events.Start | events.Eval | events.Sample) for event in new_events
+            isinstance(event, events.Trial | events.Candidate | events.Start | events.Eval | events.Sample)
+            for event in new_events
         )
         is_due = state.step != self._charted_step and time.monotonic() - self._charted_at >= _CHART_SECONDS
         if has_news or is_due or state.status != self._drawn_status:
@@ -234,9 +240,14 @@ class TrainingScreen(WizardScreen):
         else:
             self.query_one("#trends", Static).update(trends_view(state), layout=False)
         shows_trials = bool(state.trials) and not state.samples
-        self.set_class(not (state.evals or shows_trials), "no-samples")
-        self.query_one("#samples").border_title = "Trials" if shows_trials else "Samples (e enlarges)"
-        pane = trials_view(state.trials) if shows_trials else samples_view(state)
+        self.set_class(not (state.evals or shows_trials or self._tries_candidates), "no-samples")
+        self.set_class(self._tries_candidates and not state.start, "no-steps")
+        title, pane = (
+            ("Trials", trials_view(state.trials)) if shows_trials else ("Samples (e enlarges)", samples_view(state))
+        )
+        if self._tries_candidates:
+            title, pane = "Candidates", candidates_view(state.candidates)
+        self.query_one("#samples").border_title = title
         self.query_one("#samples Static", Static).update(pane)
         self._draw_figures()
 

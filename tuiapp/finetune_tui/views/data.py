@@ -33,9 +33,9 @@ def summary_rows(report: DataReport) -> list[tuple[str, str]]:
         *_source_rows(report),
         ("Job", _job_text(report)),
         ("Rows", f"{rows}, {plural(report.duplicates, 'duplicate')}{so_far}"),
-        ("Tokens", f"{amounts}; the longest has {report.longest:,}"),
+        (report.unit.capitalize(), f"{amounts}; the longest has {report.longest:,}"),
     ]
-    if report.shared_fraction >= 0.01:
+    if report.shared_fraction >= 0.01 and report.unit == "tokens":
         lines.append(("Saving", f"Examples begin alike, which spares {report.shared_fraction:.0%} of the work"))
     return lines
 
@@ -94,7 +94,7 @@ def histogram_view(report: DataReport) -> Table:
     start = 1
     for group in report.histogram:
         colour = "red" if group.up_to > report.max_length else "cyan"
-        note = "← max_length" if group.up_to == report.max_length else ""
+        note = "← max_length" if group.up_to == report.max_length and report.unit == "tokens" else ""
         table.add_row(f"{start:,}–{group.up_to:,}", bar(group.count, tallest, colour, 32), f"{group.count:,}", note)
         start = group.up_to + 1
     return table

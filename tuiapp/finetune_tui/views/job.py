@@ -2,6 +2,7 @@
 
 from rich.text import Text
 
+from finetune_engine.contract.spec import AUTO_MODEL
 from finetune_engine.contract.tasks import (
     TASKS,
     DataPreview,
@@ -10,7 +11,7 @@ from finetune_engine.contract.tasks import (
 )
 from finetune_engine.plan.catalogue import Fit, Suggestion
 from finetune_engine.plan.estimates.timing import likely_range
-from finetune_engine.util.units import format_bytes, format_time_range, plural
+from finetune_engine.util.units import format_bytes, format_duration, format_time_range, plural
 
 REWARD_CHOICES = {
     "exact_match": "It is exactly the reference",
@@ -54,8 +55,18 @@ def fit_mark(fit: Fit | None) -> Text:
 def suggestion_lines(suggestions: list[Suggestion]) -> list[tuple[str, str]]:
     """Return, for each suggested model, what it gives and what it costs. The first is the recommended one."""
     lines = []
+    has_encoders = bool(suggestions) and suggestions[0].model.name == AUTO_MODEL
     for suggestion in suggestions:
+        if suggestion.model.name == AUTO_MODEL:
+            lines.append(
+                (
+                    "Recommended",
+                    f"tries small encoders for up to {format_duration(suggestion.seconds)}, and keeps the best",
+                )
+            )
+            continue
         gives = "Quicker" if suggestion.parameters < suggestions[0].parameters else "Stronger"
+        gives = "Generative" if has_encoders else gives
         time = format_time_range(*likely_range(suggestion.seconds))
         costs = f"{time} to train, {format_bytes(suggestion.download_bytes)} to download"
         lines.append(("Recommended" if suggestion is suggestions[0] else gives, costs))

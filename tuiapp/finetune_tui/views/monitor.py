@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.contract.events import DeviceMemory, Trial, format_metrics, format_number
+from finetune_engine.contract.events import Candidate, DeviceMemory, Trial, format_metrics, format_number
 from finetune_engine.runs.state import RunState
 from finetune_engine.util.units import format_bytes, format_duration, plural
 from finetune_tui.text import literal
@@ -107,6 +107,18 @@ def trials_view(trials: list[Trial]) -> Table:
     for rate in sorted({trial.learning_rate for trial in trials}):
         losses = {trial.steps: format_number(trial.loss) for trial in trials if trial.learning_rate == rate}
         table.add_row(f"{rate:g}", *(losses.get(steps, "") for steps in lengths))
+    return table
+
+
+def candidates_view(candidates: list[Candidate]) -> Table:
+    """Return each candidate's score and time. A star marks the one that is the run's result."""
+    best = next((one for one in reversed(candidates) if one.is_best), None)
+    table = Table("", "Model", "Method", "Score", "Time", box=None, pad_edge=False)
+    for column in table.columns[2:]:
+        column.no_wrap = True
+    for one in candidates:
+        cells = ("★" * (one is best), one.name, one.method, one.score_text, format_duration(one.seconds))
+        table.add_row(*map(literal, cells), style="bold" if one is best else "")
     return table
 
 

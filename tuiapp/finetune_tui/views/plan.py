@@ -8,6 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from finetune_engine.contract.presets import EncoderModel, encoder_named
 from finetune_engine.contract.tasks import (
     job_for,
 )
@@ -90,6 +91,8 @@ def option_line(plan: Plan, option: Option) -> str:
 def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     """Return the name and the text of each line of an option's details."""
     spec = option.spec
+    if spec.is_encoder:
+        return _encoder_rows(plan, option)
     model = plan.model
     host = option.host
     steps = plan.steps(option)
@@ -125,6 +128,25 @@ def settings_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     ]
 
 
+def _encoder_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
+    spec = option.spec
+    listed = [encoder_named(name) for name in spec.candidates] or [EncoderModel(name=spec.model)]
+    heads, tuned = ([Path(one.name).name for one in listed if getattr(one, use)] for use in ("embeds", "tunes"))
+    rows = []
+    if spec.method == "head":
+        rows.append(("Heads on", ", then with ".join(heads)))
+    if tuned and (spec.chooses_method or spec.method != "head"):
+        which = f"the largest that fits the time, of {', '.join(tuned)}" if len(tuned) > 1 else tuned[0]
+        rows.append(("Fine-tunes", which + ("; only if that may score better" if spec.chooses_method else "")))
+    host = option.host
+    return [
+        *rows,
+        *([("Time limit", format_duration(60 * spec.time_budget_minutes))] if spec.time_budget_minutes else []),
+        ("Test", "on rows that each candidate has not trained on, beside two baselines"),
+        ("Needs", f"up to {format_bytes(host.download + host.checkpoints + host.result)} of disk"),
+    ]
+
+
 def review_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
     """Return what is learnt, from what, on what and for how long, in plain words."""
     spec = option.spec
@@ -133,7 +155,7 @@ def review_rows(plan: Plan, option: Option) -> list[tuple[str, str]]:
         f"{len(machine.gpus) * spec.machines} × {machine.gpus[0].name}" if machine.gpus else "this machine's processor"
     )
     on = ("On", f"{gpus}, by {option.name}, in {format_bytes(option.memory.total)} of memory")
-    model = Path(spec.parent or spec.model).name
+    model = "The best of several encoders" if spec.candidates else Path(spec.parent or spec.model).name
     if plan.data is None:
         return [("Model", model), ("From", "no data yet, so the plan can be saved but not started"), on]
     job = job_for(spec.objective, plan.data.task)

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from finetune_engine.contract.evaluation import ClassScore, ConfidenceThreshold, Confusion, Scores
+from finetune_engine.contract.evaluation import ClassScore, ConfidenceThreshold, Confusion, Scores, Unattended
 from finetune_tui.text import literal
 from finetune_tui.views.bars import bar
 
@@ -24,9 +24,12 @@ def task_views(scores: Scores, max_classes: int | None = None) -> dict[str, Rend
     views: dict[str, RenderableType] = {}
     if scores.per_class:
         views["Classes"] = _classes_view(scores.per_class, max_classes)
-        views["Confusions"] = _confusions_view(scores.per_class, scores.confusions or [])
+    if scores.per_class and scores.confusions is not None:
+        views["Confusions"] = _confusions_view(scores.per_class, scores.confusions)
     if scores.by_confidence:
-        views["Confidence"] = _confidence_view(scores.by_confidence)
+        views["Confidence"] = Group(
+            *map(_unattended_line, scores.unattended or ()), _confidence_view(scores.by_confidence)
+        )
     if scores.field_accuracy and scores.field_rows:
         views["Fields"] = _fields_view(scores.field_accuracy, scores.field_rows)
     return views
@@ -80,6 +83,13 @@ def _heat_cell(count: int, support: int, is_right: bool) -> Text:
         return Text("·", "dim")
     shade = _SHADES[max(1, round(count / support * (len(_SHADES) - 1)))]
     return Text(f"{count}".rjust(_CELL_WIDTH, shade), "green" if is_right else "red")
+
+
+def _unattended_line(found: Unattended) -> Text:
+    if found.confidence is None:
+        return Text(f"No rows are shown to be {found.accuracy:.0%} accurate.")
+    share = f"{found.share:.0%} of the rows could go unchecked"
+    return Text(f"At {found.accuracy:.0%} accuracy, {share}: confidence {found.confidence:.2%} and up.", "bold")
 
 
 def _confidence_view(thresholds: list[ConfidenceThreshold]) -> Table:

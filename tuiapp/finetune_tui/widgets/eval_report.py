@@ -27,7 +27,10 @@ class EvalPages(Pages):
         pages = task_views(report.tuned)
         pages |= {scores_title: with_notices(scores_view(report), report), EXAMPLES: ""}
         examples = [
-            (replies_view(example), Text(f"←→ · Worst first: {number} of {len(report.examples)} · row {example.row}"))
+            (
+                replies_view(example, report.base_name),
+                Text(f"←→ · Worst first: {number} of {len(report.examples)} · row {example.row}"),
+            )
             for number, example in enumerate(report.examples, 1)
         ]
         self.rewind()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from finetune_engine.data import names
+from finetune_engine.data import annotations, names
 from finetune_engine.data.cells import as_flag, as_text, is_blank, parse_json
 from finetune_engine.data.formats.content_parts import Content, are_parts
 from finetune_engine.data.formats.fields import cell_at, fill, places_in
@@ -38,11 +38,14 @@ class DatasetFormat:
     roles: dict[str, str]
     """Maps each role to its column, or to a nested field. The roles are text, segments, messages, prompt, context,
     history, system, tools, template_kwargs, and those in `REPLY_ROLES`. A prompt or a response that has several
-    columns lists them, and such a prompt also has the text of its `prompt_template` here."""
+    columns lists them, and such a prompt also has the text of its `prompt_template` here. A prompt that is a list of
+    words is also under tokens."""
     json_roles: frozenset[str] = frozenset()
     """The user named these roles' columns, so a list or an object in them is written into the prompt as JSON."""
     reply_fields: dict[str, str] = field(default_factory=dict)
     """A response of several columns is a JSON object. This maps each of its keys to its column."""
+    has_annotations: bool = False
+    """Whether the response is spans or a set of labels, which may be empty. `data/annotations.py` reads those."""
 
     @cached_property
     def input_columns(self) -> list[str]:
@@ -77,6 +80,10 @@ class DatasetFormat:
             reply = {key: cell_at(row.cells, column) for key, column in self.reply_fields.items()}
             filled = {key: value for key, value in reply.items() if not is_blank(value)}
             cells["response"] = as_text(dict.fromkeys(reply) | filled) if filled else None
+            if filled and self.has_annotations:
+                cells["response"] = annotations.marked_columns(reply)
+        else:
+            cells |= self._annotated(cells)
         if "winner" in cells and "rejected" in cells:
             better = names.picked_by(cells["winner"], (self.roles["response"], self.roles["rejected"]))
             if better is None:
@@ -84,6 +91,22 @@ class DatasetFormat:
             if better == 1:
                 cells["response"], cells["rejected"] = cells["rejected"], cells["response"]
         return cells
+
+    def _annotated(self, cells: Cells) -> Cells:
+        """Return a list of tokens as a text, and its tags or a text's offsets as a reply."""
+        tokens = annotations.as_list(cells.get("tokens"))
+        changed: Cells = {"prompt": " ".join(map(str, tokens))} if tokens else {}
+        items = annotations.as_list(cells.get("response")) if self.has_annotations else None
+        if items is None:
+            return changed
+        if tokens:
+            items = [*annotations.mentions_of(*annotations.spans_of_tokens(tokens, items))]
+        elif not (annotations.are_words(items) or all(map(annotations.is_mention, items))):
+            text = as_text(cells["prompt"])
+            items = [*annotations.mentions_of(text, annotations.spans_of_offsets(text, items))]
+        elif isinstance(cells["response"], str):
+            return changed
+        return changed | {"response": annotations.as_reply(items)}
 
     def convert(self, row: Row, system_prompt: str | None, warnings: WarningLog) -> Conversation | Document:
         """Return the row as a conversation or a document, or raise RowError with the reason why it is neither."""

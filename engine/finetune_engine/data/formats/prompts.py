@@ -91,6 +91,8 @@ def _format_as_trained(
         if role in trained_roles and getattr(spec.columns, role, None) is None:
             column = columns.by_name(trained_roles[role]) or trained_roles[role]
             roles |= {} if column in taken else {role: column}
+    if "tokens" in trained_roles:
+        roles["tokens"] = roles["prompt"]
     if variables := columns.named(names.TEMPLATE_KWARGS):
         roles["template_kwargs"] = variables[0]
     # A list or an object is written as JSON only where the user has named its column, now or for training.

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from finetune_engine.data.annotations import mentions_of, spans_of_offsets
 from finetune_engine.data.formats.content_parts import Content
 from finetune_engine.data.records import BadRow, Record, Row, RowError
 
@@ -196,12 +197,13 @@ def _is_label_studio(record: Record) -> bool:
 
 def _read_label_studio(record: Record) -> Iterator[Record]:
     """Read a task with its ground truth, or else its latest annotation. Several answers make a JSON object."""
-    annotations = [one for one in record["annotations"] if one.get("result") and not one.get("was_cancelled")]
-    if not annotations:
+    submitted = [one for one in record["annotations"] if not one.get("was_cancelled")]
+    if not submitted:
         raise RowError("has not been annotated")
-    annotation = [one for one in annotations if one.get("ground_truth")] or annotations
+    annotations = [one for one in submitted if one.get("result")] or submitted
+    results = ([one for one in annotations if one.get("ground_truth")] or annotations)[-1].get("result") or []
     answers: Record = {}
-    for result in annotation[-1]["result"]:
+    for result in results:
         kind, value = result["type"], result.get("value", {})
         if kind == "labels" and "text" in value:
             answers.setdefault(result["from_name"], []).append({"text": value["text"], "label": value["labels"][0]})
@@ -216,8 +218,13 @@ def _read_label_studio(record: Record) -> Iterator[Record]:
         data["text"] = data.pop(texts[0])
     # The annotation is the reply, whatever the task's own fields are called.
     data = {f"data.{key}" if key in ("label", "response") else key: value for key, value in data.items()}
-    is_choice = [result["type"] for result in annotation[-1]["result"]] == ["choices"]
-    yield data | {"label" if is_choice else "response": answers if len(answers) > 1 else next(iter(answers.values()))}
+    kinds = [result["type"] for result in results]
+    if set(kinds) <= {"labels"} and len(texts) == 1 and all("start" in result["value"] for result in results):
+        spans = spans_of_offsets(data["text"], (result["value"] for result in results))
+        yield data | {"label": mentions_of(data["text"], spans)}  # A text may have none.
+    else:
+        answer = answers if len(answers) > 1 else next(iter(answers.values()))
+        yield data | {"label" if kinds == ["choices"] else "response": answer}
 
 
 def _is_squad(record: Record) -> bool:

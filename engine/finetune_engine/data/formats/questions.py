@@ -17,7 +17,7 @@ _TITLE = "Which columns hold the prompt and the reply?"
 _SHOWN_CHARACTERS = 70
 
 
-def column_question(columns: TableColumns, prompts: list[str], responses: list[str], spec: Spec) -> InputError:
+def column_question(columns: TableColumns, prompts: list[str], responses: list[str]) -> InputError:
     """Return the error for columns that cannot be recognised. `prompts` and `responses` are what names suggest."""
     if len(columns.all) == 1 and not columns.is_nested(columns.all[0]):
         cause = f"There is only the column {join_names(columns.all)}, and pairs need two."
@@ -29,8 +29,6 @@ def column_question(columns: TableColumns, prompts: list[str], responses: list[s
     flags = [] if has_a_reply else [column for column in columns.all if columns.holds_flags(column)]
     responses = [",".join(flags)] if len(flags) > 1 else likely
     prompts, responses = _guess_by_content(columns, prompts, responses)
-    if len(flags) > 1 and prompts and spec.task is None:
-        return _one_hot_error(flags, f"--prompt-column {shlex.quote(prompts[0])} ")
     if not prompts and (media := [column for column in columns.all if columns.holds_media(column)]):
         return _media_error(media[0])
     # A column that is called "A" is more likely an option than the answer.
@@ -44,12 +42,10 @@ def require_sound_reading(columns: TableColumns, found: DatasetFormat, spec: Spe
     """
     if not spec.prompt_template and (media := [one for one in found.input_columns if columns.holds_media(one)]):
         raise _media_error(media[0])
-    if spec.task is None and found.reply_fields and all(map(columns.holds_flags, found.reply_fields.values())):
-        raise _one_hot_error(list(found.reply_fields), "")
     if found.name != "text" and not spec.objective_info.samples_replies and spec.columns.is_good is None:
         _require_no_hidden_judgement(columns.without(found.columns))
-    is_named = spec.columns.prompt or spec.prompt_template or spec.columns.context is not None
-    if is_named or found.reply_fields or not {"prompt", "response"} <= found.roles.keys():
+    is_named = spec.columns.prompt or "prompt_template" in found.roles or spec.columns.context is not None
+    if is_named or found.reply_fields or found.has_annotations or not {"prompt", "response"} <= found.roles.keys():
         return
     prompt, reply = found.roles["prompt"], found.roles["response"]
     if headerless and not spec.columns.response and _look_reversed(columns, prompt, reply):
@@ -174,15 +170,6 @@ def _example(columns: TableColumns, inputs: list[str], reply: str) -> str:
 
     prompt = fill(template_of(inputs), shown) if len(inputs) > 1 else shown(inputs[0])
     return f" With the first of each, row {row.number} gives “{prompt}” and learns “{shown(reply)}”."
-
-
-def _one_hot_error(flags: list[str], prompt_flag: str) -> InputError:
-    return InputError(
-        "The data is multi-label, in one-hot columns",
-        f"{join_names(flags)} each mark a label, and a classifier gives a row just one.",
-        f"Train one label, as in {prompt_flag}--response-column {shlex.quote(flags[0])}. Or train them all as the "
-        f"fields of a JSON object, with --response-column {shlex.quote(','.join(flags))} --set task=extraction.",
-    )
 
 
 def _media_error(column: str) -> InputError:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.objectives import Reward
 from finetune_engine.contract.spec import OPTIONAL_COLUMNS, Spec
-from finetune_engine.data import names
+from finetune_engine.data import annotations, names
 from finetune_engine.data.cells import as_flag, parse_json
 from finetune_engine.data.formats.columns import MissingColumnError, TableColumns, join_names
 from finetune_engine.data.formats.content_parts import are_parts
@@ -24,10 +24,14 @@ def recognise(columns: TableColumns, spec: Spec, headerless: bool, warnings: War
     else:
         named = named_format(columns, spec)
         found = _detect(columns, named, spec, headerless, warnings)
-        detected = replace(named.with_roles(found.roles), name=found.name)
+        detected = replace(
+            named.with_roles(found.roles), name=found.name, reply_fields=named.reply_fields or found.reply_fields
+        )
         detected = with_optional_roles(found if found.name == "text" else detected, columns, spec)
+        detected = _with_annotations(detected, columns) if spec.reads_annotations else detected
     for role in ("text", "prompt", "context"):
-        if role in detected.roles and role not in detected.json_roles:
+        is_composed = role == "prompt" and not detected.roles.keys().isdisjoint(("tokens", "prompt_template"))
+        if role in detected.roles and role not in detected.json_roles and not is_composed:
             _require_flat(columns, role, detected.roles[role])
     _warn_of_unused_columns(detected, columns, warnings)
     if spec.objective_info.imitates_replies and "rejected" in detected.roles:
@@ -98,9 +102,63 @@ def _detect(
         _detect_segments(free)
         or _detect_conversations(free)
         or _detect_plain_text(columns)
+        or _detect_text_pairs(free)
+        or _detect_annotated_text(free)
         or (_detect_headerless_pairs(columns, warnings) if headerless else None)
         or _detect_pairs(columns, named, spec)
     )
+
+
+def _with_annotations(detected: DatasetFormat, columns: TableColumns) -> DatasetFormat:
+    """Return the format with its response read as spans or as a set of labels, if that is what it holds."""
+    prompt, response = detected.roles.get("prompt"), detected.roles.get("response")
+    if not (prompt and response):
+        return detected
+    if detected.reply_fields:
+        return replace(detected, has_annotations=all(map(columns.holds_flags, detected.reply_fields.values())))
+    values = columns.values.get(response, [])
+    lists = [items for value in values if (items := annotations.as_list(value)) is not None]
+    if len(lists) < len(values) or not (lists or names.is_among(response, names.ANNOTATIONS)):
+        return detected
+    if names.is_among(prompt, names.TOKENS) and annotations.are_words(columns.first_value(prompt)):
+        return replace(detected.with_roles({"tokens": prompt}), has_annotations=True)
+    kinds = (annotations.are_words, annotations.are_spans)
+    return replace(detected, has_annotations=any(all(map(is_kind, filter(None, lists))) for is_kind in kinds))
+
+
+def _detect_text_pairs(columns: TableColumns) -> DatasetFormat | None:
+    """Recognise two texts with one label or number, as in sentence similarity and natural language inference."""
+    pair = names.text_pair(columns.all)
+    others = [one for one in columns.without(pair).all if columns.is_trainable(one) and columns.holds_words(one)]
+    targets = [one for one in others if names.mentions(one, names.LABEL | names.QUANTITY | {"duplicate"})]
+    if not pair or len(targets) != 1 or columns.named(names.RESPONSE):
+        return None
+    roles = {"prompt": ",".join(pair), "prompt_template": template_of(pair), "response": targets[0]}
+    return DatasetFormat("text_label", roles)
+
+
+def _detect_annotated_text(columns: TableColumns) -> DatasetFormat | None:
+    """Recognise tokens with their tags, and a text with its spans, its tags, its rating or its one-hot labels."""
+    tokens = [one for one in columns.named(names.TOKENS) if annotations.are_words(columns.first_value(one))]
+    marks = columns.named(names.ANNOTATIONS)
+    spans = [one for one in marks if any(map(annotations.are_spans, columns.values[one]))]
+    if len(tokens) == len(marks) == 1 and not spans:
+        return DatasetFormat("tagged_tokens", {"prompt": tokens[0], "response": marks[0]})
+    content = [one for one in columns.all if not (names.is_among(one, names.METADATA) or columns.identifies_rows(one))]
+    texts = [one for one in content if names.mentions(one, names.TEXT | {"data", "comment", "tweet", "message"})]
+    texts = [one for one in texts if not columns.holds_flags(one) and not columns.is_nested(one)]
+    if len(texts) != 1 or columns.named(names.RESPONSE):
+        return None
+    if len(spans) == 1:
+        return DatasetFormat("spans", {"prompt": texts[0], "response": spans[0]})
+    others = [one for one in content if one != texts[0]]
+    if len(others) > 1 and all(map(columns.holds_flags, others)) and not columns.named(names.LABEL):
+        fields = {one: one for one in others}
+        return DatasetFormat("text_label", {"prompt": texts[0], "response": ",".join(others)}, reply_fields=fields)
+    is_annotation = len(others) == 1 and names.is_among(others[0], names.ANNOTATIONS - names.LABEL - {"labels"})
+    if is_annotation or (len(others) == 1 and names.mentions(others[0], names.QUANTITY)):
+        return DatasetFormat("text_label", {"prompt": texts[0], "response": others[0]})
+    return None
 
 
 def _require_flat(columns: TableColumns, role: str, column: str) -> None:
@@ -346,7 +404,7 @@ def _detect_pairs(columns: TableColumns, named: DatasetFormat, spec: Spec) -> Da
     # A name that merely mentions an answer ("draft answer") is trusted only when it is all there is.
     guessed = responses == mention_response and not columns.named(names.RESPONSE) and len(columns.all) > 2
     if len(prompts) != 1 or len(responses) != 1 or guessed:
-        raise column_question(columns, prompts, responses, spec)
+        raise column_question(columns, prompts, responses)
     contexts = [] if "prompt_template" in named.roles else free.without(prompts).named(names.CONTEXT)
     name = _pair_format_name(prompts[0], named.roles.get("context", "".join(contexts[:1])), responses[0])
     # A title often says more about a text's class than the text does.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import transformers
@@ -87,6 +87,10 @@ class _SpecialTokens:
 
 class Renderer:
     """A renderer is a model's tokenizer and chat template. A tokenizer without a template is given a plain one."""
+
+    unit: Literal["tokens", "bytes"] = "tokens"
+    keeps_every_length = False
+    """Whether rows are stored whatever their length, for the model to cut as it reads them."""
 
     def __init__(self, tokenizer: "transformers.PreTrainedTokenizerBase", stop_ids: list[int], spec: Spec) -> None:
         self.tokenizer = tokenizer

@@ -19,7 +19,7 @@ from finetune_engine.data.sources.delimited import read_delimited
 from finetune_engine.data.sources.json_files import read_json
 from finetune_engine.data.sources.plain import read_plain, read_text_or_table
 from finetune_engine.data.sources.reading import Layout, ReadContext, Reader, data_suffix, explaining_damage
-from finetune_engine.data.sources.tagged import refuse_conll, tagged_reader
+from finetune_engine.data.sources.tagged import read_conll, tagged_reader
 from finetune_engine.util.file_names import SPLIT_WORDS, is_documentation, split_of
 from finetune_engine.util.locations import expand_home
 
@@ -56,7 +56,6 @@ _DOCUMENT_READERS: dict[str, Reader] = {
     **dict.fromkeys((".html", ".htm"), _imported_on_use("markup:read_html")),
     ".docx": _imported_on_use("markup:read_docx"),
     ".pdf": _imported_on_use("pdf:read_pdf"),
-    **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2"), refuse_conll),
 }
 _READERS: dict[str, Reader] = {
     **_DOCUMENT_READERS,
@@ -64,6 +63,7 @@ _READERS: dict[str, Reader] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
     **dict.fromkeys((".xlsx", ".xlsm"), _imported_on_use("workbook:read_workbook")),
     ".parquet": arrow.read_parquet,
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2"), read_conll),
     **dict.fromkeys((".train", ".valid", ".test"), _read_by_content),
 }
 

@@ -89,11 +89,12 @@ def _numbered_rows(
     context: ReadContext,
 ) -> Iterator[Row]:
     """Yield rows with class numbers replaced by their names, which are what a model should learn to say."""
-    classes: dict[str, dict[object, str]] = {
-        column: dict(enumerate(feature["names"]))
-        for column, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    # A list of classes, such as a sentence's tags, is a Sequence or a List of one, or in old files a list of one.
+    inner = {
+        column: one[0] if isinstance(one, list) else isinstance(one, dict) and one.get("feature")
+        for column, one in features.items()
     }
+    classes = _class_names(features) | _class_names(inner)
     for number, record in enumerate(records, 1):
         check_record(record, name, number)
         context.fraction = number / total if total else None
@@ -102,7 +103,18 @@ def _numbered_rows(
             column: value if isinstance(value, dict) and is_among(column, RESPONSE) else _without_nulls(value)
             for column, value in record.items()
         }
-        yield Row(number, cells | {column: names.get(record[column]) for column, names in classes.items()})
+        for column, names in classes.items():
+            value = record[column]
+            cells[column] = list(map(names.get, value)) if isinstance(value, list) else names.get(value)
+        yield Row(number, cells)
+
+
+def _class_names(features: dict[str, object]) -> dict[str, dict[object, str]]:
+    return {
+        column: dict(enumerate(feature["names"]))
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
 
 
 def _without_nulls(value: object) -> object:

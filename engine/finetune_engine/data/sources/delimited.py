@@ -14,7 +14,7 @@ from finetune_engine.data.records import Table
 from finetune_engine.data.sources.grid import Line, table_from_grid
 from finetune_engine.data.sources.limits import MAX_COLUMNS, MAX_ROW_CHARS, row_too_large
 from finetune_engine.data.sources.reading import ReadContext, bounded_lines
-from finetune_engine.data.sources.tagged import is_conll, refuse_conll
+from finetune_engine.data.sources.tagged import is_conll, read_conll
 
 _DELIMITERS = "\t,;|"
 _SAMPLE_LINES = 300
@@ -33,7 +33,7 @@ class _RecordTooLargeError(Exception):
 
 def read_delimited(path: Path, context: ReadContext) -> Table:
     if is_conll(context.first_lines(path)):
-        return refuse_conll(path, context)
+        return read_conll(path, context)
     lines = _grid(path, context)
     if not context.verbatim:
         lines = ((number, list(map(unescape_formula, cells))) for number, cells in lines)

@@ -206,6 +206,9 @@ def _row(number: int, value: object, name: str) -> Row | BadRow:
         return Row(number, value)
     if isinstance(value, str):
         return Row(number, {"text": value})
+    match value:
+        case [str(text), {"entities": list(entities)}]:  # spaCy's training data.
+            return Row(number, {"text": text, "entities": entities})
     if _is_conversation(value):
         return Row(number, {"messages": value})
     if isinstance(value, list) and not any(isinstance(cell, dict | list) for cell in value):

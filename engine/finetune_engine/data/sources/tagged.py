@@ -1,23 +1,25 @@
 """Knows the text formats that carry their labels in their lines: fastText's and CoNLL's."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from finetune_engine.contract.errors import InputError
-from finetune_engine.data.records import Row, Table
+from finetune_engine.data.annotations import spans_of_tokens
+from finetune_engine.data.records import BadRow, Row, RowError, Table
 from finetune_engine.data.sources.reading import ReadContext, Reader, bounded_lines
 
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-[\w-]+")
 _MIN_SHARE = 0.9
+_CONLLU_COLUMNS = 10
 
 
 def tagged_reader(lines: list[str]) -> Reader | None:
     """Return the reader for a file that starts with these lines, if it is in one of the formats."""
     if _is_fasttext(lines):
         return _read_fasttext
-    return refuse_conll if is_conll(lines) else None
+    return read_conll if is_conll(lines) else None
 
 
 def _is_fasttext(lines: list[str]) -> bool:
@@ -32,14 +34,8 @@ def _read_fasttext(path: Path, context: ReadContext) -> Table:
         with context.open_text(path) as file:
             for number, line in enumerate(bounded_lines(file, path.name), 1):
                 labels = list(dict.fromkeys(_FASTTEXT_LABEL.findall(line)))
-                if len(labels) > 1 and not context.keeps_every_row:
-                    raise InputError(
-                        "fastText data with several labels a line cannot be trained on",
-                        f"Line {number:,} of {path.name} has {len(labels)} labels, and a classifier gives one.",
-                        "Keep one label on each line.",
-                    )
                 if line.strip():
-                    yield Row(number, {"text": _FASTTEXT_LABEL.sub("", line).strip(), "label": " ".join(labels)})
+                    yield Row(number, {"text": _FASTTEXT_LABEL.sub("", line).strip(), "label": ", ".join(labels)})
 
     return Table(path.name, rows())
 
@@ -62,9 +58,45 @@ def is_conll(lines: list[str]) -> bool:
     return is_divided and full_stops > len(sentences) / 2
 
 
-def refuse_conll(path: Path, context: ReadContext) -> Table:
-    raise InputError(
-        "CoNLL files cannot be trained on",
-        f"{path.name} is in the CoNLL format, with a token and its tags on each line. Tokens cannot be tagged here.",
-        "Save it as JSONL, with each sentence as `prompt` and a JSON list of its entities as `response`.",
-    )
+def read_conll(path: Path, context: ReadContext) -> Table:
+    """Read each sentence as a row, with its tokens joined by spaces, and its entities as spaCy's offsets."""
+    first_lines = context.first_lines(path)
+    sample = [fields for line in first_lines if len(fields := _fields(line)) > 1]
+    is_numbered = bool(sample) and all(re.fullmatch(r"\d+([-.]\d+)?", fields[0]) for fields in sample)
+    columns = list(zip(*sample, strict=False))
+    tagged = [index for index, tags in enumerate(columns) if all(map(_ENTITY_TAG.fullmatch, tags[1:])) and index]
+    # CoNLL-2003 has its chunks before its entities. CoNLL-U, which numbers its tokens, has its parts of speech fourth.
+    tag_column = max((index for index in tagged if len(set(columns[index])) > 1), default=None)
+    tag_column = tag_column or (3 if is_numbered and len(columns) == _CONLLU_COLUMNS else max(1, len(columns) - 1))
+    has_header = bool(tagged) and not _ENTITY_TAG.fullmatch(sample[0][tag_column])
+
+    def rows() -> Iterator[Row | BadRow]:
+        with context.open_text(path) as file:
+            lines = itertools.islice(bounded_lines(file, path.name), has_header, None)
+            blocks = (
+                list(filter(None, map(_fields, block)))
+                for is_blank, block in itertools.groupby(lines, str.isspace)
+                if not is_blank
+            )
+            for number, block in enumerate(filter(None, blocks), 1):
+                block = [fields for fields in block if not is_numbered or fields[0].isdecimal()]
+                if any(len(fields) <= tag_column for fields in block):
+                    yield BadRow(number, "has a token without a tag")
+                    continue
+                try:
+                    text, spans = spans_of_tokens(
+                        *([fields[at] for fields in block] for at in (is_numbered, tag_column))
+                    )
+                except RowError as error:
+                    yield BadRow(number, str(error))
+                else:
+                    yield Row(number, {"text": text, "entities": list(map(list, spans))})
+
+    return Table(path.name, rows())
+
+
+def _fields(line: str) -> list[str]:
+    """Return a token's fields, or none for a comment. A token may itself be a "#"."""
+    fields = line.strip("\r\n ").split("\t") if "\t" in line.strip() else line.split()
+    is_comment = line.startswith("# ") and ("=" in line or not _ENTITY_TAG.fullmatch(fields[-1]))
+    return [] if is_comment or line.startswith("-DOCSTART-") else [field.strip() for field in fields]

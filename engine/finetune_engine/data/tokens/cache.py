@@ -37,7 +37,14 @@ _LIBRARIES = (
 def cached_store(sources: Sequence[Source], spec: Spec, renderer: Renderer, progress: Progress) -> TokenStore:
     """Return the sources' tokens from the cache, after tokenising them if they are not there."""
     reading = [(own.data_config, own.columns, own.prompt_template, own.encoding) for own in spec.split_by_source()]
-    settings = (reading, spec.system_prompt, renderer.has_own_template, spec.objective, spec.reward)
+    settings = (
+        reading,
+        spec.system_prompt,
+        renderer.has_own_template,
+        spec.objective,
+        spec.reward,
+        spec.reads_annotations,
+    )
     key = repr((CODE_VERSION, [source.fingerprint() for source in sources], renderer.fingerprint(), settings))
     entry = cache_dir() / "tokens" / xxhash.xxh3_128_hexdigest(key.encode())
     entry.parent.mkdir(parents=True, exist_ok=True)

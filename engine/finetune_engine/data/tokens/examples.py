@@ -95,7 +95,7 @@ class Examples:
         """Return one field of `SEQUENCE_DTYPE` for each example's sequence. Shape [examples, ...]."""
         return np.asarray(self.store.sequences[field][self.index["sequence"]])
 
-    def select(self, chosen: NDArray[np.intp] | NDArray[np.bool_]) -> Self:
+    def select(self, chosen: NDArray[np.intp] | NDArray[np.bool_] | slice) -> Self:
         """Return the examples that these indices, or this mask, pick out."""
         return replace(self, index=self.index[chosen])
 

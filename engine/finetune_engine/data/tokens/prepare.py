@@ -61,7 +61,8 @@ class PreparedSource:
                 f"embeddings for {renderer.embedding_rows:,}.",
                 "Remove it from the data, or save the model again after `resize_token_embeddings(len(tokenizer))`.",
             )
-        max_length = choose_max_length(store, spec, model_limit)
+        longest = int(store.longer_lengths().max(initial=2))
+        max_length = longest if renderer.keeps_every_length else choose_max_length(store, spec, model_limit)
         return cls(sources, spec, renderer, cut_to_length(store, max_length), max_length)
 
     @property

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import t as student_t
 
-from finetune_engine.contract.evaluation import SCORE_LABELS, Comparison
+from finetune_engine.contract.evaluation import Comparison
 from finetune_engine.contract.example import shared_prefix_length
 from finetune_engine.contract.export import ExportCheck
+from finetune_engine.contract.score_labels import SCORE_LABELS
 from finetune_engine.export.check.rows import CheckRows
 from finetune_engine.export.check.runner import Runner
 from finetune_engine.infer.scoring.verdict import compare

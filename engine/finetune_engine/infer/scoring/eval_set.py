@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from finetune_engine.data.shuffle import shuffled
-from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.open_run import OpenRun
 from finetune_engine.tasks import task_named
 from finetune_engine.tasks.base import Answer, EvalCase, TaskFacts
 
@@ -15,7 +15,7 @@ _SAMPLE_STREAM = 2**32 - 3
 
 
 class EvalSet:
-    def __init__(self, models: RunModels, facts: TaskFacts, cases: Sequence[EvalCase]) -> None:
+    def __init__(self, models: OpenRun, facts: TaskFacts, cases: Sequence[EvalCase]) -> None:
         self.facts = facts
         self.notices: list[str] = []
         self.by_source: dict[str, list[EvalCase]] = {}
@@ -33,6 +33,8 @@ class EvalSet:
         self.asked = task.questions(cases, models.renderer)
         """The cases up to the reply that the model is asked for."""
         self.prompts = [case.eval_prompt() for case in self.asked]
+        self.texts = [case.messages[-2]["content"] if case.messages else "" for case in self.asked]
+        """The last message before each reply."""
         self.references = [models.renderer.reply_text(one.reference_ids, models.stop_ids) for one in self.prompts]
         self.reference_lengths = np.array([len(prompt.reference_ids) for prompt in self.prompts])
         self.scorer = task.scorer(facts, self.asked, self.references, models.renderer, self.notices)

@@ -157,7 +157,10 @@ class Evaluator:
             answers.update(zip(missing, labels, strict=True))
             return
         self._generate(missing)
-        answers.update((index, self.result.free_replies[index]) for index in missing)
+        for index in missing:
+            reply = self.result.free_replies[index]
+            text = self.answerer.task.tidied(self._examples.facts, self._examples.texts[index], reply.text)
+            answers[index] = reply._replace(text=text)
         if self.answerer.is_held:
             invalid = [index for index in missing if not self._is_as_if_held(answers[index])]
             constrained = self.answerer.as_json(self._prompts(invalid), self._max_new_tokens, self._on_progress)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finetune_engine.contract.evaluation import Comparison, EvalExample, Scores
+from finetune_engine.contract.evaluation import Baseline, Comparison, EvalExample, Scores
 from finetune_engine.contract.example import Example
 from finetune_engine.data.tokens.judged import Values
 from finetune_engine.infer.answers import Answerer
@@ -24,6 +24,9 @@ class Findings(NamedTuple):
     """From worst to best."""
     remarks: list[str]
     """Sentences that follow the verdict."""
+    baselines: Sequence[Baseline] = ()
+    base_name: str | None = None
+    """The baseline that stands in for the base, if one does."""
 
 
 class Outputs(NamedTuple):

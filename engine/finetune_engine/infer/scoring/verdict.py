@@ -1,14 +1,18 @@
 """Says whether the tuned model is better than its base, how sure its score is, and puts that into words."""
 
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Sequence
 
-from finetune_engine.contract.evaluation import SCORE_LABELS, Comparison, Metric, Scores, Verdict
+import numpy as np
+
+from finetune_engine.contract.evaluation import Baseline, Comparison, Metric, Scores, Verdict
+from finetune_engine.contract.score_labels import SCORE_LABELS
+from finetune_engine.tasks.base import Pooled, Sample
 from finetune_engine.util.statistics import (
     MIN_PAIRED_ROWS,
     NEGLIGIBLE_LOSS_CHANGE,
     SIGNIFICANCE,
     Z_95,
+    bootstrap_interval,
     interval_of,
     paired_p_value,
 )
@@ -20,17 +24,18 @@ _FORGETTING = 0.15
 """A larger relative rise in the loss on general text is reported as forgetting."""
 _MIN_STOP_RATE = 0.8
 _FINDINGS = {
-    "better": "The tuned model is better than its base",
-    "worse": "The tuned model is worse than its base",
-    "same": "The tuned model is about the same as its base",
+    "better": "The tuned model is better than",
+    "worse": "The tuned model is worse than",
+    "same": "The tuned model is about the same as",
 }
 
 
-def compare(metric: Metric, base: NDArray[np.float64], tuned: NDArray[np.float64]) -> Comparison:
-    """Compare two models' scores on the same rows, both [rows]. The means of those are the two models' scores.
-
-    A loss is compared as a share of the base model's.
-    """
+def compare(metric: Metric, base: Sample, tuned: Sample) -> Comparison:
+    """Compare two models' scores on the same rows. A loss is compared as a share of the base model's."""
+    if isinstance(base, Pooled) or isinstance(tuned, Pooled):
+        assert isinstance(base, Pooled)
+        assert isinstance(tuned, Pooled)
+        return _compare_by_bootstrap(metric, base, tuned)
     rows = len(base)
     is_loss = metric == "loss"
     gains = (base - tuned) / max(base.mean(), 1e-9) if is_loss else tuned - base
@@ -54,21 +59,56 @@ def compare(metric: Metric, base: NDArray[np.float64], tuned: NDArray[np.float64
     )
 
 
-def summarise_evaluation(base: Scores, tuned: Scores, comparison: Comparison | None) -> str:
+def _compare_by_bootstrap(metric: Metric, base: Pooled, tuned: Pooled) -> Comparison:
+    (low, high), p_value = bootstrap_interval(lambda rows: tuned.mean(rows) - base.mean(rows), len(base))
+    is_significant = p_value < SIGNIFICANCE
+    is_imprecise = len(base) < MIN_PAIRED_ROWS or (high - low) / 2 > _DETECTABLE_DIFFERENCE
+    return Comparison(
+        metric=metric,
+        rows=len(base),
+        base=base.mean(),
+        tuned=tuned.mean(),
+        interval=interval_of_sample(tuned),
+        p_value=p_value,
+        verdict=("better" if high + low > 0 else "worse") if is_significant else "same",
+        too_few_rows=is_imprecise and not is_significant,
+    )
+
+
+def interval_of_sample(sample: Sample, is_loss: bool = False) -> tuple[float, float] | None:
+    """Return the 95% interval of a score."""
+    return (
+        bootstrap_interval(sample.mean, len(sample))[0] if isinstance(sample, Pooled) else interval_of(sample, is_loss)
+    )
+
+
+def summarise_evaluation(
+    base: Scores,
+    tuned: Scores,
+    comparison: Comparison | None,
+    baselines: Sequence[Baseline] = (),
+    base_name: str | None = None,
+) -> str:
     """Say whether the tuning helped, by the task's main score, and what it has cost."""
     if comparison is None:
         return "A loss is not finite, so the models cannot be compared."
-    finding = _FINDINGS[comparison.verdict]
-    if comparison.too_few_rows:
-        finding = "There are too few rows to tell the tuned model from its base"
-    return " ".join([f"{finding}. {_evidence(tuned, comparison)}", *_caveats(base, tuned)])
+    finding = (
+        "There are too few rows to tell the tuned model from"
+        if comparison.too_few_rows
+        else _FINDINGS[comparison.verdict]
+    )
+    sentences = [f"{finding} {base_name or 'its base'}.", _evidence(tuned, comparison)]
+    if rival := max((one for one in baselines if one.is_as_good), key=lambda one: one.score, default=None):
+        score = format(rival.score, SCORE_LABELS[comparison.metric][1])
+        sentences.append(f"A baseline is as good, for all that these rows show: {rival.name} scores {score}.")
+    return " ".join([*sentences, *_caveats(base, tuned)])
 
 
 def _evidence(tuned: Scores, comparison: Comparison) -> str:
     label, number_format = SCORE_LABELS[comparison.metric]
     score = format(getattr(tuned, comparison.metric), number_format)
     if interval := comparison.interval_of(tuned):
-        score += f" ({interval[0]:.1%} to {interval[1]:.1%})"
+        score += f" ({interval[0]:{number_format}} to {interval[1]:{number_format}})"
     rows = tuned.sample_sizes[comparison.metric]
     base_rows = "" if comparison.rows == rows else f" on {comparison.rows:,} of them"
     return f"{label}: {score} on {plural(rows, 'example')}, against {comparison.base:{number_format}}{base_rows}."

@@ -17,6 +17,7 @@ from starlette.routing import Route
 
 from finetune_engine.contract.errors import summarise
 from finetune_engine.infer.server.completions import Completions
+from finetune_engine.infer.server.encoder_completions import EncoderCompletions
 from finetune_engine.infer.server.protocol import ApiError, ChatBody, CompletionBody
 from finetune_engine.infer.server.scheduler import CompletionJob, Scheduler
 
@@ -27,7 +28,9 @@ _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
 class Routes:
-    def __init__(self, completions: Completions, scheduler: Scheduler, host: str, api_key: str | None) -> None:
+    def __init__(
+        self, completions: Completions | EncoderCompletions, scheduler: Scheduler | None, host: str, api_key: str | None
+    ) -> None:
         self._completions = completions
         self._scheduler = scheduler
         self._host = host
@@ -72,7 +75,8 @@ class Routes:
         watcher = asyncio.create_task(self._close_after_disconnect(request, job))
         self._watchers.add(watcher)  # The event loop keeps only a weak reference to a task.
         watcher.add_done_callback(self._watchers.discard)
-        self._scheduler.submit(job)
+        if self._scheduler:
+            self._scheduler.submit(job)
         if body.stream:
             events = _server_sent_events(job, bool(body.stream_options and body.stream_options.include_usage))
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

@@ -6,6 +6,7 @@ import time
 import uuid
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 from pydantic import JsonValue
 
@@ -17,6 +18,7 @@ from finetune_engine.data.rendering.tool_calls import ToolCallFormat
 from finetune_engine.infer.answers import Answerer, PendingAnswer, TextStream
 from finetune_engine.infer.generation.requests import Request
 from finetune_engine.infer.server.protocol import ApiError, ChatBody, CompletionBody, GenerationBody, NamedTool
+from finetune_engine.tasks.base import Answer
 
 Json = dict[str, object]
 
@@ -26,11 +28,25 @@ _LOWEST_LOGPROB = -9999.0
 """OpenAI's API gives this for a probability of zero."""
 
 
+class Pending(Protocol):
+    """An answer that is being generated, or that is ready."""
+
+    @property
+    def request(self) -> Request: ...
+
+    @property
+    def has_stopped(self) -> bool: ...
+
+    def parts(self) -> ReplyParts: ...
+
+    def answer(self) -> Answer: ...
+
+
 @dataclass
 class PendingCompletion:
     """One request's generation, and the JSON in which it is reported."""
 
-    pending: PendingAnswer
+    pending: Pending
     stream: TextStream
     model_name: str
     is_chat: bool
@@ -39,6 +55,8 @@ class PendingCompletion:
     forced_start: str = ""
     """The start of the reply that was put into the prompt, to make the model call a tool."""
     has_logprobs: bool = False
+    probabilities: dict[str, float] = field(default_factory=dict)
+    """An encoder's likeliest labels."""
     _id: str = field(default_factory=lambda: uuid.uuid4().hex)
     _created: int = field(default_factory=lambda: int(time.time()))
 
@@ -74,6 +92,7 @@ class PendingCompletion:
         """The message's tool calls with the text before them, or nothing if it makes none."""
         if self.call_format is None or not self.stream.sent.answer:
             return {}
+        assert isinstance(self.pending, PendingAnswer)
         written = self.pending.models.renderer.decode(self.request.reply_ids)
         text, calls = self.call_format.parse(self.forced_start + written)
         tool_calls = [
@@ -101,7 +120,8 @@ class PendingCompletion:
             return {}
         logprob = math.log(answer.confidence) if answer.confidence else _LOWEST_LOGPROB
         token = {"token": answer.text, "logprob": logprob, "bytes": list(answer.text.encode()), "top_logprobs": []}
-        return {"confidence": answer.confidence, "logprobs": {"content": [token]} if self.has_logprobs else None}
+        shown: Json = {"confidence": answer.confidence, "logprobs": {"content": [token]} if self.has_logprobs else None}
+        return shown | ({"probabilities": self.probabilities} if self.probabilities else {})
 
     @property
     def _usage(self) -> Json:
@@ -151,7 +171,7 @@ class Completions:
     def _chat(self, body: ChatBody) -> PendingCompletion:
         rendered = [body.messages, body.tools, body.chat_template_kwargs]  # A template may write any of these.
         self._check_characters(len(json.dumps(rendered, ensure_ascii=False)))
-        messages = self._answerer.as_in_training(as_messages(body.messages))
+        messages = self._answerer.facts.as_in_training(as_messages(body.messages))
         link_tool_results(messages)
         tools = as_tools(body.tools)
         prompt_ids = self._models.prompt_ids(messages, None, tools, body.chat_template_kwargs)
@@ -169,6 +189,8 @@ class Completions:
             call_format = None
         prompt_ids += self._models.renderer.reply_start_ids(forced_start)
         pending = self._start(prompt_ids, body, schema, is_raw=bool(forced_start), may_call=bool(call_format))
+        if schema is None and not call_format:
+            pending = self._answerer.as_prediction(pending, messages[-1]["content"])
         if body.logprobs and pending.temperature is None:
             message = "Only a classifier's label and an extractor's record have a log-probability. Leave it out."
             raise ApiError(400, f"logprobs: {message}", param="logprobs")

@@ -11,9 +11,10 @@ from finetune_engine.contract.errors import InputError, summarise
 from finetune_engine.contract.inference import ServerReport
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.infer.chat import tuned_answerer
-from finetune_engine.infer.run_models import RunModels
+from finetune_engine.infer.encoder_run import EncoderRun, open_result
 from finetune_engine.infer.server.app import Routes
 from finetune_engine.infer.server.completions import Completions
+from finetune_engine.infer.server.encoder_completions import EncoderCompletions
 from finetune_engine.infer.server.scheduler import Scheduler
 from finetune_engine.util.progress import Progress
 
@@ -33,12 +34,17 @@ class RunningServer:
         progress: Progress,
         task: str | None = None,
     ) -> None:
+        self._scheduler: Scheduler | None
         with contextlib.ExitStack() as stack:
             # The port is taken first, so that a mistake in it shows before the model has loaded.
             listener = stack.enter_context(_listen(host, port, has_key=bool(api_key)))
-            models = RunModels(folder, checkpoint, progress)
-            completions = Completions(tuned_answerer(models, task, progress), folder.path.name)
-            self._scheduler = Scheduler(models.tuned())
+            models = open_result(folder, checkpoint, progress, task=task)
+            completions: Completions | EncoderCompletions
+            if isinstance(models, EncoderRun):
+                completions, self._scheduler = EncoderCompletions(models), None
+            else:
+                completions = Completions(tuned_answerer(models, task, progress), folder.path.name)
+                self._scheduler = Scheduler(models.tuned())
             self.routes = Routes(completions, self._scheduler, host, api_key)
             config = uvicorn.Config(
                 self.routes.app(), log_level="warning", lifespan="off", timeout_graceful_shutdown=_SECONDS_TO_CLOSE
@@ -54,7 +60,8 @@ class RunningServer:
     def stop(self) -> None:
         """Refuse new requests, end the open ones with an error, and free the port."""
         self._server.should_exit = True
-        self._scheduler.stop()
+        if self._scheduler:
+            self._scheduler.stop()
         self._thread.join()
         self._resources.close()
 

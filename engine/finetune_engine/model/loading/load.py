@@ -55,7 +55,7 @@ def load_model(
         if earlier := trained or inherited:
             check_base(ModelMetadata.read(earlier), spec)
     config = load_config(spec, files)
-    original_dropout = _switch_off_dropout(config)
+    original_dropout = switch_off_dropout(config)
     model = _load_base(spec, files, config, placement, progress)
     adapter_names = AdapterNames() if spec.method == "full" else AdapterNames.of(model, config)
     if spec.method != "full" and result:
@@ -115,7 +115,7 @@ def _from_pretrained(
     return model, set(loading_info["missing_keys"])
 
 
-def _switch_off_dropout(config: PreTrainedConfig) -> dict[str, float]:
+def switch_off_dropout(config: PreTrainedConfig) -> dict[str, float]:
     """Set every dropout rate in a config to zero, so that batching cannot change the result. Return the old rates."""
     text_config = config.get_text_config()
     rates = {

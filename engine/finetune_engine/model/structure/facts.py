@@ -7,7 +7,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune_engine.contract.errors import InputError, RemoteCodeError, summarise
-from finetune_engine.contract.reports import ModelFacts
+from finetune_engine.contract.reports import LayerDims, ModelFacts
 from finetune_engine.contract.spec import Spec
 from finetune_engine.model.structure.forward_paths import chains_its_layers, predict_forward_path
 from finetune_engine.model.structure.layer_dims import describe_layer_dims
@@ -46,6 +46,12 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return length if isinstance(length, int) and length > 0 else None
 
 
+def is_encoder(config: PreTrainedConfig) -> bool:
+    """Return whether each token attends to those after it too, as in BERT."""
+    has_decoder = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not has_decoder
+
+
 def auto_class(config: PreTrainedConfig) -> Any:
     """Return the Auto class that loads the model. Some that also see images have no causal class of their own."""
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -65,6 +71,8 @@ def describe_model(spec: Spec) -> ModelFacts:
     """Return what the planner needs to know of the spec's model, or raise if it cannot be trained."""
     files = fetch_config(spec)
     config = load_config(spec, files)
+    if is_encoder(config):
+        return _describe_encoder(spec, files, config)
     stored_as = stored_format(files.path)
     stored_dtype = config.dtype or (torch.bfloat16 if stored_as else torch.float32)
     model = meta_model(spec, config)
@@ -77,8 +85,7 @@ def describe_model(spec: Spec) -> ModelFacts:
     fastest_forward = predict_forward_path(model)
     has_separate_layers = _has_separate_layers(model)
     return ModelFacts(
-        name=spec.model if files.revision else str(files.path),
-        revision=files.revision,
+        **_origin(spec, files),
         architecture=type(model).__name__,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         embedding_parameters=sum(parameter.numel() for parameter in embedding_and_head.parameters()),
@@ -97,18 +104,52 @@ def describe_model(spec: Spec) -> ModelFacts:
         can_keep_embedding_on_host=can_keep_embedding_on_host(model),
         can_checkpoint=model.supports_gradient_checkpointing,
         fastest_forward=fastest_forward,
-        license=fetch_license(spec, files),
-        lacks_weights=files.revision is None and not has_weights(files),
-        needs_download=files.revision is not None and not has_weights(files),
     )
+
+
+def _describe_encoder(spec: Spec, files: ModelFiles, config: PreTrainedConfig) -> ModelFacts:
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config, trust_remote_code=spec.trust_remote_code)
+    embedding = model.get_input_embeddings().weight
+    width = config.hidden_size
+    return ModelFacts(
+        **_origin(spec, files),
+        architecture=type(model).__name__,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        embedding_parameters=embedding.numel(),
+        layers=config.num_hidden_layers,
+        hidden_size=width,
+        vocab_size=len(embedding),
+        context_length=context_length(config),
+        linears=[],
+        layer_dims=LayerDims(
+            heads=config.num_attention_heads,
+            query_width=width,
+            key_width=width,
+            inner_width=4 * width,
+            plain_norm_width=0,
+        ),
+        is_tied=True,
+        stored_width=(config.dtype or torch.float32).itemsize,
+        is_encoder=True,
+    )
+
+
+def _origin(spec: Spec, files: ModelFiles) -> dict[str, Any]:
+    return {
+        "name": spec.model if files.revision else str(files.path),
+        "revision": files.revision,
+        "license": fetch_license(spec, files),
+        "lacks_weights": files.revision is None and not has_weights(files),
+        "needs_download": files.revision is not None and not has_weights(files),
+    }
 
 
 def meta_model(spec: Spec, config: PreTrainedConfig) -> PreTrainedModel:
     """Build the model on the meta device, where its weights have shapes but take no memory."""
     choose_another = "Choose a text-generation model, such as Llama, Mistral, Qwen or GPT-2."
     # transformers will put a causal head on BERT, whose attention then sees the very tokens it is to predict.
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if is_encoder or getattr(config, "is_encoder_decoder", False):
+    if is_encoder(config) or getattr(config, "is_encoder_decoder", False):
         raise InputError("Not a causal language model", f"{spec.model} is a {config.model_type} model.", choose_another)
     if not hasattr(config.get_text_config(), "num_hidden_layers"):
         raise InputError("Unsupported architecture", f"{spec.model} is not one stack of layers.", choose_another)

@@ -19,8 +19,7 @@ from finetune_engine.contract.example import Example, TokenIds
 from finetune_engine.contract.reports import IGNORE_INDEX
 from finetune_engine.contract.spec import ForwardPath, Spec
 from finetune_engine.hardware.device import capabilities, forbidding_waits, synchronize
-from finetune_engine.model.batch import Continuation, MicroBatch
-from finetune_engine.model.causal_lm import (
+from finetune_engine.model.base import (
     CHUNKED_LOSS,
     DECODING_GRAPHS,
     FUSED_LORA,
@@ -28,9 +27,10 @@ from finetune_engine.model.causal_lm import (
     RECOMPUTATION,
     REFERENCE_MODE,
     TILING,
-    CausalLM,
     ForwardMode,
 )
+from finetune_engine.model.batch import Continuation, MicroBatch
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.decoding_graph import GraphDecoder, can_use_graphs
 from finetune_engine.model.ops.few_rows import FEW_ROW_PRODUCTS
 from finetune_engine.model.ops.kv_cache import KvCache

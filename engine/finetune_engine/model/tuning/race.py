@@ -13,7 +13,7 @@ from time import perf_counter
 from finetune_engine.contract.example import Example
 from finetune_engine.contract.sizes import MAX_RACE_ROUNDS, MIN_RACE_ROUNDS, RACE_SECONDS, WORTHWHILE_BUILD_SHARE
 from finetune_engine.hardware.device import release_cached_memory, synchronize
-from finetune_engine.model.causal_lm import REFERENCE_MODE, ForwardMode
+from finetune_engine.model.base import REFERENCE_MODE, ForwardMode
 from finetune_engine.model.ops.compiled_layers import CompiledLayers
 from finetune_engine.model.ops.cross_entropy import FusedCrossEntropy
 from finetune_engine.model.ops.delta_rule import FLA_DELTA_RULE

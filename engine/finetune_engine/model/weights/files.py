@@ -71,6 +71,13 @@ def fetch_weights(spec: Spec, progress: Progress) -> ModelFiles:
     raise no_weights(spec.model)
 
 
+def fetch_file(spec: Spec, files: ModelFiles, name: str) -> None:
+    """Fetch one file of a model on the Hub, which may lie in a folder."""
+    if files.revision:
+        with _explaining_download_errors(spec):
+            hf_hub_download(spec.model, name, revision=files.revision)
+
+
 def has_weights(files: ModelFiles) -> bool:
     return any(any(files.path.glob(pattern)) for pattern in _WEIGHT_FILES)
 

@@ -340,6 +340,11 @@ def run_seconds(spec: Spec, steps: int, step: StepTime, host: HostNeeds, copy_ro
     return overlapped + in_background / _PCIE_BANDWIDTH + in_foreground / _DISK_BANDWIDTH
 
 
+def device_flops(spec: Spec, machine: Machine) -> float:
+    """Return the arithmetic that one device does in a second of training."""
+    return (_gpu_speed if machine.gpus else _cpu_speed)(spec, machine).flops
+
+
 def _cpu_speed(spec: Spec, machine: Machine) -> _DeviceSpeed:
     """Return the speed of one of the processes that share the CPU."""
     slowdown: float = 1 if compute_dtype_bytes(spec) == FP32_BYTES else _CPU_16_BIT_SLOWDOWN

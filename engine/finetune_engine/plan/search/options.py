@@ -85,6 +85,8 @@ class Option:
     @property
     def name(self) -> str:
         spec = self.spec
+        if spec.chooses_method:
+            return "Search"
         return METHOD_NAMES[spec.method] + ("" if spec.strategy == "single" else f" + {STRATEGY_NAMES[spec.strategy]}")
 
     @property

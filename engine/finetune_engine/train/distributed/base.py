@@ -9,6 +9,7 @@ import torch
 
 from finetune_engine.contract.example import TokenIds
 from finetune_engine.contract.spec import Spec
+from finetune_engine.model.base import Model
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.batcher import Batcher
 from finetune_engine.model.causal_lm import CausalLM
@@ -51,8 +52,8 @@ class Strategy:
         """Return the batcher of this rank's micro-batches, given that of a single process."""
         return replace(batcher, rank=self.rank, world_size=self.world_size)
 
-    def token_logprobs(self, model: CausalLM, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
-        """Call `CausalLM.token_logprobs`, through whatever this strategy has wrapped the model in."""
+    def token_logprobs(self, model: Model, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
+        """Call `Model.token_logprobs`, through whatever this strategy has wrapped the model in."""
         return model.token_logprobs(batch, token_weights)
 
     def token_predictions(self, model: CausalLM, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:

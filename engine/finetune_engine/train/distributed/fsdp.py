@@ -27,6 +27,7 @@ from torch.distributed.fsdp import (
 
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import capabilities
+from finetune_engine.model.base import Model
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.loading.placement import DTYPES, Placement
@@ -100,7 +101,7 @@ class Fsdp(ProcessGroupStrategy):
         if spec.fsdp_reduce_once and not self._reduces_once:
             notice("FSDP reduces after each micro-batch, since reducing once would defeat gradient_sum=fp32.")
 
-    def token_logprobs(self, model: CausalLM, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
+    def token_logprobs(self, model: Model, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
         """Run the model. The first pass shows the order of its units, and from then on each prefetches the next.
 
         FSDP itself prefetches in the backward pass, in the reverse of the forward pass's order.

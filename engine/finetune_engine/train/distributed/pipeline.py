@@ -18,6 +18,7 @@ from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.pipeline import Stage, split_error
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import synchronize
+from finetune_engine.model.base import Model
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.batcher import Batcher
 from finetune_engine.model.causal_lm import CausalLM
@@ -66,7 +67,7 @@ class Pipeline(ProcessGroupStrategy):
     def share_of(self, batcher: Batcher) -> Batcher:
         return replace(batcher, stage=self._stage)
 
-    def token_logprobs(self, model: CausalLM, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
+    def token_logprobs(self, model: Model, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
         with replacing(self, "_is_overlapping", True):
             return super().token_logprobs(model, batch, token_weights)
 

@@ -17,6 +17,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.spec import Spec
+from finetune_engine.model.base import Model
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.tuning.probe import Guard
@@ -49,7 +50,7 @@ class Zero2(ProcessGroupStrategy):
             setattr(module, name, buffer)
         return DeepSpeedOptimizerWrapper(self._engine, parameters)
 
-    def token_logprobs(self, model: CausalLM, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
+    def token_logprobs(self, model: Model, batch: MicroBatch, token_weights: torch.Tensor | None) -> torch.Tensor:
         logprobs: torch.Tensor = self._engine(batch, token_weights)
         return logprobs
 

@@ -3,6 +3,7 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Generic
 
 import torch
 
@@ -13,11 +14,11 @@ from finetune_engine.infer.run_models import RunModels
 from finetune_engine.infer.scoring.findings import Findings
 from finetune_engine.model.batch import MicroBatch
 from finetune_engine.tasks.base import EvalCase, TaskFacts
-from finetune_engine.train.context import ExampleValues, Indices, RunContext
+from finetune_engine.train.context import ExampleValues, Indices, ModelType, RunContext
 from finetune_engine.train.state import EvalResult, TrainState
 
 
-class Objective(ABC):
+class Objective(ABC, Generic[ModelType]):
     """Chooses what a step trains on, turns log-probabilities into a loss, and measures the model in its own terms.
 
     A step's loss is the sum of `loss` over its micro-batches on all ranks, divided by one `normaliser`. So it does not
@@ -27,7 +28,7 @@ class Objective(ABC):
     unmeasured_share = 0.0
     """The work that a step needs beforehand, as a share of its own time. A time budget allows for it."""
 
-    def __init__(self, run: RunContext) -> None:
+    def __init__(self, run: RunContext[ModelType]) -> None:
         self.run = run
 
     def prepare(self, deadline: float) -> bool:
@@ -95,10 +96,10 @@ class Objective(ABC):
         """Return what `eval` finds of a run. An objective that imitates replies is scored by its task instead."""
         raise NotImplementedError
 
-    def flush(self) -> None:  # noqa: B027 - only some objectives keep a log
+    def flush(self) -> None:
         """Write whatever belongs with a checkpoint."""
 
-    def close(self) -> None:  # noqa: B027 - only some objectives start a process
+    def close(self) -> None:
         """End the run's use of this."""
 
 

@@ -10,7 +10,8 @@ from finetune_engine.contract.errors import FinetuneError, summarise
 from finetune_engine.contract.events import Sample
 from finetune_engine.hardware.device import capabilities, release_cached_memory
 from finetune_engine.infer.generation.engine import Engine, create_engine
-from finetune_engine.model.causal_lm import DECODING_GRAPHS, CausalLM, ForwardMode
+from finetune_engine.model.base import DECODING_GRAPHS, ForwardMode
+from finetune_engine.model.causal_lm import CausalLM
 from finetune_engine.model.generate import generate, max_context
 from finetune_engine.model.tuning.probe import PROBE_TOKENS
 from finetune_engine.train.context import RunContext

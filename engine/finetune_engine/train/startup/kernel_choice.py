@@ -17,7 +17,7 @@ from finetune_engine.contract.sizes import MIN_TIMED_TOKENS, TIMED_PASS_SECONDS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.data.shuffle import step_indices
 from finetune_engine.data.tokens.examples import Examples
-from finetune_engine.model.causal_lm import FUSED_LORA, ForwardMode
+from finetune_engine.model.base import FUSED_LORA, ForwardMode
 from finetune_engine.model.tuning.probe import Probe
 from finetune_engine.model.tuning.race import Race, all_kernels
 from finetune_engine.plan.forecast import PlanFacts

@@ -24,7 +24,7 @@ from finetune_engine.contract.spec_file import upgrade_spec_file
 from finetune_engine.contract.trust import all_code, require_trust
 from finetune_engine.data.tokens.examples import Examples
 from finetune_engine.hardware.device import allow_tf32
-from finetune_engine.model.causal_lm import FUSED_LORA
+from finetune_engine.model.base import FUSED_LORA
 from finetune_engine.model.checkpointing import set_activation_checkpointing
 from finetune_engine.model.loading.load import load_model
 from finetune_engine.model.structure.facts import auto_class, load_config, own_auto_class
@@ -38,6 +38,7 @@ from finetune_engine.run_data.training_record import TrainingRecord
 from finetune_engine.train.checkpoints import CheckpointManager
 from finetune_engine.train.distributed.base import Strategy
 from finetune_engine.train.kernel_guard import KernelGuard
+from finetune_engine.train.objectives.base import objective_class
 from finetune_engine.train.startup import dry_run
 from finetune_engine.train.startup.cpu_precision import with_confirmed_precision
 from finetune_engine.train.startup.kernel_choice import choose_kernels
@@ -132,6 +133,7 @@ def load_trainer(folder: RunFolder, spec: Spec, strategy: Strategy, reporter: Re
         meter=UtilisationMeter.create(folder, spec, strategy),
         deadline=deadline,
         is_read_differently=earlier_reading is not None,
+        create_objective=objective_class(spec),
     )
 
 

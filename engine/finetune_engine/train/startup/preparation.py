@@ -4,25 +4,37 @@ A run settles its length and its learning rate once, before its first step. Each
 and what it changes is written to run.yaml, so a resume only reads them.
 """
 
+import contextlib
 import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 from finetune_engine.contract import events
+from finetune_engine.contract.errors import RewardError
 from finetune_engine.plan.forecast import PlanFacts
 from finetune_engine.plan.hyperparameters import warmup_steps
 from finetune_engine.train.startup import search
 from finetune_engine.train.startup.dry_run import memory_dry_run
 from finetune_engine.train.startup.kernel_choice import try_suspects
 from finetune_engine.train.startup.time_budget import steps_that_fit
-from finetune_engine.train.state import learnt_from
 from finetune_engine.train.trainer import Trainer
 from finetune_engine.util.disk import JsonRecord
 from finetune_engine.util.units import format_duration, plural
 
 
-def prepare_to_train(trainer: Trainer) -> bool:
+def run_training(trainer: Trainer[Any]) -> Literal["finished", "stopped"]:
+    """Train from the last checkpoint, if there is one, until the end or a stop request."""
+    with contextlib.closing(trainer.objective), trainer.checkpoints.finishing_writes():
+        try:
+            return trainer.train() if prepare_to_train(trainer) else "stopped"
+        except RewardError:  # All ranks raise it together, between two steps.
+            trainer.save_unsaved_steps()
+            raise
+
+
+def prepare_to_train(trainer: Trainer[Any]) -> bool:
     """Restore the last checkpoint, and do all that comes before the next step. Return False if asked to stop."""
     if not trainer.objective.prepare(trainer.deadline):
         return False
@@ -39,7 +51,7 @@ def prepare_to_train(trainer: Trainer) -> bool:
         _fit_time_budget(trainer)
         if not (_search_learning_rate(trainer) and trainer.objective.begin()):
             return False
-    state.learnt_from = learnt_from(trainer.spec, trainer.data)
+    state.learnt_from = trainer.learnt_from()
     start = events.Start(
         step=state.step,
         total_steps=trainer.total_steps,
@@ -51,7 +63,7 @@ def prepare_to_train(trainer: Trainer) -> bool:
     return True
 
 
-def _fit_time_budget(trainer: Trainer) -> None:
+def _fit_time_budget(trainer: Trainer[Any]) -> None:
     """Shorten the run as far as its time budget demands."""
     spec = trainer.spec
     if not spec.time_budget_minutes or trainer.strategy.any_rank(trainer.folder.budget_file.exists()):
@@ -78,7 +90,7 @@ def _fit_time_budget(trainer: Trainer) -> None:
     _record(trainer, trainer.folder.budget_file, record, changes, reason)
 
 
-def _search_learning_rate(trainer: Trainer) -> bool:
+def _search_learning_rate(trainer: Trainer[Any]) -> bool:
     """Have trials choose the learning rate, if they are to. Return False if the run was asked to stop meanwhile."""
     spec = trainer.spec
     reporter = trainer.reporter
@@ -99,7 +111,7 @@ def _search_learning_rate(trainer: Trainer) -> bool:
     return True
 
 
-def _record(trainer: Trainer, path: Path, record: JsonRecord, changes: Mapping[str, object], reason: str) -> None:
+def _record(trainer: Trainer[Any], path: Path, record: JsonRecord, changes: Mapping[str, object], reason: str) -> None:
     trainer.spec = trainer.spec.replace(changes)
     if trainer.strategy.rank == 0:
         trainer.folder.replace_spec(trainer.spec, dict.fromkeys(changes, reason))

@@ -1,0 +1,31 @@
+"""Names the scores, for reports and for events."""
+
+SCORE_LABELS = {
+    "accuracy": ("Accuracy", ".1%"),
+    "macro_f1": ("Macro-F1", ".3f"),
+    "micro_f1": ("Micro-F1", ".3f"),
+    "span_f1": ("Entity F1", ".3f"),
+    "spearman": ("Spearman", ".3f"),
+    "pearson": ("Pearson", ".3f"),
+    "mean_absolute_error": ("Mean absolute error", ".4g"),
+    "calibration_error": ("Calibration error", ".3f"),
+    "invented_labels": ("Free replies that are no label", ".1%"),
+    "json_valid": ("Valid JSON", ".1%"),
+    "mean_field_accuracy": ("Field accuracy", ".1%"),
+    "function_accuracy": ("Right function", ".1%"),
+    "call_accuracy": ("Right function and arguments", ".1%"),
+    "final_number_accuracy": ("Right final number", ".1%"),
+    "ranking_accuracy": ("Better reply is likelier", ".1%"),
+    "ranking_margin": ("Better reply's lead a token", ".3f"),
+    "preference_accuracy": ("Better reply has gained more", ".1%"),
+    "preference_margin": ("Margin of that gain", ".3f"),
+    "reward": ("Reward", ".3f"),
+    "reply_tokens": ("Tokens in a reply", ".1f"),
+    "chrf": ("chrF", ".1f"),
+    "loss": ("Loss", ".3f"),
+    "perplexity": ("Perplexity", ".4g"),
+    "exact_match": ("Exact match", ".1%"),
+    "stop_rate": ("Replies that stop", ".1%"),
+    "general_loss": ("Loss on general text", ".3f"),
+}
+"""The name and the number format of each field of `Scores` that is one number, in the order to show them."""
