@@ -33,6 +33,7 @@ ONLY_FOR_USING_A_MODEL = {
     "jsonschema",
     "llguidance",
     "math-verify",
+    "py3langid",
     "sacrebleu",
     "scikit-learn",
     "scipy",

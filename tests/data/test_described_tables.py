@@ -187,7 +187,7 @@ def test_a_classifier_sees_the_title(read):
             "answer",
         ),
         (table(text=FAULTS, verified=[0, 1] * 4, shared=[1, 0] * 4, desk_category=TEAMS), "text", "desk_category"),
-        (table(premise=FAULTS, hypothesis=FAULTS[::-1], label=TEAMS), "premise,hypothesis", "label"),
+        (table(claim=FAULTS, evidence=FAULTS[::-1], label=TEAMS), "claim,evidence", "label"),
         (
             table(user_mood_label=TEAMS, user_mood_label_confidence=[0.5, 1] * 4, cause=["", "Wear"] * 4, text=FAULTS),
             "text",
@@ -288,20 +288,19 @@ TAG_SETS = [["hot"], ["hot", "loud"], ["loud"], ["loud", "hot"], ["wet"], ["wet"
 
 
 @pytest.mark.parametrize(
-    ("columns", "form"),
+    "columns",
     [
-        ({"labels": [", ".join(tags) for tags in TAG_SETS]}, "separators"),
-        ({"answer": ["|".join(tags) for tags in TAG_SETS]}, "separators"),
-        ({"labels": TAG_SETS}, "JSON lists"),
-        ({tag: [int(tag in tags) for tags in TAG_SETS] for tag in ("hot", "loud", "wet")}, "one-hot"),
+        {"labels": [", ".join(tags) for tags in TAG_SETS]},
+        {"answer": ["|".join(tags) for tags in TAG_SETS]},
+        {"labels": TAG_SETS},
+        {tag: [int(tag in tags) for tags in TAG_SETS] for tag in ("hot", "loud", "wet")},
     ],
 )
-def test_multi_label_data_is_refused_unless_a_task_is_chosen(read, model, write, columns, form):
+def test_multi_label_data_is_recognised_unless_another_task_is_chosen(read, model, write, columns):
     rows = table(text=FAULTS, **columns)
-    for look in (partial(read, rows), lambda: survey(request_for(model, write(rows)))):
-        with pytest.raises(InputError, match=f"multi-label.*{form}"):
-            look()
-    assert read(rows, task="chat", columns__response=",".join(columns)).rows_used == 8
+    assert (read(rows).task, survey(request_for(model, write(rows))).label_count) == ("multilabel", 3)
+    report = read(rows, task="chat", columns__response=",".join(columns))
+    assert (report.task, report.rows_used) == ("chat", 8)
 
 
 @pytest.mark.parametrize(
@@ -404,8 +403,10 @@ def test_new_rows_get_the_prompt_that_was_trained(prompts):
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
-        ({"head": "H", "body": "B", "label": "A", "system": "Android", "input": "web", "answer": "no"}, {}),
-        ({"top": "H", "body": "B", "label": "A"}, {"columns__prompt": "top,body"}),
+        {"head": "H", "body": "B", "label": "A", "system": "Android", "input": "web", "answer": "no"},
+        {},
+        {"top": "H", "body": "B", "label": "A"},
+        {"columns__prompt": "top,body"},
     ],
 )
 def test_test_data_is_read_with_the_trained_columns(read, model, write, row, settings):

@@ -156,8 +156,8 @@ def test_fasttext_lines_are_texts_with_labels(tmp_path, name):
         (3, "Assam", "black"),
         (4, "Keemun", "black"),
     ]
-    with pytest.raises(InputError, match=r"fastText.*Line 2 .* 2 labels"):
-        read(tmp_path / name, "__label__green Sencha\n__label__green __label__scented Jasmine\n")
+    (row,) = read(tmp_path / name, "__label__green __label__scented Jasmine\n")
+    assert row.cells["label"] == "green, scented"
 
 
 def test_a_folder_of_fasttext_files_gives_its_training_split(tmp_path):
@@ -168,16 +168,19 @@ def test_a_folder_of_fasttext_files_gives_its_training_split(tmp_path):
 
 @pytest.mark.parametrize("name", ["tags.conll", "tags.txt", "tags.tsv", "tags.train"])
 @pytest.mark.parametrize(
-    "content",
+    ("content", "text", "entities"),
     [
-        'Ada\tB-PER\nsaid\tO\n"\tO\n\nKew\tB-LOC\nwon\tO\n',
-        "-DOCSTART- -X- -X- O\n\nAda NNP B-NP B-PER\nwrote VBD B-VP O\nit PRP B-NP O\n",
-        "Ada\tNNP\nwrote\tVBD\n.\t.\n\nKew\tNNP\nwon\tVBD\n.\t.\n",
+        ('Ada\tB-PER\nsaid\tO\n"\tO\n\nKew\tB-LOC\nwon\tO\n', 'Ada said "', [[0, 3, "PER"]]),
+        (
+            "-DOCSTART- -X- -X- O\n\nAda NNP B-NP B-PER\nwrote VBD B-VP O\nit PRP B-NP O\n",
+            "Ada wrote it",
+            [[0, 3, "PER"]],
+        ),
+        ("Ada\tNNP\n.\t.\n\nKew\tNNP\nwon\tVBD\n.\t.\n", "Ada .", [[0, 3, "NNP"], [4, 5, "."]]),
     ],
 )
-def test_conll_is_refused_by_its_name(tmp_path, name, content):
-    with pytest.raises(InputError, match="CoNLL"):
-        read(tmp_path / name, content)
+def test_conll_is_read_by_sentence_whatever_its_name(tmp_path, name, content, text, entities):
+    assert read(tmp_path / name, content)[0].cells == {"text": text, "entities": entities}
 
 
 def test_a_table_of_single_words_is_not_conll(tmp_path):

@@ -115,7 +115,7 @@ def test_qlora_goes_into_the_unquantised_base_and_says_what_that_changes(tmp_pat
         ("merged", "new", {"quantisation": "q8_0"}, "Only gguf"),
         ("gguf", "new", {"quantisation": "q3"}, "q4_k_m"),
         ("gguf", "new", {"public": True}, "Only an upload"),
-        ("onnx", "new", {}, "Unknown format"),
+        ("tflite", "new", {}, "Unknown format"),
     ],
 )
 def test_bad_input_changes_nothing(tmp_path, finished_run, format, out, options, message):

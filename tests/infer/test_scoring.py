@@ -26,7 +26,7 @@ from finetune_engine.infer.scoring.verdict import compare
 from finetune_engine.run_data.held_out import saved_held_out
 from finetune_engine.runs.state import RunState
 from finetune_engine.tasks.base import Answer
-from finetune_engine.tasks.classification import expected_calibration_error
+from finetune_engine.tasks.confidence import expected_calibration_error
 from finetune_engine.tasks.extraction import ExtractionScorer
 from finetune_engine.train.state import EvalResult
 from finetune_engine.util.progress import ignore_progress

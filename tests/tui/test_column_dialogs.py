@@ -18,7 +18,7 @@ from support.piloting import enter, reach, see
 
 @pytest.fixture
 def pairs_of_texts(tmp_path):
-    header = ("premise", "hypothesis", "label", *(f"extra{n}" for n in range(15)))
+    header = ("claim", "evidence", "label", *(f"extra{n}" for n in range(15)))
     rows = [
         (f"There are [b]{n} cats " + "here " * 20, f"Some {n} dogs bark.", "yn"[n % 2], *"x" * 15) for n in range(6)
     ]
@@ -30,13 +30,13 @@ async def test_the_wizard_suggests_several_columns_and_takes_a_template(pairs_of
     async with FinetuneApp(lambda: JobScreen(draft)).run_test(size=(80, 24)) as pilot:
         await pilot.press("enter")
         dialog = await reach(pilot, ChoiceDialog)
-        await see(pilot, "premise,hypothesis", "There are [b]0 cats")
+        await see(pilot, "claim,evidence", "There are [b]0 cats")
         assert dialog.query_one(".dialog").content_region.contains_region(dialog.query_one(OptionList).region)
         await pilot.press("enter", "enter")
-        await see(pilot, "premise: There are [b]0 cats")
+        await see(pilot, "claim: There are [b]0 cats")
         await pilot.press("f2", "end", "enter")
         await reach(pilot, PromptDialog)
-        await enter(pilot, "Is it so that {hypothesis}")
+        await enter(pilot, "Is it so that {evidence}")
         await pilot.press("enter")
         await see(pilot, "Is it so that Some 0 dogs bark.")
     assert draft.settings.keys() == {"data", "prompt_template", "columns.response"}
@@ -44,7 +44,7 @@ async def test_the_wizard_suggests_several_columns_and_takes_a_template(pairs_of
 
 @pytest.mark.parametrize(
     ("typed", "prompt"),
-    [("", {"columns.prompt": "premise,hypothesis"}), ("If {premise}", {"prompt_template": "If {premise}"})],
+    [("", {"columns.prompt": "claim,evidence"}), ("If {claim}", {"prompt_template": "If {claim}"})],
 )
 def test_the_guide_takes_its_suggestion_or_a_template(pairs_of_texts, monkeypatch, capsys, typed, prompt):
     with pytest.raises(ColumnChoiceError) as caught:
@@ -52,7 +52,7 @@ def test_the_guide_takes_its_suggestion_or_a_template(pairs_of_texts, monkeypatc
     answers = iter([typed, ""])
     monkeypatch.setattr("builtins.input", lambda _: next(answers))
     assert set_up._ask_for_columns(caught.value) == prompt | {"columns.response": "label"}
-    assert "hypothesis: Some 0 dogs bark." in capsys.readouterr().out
+    assert "evidence: Some 0 dogs bark." in capsys.readouterr().out
 
 
 def test_a_screen_names_the_keys_of_the_column_flags():

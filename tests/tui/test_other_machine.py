@@ -13,9 +13,10 @@ from support.piloting import enter, reach
 
 @pytest.mark.parametrize("typed", [None, "owner/mine"])
 async def test_another_machine_brings_its_own_recommendation_unless_a_model_was_chosen(model, pairs, typed):
-    draft = Draft({"data": str(pairs)}, CPU_MACHINE, survey=survey(request_for(model, pairs)))
+    settings = {"data": str(pairs), "family": "causal"}
+    draft = Draft(dict(settings), CPU_MACHINE, survey=survey(request_for(model, pairs)))
     here, there = (
-        Draft(machine=machine, survey=draft.survey).suggested_models()[0].model.name
+        Draft(settings, machine, survey=draft.survey).suggested_models()[0].model.name
         for machine in (CPU_MACHINE, machine_from_gpu_name("2xT4"))
     )
     async with FinetuneApp(lambda: ModelScreen(draft)).run_test() as pilot:

@@ -1,6 +1,7 @@
 """Exports an encoder run as a folder that needs nothing of ours, for transformers or for ONNX Runtime."""
 
 import contextlib
+import copy
 import importlib.util
 import json
 import logging
@@ -13,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.numpy import save_file
 
 from finetune_engine.contract.errors import InputError
@@ -26,15 +28,41 @@ from finetune_engine.model.card import is_local, write_card
 from finetune_engine.model.encoder import standalone
 from finetune_engine.model.encoder.backbone import load_predictor, model_of
 from finetune_engine.model.encoder.standalone import Embedder, Head, Predictor, encoder_folders, model_inputs, pool
+from finetune_engine.model.loading.load import reporting_weights_loaded
 from finetune_engine.util.disk import atomic_dir
 from finetune_engine.util.processes import child_environment
-from finetune_engine.util.progress import Progress
+from finetune_engine.util.progress import Progress, ignore_progress
 from finetune_engine.util.units import ceil_div, plural
 
 SCRIPT = "predict.py"
 _CHECKED_ROWS = 64
 _TOLERANCE = 1e-3
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_JOINED_MODULE = '''\
+"""Has sentence-transformers give the logits of a head that reads several encoders, or a pair of texts."""
+
+import torch
+
+from .predict import Predictor
+
+
+class Joined(torch.nn.Module):
+    def __init__(self, folder):
+        super().__init__()
+        self.predictor = Predictor.load(folder)
+
+    @classmethod
+    def load(cls, folder):
+        return cls(folder)
+
+    def preprocess(self, texts, **options):
+        return {"texts": list(texts)}
+
+    tokenize = preprocess
+
+    def forward(self, features, **options):
+        return {"sentence_embedding": torch.from_numpy(self.predictor.logits(features["texts"]))}
+'''
 
 
 def export_encoder(
@@ -81,6 +109,11 @@ def _write_and_check(run: EncoderRun, target: Path, format: ExportFormat, check_
             _write_onnx(embedder, predictor.head if is_one_module else None, own / standalone.ONNX_FILE)
     elif is_one_module:
         _write_sentence_transformers_modules(predictor, target)
+    elif run.facts.info.tags_words:
+        _write_token_classifier(predictor, target)
+    else:
+        (target / "joined.py").write_text(_JOINED_MODULE)
+        (target / "modules.json").write_text(json.dumps([{"idx": 0, "name": "0", "path": "", "type": "joined.Joined"}]))
     write_card(run.folder, target, "onnx" if format == "onnx" else "merged")
     return _check(run, target) if check_seconds else ExportCheck(status="skipped", summary="It was not checked.")
 
@@ -110,6 +143,22 @@ def _write_sentence_transformers_modules(predictor: Predictor, target: Path) -> 
         (target / name).write_text(json.dumps(content, indent=2) + "\n")
     weights = {"linear.weight": predictor.head.weight.T.copy(), "linear.bias": predictor.head.bias}
     save_file(weights, target / paths["Dense"] / "model.safetensors")
+
+
+def _write_token_classifier(predictor: Predictor, target: Path) -> None:
+    """Save a tagger as transformers' own class, if that is its encoder with one linear layer, as for BERT."""
+    head, encoder = predictor.head, model_of(predictor.embedders[0])
+    if len(predictor.embedders) > 1 or type(encoder.config) not in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+        return
+    config = copy.deepcopy(encoder.config)
+    config.id2label = dict(enumerate(head.labels))
+    config.label2id = {tag: index for index, tag in enumerate(head.labels)}
+    model = transformers.AutoModelForTokenClassification.from_config(config)
+    weights = {f"{model.base_model_prefix}.{name}": tensor for name, tensor in encoder.state_dict().items()}
+    weights |= {"classifier.weight": torch.tensor(head.weight.T), "classifier.bias": torch.tensor(head.bias)}
+    if not model.load_state_dict(weights, strict=False).missing_keys:
+        with reporting_weights_loaded(ignore_progress):
+            model.save_pretrained(target)
 
 
 class _Graph(torch.nn.Module):

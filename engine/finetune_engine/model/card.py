@@ -202,7 +202,10 @@ def _encoder_section(form: ModelForm) -> str:
     return _paragraphs(
         f"The folder's predict.py needs only {needs}. head.json names the encoders and the labels.",
         _code_block(usage, "python"),
-        "If there is a modules.json, `SentenceTransformer(folder).encode(texts)` gives the logits of those labels."
+        (
+            "If there is a modules.json, `SentenceTransformer(folder).encode(texts)` gives the logits of those labels. "
+            "With a joined.py, that takes `trust_remote_code=True`."
+        )
         * (form != "onnx"),
     )
 

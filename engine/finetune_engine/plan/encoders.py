@@ -1,35 +1,28 @@
-"""Plans an encoder run: its candidates, its time, and when fine-tuning is worth a try.
-
-The run measures each candidate's speed and score as it goes, so the estimates here are rough, and only shown.
-"""
+"""Plans an encoder run: its candidates, its time, and when fine-tuning is worth a try."""
 
 import math
 
 from finetune_engine.contract.errors import InputError
-from finetune_engine.contract.presets import EncoderModel, encoder_named, encoders
+from finetune_engine.contract.presets import EncoderModel, encoders
 from finetune_engine.contract.reports import DataReport, ModelFacts
 from finetune_engine.contract.spec import Method, Spec
 from finetune_engine.contract.tasks import TASKS, DataPreview, task_of
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.platforms import usable_seconds
-from finetune_engine.plan.estimates.memory import MemoryEstimate
+from finetune_engine.plan.estimates.encoders import GPU_MICRO_BATCH_TOKENS, START_SECONDS, EncoderEstimate
 from finetune_engine.plan.estimates.startup import ReplayWriting, Startup, Work
-from finetune_engine.plan.estimates.storage import HostNeeds, exports_that_fit
-from finetune_engine.plan.estimates.timing import StepTime, device_flops
+from finetune_engine.plan.estimates.storage import exports_that_fit
+from finetune_engine.plan.estimates.timing import StepTime
 from finetune_engine.plan.hyperparameters import SpecBuilder, warmup_steps
 from finetune_engine.plan.search.checks import settings_error, untested_warning
 from finetune_engine.plan.search.options import Goal, Option
 from finetune_engine.plan.search.settings import OptimizerPrecision
-from finetune_engine.plan.workload import Workload
-from finetune_engine.util.units import MIB, ceil_div, format_bytes, join_words
+from finetune_engine.util.units import ceil_div, format_bytes, join_words
 
-TRAINING_COST = 3.6
-"""An epoch takes this many times as long as reading the rows: three times the arithmetic, and more padding."""
 MIN_EPOCHS = 1.5
 """With time for fewer, a smaller model is fine-tuned."""
 BUDGET_MINUTES = 18
 
-_BYTES_PER_TOKEN = 4
 _MIN_ROWS = 20
 _MIN_ROWS_PER_LABEL = 50
 _MIN_ROWS_FOR_A_NUMBER = 500
@@ -38,11 +31,8 @@ _GOOD_SCORE = 0.9
 _NEAR_PERFECT_SCORE = 0.99
 _USUAL_CONTEXT = 512
 _MIN_STEPS = 300
-_START_SECONDS = 15
-_SECONDS_PER_FITTED_ROW = 0.004
-_JOINED_WIDTH = 2000
-_FEATURE_COPIES = 4
-_CPU_RUNTIME_BYTES = 700 * MIB
+_SHARE_FOR_ONE_HEAD = 0.8
+_MIN_SAMPLED_ROWS = 1000
 _ONLY_FOR_LANGUAGE_MODELS = (
     *("system_prompt", "search", "replay", "prompt_dropout", "prompt_loss_weight", "forward", "stream_layers"),
     *("tile_tokens", "cpu_offload", "offload_activations", "early_stopping", "quant.", "template_kwargs."),
@@ -116,7 +106,7 @@ def choose_tuning(choices: SpecBuilder, layer_parameters: int, rows: int, tokens
     choices.choose("warmup_steps", warmup_steps(steps), "A new head's first gradients say little.")
     choices.choose("eval_every_steps", ceil_div(steps, 3), "Three times in the run.")
     step_tokens = choices.spec.batch_size * tokens / rows
-    budget = int(min(2048, max(256, step_tokens / 2))) if on_cpu else 8192
+    budget = int(min(2048, max(256, step_tokens / 2))) if on_cpu else GPU_MICRO_BATCH_TOKENS
     choices.choose("micro_batch_tokens", budget, "A step's texts are padded in groups of about one length.")
 
 
@@ -151,6 +141,42 @@ def encoder_options(request: Spec, machine: Machine, model: ModelFacts, data: Da
 def _option(
     request: Spec, machine: Machine, model: ModelFacts, data: DataReport | None, goals: tuple[Goal, ...]
 ) -> Option:
+    choices = _usual_choices(request, machine, data)
+    estimate = EncoderEstimate(choices.spec, machine, model, data)
+    _choose_time(choices, machine, estimate)
+    spec = choices.spec
+    estimate = EncoderEstimate(spec, machine, model, data)
+    if estimate.feature_bytes > (free := machine.host.ram_free_bytes):
+        cause = f"The rows' features need {format_bytes(estimate.feature_bytes)}, and {format_bytes(free)} is free."
+        raise InputError("Too little RAM", cause, "Use a sample of the rows, as with --set data_fraction=0.1.")
+
+    rows_per_label = estimate.rows / max(1, estimate.workload.label_count)
+    is_likely_to_tune = not spec.chooses_method or bool(machine.gpus) or _has_enough_rows(spec, rows_per_label)
+    seconds = START_SECONDS + sum(estimate.head_seconds) + is_likely_to_tune * estimate.tuning_seconds
+    warnings = [f"{problem.cause} {problem.next_step}" for problem in machine.problems]
+    if spec.data_fraction < request.data_fraction:
+        warnings.append(f"The time budget has room for only {spec.data_fraction:.0%} of the rows.")
+    return Option(
+        spec=spec,
+        choices=choices.reasons,
+        memory=estimate.memory,
+        capacity_bytes=machine.capacity_bytes(1),
+        host=estimate.host,
+        exports_fit={"merged": exports_that_fit(estimate.host, machine)["merged"]},
+        seconds=min(seconds, 60 * (spec.time_budget_minutes or math.inf)),
+        startup=Startup(*[Work()] * len(Startup._fields))._replace(loading=Work(START_SECONDS)),
+        replay=ReplayWriting(),
+        step_time=StepTime(0, 0),
+        with_kernels=None,
+        optimizer_precision=OptimizerPrecision.EXACT,
+        warnings=warnings + list(filter(None, [untested_warning(spec, machine)])),
+        error=None,
+        verdict=_VERDICTS[None if request.chooses_method else request.method],
+        goals=goals,
+    )
+
+
+def _usual_choices(request: Spec, machine: Machine, data: DataReport | None) -> SpecBuilder:
     choices = SpecBuilder(request)
     choices.reasons["family"] = "The model reads a whole text, and a linear head gives the answer."
     if request.candidates:
@@ -158,80 +184,27 @@ def _option(
     if data:
         choices.choose("task", data.task, TASKS[data.task].reason)
     choices.choose("method", "head", "A head comes first. Fine-tuning follows if it may score better.")
+    if any(key.startswith("lora.") for key in request.set_by_user) and choices.spec.method != "lora":
+        raise InputError("These settings do not go together", "Only LoRA has an adapter.", "Set method=lora.")
     choices.choose("eval_fraction", 0, "Cross-validation scores every row, so none need be held out.")
     choices.choose("optimizer", "torch", "It keeps the trained weights in fp32.")
     half = "bf16" if machine.capabilities.has_bf16 else "fp16"
     choices.choose("precision", half if machine.gpus else "fp32", "It is that of fine-tuning. Answers are in fp32.")
     choices.choose("keep_checkpoints", 1, "The run is short.")
     choices.choose("eval_samples", 0, "An encoder writes no replies.")
+    return choices
 
-    workload = Workload.of(data) if data else Workload.assumed(128)
-    rows = request.sampled_count(workload.examples)
-    tokens = (workload.tokens - workload.trained_tokens if data else workload.tokens) / _BYTES_PER_TOKEN
-    tokens = tokens * rows / workload.examples + 2 * rows
-    named = EncoderModel(
-        name=model.name, parameters=model.parameters, layer_parameters=model.parameters - model.embedding_parameters
-    )
-    listed = [encoder_named(name) for name in request.candidates] or [named]
-    may_tune = request.chooses_method or request.method != "head"
-    heads = [one for one in listed if one.embeds][: None if request.chooses_method or not may_tune else 1] or [named]
-    tuned = [one for one in listed if one.tunes][-1:] if may_tune else []
 
-    flops = device_flops(choices.spec.model_copy(update={"precision": "fp32"}), machine)
-    head_seconds = [2 * tokens * one.layer_parameters / flops + _SECONDS_PER_FITTED_ROW * rows for one in heads]
-    seconds = _START_SECONDS + sum(head_seconds)
-    is_likely = (
-        not request.chooses_method
-        or machine.gpus
-        or _has_enough_rows(choices.spec, rows / max(1, workload.label_count))
-    )
-    if is_likely:
-        seconds += sum(3 * TRAINING_COST * 2 * tokens * one.layer_parameters / flops for one in tuned)
-    if request.candidates or request.chooses_method:
-        minutes = max(BUDGET_MINUTES, math.ceil(2 * head_seconds[0] / 60))
-        minutes = min(minutes, math.ceil((usable_seconds(machine.platform) or 60 * minutes) / 60))
-        choices.choose("time_budget_minutes", float(minutes), "No candidate is started that would end after this.")
-    seconds = min(seconds, 60 * (choices.spec.time_budget_minutes or math.inf))
-
-    features = tokens * model.hidden_size if choices.spec.task_info.tags_words else rows * _JOINED_WIDTH
-    feature_bytes = int(4 * _FEATURE_COPIES * features * (4 if data and "prompt_template" in data.roles else 1))
-    if feature_bytes > (free := machine.host.ram_free_bytes):
-        cause = f"The rows' features need {format_bytes(feature_bytes)}, and {format_bytes(free)} is free."
-        raise InputError("Too little RAM", cause, "Use a sample of the rows, as with --set data_fraction=0.1.")
-    weights = 4 * max(sum(one.parameters for one in heads), sum(one.parameters for one in tuned))
-    trained = 4 * sum(one.layer_parameters for one in tuned) // (50 if request.method == "lora" else 1)
-    pass_tokens = 8192 if machine.gpus else 1024
-    memory = MemoryEstimate(
-        weights=weights,
-        gradients=trained,
-        optimizer=2 * trained,
-        activations=pass_tokens * (800_000 if tuned else 40_000) // (2 if machine.gpus else 1)
-        + feature_bytes * (not machine.gpus),
-        loss=0,
-        communication=0,
-        runtime=machine.capabilities.context_bytes or _CPU_RUNTIME_BYTES,
-    )
-    download = 4 * sum(one.parameters for one in {*heads, *tuned}) if request.candidates or model.needs_download else 0
-    host = HostNeeds(feature_bytes, feature_bytes, download, 4 * trained, 8 * trained, weights, weights, 0, 0)
-    warnings = [f"{problem.cause} {problem.next_step}" for problem in machine.problems]
-    return Option(
-        spec=choices.spec,
-        choices=choices.reasons,
-        memory=memory,
-        capacity_bytes=machine.capacity_bytes(1),
-        host=host,
-        exports_fit={"merged": exports_that_fit(host, machine)["merged"]},
-        seconds=seconds,
-        startup=Startup(*[Work()] * len(Startup._fields))._replace(loading=Work(_START_SECONDS)),
-        replay=ReplayWriting(),
-        step_time=StepTime(0, 0),
-        with_kernels=None,
-        optimizer_precision=OptimizerPrecision.EXACT,
-        warnings=warnings + list(filter(None, [untested_warning(choices.spec, machine)])),
-        error=None,
-        verdict=_VERDICTS[None if request.chooses_method else request.method],
-        goals=goals,
-    )
+def _choose_time(choices: SpecBuilder, machine: Machine, estimate: EncoderEstimate) -> None:
+    """Give a search its budget. The first head always runs, so it gets a sample of the rows if the budget is short."""
+    spec, first_seconds = choices.spec, estimate.head_seconds[0]
+    if spec.time_budget_minutes and (share := _SHARE_FOR_ONE_HEAD * 60 * spec.time_budget_minutes / first_seconds) < 1:
+        share = max(share, min(1, _MIN_SAMPLED_ROWS / estimate.rows))
+        choices.choose("data_fraction", float(f"{share:.2g}"), "Even the first head has no time for all the rows.")
+    if spec.candidates or spec.chooses_method:
+        seconds = min(max(60 * BUDGET_MINUTES, 2 * first_seconds), usable_seconds(machine.platform) or math.inf)
+        reason = "No candidate is started that would end after this."
+        choices.choose("time_budget_minutes", float(math.ceil(seconds / 60)), reason)
 
 
 def _keys_for_language_models(request: Spec) -> list[str]:

@@ -10,6 +10,7 @@ from finetune_engine.contract.spec import CAUSAL_METHODS, METHOD_NAMES, Method, 
 from finetune_engine.hardware import Machine
 from finetune_engine.hardware.gpu_table import gpu_models, machine_from_gpu_name
 from finetune_engine.plan.encoders import encoder_options
+from finetune_engine.plan.estimates.encoders import ASSUMED_LENGTH
 from finetune_engine.plan.estimates.state import adapted_linears
 from finetune_engine.plan.hyperparameters import SpecBuilder, choose_learning
 from finetune_engine.plan.search.options import Goal, Option, Search
@@ -177,7 +178,7 @@ def _plan_for_encoders(request: Spec, machine: Machine, model: ModelFacts, data:
         raise InputError("Encoders do not run on this device", cause, "Name a language model.")
     pins = {"model": model.name, "revision": model.revision, "family": "encoder", **(data.revisions if data else {})}
     options = encoder_options(request.replace(pins), machine, model, data)
-    return Plan(request, machine, model, data, Workload.of(data) if data else Workload.assumed(128), options)
+    return Plan(request, machine, model, data, Workload.of(data) if data else Workload.assumed(ASSUMED_LENGTH), options)
 
 
 def _winners(

@@ -1,5 +1,8 @@
 """Takes a first look at data, with no model and no tokenizer, to say what job it is for and how large it is."""
 
+from functools import cache
+from typing import Any
+
 from finetune_engine.contract.errors import ColumnChoiceError, InputError
 from finetune_engine.contract.objectives import OBJECTIVES
 from finetune_engine.contract.reports import DroppedRow, no_data, nothing_to_train_on
@@ -88,13 +91,17 @@ def _survey(spec: Spec) -> DataPreview:
     )
 
 
-def _is_english(texts: list[str]) -> bool:
-    """Return whether nearly all the texts are. A short one is easily mistaken, so only clear findings count."""
+@cache
+def _language_identifier() -> Any:
     from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+
+
+def _is_english(texts: list[str]) -> bool:
+    """Return whether nearly all the texts are. A short one is easily mistaken, so only clear findings count."""
     sample = texts[:: ceil_div(len(texts), _LANGUAGE_SAMPLE)]
-    findings = [identifier.classify(without_surrogates(text[:_SHOWN_CHARACTERS])) for text in sample]
+    findings = [_language_identifier().classify(without_surrogates(text[:_SHOWN_CHARACTERS])) for text in sample]
     clear = [language for language, probability in findings if probability > _CLEAR_PROBABILITY]
     return clear.count("en") >= _MIN_ENGLISH_SHARE * len(clear)
 

@@ -18,6 +18,7 @@ from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.contract.sizes import ZERO2_BUCKET_ELEMENTS
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware import Machine
+from finetune_engine.hardware.installation import check_numpy_companions
 from finetune_engine.plan.search.checks import settings_error
 
 
@@ -157,6 +158,8 @@ def check_launchable(spec: Spec, machine: Machine) -> None:
     if problem := next((gpu.problem for gpu in machine.using(spec.devices).gpus if gpu.problem), None):
         next_step = f"{problem.next_step} Or train on the CPU, with CUDA_VISIBLE_DEVICES=''."
         raise InputError("torch cannot use the GPU", problem.cause, next_step)
+    if spec.is_encoder and (outdated := check_numpy_companions()):
+        raise outdated
     for name in spec.report_to:
         if not importlib.util.find_spec(name):
             raise InputError(f"{name} is not installed", "report_to names it.", f"Run `pip install {name}`.")

@@ -142,6 +142,8 @@ class HomeScreen(Screen[None]):
 
     def _list_runs(self, runs: "list[RunState]") -> None:
         """List the runs. The first time, highlight one that is training, so that Enter goes back to it."""
+        if not self.query(OptionList):  # The app has closed while the runs were read.
+            return
         from finetune_tui.views.runs import score_text, status_view, steps_done
 
         if not (runs or self._runs):

@@ -122,7 +122,7 @@ def _with_annotations(detected: DatasetFormat, columns: TableColumns) -> Dataset
         return detected
     if names.is_among(prompt, names.TOKENS) and annotations.are_words(columns.first_value(prompt)):
         return replace(detected.with_roles({"tokens": prompt}), has_annotations=True)
-    kinds = (annotations.are_words, annotations.are_spans)
+    kinds = [annotations.are_spans, *([] if names.is_among(response, names.RESPONSE) else [annotations.are_words])]
     return replace(detected, has_annotations=any(all(map(is_kind, filter(None, lists))) for is_kind in kinds))
 
 
@@ -131,7 +131,7 @@ def _detect_text_pairs(columns: TableColumns) -> DatasetFormat | None:
     pair = names.text_pair(columns.all)
     others = [one for one in columns.without(pair).all if columns.is_trainable(one) and columns.holds_words(one)]
     targets = [one for one in others if names.mentions(one, names.LABEL | names.QUANTITY | {"duplicate"})]
-    if not pair or len(targets) != 1 or columns.named(names.RESPONSE):
+    if not pair or len(targets) != 1 or columns.named(names.RESPONSE | names.CONTEXT):
         return None
     roles = {"prompt": ",".join(pair), "prompt_template": template_of(pair), "response": targets[0]}
     return DatasetFormat("text_label", roles)

@@ -21,11 +21,11 @@ from finetune_engine.model.structure.facts import describe_model
 from finetune_engine.model.weights.files import fetch_config
 from finetune_engine.plan.encoders import (
     MIN_EPOCHS,
-    TRAINING_COST,
     choose_tuning,
     reason_not_to_tune,
     tunes_after_one_head,
 )
+from finetune_engine.plan.estimates.encoders import TRAINING_COST
 from finetune_engine.plan.hyperparameters import SpecBuilder
 from finetune_engine.run_data.held_out import save_held_out, saved_task_facts
 from finetune_engine.run_data.loading import load_data
@@ -100,11 +100,12 @@ class CandidateSearch:
         """Join one encoder after another, for as long as more of them may help and there is time."""
         frozen = FrozenEncoders(self._rows, self._progress)
         names = [name for name in self._spec.candidates if encoder_named(name).embeds] or [self._spec.model]
+        fitting_seconds = 0.0
         for name in names:
             if frozen.backbones:
                 if self._must_tune or self._score >= _PERFECT_SCORE or self._tunes_next(frozen):
                     break
-                if (seconds := self._reading_seconds(frozen, name)) > self._seconds_left:
+                if (seconds := self._reading_seconds(frozen, name) + 2 * fitting_seconds) > self._seconds_left:
                     self._reporter.notice(f"{name} is not tried, since it would take {format_duration(seconds)}.")
                     continue
             began = time.perf_counter()
@@ -119,7 +120,9 @@ class CandidateSearch:
             if cut := frozen.embedders[-1].cut_texts:
                 limit = f"{backbone.reading.max_length:,} tokens"
                 self._reporter.notice(f"{name} reads only the first {limit} of {plural(cut, 'text')}.")
+            read_at = time.perf_counter()
             self._offer_head(frozen, began)
+            fitting_seconds = time.perf_counter() - read_at
         return frozen
 
     def _offer_head(self, frozen: FrozenEncoders, began: float) -> None:

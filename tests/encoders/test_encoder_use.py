@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from scipy.stats import pearsonr, spearmanr
 from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
@@ -22,10 +23,11 @@ from finetune_engine.infer.encoder_run import EncoderRun
 from finetune_engine.infer.predict import predict
 from finetune_engine.model.encoder import int8
 from finetune_engine.tasks.confidence import unattended
+from finetune_engine.train.process import train
 from finetune_engine.util.progress import ignore_progress
 from support import tiny
 from support.encoders import TOPICS, WORDS, build_encoder, predicted, rows_of, write_data
-from support.helpers import train_here
+from support.helpers import plan_folder, train_here
 from support.serving import ask, serving
 
 TASKS = ["classification", "multilabel", "regression", "spans", "pairs"]
@@ -212,15 +214,35 @@ def test_an_export_gives_the_runs_answers_without_our_package(run_of, task, meth
         assert math.isclose(given, wanted, abs_tol=1e-3) if task == "pairs" else given == wanted
 
 
-@pytest.mark.parametrize("method", ["head", "lora"])
-def test_sentence_transformers_loads_an_export_and_gives_its_logits(run_of, method):
+def test_transformers_own_pipeline_finds_an_exported_taggers_spans(run_of):
+    folder = run_of("spans", "full").folder
+    export_run(folder, "merged", "export", ignore_progress, check_seconds=0)
+    pipeline = transformers.pipeline("token-classification", "export", aggregation_strategy="first")
+    rows = predicted(folder, write_data("new.csv", "spans", 8, seed=2))
+    found = [[(one["start"], one["end"], one["entity_group"]) for one in pipeline(row["text"])] for row in rows]
+    assert found == [[tuple(one.values())[:3] for one in json.loads(row["prediction"])] for row in rows]
+    assert any(found)
+
+
+@pytest.mark.parametrize("method", ["head", "lora", "joined"])
+def test_sentence_transformers_loads_an_export_and_gives_its_logits(run_of, bert, tmp_path, monkeypatch, method):
     from sentence_transformers import SentenceTransformer
 
-    folder = run_of("classification", method).folder
+    if method == "joined":
+        monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+        weak = build_encoder(tmp_path / "weak", width=4)
+        folder = plan_folder("run", weak, write_data("data.csv", "classification", 60), method="head")
+        folder.replace_spec(folder.read_spec().replace({"candidates": [str(weak), str(bert)]}))
+        train(folder)
+        assert (folder.model_dir / "encoder-2").is_dir()
+    else:
+        folder = run_of("classification", method).folder
     export_run(folder, "merged", "export", ignore_progress, check_seconds=0)
     rows = predicted(folder, write_data("new.csv", "classification", 8, seed=2))
     probabilities = (
-        SentenceTransformer("export").encode([row["text"] for row in rows], convert_to_tensor=True).softmax(1)
+        SentenceTransformer("export", trust_remote_code=method == "joined")
+        .encode([row["text"] for row in rows], convert_to_tensor=True)
+        .softmax(1)
     )
     labels = json.loads(Path("export/head.json").read_text())["labels"]
     assert [labels[index] for index in probabilities.argmax(1)] == [row["prediction"] for row in rows]
