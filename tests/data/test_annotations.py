@@ -6,6 +6,7 @@ from pathlib import Path
 import datasets
 import pytest
 
+from finetune_engine.contract.errors import InputError
 from finetune_engine.data.annotations import Span, as_reply, labels_in, mentions_of, spans_in
 from finetune_engine.data.rendering.plain import PlainRenderer
 from finetune_engine.data.tokens.prepare import prepare
@@ -134,3 +135,13 @@ def test_numbers_are_quantities_only_where_their_column_says_so(model, header, v
     rows = [(*(f"{name} is text number {n}" for name in header[:-1]), value(n)) for n in range(80)]
     report = inspect(model, tiny.write_csv(Path("data.csv"), rows, header), show=0)
     assert (report.task, report.roles["prompt"]) == (task, ",".join(header[:-1]))
+
+
+def test_a_sheets_total_and_its_unclear_cells_are_never_learnt():
+    rows = [(f"text {n}", f"{n % 5 + 1:e}") for n in range(20)]
+    assert read(tiny.write_csv(Path("a.csv"), rows, ("text", "score")))[0].task == "regression"
+    with pytest.raises(InputError, match="Row 22 holds the sum"):
+        read(tiny.write_csv(Path("b.csv"), [*rows, ("Total", 60)], ("text", "score")))
+    rows = [(f"text {n}", "N/A" if n == 1 else n % 2, int(n % 3 == 0)) for n in range(20)]
+    report, _ = read(tiny.write_csv(Path("c.csv"), rows, ("text", "hot", "wet")))
+    assert [(one.row, one.reason) for one in report.dropped] == [(3, "has neither 0 nor 1 in 'hot'")]

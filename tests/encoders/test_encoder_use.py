@@ -21,7 +21,7 @@ from finetune_engine.evaluation.evaluate import evaluate
 from finetune_engine.export import export_run
 from finetune_engine.infer.encoder_run import EncoderRun
 from finetune_engine.infer.predict import predict
-from finetune_engine.model.encoder import int8
+from finetune_engine.model.encoder import bulk
 from finetune_engine.tasks.confidence import unattended
 from finetune_engine.train.process import train
 from finetune_engine.util.progress import ignore_progress
@@ -141,8 +141,8 @@ def test_eight_bit_products_leave_the_predictions_as_they_are(run_of, monkeypatc
     texts = [f"{one} {other}" for one, _ in rows_of("classification", 20)[1] for other in ("invoice", "parcel", "odd")]
     data = tiny.write_csv(Path("new.csv"), [(text,) for text in texts], ("text",))
     exact = predicted(folder, data)
-    monkeypatch.setattr(int8, "_MIN_TEXTS", 1)
-    monkeypatch.setattr(int8, "_WORTHWHILE_SPEED_UP", 0)  # So the test does not depend on which is faster.
+    monkeypatch.setattr(bulk, "_MIN_TEXTS", 1)
+    monkeypatch.setattr(bulk, "_WORTHWHILE_SPEED_UP", 0)  # So the test does not depend on which is faster.
     quick = predicted(folder, data, "quick.csv")
     assert [row["prediction"] for row in quick] == [row["prediction"] for row in exact]
     assert [row["confidence"] for row in quick] != [row["confidence"] for row in exact]

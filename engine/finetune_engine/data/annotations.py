@@ -50,7 +50,7 @@ def marked_columns(cells: dict[str, object]) -> str:
     """Return the reply for one-hot columns. An empty cell is not marked."""
     if unclear := [name for name, cell in cells.items() if as_flag(cell) is None and not is_blank(cell)]:
         raise RowError(f"has neither 0 nor 1 in '{unclear[0]}'")
-    return as_reply([name for name, cell in cells.items() if as_flag(cell)])
+    return as_reply(sorted(name for name, cell in cells.items() if as_flag(cell)))
 
 
 def are_words(cell: object) -> bool:

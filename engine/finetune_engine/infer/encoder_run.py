@@ -14,7 +14,7 @@ from finetune_engine.hardware.device import select_device
 from finetune_engine.infer.open_run import MAX_BASELINE_ROWS, OpenRun
 from finetune_engine.infer.run_models import RunModels
 from finetune_engine.model.encoder.backbone import load_predictor
-from finetune_engine.model.encoder.int8 import Int8First
+from finetune_engine.model.encoder.bulk import BulkPredictor
 from finetune_engine.model.encoder.standalone import Predictor, Result, Text
 from finetune_engine.run_data.validation import Validation
 from finetune_engine.tasks import head_task_named
@@ -60,9 +60,9 @@ class EncoderRun(OpenRun):
         return [row.prompt for row in rows], [row.reference for row in rows]
 
     def expect_many(self, count: int) -> None:
-        """Use int8 products for so many texts, where that pays."""
-        if Int8First.may_pay(self.load(), count):
-            self._predict = Int8First(self.load(), self.notices.append).predict
+        """Prepare to answer so many texts, in a way that only pays for many."""
+        if BulkPredictor.may_pay(self.load(), count):
+            self._predict = BulkPredictor(self.load(), self.notices.append).predict
 
     def input_of(self, prompt: str) -> Text:
         """Return what the encoders read of a prompt, or raise RowError."""

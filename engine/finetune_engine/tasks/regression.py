@@ -1,5 +1,6 @@
 """A regression model gives each text, or each pair of texts, a number."""
 
+import math
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from finetune_engine.tasks.label_checks import MAX_NUMERIC_LABELS
 from finetune_engine.tasks.replies import Replies
 from finetune_engine.util.units import plural
 
-_NUMBER = re.compile(r"[-+]?(\d{1,30}([.,]\d+)?|\.\d+)([eE][-+]?\d)?")
+_NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d+)?|\.\d+)([eE][-+]?[01]?\d)?")
 _MIN_NUMERIC_SHARE = 0.9
 _MIN_RATINGS = 3
 _RIDGE_SCALE = 16
@@ -47,7 +48,15 @@ class Regression(HeadTask):
         return len(fractions) > MAX_NUMERIC_LABELS and not is_answer
 
     def warnings(self, examples: Examples, replies: Replies, earlier: TaskFacts | None) -> Iterator[str]:
-        _numbers(replies.texts, examples.of_sequences("row").tolist())
+        rows = examples.of_sequences("row").tolist()
+        *others, last = _numbers(replies.texts, rows) or [0]
+        if (
+            len(others) > MAX_NUMERIC_LABELS
+            and last > 2 * max(others) > 0
+            and math.isclose(last, sum(others), rel_tol=0.01)
+        ):
+            cause = f"Row {rows[-1]} holds the sum of the numbers above it, and would outweigh them all."
+            raise InputError("The last row is a total", cause, "Remove that row.")
         yield from ()
 
     def gather_facts(self, facts: TaskFacts, train: Examples, renderer: Renderer) -> None:

@@ -28,6 +28,7 @@ _MEDIA_FILE = re.compile(
 )
 _UNSPACED_SENTENCE = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{8}")
 """Thai, Japanese and Chinese put no spaces between their words."""
+_FLAGS = ("0", "1", "0.0", "1.0", "true", "false")
 _MIN_MATCHING_SHARE = 0.8
 _MIN_ROWS_TO_COMPARE = 4
 
@@ -189,8 +190,12 @@ class TableColumns:
         return self._mostly(column, lambda text: not _is_sentence(text))
 
     def holds_flags(self, column: str) -> bool:
-        flags = ("0", "1", "0.0", "1.0", "true", "false")
-        return bool(self.values[column]) and all(str(value).strip().lower() in flags for value in self.values[column])
+        return bool(self.values[column]) and all(str(value).strip().lower() in _FLAGS for value in self.values[column])
+
+    def marks_a_label(self, column: str) -> bool:
+        """Return whether a column holds flags, apart from a few cells that are no numbers, such as "N/A"."""
+        others = [text for value in self.values[column] if (text := str(value).strip().lower()) not in _FLAGS]
+        return self._mostly(column, lambda text: text.strip().lower() in _FLAGS) and not any(map(str.isdecimal, others))
 
     def is_filled(self, column: str) -> bool:
         return len(self.values[column]) >= _MIN_MATCHING_SHARE * len(self.rows)

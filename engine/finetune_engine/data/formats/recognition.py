@@ -115,7 +115,7 @@ def _with_annotations(detected: DatasetFormat, columns: TableColumns) -> Dataset
     if not (prompt and response):
         return detected
     if detected.reply_fields:
-        return replace(detected, has_annotations=all(map(columns.holds_flags, detected.reply_fields.values())))
+        return replace(detected, has_annotations=all(map(columns.marks_a_label, detected.reply_fields.values())))
     values = columns.values.get(response, [])
     lists = [items for value in values if (items := annotations.as_list(value)) is not None]
     if len(lists) < len(values) or not (lists or names.is_among(response, names.ANNOTATIONS)):
@@ -152,7 +152,7 @@ def _detect_annotated_text(columns: TableColumns) -> DatasetFormat | None:
     if len(spans) == 1:
         return DatasetFormat("spans", {"prompt": texts[0], "response": spans[0]})
     others = [one for one in content if one != texts[0]]
-    if len(others) > 1 and all(map(columns.holds_flags, others)) and not columns.named(names.LABEL):
+    if len(others) > 1 and all(map(columns.marks_a_label, others)) and not columns.named(names.LABEL):
         fields = {one: one for one in others}
         return DatasetFormat("text_label", {"prompt": texts[0], "response": ",".join(others)}, reply_fields=fields)
     is_annotation = len(others) == 1 and names.is_among(others[0], names.ANNOTATIONS - names.LABEL - {"labels"})

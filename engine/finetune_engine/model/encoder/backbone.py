@@ -81,10 +81,13 @@ class Backbone:
 @dataclass
 class TorchForward:
     model: Any
+    chooses_threads: bool = True
+    """Whether each pass takes as many of a CPU's cores as are free."""
 
     def __call__(self, inputs: dict[str, Ids]) -> Floats:
         device = self.model.device
-        before_pass(device)
+        if self.chooses_threads:
+            before_pass(device)
         with torch.inference_mode():
             hidden: Floats = (
                 self.model(**{name: to_device(one, device) for name, one in inputs.items()})[0].cpu().numpy()

@@ -14,6 +14,7 @@ from finetune_engine.contract.presets import encoder_named, encoders
 from finetune_engine.contract.run_folder import ModelMetadata, RunFolder
 from finetune_engine.contract.spec import Spec
 from finetune_engine.hardware.device import capabilities, release_cached_memory
+from finetune_engine.infer.scoring.verdict import compare
 from finetune_engine.model.card import write_card
 from finetune_engine.model.encoder.backbone import Backbone, save_predictor
 from finetune_engine.model.encoder.standalone import Predictor, Result
@@ -45,6 +46,8 @@ from finetune_engine.util.units import format_duration, plural
 
 _PERFECT_SCORE = 0.995
 _USABLE_SHARE = 0.85
+_ONE_STANDARD_ERROR = 0.32
+"""The p-value of such a lead. A smaller one goes to the head, which has more rows behind it than its score had."""
 _HEAD_STEP = 1
 """A head is one convex fit, which counts as one step."""
 
@@ -205,8 +208,10 @@ class CandidateSearch:
         answers = rows.task.answers(rows.texts, tuned.results)
         score = rows.score(answers)
         validated = [self._record.rows[index] for index in np.flatnonzero(is_left_out)]
-        head_score = rows.score([row.as_answer() for row in validated])
-        if is_best := self._must_tune or score > head_score:
+        of_head = [row.as_answer() for row in validated]
+        outcome = compare(rows.scorer.metric, *(rows.scorer.sample(dict(enumerate(one))) for one in (of_head, answers)))
+        head_score = outcome.base
+        if is_best := self._must_tune or (score > head_score and outcome.p_value < _ONE_STANDARD_ERROR):
             for row in self._record.rows:
                 row.answer = row.confidence = None
             for row, answer in zip(validated, answers, strict=True):
