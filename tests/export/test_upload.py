@@ -11,8 +11,9 @@ import transformers
 from finetune_engine.contract.errors import InputError
 from finetune_engine.contract.run_folder import RunFolder
 from support import tiny
+from support.encoders import build_encoder, write_data
 from support.exporting import export, trained
-from support.helpers import load_result
+from support.helpers import load_result, train_here
 from support.hub_stand_in import TOKEN, privacy_marker, serving
 
 
@@ -35,7 +36,7 @@ def adapter_run(tmp_path_factory, model, pairs):
 
 
 def assert_nothing_private(repository, tmp_path):
-    for path in repository.iterdir():
+    for path in filter(Path.is_file, repository.rglob("*")):
         for private in (TOKEN, str(tmp_path.parent), tiny.PAIRS[0][0]):
             assert private.encode() not in path.read_bytes(), path.name
 
@@ -68,6 +69,13 @@ def test_local_paths_tokens_and_unrelated_files_are_not_uploaded(tmp_path, hub, 
     assert pairs.name in export(folder, "hub", "owner/colours")["notices"][0]
     assert_nothing_private(hub / "colours", tmp_path)
     assert transformers.AutoTokenizer.from_pretrained(hub / "colours").eos_token == "<|im_end|>"
+
+
+def test_an_encoder_is_uploaded_with_its_script_and_nothing_private(tmp_path, hub):
+    data = write_data("data.csv", "classification", 40)
+    export(train_here("run", build_encoder(tmp_path / "bert"), data, method="head").folder, "hub", "owner/topics")
+    assert {"predict.py", "head.json", "model.safetensors"} <= {path.name for path in (hub / "topics").iterdir()}
+    assert_nothing_private(hub / "topics", tmp_path)
 
 
 def test_an_adapter_on_a_local_base_is_uploaded_merged(tmp_path, hub, adapter_run):

@@ -30,7 +30,9 @@ def test_a_licence_is_read_and_remote_code_waits_for_a_yes(tmp_path):
         plan_for(tmp_path)
 
 
-def test_an_encoder_is_refused(tmp_path):
+def test_an_encoder_has_its_own_family_and_an_encoder_decoder_is_refused(tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path)
+    assert plan_for(tmp_path).require_recommended().spec.family == "encoder"
+    transformers.BartConfig().save_pretrained(tmp_path)
     with pytest.raises(InputError, match="Not a causal language model"):
         plan_for(tmp_path)

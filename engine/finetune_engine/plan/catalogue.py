@@ -71,7 +71,7 @@ def suggest_encoders(request: Spec, preview: DataPreview, machine: Machine) -> l
     """Return `model=auto` as a suggestion, if it means encoders. Its download is that of the first."""
     if not may_use_encoders(request, preview, machine):
         return []
-    note = "Small encoders are tried from the cheapest up, and the best is kept"
+    note = "The quickest way to a good model of this job"
     listed = ListedModel(name=AUTO_MODEL, size="", license="Apache-2.0 or MIT", note=note)
     first = next(model for model in candidates_for(preview) if model.embeds)
     return [Suggestion(listed, 0, 4 * first.parameters, 60 * BUDGET_MINUTES)]

@@ -79,7 +79,8 @@ class DataScreen(SetUpScreen):
 
     def on_mount(self) -> None:
         self._show_sources()
-        self._read()
+        if self._draft.last_source:
+            self._read()
 
     def on_input_changed(self, event: Input.Changed) -> None:
         answers = {"data": self.path.value.strip(), "system_prompt": self.system_prompt.value}
