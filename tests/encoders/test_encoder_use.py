@@ -5,11 +5,13 @@ import math
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
 import transformers
+from packaging.requirements import Requirement
 from scipy.stats import pearsonr, spearmanr
 from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
@@ -202,6 +204,9 @@ def test_an_export_gives_the_runs_answers_without_our_package(run_of, task, meth
     folder = run_of(task, method).folder
     report = export_run(folder, kind, "export", ignore_progress, check_seconds=60 * (kind == "onnx"))
     assert report.check.status == ("passed" if kind == "onnx" else "skipped")
+    needs = {one.name: one for one in map(Requirement, Path("export/requirements.txt").read_text().split())}
+    assert ("torch" in needs, "onnxruntime" in needs) == (kind == "merged", kind == "onnx")
+    assert list(needs["tokenizers"].specifier.filter([version("tokenizers"), "1.0.1"])) == [version("tokenizers")]
     private = str(folder.path.parents[1]).encode()
     assert not [name for name in report.files if private in Path("export", name).read_bytes()]
     rows = predicted(folder, write_data("new.csv", task, 8, seed=2))

@@ -38,6 +38,8 @@ SCRIPT = "predict.py"
 _CHECKED_ROWS = 64
 _TOLERANCE = 1e-3
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_REQUIREMENTS = ("numpy", "tokenizers<1")
+"""What the script needs besides its runtime. Version 1 of tokenizers has another interface."""
 _JOINED_MODULE = '''\
 """Has sentence-transformers give the logits of a head that reads several encoders, or a pair of texts."""
 
@@ -98,6 +100,8 @@ def _write_and_check(run: EncoderRun, target: Path, format: ExportFormat, check_
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target / name)
     shutil.copyfile(standalone.__file__, target / SCRIPT)
+    runtime = ("onnxruntime",) if format == "onnx" else ("torch", "transformers")
+    (target / "requirements.txt").write_text("\n".join([*_REQUIREMENTS, *runtime, ""]))
     for embedder in predictor.embedders:  # An export may be published.
         name = embedder.reading.name
         embedder.reading = replace(embedder.reading, name=Path(name).name if is_local(name) else name)

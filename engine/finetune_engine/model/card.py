@@ -195,12 +195,11 @@ def _candidates_table(history: list[events.Event]) -> str:
 def _encoder_section(form: ModelForm) -> str:
     if form == "result":
         return "`finetune-tui export` adds the script that answers texts with these files."
-    needs = "onnxruntime and tokenizers" if form == "onnx" else "transformers and torch"
     usage = (
         'from predict import Predictor\n\nresults = Predictor.load(".").predict(["A text"])  # Or [("One", "Other")]'
     )
     return _paragraphs(
-        f"The folder's predict.py needs only {needs}. head.json names the encoders and the labels.",
+        "Run `pip install -r requirements.txt`, and use predict.py. head.json names the encoders and the labels.",
         _code_block(usage, "python"),
         (
             "If there is a modules.json, `SentenceTransformer(folder).encode(texts)` gives the logits of those labels. "

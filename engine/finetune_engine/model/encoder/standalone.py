@@ -1,7 +1,7 @@
 """Turns texts into predictions, with one or more encoders and a linear head on their joined features.
 
-An export has this file as predict.py, so it imports nothing of finetune-tui. It needs numpy and tokenizers, and either
-transformers with torch, or onnxruntime:
+An export has this file as predict.py, so it imports nothing of finetune-tui. The requirements.txt beside it has
+what it needs: numpy and tokenizers, and either transformers with torch, or onnxruntime.
 
     from predict import Predictor
     Predictor.load(FOLDER).predict(["A text", "Another"])  # A model of pairs takes [("One", "Other"), ...].
