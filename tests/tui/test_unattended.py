@@ -12,7 +12,7 @@ from jupyter_client.manager import start_new_kernel
 
 import finetune_tui
 from finetune_engine.contract import events
-from finetune_engine.contract.presets import catalogue
+from finetune_engine.contract.presets import catalogue, encoders
 from finetune_engine.contract.run_folder import RunFolder
 from finetune_engine.hardware import Platform
 from finetune_engine.runs import history
@@ -22,6 +22,7 @@ from finetune_engine.worker.client import Worker
 from finetune_tui.guide.attached import choose_data_file, find_data_files
 from finetune_tui.guide.log import BATCH_PACE, print_lines
 from support import scenes, tasks, tiny
+from support.encoders import build_encoder, write_data
 from support.hub_stand_in import TOKEN, serving
 
 pytestmark = pytest.mark.slow
@@ -88,14 +89,15 @@ def kaggle_variables(tmp_path):
     return {"KAGGLE_KERNEL_RUN_TYPE": "Batch", "KAGGLE_USER_SECRETS_TOKEN": TOKEN[::-1], "PYTHONPATH": str(site)}
 
 
-def execute_notebook(environment):
+def execute_notebook(environment, settings=None):
     """Execute the example as papermill does, with no stdin and up to the first error. Return its last cell's output."""
     cells = [cell for cell in json.loads(NOTEBOOK.read_text())["cells"] if cell["cell_type"] == "code"]
     manager, client = start_new_kernel(env=environment)
     try:
         for cell in cells:
             messages = []
-            reply = client.execute_interactive("".join(cell["source"]), allow_stdin=False, output_hook=messages.append)
+            source = "".join(cell["source"]).replace("settings={}", f"settings={settings or {}}")
+            reply = client.execute_interactive(source, allow_stdin=False, output_hook=messages.append)
             if reply["content"]["status"] != "ok":
                 break
     finally:
@@ -120,13 +122,28 @@ def save_version(inputs, name):
     return output
 
 
+def test_the_example_notebook_gives_a_file_of_labels_to_encoders(tmp_path, inputs, kaggle_variables):
+    write_data(inputs / "topics.csv", "classification", 120)
+    for entry in encoders():
+        build_encoder(tmp_path / "hub" / entry.name)
+    with serving(tmp_path / "hub", tmp_path / "hub-home") as environment:
+        output = execute_notebook(environment | kaggle_variables)
+    assert output.error is None, output.log
+
+    (folder,) = map(RunFolder, Path("runs").iterdir())
+    report = json.loads(folder.eval_file.read_text())
+    assert report["tuned"]["accuracy"] > 0.9
+    for words in ("Model: auto. It is the", "Tried all-MiniLM-L6-v2", f"Accuracy: {report['tuned']['accuracy']:.1%}"):
+        assert words in output.log
+
+
 def test_under_kaggles_variables_the_example_notebook_ends_with_a_scored_run(
     tmp_path, model, attached_tickets, kaggle_variables
 ):
     for entry in catalogue():  # Whichever is recommended, the stand-in gives the tiny model.
         shutil.copytree(model, tmp_path / "hub" / entry.name)
     with serving(tmp_path / "hub", tmp_path / "hub-home") as environment:
-        output = execute_notebook(environment | kaggle_variables)
+        output = execute_notebook(environment | kaggle_variables, {"family": "causal"})
     assert output.error is None, output.log
 
     (folder,) = map(RunFolder, Path("runs").iterdir())
