@@ -403,10 +403,8 @@ def test_new_rows_get_the_prompt_that_was_trained(prompts):
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
-        {"head": "H", "body": "B", "label": "A", "system": "Android", "input": "web", "answer": "no"},
-        {},
-        {"top": "H", "body": "B", "label": "A"},
-        {"columns__prompt": "top,body"},
+        ({"head": "H", "body": "B", "label": "A", "system": "Android", "input": "web", "answer": "no"}, {}),
+        ({"top": "H", "body": "B", "label": "A"}, {"columns__prompt": "top,body"}),
     ],
 )
 def test_test_data_is_read_with_the_trained_columns(read, model, write, row, settings):

@@ -30,7 +30,7 @@ async def test_the_wizard_suggests_several_columns_and_takes_a_template(pairs_of
     async with FinetuneApp(lambda: JobScreen(draft)).run_test(size=(80, 24)) as pilot:
         await pilot.press("enter")
         dialog = await reach(pilot, ChoiceDialog)
-        await see(pilot, "claim,evidence", "There are [b]0 cats")
+        await see(pilot, "claim,evidence", "claim: There are", "[b]0 cats")
         assert dialog.query_one(".dialog").content_region.contains_region(dialog.query_one(OptionList).region)
         await pilot.press("enter", "enter")
         await see(pilot, "claim: There are [b]0 cats")
