@@ -102,6 +102,17 @@ def test_without_a_model_the_candidates_are_tried_in_turn_and_the_best_is_kept(t
     assert len(Predictor.load("run/model").embedders) == 2
 
 
+def test_the_evaluation_of_an_earlier_head_is_not_put_on_the_card_of_a_better_one(tmp_path, bert):
+    weak = build_encoder(tmp_path / "weak", width=4)
+    folder = train_here("run", weak, write_data("data.csv", "classification", 120), method="head").folder
+    evaluate(folder, None, None, None, ignore_progress)
+    assert "| TF-IDF | Tuned |" in (folder.model_dir / "README.md").read_text()
+    folder.replace_spec(folder.read_spec().replace({"candidates": [str(weak), str(bert)]}))
+    assert train(folder).status == "finished"
+    assert len(Predictor.load(folder.model_dir).embedders) == 2
+    assert "| TF-IDF | Tuned |" not in (folder.model_dir / "README.md").read_text()
+
+
 @pytest.mark.parametrize(("steps", "winner"), [(1, "head"), (150, "full")])
 def test_fine_tuning_is_kept_only_if_it_beats_the_head(tmp_path, steps, winner):
     data = write_data("data.csv", "classification", 200)

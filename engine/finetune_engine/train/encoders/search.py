@@ -231,7 +231,8 @@ class CandidateSearch:
         with atomic_dir(self._folder.model_dir) as staged:
             save_predictor(predictor, backbones, staged)
             self._note.model_copy(update={"step": step, "checksums": checksums_of(staged)}).write(staged)
-        self._folder.score_file.unlink(missing_ok=True)
+        for outdated in (self._folder.score_file, self._folder.eval_file):  # Every head has the same step.
+            outdated.unlink(missing_ok=True)
         record = self._record
         record.model, record.revision = backbones[-1].reading.name, backbones[-1].revision
         record.method, record.score = method, score
