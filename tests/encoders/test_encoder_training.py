@@ -82,9 +82,9 @@ def test_cross_validation_gives_no_credit_for_memorised_rows(tmp_path):
     data = tiny.write_csv(Path("noise.csv"), rows * 2, ("text", "label"))
     state = train_here("run", build_encoder(tmp_path / "wide", width=256), data, method="head")
     assert state.candidates[0].score < 0.7
-    hands = {}
+    partitions = {}
     for row in Validation.read(state.folder.validation_file).rows:
-        assert hands.setdefault(row.prompt, row.hand) == row.hand
+        assert partitions.setdefault(row.prompt, row.partition) == row.partition
 
 
 def test_without_a_model_the_candidates_are_tried_in_turn_and_the_best_is_kept(tmp_path, bert, command_json):

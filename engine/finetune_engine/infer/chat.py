@@ -55,7 +55,7 @@ def reply(
     sampling = sampling or Sampling()
     with models.using(base) as model:
         answerer = Answerer(models, model, _FREE_TEXT) if base else tuned or tuned_answerer(models)
-        if answerer.facts.info.has_one_right_reply and answerer.facts.roles.keys().isdisjoint(("messages", "history")):
+        if answerer.facts.info.has_one_right_reply and not answerer.facts.has_conversations:
             messages = messages[-1:]  # It was trained and scored on single messages, and earlier ones would sway it.
         messages = answerer.facts.as_in_training(messages)
         try:

@@ -96,7 +96,7 @@ class EncoderRun(OpenRun):
 
     def answer_message(self, messages: list[Message]) -> tuple[Answer, dict[str, float]]:
         """Return the answer to the last message as users get it, and its likeliest labels. It may raise RowError."""
-        if self.facts.roles.keys().isdisjoint(("messages", "history")):
+        if not self.facts.has_conversations:
             messages = messages[-1:]
         prompt = input_text(self.facts.as_in_training(messages))
         text = self.input_of(prompt)

@@ -28,11 +28,9 @@ from finetune_engine.util.units import plural
 
 def load_renderer(spec: Spec, progress: Progress) -> tuple[Renderer, int | None]:
     """Return the model's renderer, and its context length if its config states one."""
-    if spec.is_encoder or is_encoder(load_config(spec, fetch_config(spec))):
+    if spec.is_encoder or is_encoder(config := load_config(spec, fetch_config(spec))):
         return PlainRenderer(spec), None
-    files = fetch_tokenizer(spec, progress)
-    config = load_config(spec, files)
-    renderer = Renderer.load(files.path, spec)
+    renderer = Renderer.load(fetch_tokenizer(spec, progress).path, spec)
     renderer.embedding_rows = getattr(config.get_text_config(), "vocab_size", None)
     return renderer, context_length(config)
 

@@ -52,11 +52,11 @@ def hold_out(
     return examples.select(~is_held), examples.select(is_held)
 
 
-def deal(groups: NDArray[np.uint64], strata: Sequence[str], hands: int, seed: int) -> NDArray[np.intp]:
-    """Return a number below `hands` for each example, which its whole group has. Each stratum is spread evenly."""
+def stratified_partitions(groups: NDArray[np.uint64], strata: Sequence[str], count: int, seed: int) -> NDArray[np.intp]:
+    """Return each example's partition, of `count`. A group stays together, and each stratum is spread evenly."""
     distinct, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
     order = sorted(shuffled(distinct, seed, _HELD_OUT_STREAM).tolist(), key=lambda group: strata[int(firsts[group])])
-    return np.asarray((np.argsort(order) % hands)[places])
+    return np.asarray((np.argsort(order) % count)[places])
 
 
 def near_duplicate_groups(examples: Examples) -> NDArray[np.uint64]:

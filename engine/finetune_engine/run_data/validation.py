@@ -9,10 +9,10 @@ from finetune_engine.data.records import Conversation
 from finetune_engine.tasks.base import Answer
 from finetune_engine.util.disk import JsonRecord
 
-HANDS = 10
-"""The rows are dealt into this many hands. Fine-tuning leaves some of those out, to be validated on."""
+PARTITIONS = 10
+"""The rows are split into this many partitions. Fine-tuning leaves some of those out, to be validated on."""
 FOLDS = 5
-"""A head is cross-validated in this many folds, each of which has whole hands."""
+"""A head is cross-validated in this many folds, each of which has whole partitions."""
 
 
 class ValidatedRow(BaseModel):
@@ -22,7 +22,7 @@ class ValidatedRow(BaseModel):
     prompt: str
     reference: str
     row_hash: int
-    hand: int
+    partition: int
     answer: str | None = None
     """A fine-tuned result has one only for the rows that it left out."""
     confidence: float | None = None
@@ -58,5 +58,5 @@ class Validation(JsonRecord):
         """Return the rows that each of the answering models was trained on, with those that it answered."""
         if self.method != "head":
             return [([row for row in self.rows if row.answer is None], self.answered())]
-        folds = [[row for row in self.rows if row.hand % FOLDS == fold] for fold in range(FOLDS)]
+        folds = [[row for row in self.rows if row.partition % FOLDS == fold] for fold in range(FOLDS)]
         return [([row for other in folds if other is not own for row in other], own) for own in folds if own]

@@ -58,6 +58,11 @@ class TaskFacts(JsonRecord):
     def labels(self) -> set[str]:
         return {label for label, _ in self.label_tokens}.union(self.label_names)
 
+    @property
+    def has_conversations(self) -> bool:
+        """Whether the training rows could have earlier turns, and not only one message."""
+        return "messages" in self.roles or "history" in self.roles
+
     def as_in_training(self, messages: list[Message]) -> list[Message]:
         """Return the messages with the last put into the run's prompt template, if that is made of one column.
 

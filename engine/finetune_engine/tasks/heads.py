@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from finetune_engine.data.formats.columns import UNSPACED_LETTERS
 from finetune_engine.data.rendering.render import Renderer
 from finetune_engine.model.encoder.standalone import Floats, Head, Result, Text
 from finetune_engine.tasks.base import Answer, EvalCase, Scorer, Task, TaskFacts
@@ -20,8 +21,8 @@ _MAX_WHITENED_FEATURES = 2048
 _SHRINKAGE = 0.85
 _TEMPERATURES = np.geomspace(0.25, 4, 41)
 _PRIOR_DEVIATION = 0.5
-_TERM = r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]|\w+|[^\w\s]"
-"""Thai, Japanese and Chinese put no spaces between their words, so each character counts as one."""
+_TERM = rf"[{UNSPACED_LETTERS}]|\w+|[^\w\s]"
+"""In a script without spaces, each character counts as a word."""
 
 
 class Linear(NamedTuple):
@@ -180,7 +181,7 @@ def fit_classes(estimator: Any, features: Any, classes: Any, count: int, weights
 def _whitening(features: Floats, classes: Any) -> Floats:
     """Return the matrix that shrinks the directions in which the texts of one class differ. Shape [features, features].
 
-    This is within-class covariance normalisation (Hatch et al. 2006), the closed form of what contrastive tuning does.
+    This is within-class covariance normalisation (Hatch et al. 2006).
     """
     from scipy.sparse import csr_array
 

@@ -43,7 +43,8 @@ class Multilabel(HeadTask):
         counts = self.label_counts(replies)
         if len(counts) > MAX_LABELS or not look_like_labels(counts, replies.has_label_column):
             return False
-        return are_lists or _combine_freely([re.split(r"\s*[,;|]\s*", reply) for reply in replies.counts])
+        parts = (LABEL_SEPARATOR.split(reply) for reply in replies.counts)
+        return are_lists or _combine_freely([list(map(str.strip, own)) for own in parts])
 
     def label_counts(self, replies: Replies) -> Counter[str]:
         counts: Counter[str] = Counter()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from finetune_engine.data.annotations import Span, as_reply, is_mention, mentions_of, spans_in
+from finetune_engine.data.formats.columns import UNSPACED_LETTERS
 from finetune_engine.data.json_replies import json_in
 from finetune_engine.data.rendering.render import Renderer
 from finetune_engine.data.tokens.examples import Examples
@@ -20,10 +21,9 @@ from finetune_engine.tasks.replies import Replies
 from finetune_engine.tasks.set_scorer import SetScorer
 from finetune_engine.util.units import plural
 
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff"
 _WORD_PATTERNS = (
     r"""(?<!\S)[("“](?=\w)|\w[\w-]+(?=(?:['’]s)?[.,!?;:)"”]*(?!\S))|\S+""",
-    rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|\S",
+    rf"[{UNSPACED_LETTERS}]|[^\W{UNSPACED_LETTERS}]+|\S",
 )
 """The first cuts at spaces, and parts a word from the punctuation around it. The second cuts at every sign."""
 _MIN_LOCATED_SHARE = 0.98

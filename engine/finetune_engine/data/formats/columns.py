@@ -26,8 +26,9 @@ _MEDIA_FILE = re.compile(
     r"(\?\S*)?$",
     re.IGNORECASE,
 )
-_UNSPACED_SENTENCE = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{8}")
+UNSPACED_LETTERS = "\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff"
 """Thai, Japanese and Chinese put no spaces between their words."""
+_UNSPACED_SENTENCE = re.compile(f"[{UNSPACED_LETTERS}]{{8}}")
 _FLAGS = ("0", "1", "0.0", "1.0", "true", "false")
 _MIN_MATCHING_SHARE = 0.8
 _MIN_ROWS_TO_COMPARE = 4

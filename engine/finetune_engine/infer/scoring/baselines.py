@@ -30,9 +30,10 @@ def baseline_answers(
 def judge_baselines(scorer: Scorer, tuned: Answers, baselines: Mapping[str, Sequence[Answer]]) -> list[Baseline]:
     """Each baseline has an answer for each of the tuned model's, in the same order."""
     judged = []
+    of_tuned = scorer.sample(tuned)
     for name, answers in baselines.items():
         sample = scorer.sample(dict(zip(tuned, answers, strict=True)))
-        is_as_good = compare(scorer.metric, sample, scorer.sample(tuned)).verdict != "better"
+        is_as_good = compare(scorer.metric, sample, of_tuned).verdict != "better"
         judged.append(
             Baseline(name=name, score=sample.mean(), interval=interval_of_sample(sample), is_as_good=is_as_good)
         )

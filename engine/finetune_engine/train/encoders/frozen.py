@@ -37,7 +37,7 @@ class FrozenEncoders:
         """Each label's name is one more example of it, which every fold trains on."""
         of_names = [rows.task.targets(rows.head, *zip(*names, strict=True))] if names else []
         self._targets = np.concatenate([rows.targets, *of_names])
-        self._folds = np.append(rows.hands[rows.owners] % FOLDS, np.full(len(names), -1))
+        self._folds = np.append(rows.partitions[rows.owners] % FOLDS, np.full(len(names), -1))
         self._blocks: list[Floats] = []
         self._strength: float | None = None
         self.backbones: list[Backbone] = []
@@ -64,7 +64,7 @@ class FrozenEncoders:
             logits[is_own[: len(logits)]] = self._fit(features, ~is_own, self._strength)(features[is_own])
         suspicions = np.zeros(len(rows.texts), np.float32)
         np.maximum.at(suspicions, rows.owners, -self._log_likelihoods(logits, rows.targets))
-        return CrossValidated(logits, rows.fair_results(logits), suspicions)
+        return CrossValidated(logits, rows.out_of_fold_results(logits), suspicions)
 
     def predictor(self, validated: CrossValidated) -> Predictor:
         """Fit the head to all the rows."""

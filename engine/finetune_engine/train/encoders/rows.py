@@ -13,7 +13,7 @@ from finetune_engine.data.tokens.prepare import RunData
 from finetune_engine.model.encoder.standalone import Floats, Head, Reading, Result, Text, log_odds
 from finetune_engine.run_data import split
 from finetune_engine.run_data.trained_rows import row_hashes
-from finetune_engine.run_data.validation import FOLDS, HANDS, ValidatedRow
+from finetune_engine.run_data.validation import FOLDS, PARTITIONS, ValidatedRow
 from finetune_engine.tasks import head_task_named
 from finetune_engine.tasks.base import Answer, Scorer, TaskFacts
 from finetune_engine.tasks.heads import HeadTask, Linear, fit_classes, with_layer
@@ -24,18 +24,17 @@ Mask = NDArray[np.bool_]
 
 
 def validated_rows(data: RunData) -> list[ValidatedRow]:
-    """Return the training rows, not yet answered. Near duplicates are in one hand, and so never judge each other."""
+    """Return the training rows, not yet answered. Near duplicates share a partition, and so a fold."""
     train, renderer, spec = data.train, data.source.renderer, data.source.spec
     references = labels_of(train, renderer)
     groups = split.near_duplicate_groups(train) if spec.eval_grouping == "similar" else train.index["group"]
-    if (count := len(np.unique(groups))) < HANDS:
-        cause = (
-            f"It takes {HANDS} different texts to validate an encoder, and the data has {plural(count, 'such text')}."
-        )
+    if (count := len(np.unique(groups))) < PARTITIONS:
+        found = plural(count, "such text")
+        cause = f"It takes {PARTITIONS} different texts to validate an encoder, and the data has {found}."
         raise InputError("Too few examples", cause, "Add some. If they differ in little, set eval_grouping=identical.")
-    hands = split.deal(groups, references, HANDS, spec.seed)
+    partitions = split.stratified_partitions(groups, references, PARTITIONS, spec.seed)
     names = train.store.summary.table_names
-    columns = (train.of_sequences("row"), train.of_sequences("table"), row_hashes(train), hands)
+    columns = (train.of_sequences("row"), train.of_sequences("table"), row_hashes(train), partitions)
     prompts = prompts_of(train, renderer, range(len(train)))
     return [
         ValidatedRow(
@@ -45,9 +44,9 @@ def validated_rows(data: RunData) -> list[ValidatedRow]:
             prompt=prompt,
             reference=reference,
             row_hash=row_hash,
-            hand=hand,
+            partition=partition,
         )
-        for prompt, reference, row, table, row_hash, hand in zip(
+        for prompt, reference, row, table, row_hash, partition in zip(
             prompts, references, *(one.tolist() for one in columns), strict=True
         )
     ]
@@ -60,14 +59,14 @@ class Rows:
     """It has no weights."""
     texts: Sequence[Text]
     references: list[str]
-    hands: NDArray[np.intp]
+    partitions: NDArray[np.intp]
     """Shape [rows]."""
 
     @classmethod
     def of(cls, facts: TaskFacts, rows: list[ValidatedRow]) -> Self:
         texts, references = [facts.encoder_input(row.prompt) for row in rows], [row.reference for row in rows]
         head = head_task_named(facts.task).new_head(facts, texts, references)
-        return cls(facts, head, texts, references, np.array([row.hand for row in rows]))
+        return cls(facts, head, texts, references, np.array([row.partition for row in rows]))
 
     @cached_property
     def task(self) -> HeadTask:
@@ -90,7 +89,7 @@ class Rows:
     def select(self, chosen: Mask) -> Self:
         indices = np.flatnonzero(chosen).tolist()
         texts, references = [self.texts[index] for index in indices], [self.references[index] for index in indices]
-        return replace(self, texts=texts, references=references, hands=self.hands[chosen])
+        return replace(self, texts=texts, references=references, partitions=self.partitions[chosen])
 
     def reading(self, own: Reading) -> Reading:
         """Return how an encoder must read these rows, given how it reads whole texts."""
@@ -106,7 +105,7 @@ class Rows:
         head, factor = self._calibration(logits)
         return with_layer(head, Linear(factor * layer.weight, factor * layer.bias))
 
-    def fair_results(self, logits: Floats) -> list[Result]:
+    def out_of_fold_results(self, logits: Floats) -> list[Result]:
         """Return each row's result, under thresholds and a calibration that were fitted without it."""
         folds = np.arange(len(self.texts)) % min(FOLDS, len(self.texts))
         results: dict[int, Result] = {}

@@ -160,11 +160,12 @@ class CandidateSearch:
     def _plan_tuning(self, frozen: FrozenEncoders) -> None:
         """Write the fine-tuning to run.yaml, if the run is to try one."""
         spec = self._spec
-        affordable = self._affordable_tunings(frozen)
         if not (self._must_tune or spec.chooses_method) or not self._tunable_models:
             return
+        affordable = self._affordable_tunings(frozen)
+        on_cpu = capabilities(self._strategy.device).is_cpu
         if not self._must_tune:
-            is_cheap = "time_budget_minutes" in spec.set_by_user or not capabilities(self._strategy.device).is_cpu
+            is_cheap = "time_budget_minutes" in spec.set_by_user or not on_cpu
             reason = reason_not_to_tune(spec, self._rows_per_label, self._score, is_cheap)
             if reason := reason or (None if affordable else "It does not fit the time that is left."):
                 self._reporter.notice(f"Fine-tuning is not tried. {reason}")
@@ -180,7 +181,6 @@ class CandidateSearch:
         choices.choose("method", "full", "It is tried after the heads, and kept if it scores better.")
         trained = self._rows.select(~left_out(self._rows)).texts
         tokens = sum(len(window.ids) for own in frozen.embedders[0].windows(trained) for window in own)
-        on_cpu = capabilities(self._strategy.device).is_cpu
         choose_tuning(choices, self._layer_parameters(frozen, name), len(trained), tokens, on_cpu)
         self._spec = choices.spec
         self._folder.replace_spec(self._spec, choices.reasons)

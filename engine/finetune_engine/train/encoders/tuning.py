@@ -32,7 +32,7 @@ from finetune_engine.train.state import EvalResult, LossScaler, TrainState, lear
 from finetune_engine.train.telemetry import Reporter
 from finetune_engine.train.trainer import Trainer
 
-_ROWS_FOR_ONE_HAND = 2000
+_ROWS_FOR_ONE_PARTITION = 2000
 
 
 class Tuned(NamedTuple):
@@ -44,7 +44,9 @@ class Tuned(NamedTuple):
 
 def left_out(rows: Rows) -> Mask:
     """Return which rows fine-tuning is validated on: a tenth, or of few rows a fifth. Shape [rows]."""
-    return np.asarray((rows.hands if len(rows.hands) >= _ROWS_FOR_ONE_HAND else rows.hands % FOLDS) == 0)
+    return np.asarray(
+        (rows.partitions if len(rows.partitions) >= _ROWS_FOR_ONE_PARTITION else rows.partitions % FOLDS) == 0
+    )
 
 
 class Supervised(Objective[Encoder]):
@@ -81,7 +83,9 @@ class Supervised(Objective[Encoder]):
         loss = -float(likelihoods.mean())
         scores = {}
         if np.isfinite(logits).all():
-            scores[str(rows.scorer.metric)] = rows.score(rows.task.answers(rows.texts, rows.fair_results(logits)))
+            scores[str(rows.scorer.metric)] = rows.score(
+                rows.task.answers(rows.texts, rows.out_of_fold_results(logits))
+            )
         accuracy = scores.pop("accuracy", None)
         self.run.reporter.emit(events.Eval(step=state.step, loss=loss, accuracy=accuracy, metrics=scores))
         return state.eval_result(loss, np.bincount(rows.owners, -likelihoods.numpy()).astype(np.float64))
@@ -90,7 +94,7 @@ class Supervised(Objective[Encoder]):
         """Return the model as it now is. Training cannot go on after this."""
         layer, logits = self._layer_and_logits()
         predictor = Predictor([self._embedder], self._validation.calibrated(layer, logits))
-        return Tuned(predictor, self.run.model.merged(), self._validation.fair_results(logits))
+        return Tuned(predictor, self.run.model.merged(), self._validation.out_of_fold_results(logits))
 
     def _layer_and_logits(self) -> tuple[Linear, Floats]:
         model = self.run.model.eval()
